@@ -1,0 +1,1 @@
+"""Reports the state of running services to Neutron, from a process of its own."""
