@@ -1,0 +1,1 @@
+"""Black-box helpers shared by the functional and interop tests."""
