@@ -43,11 +43,11 @@ class Agent:
     `prefix` goes before the command, for example `ip netns exec NAME`, and must exec it.
     """
 
-    def __init__(self, *argv, prefix=(), **popen):
+    def __init__(self, *argv, prefix=(), command=COMMAND, **popen):
         self._output = tempfile.NamedTemporaryFile("a", prefix="agent-")  # noqa: SIM115
         self._final_output = None
         self.popen = subprocess.Popen(
-            [*prefix, COMMAND, *map(str, argv)],
+            [*prefix, command, *map(str, argv)],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=subprocess.STDOUT,
