@@ -1,0 +1,136 @@
+"""The demo's stand-in Neutron and Nova, made to record what they see and to fail on demand."""
+
+import contextlib
+import socket
+import threading
+
+from metadata_proxy.demo import neutron, nova
+
+
+class Gate:
+    """Holds the threads that come to it until it is opened."""
+
+    def __init__(self):
+        self.waiting = []
+        self._open = threading.Event()
+
+    def hold(self, item):
+        self.waiting.append(item)
+        self._open.wait(60)
+
+    def open(self):
+        self._open.set()
+
+
+class Neutron(neutron.Neutron):
+    def __init__(self, transport_url):
+        super().__init__(transport_url)
+        self.lookups = []
+        self.widen = False
+        self._fault = None
+
+    def get_ports(self, filters):
+        self.lookups.append(filters)
+        ports = super().get_ports({} if self.widen else filters)
+        if fault := self._fault:
+            fault(filters)
+        return ports
+
+    def lookups_of(self, text):
+        """The lookups that name this id or address; health probes make others."""
+        return [filters for filters in self.lookups if text in str(filters)]
+
+    @contextlib.contextmanager
+    def fault(self, function):
+        """Call `function(filters)` after each lookup has read the ports, before it replies."""
+        self._fault = function
+        try:
+            yield
+        finally:
+            self._fault = None
+
+    @contextlib.contextmanager
+    def holding(self, text=""):
+        """Delay the replies to lookups that name `text` until the block ends."""
+        gate = Gate()
+        try:
+            with self.fault(lambda filters: text in str(filters) and gate.hold(filters)):
+                yield gate
+        finally:
+            gate.open()
+
+
+class Handler(nova.Handler):
+    def setup(self):
+        if tls := self.server.tls:
+            self.request = tls.wrap_socket(self.request, server_side=True)
+        self.server.connections.add(self.request)
+        super().setup()
+
+    def finish(self):
+        self.server.connections.discard(self.request)
+        super().finish()
+        self.request.close()
+
+    def respond(self, request):
+        self.server.seen.append((self.client_address, request))
+        fault = self.server.faults.get(request.headers["X-Instance-ID"])
+        reply = fault(request) if fault else None
+        if reply is None:
+            super().respond(request)
+        else:
+            self.wfile.write(reply)
+            self.close_connection = True
+
+
+class Nova(nova.Nova):
+    """`faults[instance id](request)` returns None to carry on, or bytes to send before closing."""
+
+    def __init__(self, secret):
+        super().__init__(secret, Handler)
+        self.tls = None
+        self.seen = []
+        self.faults = {}
+        self.connections = set()
+
+    def handle_error(self, request, client_address):
+        pass  # Refused handshakes are expected.
+
+    def requests_of(self, instance):
+        return [seen for _, seen in self.seen if seen.headers["X-Instance-ID"] == instance.id]
+
+    def drop_connections(self):
+        for connection in list(self.connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def holding(self, instance):
+        """Delay this instance's replies until the block ends."""
+        gate = Gate()
+        self.faults[instance.id] = gate.hold
+        try:
+            yield gate
+        finally:
+            gate.open()
+
+    @contextlib.contextmanager
+    def outage(self):
+        """Refuse connections. The port stays bound, so no other test can be given it."""
+        self.shutdown()
+        placeholder = socket.socket()
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.socket.close()
+        placeholder.bind(self.server_address)
+        self.socket = placeholder
+        self.drop_connections()
+        try:
+            yield
+        finally:
+            self.server_activate()
+            self.start()
+
+
+def raw_reply(status, body=b"", headers=""):
+    head = f"HTTP/1.1 {status} Reason\r\nContent-Length: {len(body)}\r\nConnection: close\r\n"
+    return f"{head}{headers}\r\n".encode() + body

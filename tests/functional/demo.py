@@ -1,0 +1,52 @@
+"""Running the demo as a newcomer would, and checking that it leaves nothing behind."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support import wait
+from tests.support.agent import running
+
+
+def working_in(folder):
+    """Live processes with this working directory. The demo's all inherit ours."""
+    found = psutil.process_iter(["cwd"])
+    return [process for process in found if process.info["cwd"] == folder and running(process)]
+
+
+@contextlib.contextmanager
+def started(*command, **popen):
+    """Run the command in an empty folder that also takes its temporary files."""
+    with tempfile.TemporaryDirectory(prefix="mp-") as folder:
+        os.chmod(folder, 0o777)
+        with subprocess.Popen(
+            command,
+            cwd=folder,
+            env=os.environ | {"TMPDIR": folder},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **popen,
+        ) as demo:
+            try:
+                yield demo
+                wait.until(lambda: not working_in(folder), 5, "the demo's processes to end")
+                assert list(Path(folder).iterdir()) == []
+            finally:
+                for process in working_in(folder):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+def assert_passes(*command, timeout=30, **popen):
+    with started(*command, **popen) as demo:
+        output = demo.communicate(timeout=timeout)[0]
+        assert demo.returncode == 0, output
+    for expected in "name=alice-vm", "name=bob-vm", "Killed worker", "Every step passed":
+        assert expected in output
+    assert len(output.splitlines()) < 15, output
