@@ -1,0 +1,1 @@
+"""A small, real OpenStack control plane on loopback. See README.md."""

@@ -1,0 +1,141 @@
+"""Writes the config files of the lab's servers and of the agents that run against them."""
+
+import shutil
+
+from tests.lab.layout import AGENT_HOST, DATA_DIRS, LOOPBACK
+
+DATABASES = ("neutron", "nova", "nova_api", "nova_cell0")
+
+
+def write_ini(path, options):
+    """Write `{"section.option": value}`. A name without a section goes to DEFAULT."""
+    sections = {"DEFAULT": []}
+    for key, value in options.items():
+        section, _, option = key.rpartition(".")
+        sections.setdefault(section or "DEFAULT", []).append(f"{option} = {value}\n")
+    path.write_text("\n".join(f"[{name}]\n{''.join(lines)}" for name, lines in sections.items()))
+    return path
+
+
+def write_all(lab):
+    for name in DATA_DIRS:
+        (lab.dir / name).mkdir(parents=True, exist_ok=True, mode=0o700 if name == "etc" else 0o755)
+    for write in (_agents, _neutron, _nova, _rabbitmq, _mariadb, _fake_nova):
+        write(lab)
+
+
+def _agents(lab):
+    common = {
+        "host": AGENT_HOST,
+        "transport_url": lab.transport_url,
+        "state_path": lab.state,
+        "oslo_concurrency.lock_path": lab.state / "lock",
+        "agent.root_helper": "env",
+    }
+    metadata = {
+        "nova_metadata_host": LOOPBACK,
+        "nova_metadata_port": lab.port("nova"),
+        "metadata_proxy_shared_secret": lab.secret,
+        "metadata_proxy_socket": lab.metadata_socket,
+    }
+    dhcp = {
+        "interface_driver": "lab_interface.VethBridgeDriver",
+        "metadata_proxy_socket": lab.metadata_socket,
+        "enable_isolated_metadata": False,
+        "force_metadata": False,
+    }
+    write_ini(lab.neutron_conf, common)
+    write_ini(lab.metadata_ini, metadata)
+    write_ini(lab.dhcp_ini, dhcp)
+    for overrides in ("stock-metadata.ini", "stock-dhcp.ini"):
+        (lab.etc / overrides).touch()
+
+
+def _neutron(lab):
+    options = {
+        "host": "lab-controller",
+        "auth_strategy": "noauth",
+        "core_plugin": "ml2",
+        "service_plugins": "router",
+        "api_paste_config": lab.venv / "etc/neutron/api-paste.ini",
+        "rpc_workers": 1,
+        "rpc_state_report_workers": 1,
+        "dns_domain": "lab.test.",
+        "notify_nova_on_port_status_changes": False,
+        "notify_nova_on_port_data_changes": False,
+        "database.connection": lab.database_url("neutron"),
+        "quotas.quota_driver": "neutron.db.quota.driver_null.DbQuotaDriverNull",
+        "ml2.type_drivers": "vxlan,flat,local",
+        "ml2.project_network_types": "vxlan",
+        "ml2.tenant_network_types": "vxlan",
+        "ml2.mechanism_drivers": "lab",
+        "ml2.extension_drivers": "port_security,dns",
+        "ml2_type_vxlan.vni_ranges": "1:2000",
+    }
+    write_ini(lab.etc / "server.ini", options)
+    # ML2 finds mechanism drivers by entry point only.
+    info = lab.site / "lab_drivers-0.dist-info"
+    info.mkdir(exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lab-drivers\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(
+        "[neutron.ml2.mechanism_drivers]\nlab = lab_mechanism:BindAnywhere\n"
+    )
+
+
+def _nova(lab):
+    options = {
+        "host": "lab-controller",
+        "my_ip": LOOPBACK,
+        "transport_url": lab.transport_url,
+        "state_path": lab.state,
+        # Nova notices a stored password only when its cache expires, by default after 15 s.
+        "api.metadata_cache_expiration": 4,
+        "wsgi.api_paste_config": lab.etc / "nova-paste.ini",
+        "database.connection": lab.database_url("nova"),
+        "api_database.connection": lab.database_url("nova_api"),
+        "oslo_concurrency.lock_path": lab.state / "lock",
+        "neutron.service_metadata_proxy": True,
+        "neutron.metadata_proxy_shared_secret": lab.secret,
+        "neutron.auth_type": "none",
+        "neutron.endpoint_override": lab.url("neutron-api"),
+    }
+    write_ini(lab.etc / "nova.conf", options)
+    shutil.copy(lab.venv / "etc/nova/api-paste.ini", lab.etc / "nova-paste.ini")
+
+
+def _rabbitmq(lab):
+    (lab.etc / "enabled_plugins").write_text("[].\n")
+    (lab.etc / "rabbitmq-env.conf").write_text("")
+    (lab.etc / "rabbitmq.conf").write_text(
+        f"listeners.tcp.1 = {lab.address('rabbitmq')}\n"
+        f"default_user = lab\ndefault_pass = {lab.secret}\n"
+    )
+
+
+def _mariadb(lab):
+    user = f"lab@'{LOOPBACK}'"
+    statements = [f"CREATE USER IF NOT EXISTS {user} IDENTIFIED BY '{lab.secret}';\n"]
+    for name in DATABASES:
+        statements.append(f"CREATE DATABASE IF NOT EXISTS {name} CHARACTER SET utf8;\n")
+        statements.append(f"GRANT ALL ON {name}.* TO {user};\n")
+    (lab.etc / "init.sql").write_text("".join(statements))
+
+
+def _fake_nova(lab):
+    (lab.etc / "haproxy.cfg").write_text(f"""\
+global
+    nbthread 1
+    maxconn 2000
+defaults
+    mode http
+    timeout connect 5s
+    timeout client 60s
+    timeout server 60s
+frontend fake_nova
+    bind {lab.address("fake-nova")}
+    http-request return status 200 content-type text/plain string "{"x" * 512}"
+listen passthrough
+    bind {lab.passthrough_socket}
+    http-reuse always
+    server fake_nova {lab.address("fake-nova")}
+""")

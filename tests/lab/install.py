@@ -1,0 +1,111 @@
+"""Installs from apt and pip. Whatever is already there is left alone; no daemon is started."""
+
+import contextlib
+import fcntl
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PACKAGES = (
+    "dnsmasq-base",
+    "dnsmasq-utils",
+    "haproxy",
+    "iproute2",
+    "iptables",
+    "mariadb-server",
+    "rabbitmq-server",
+    "udhcpc",
+)
+PINS = {"nova": "34.0.0", "pymysql": "1.2.4", "gunicorn": "27.0.1"}
+
+
+@contextlib.contextmanager
+def _exclusive(path):
+    """Labs and test workers that install at the same time take turns."""
+    with open(path, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _daemons_forbidden():
+    policy = Path("/usr/sbin/policy-rc.d")
+    with contextlib.ExitStack() as stack:
+        if not policy.exists():
+            stack.callback(policy.unlink)
+            policy.write_text("#!/bin/sh\nexit 101\n")
+            policy.chmod(0o755)
+        yield
+
+
+def _apt_get(*argv, cwd=None):
+    subprocess.run(
+        ["apt-get", "-qy", "-o", "DPkg::Lock::Timeout=300", *argv],
+        env=dict(os.environ, DEBIAN_FRONTEND="noninteractive"),
+        stdin=subprocess.DEVNULL,
+        cwd=cwd,
+        check=True,
+        timeout=900,
+    )
+
+
+def _installed(package):
+    query = ["dpkg-query", "-Wf", "${db:Status-Status}", package]
+    return subprocess.run(query, capture_output=True, text=True).stdout == "installed"
+
+
+def _apt_turn():
+    return _exclusive("/var/cache/apt/openstack-lab.lock")
+
+
+def apt(*packages):
+    """Install the Debian packages that are missing."""
+    if missing := [package for package in packages if not _installed(package)]:
+        with _apt_turn(), _daemons_forbidden():
+            _apt_get("update")
+            _apt_get("install", "--no-install-recommends", *missing)
+
+
+def unpack(lab, package):
+    """Return a directory holding a Debian package's files, without installing the package.
+
+    None of its scripts runs and none of its units is enabled. Its dependencies are the caller's.
+    """
+    target = lab.dir / "unpacked" / package
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _apt_turn():
+        if not target.exists():
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                _apt_get("update")
+                _apt_get("download", package, cwd=scratch)
+                [archive] = Path(scratch).glob("*.deb")
+                subprocess.run(["dpkg-deb", "--extract", archive, f"{scratch}/files"], check=True)
+                shutil.move(f"{scratch}/files", target)
+    return target
+
+
+def openstack(lab):
+    """Give the lab a venv with Neutron and Nova."""
+    lab.venv.mkdir(parents=True, exist_ok=True)
+    with _exclusive(lab.venv / "install.lock"):
+        if not (lab.venv / "bin/pip").exists():
+            subprocess.run([sys.executable, "-m", "venv", lab.venv], check=True)
+        site = [str(path) for path in lab.venv.glob("lib/python*/site-packages")]
+        present = {
+            (found.name.lower(), found.version)
+            for found in importlib.metadata.distributions(path=site)
+        }
+        wanted = {"neutron": lab.neutron_release, **PINS}.items()
+        if not present.issuperset(wanted):
+            pins = [f"{name}=={version}" for name, version in wanted]
+            command = [lab.python, "-m", "pip", "install", "-q", *pins]
+            subprocess.run(command, check=True, timeout=900)
+
+
+def everything(lab):
+    apt(*PACKAGES)
+    openstack(lab)

@@ -1,0 +1,34 @@
+"""Fills a lab with numbered networks and guests, and keeps a list of them in its inventory."""
+
+import json
+from dataclasses import asdict
+
+from tests.lab.cloud import Cloud, Guest, Network
+
+
+def inventory(lab):
+    """The networks and the guests seeded so far."""
+    if not lab.inventory.exists():
+        return [], []
+    stored = json.loads(lab.inventory.read_text())
+    return [Network(**row) for row in stored["networks"]], [Guest(**row) for row in stored["ports"]]
+
+
+def seed(lab, network_count, ports_each, hosts=4):
+    """Add a router, networks behind it and guests on each. Return the new guests.
+
+    Every second network also gets a stateful DHCPv6 subnet.
+    """
+    cloud = Cloud(lab)
+    networks, guests = inventory(lab)
+    known, router = len(guests), cloud.router()
+    for index in range(len(networks), len(networks) + network_count):
+        cidr6 = f"fd00:1ab:{index:x}::/64" if index % 2 else None
+        network = cloud.network(f"10.{index // 16}.{index % 16 * 16}.0/20", cidr6, router)
+        networks.append(network)
+        for number in range(len(guests), len(guests) + ports_each):
+            guests.append(cloud.port(network, f"vm-{number}", host=f"lab-host-{number % hosts}"))
+    cloud.boot(guests[known:])
+    stored = {"networks": list(map(asdict, networks)), "ports": list(map(asdict, guests))}
+    lab.inventory.write_text(json.dumps(stored, indent=1))
+    return guests[known:]

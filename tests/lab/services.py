@@ -1,0 +1,193 @@
+"""Starts and stops the lab's processes. Each service leads a session, recorded in a pid file."""
+
+import contextlib
+import getpass
+import os
+import signal
+import socket
+import subprocess
+import time
+
+from tests.lab import broker, config, processes
+from tests.lab.layout import LISTENERS, LOOPBACK, LabError
+
+CORE = ("mariadb", "epmd", "rabbitmq", "fake-nova", "neutron-api", "neutron-rpc", "nova")
+STOCK = ("stock-metadata", "stock-dhcp")
+NAMES = CORE + STOCK
+START_SECONDS = 240
+
+
+def config_args(lab, *names):
+    return [f"--config-file={lab.etc / name}" for name in names]
+
+
+def _command(lab, name):
+    def gunicorn(application):
+        return [
+            "gunicorn",
+            f"--bind={lab.address(name)}",
+            "--workers=1",
+            "--threads=8",
+            "--timeout=300",
+            "--graceful-timeout=3",
+            "--no-control-socket",
+            f"lab_wsgi:load({application!r})",
+        ]
+
+    def neutron(program, *files):
+        return [program, *config_args(lab, "neutron.conf", *files)]
+
+    match name:
+        case "mariadb":
+            return [
+                "mariadbd",
+                "--no-defaults",
+                f"--user={getpass.getuser()}",
+                f"--datadir={lab.mysql}",
+                f"--bind-address={LOOPBACK}",
+                f"--port={lab.port(name)}",
+                f"--socket={lab.mysql_socket}",
+                f"--init-file={lab.etc / 'init.sql'}",
+                "--skip-name-resolve",
+                "--max-connections=500",
+                "--innodb-flush-log-at-trx-commit=0",
+                "--innodb-buffer-pool-size=256M",
+            ]
+        case "epmd":
+            return ["epmd"]
+        case "rabbitmq":
+            return [broker.BIN / "rabbitmq-server"]
+        case "fake-nova":
+            return ["haproxy", "-db", "-f", lab.etc / "haproxy.cfg"]
+        case "neutron-api":
+            return gunicorn("neutron.wsgi.api")
+        case "nova":
+            return gunicorn("nova.wsgi.metadata")
+        case "neutron-rpc":
+            return neutron("neutron-rpc-server", "server.ini")
+        case "stock-metadata":
+            return neutron("neutron-metadata-agent", "metadata_agent.ini", f"{name}.ini")
+        case "stock-dhcp":
+            return neutron("neutron-dhcp-agent", "dhcp_agent.ini", f"{name}.ini")
+    raise LabError(f"no service is called {name}")
+
+
+def _answers(port, request=None):
+    with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, port), 5) as peer:
+        if request is None:
+            return True
+        peer.sendall(request)
+        return b" 200 " in peer.recv(64)
+    return False
+
+
+def _ready(lab, name):
+    if name in ("neutron-api", "nova"):
+        return _answers(lab.port(name), b"GET / HTTP/1.0\r\n\r\n")
+    if name in LISTENERS:
+        return _answers(lab.port(name))
+    if name == "neutron-rpc":
+        return all(broker.is_consumed(lab, queue) for queue in ("q-plugin", "q-reports-plugin"))
+    if name == "stock-metadata":
+        return lab.metadata_socket.exists()
+    return "DHCP agent started" in log(lab, name)
+
+
+def log(lab, name):
+    """What the service has written since it last started."""
+    return (lab.log / f"{name}.log").read_text(errors="replace")
+
+
+def failure(lab, name, what):
+    return LabError(f"{what}; {lab.log / name}.log ends:\n{log(lab, name)[-3000:]}")
+
+
+def spawn(lab, argv, log_name):
+    with open(lab.log / f"{log_name}.log", "ab") as output:
+        return subprocess.Popen(
+            argv,
+            env=lab.environment(),
+            cwd=lab.dir,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+
+
+def pid_of(lab, name):
+    """The service's pid, or None. The recorded start time guards against a reused pid."""
+    try:
+        pid, started = (lab.run / f"{name}.pid").read_text().split()
+    except FileNotFoundError:
+        return None
+    return int(pid) if processes.start_time(pid) == started else None
+
+
+def launch(lab, *names):
+    """Start the services that are not running, without waiting for them."""
+    for name in names:
+        if pid_of(lab, name):
+            continue
+        if name in LISTENERS and _answers(lab.port(name)):
+            raise LabError(f"port {lab.port(name)} is taken: set LAB_PORT_BASE")
+        with contextlib.suppress(FileNotFoundError):
+            (lab.log / f"{name}.log").replace(lab.log / f"{name}.log.1")
+        if name == "stock-metadata":
+            lab.metadata_socket.unlink(missing_ok=True)
+        pid = spawn(lab, _command(lab, name), name).pid
+        (lab.run / f"{name}.pid").write_text(f"{pid} {processes.start_time(pid)}")
+
+
+def start(lab, *names):
+    """Start the services and wait until they serve. Also waits for ones already running."""
+    launch(lab, *names)
+    end = time.monotonic() + START_SECONDS
+    for name in names:
+        while not _ready(lab, name):
+            if not pid_of(lab, name) or time.monotonic() > end:
+                raise failure(lab, name, f"{name} did not start")
+            time.sleep(0.1)
+
+
+def restart_stock(lab, name, options):
+    """Run a stock agent with `options` (see `config.write_ini`) on top of the lab's files."""
+    stop(lab, name)
+    config.write_ini(lab.etc / f"{name}.ini", options)
+    start(lab, name)
+
+
+def _signal_group(leader, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, number)
+
+
+def stop(lab, name):
+    if leader := pid_of(lab, name):
+        _signal_group(leader, signal.SIGCONT)
+        os.kill(leader, signal.SIGTERM)
+        # The servers that keep data get time to write it. The others have nothing to lose.
+        end = time.monotonic() + (60 if name in ("mariadb", "rabbitmq") else 3)
+        while pid_of(lab, name) and time.monotonic() < end:
+            time.sleep(0.05)
+        while members := processes.session(leader):
+            for member in members:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(member.pid, signal.SIGKILL)
+            time.sleep(0.05)
+    (lab.run / f"{name}.pid").unlink(missing_ok=True)
+
+
+def _running_pid(lab, name):
+    if leader := pid_of(lab, name):
+        return leader
+    raise LabError(f"{name} is not running")
+
+
+def freeze(lab, name):
+    """A frozen service keeps its sockets open and answers nothing."""
+    _signal_group(_running_pid(lab, name), signal.SIGSTOP)
+
+
+def thaw(lab, name):
+    _signal_group(_running_pid(lab, name), signal.SIGCONT)
