@@ -1,0 +1,34 @@
+"""Users and groups as the config names them."""
+
+import grp
+import os
+import pwd
+from dataclasses import dataclass
+
+from metadata_proxy.config.files import ConfigError
+
+
+@dataclass(frozen=True)
+class Account:
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+
+
+def find(user: str, group: str) -> Account:
+    """Either may be a name, an id, or empty for our own user and for the user's group."""
+    name, uid, gid = None, os.geteuid(), os.getegid()
+    try:
+        if user:
+            entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+            name, uid, gid = entry.pw_name, entry.pw_uid, entry.pw_gid
+    except KeyError:
+        if not user.isdecimal():
+            raise ConfigError(f"metadata_proxy_user: there is no user {user}") from None
+        uid = gid = int(user)  # Containers often run under an id that has no name.
+    try:
+        if group:
+            gid = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise ConfigError(f"metadata_proxy_group: there is no group {group}") from None
+    return Account(uid, gid, tuple(os.getgrouplist(name, gid)) if name else ())

@@ -1,0 +1,1 @@
+"""The command line and the stock agents' config files, parsed into frozen settings."""

@@ -1,0 +1,166 @@
+"""Turn a command line into Settings, or into a ConfigError that says what to fix."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import oslo_messaging
+import oslo_messaging.opts
+from oslo_config import cfg
+from oslo_log import _options as log_options
+from oslo_log import log
+from oslo_reports import opts as report_options
+
+from metadata_proxy import __version__
+from metadata_proxy.config import files, lint, options
+from metadata_proxy.config.files import ConfigError, ConfigFile
+
+# oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
+_RECONNECT_CEILING = 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all services share. `conf` is for libraries, and for each service's own parser."""
+
+    conf: cfg.ConfigOpts
+    files: tuple[ConfigFile, ...]
+    warnings: tuple[str, ...]
+    services: tuple[str, ...]
+    host: str
+    state_path: Path
+    child_timeout: float
+    report_interval: float
+
+    def private_folder(self, service: str) -> Path:
+        return self.state_path / f"metadata-proxy.{service}"
+
+
+def load(argv: Sequence[str], program: str, flags: Sequence[cfg.Opt] = ()) -> Settings:
+    """Parse afresh; nothing is shared with earlier Settings. `flags` are the program's own."""
+    paths, rest = files.split_arguments(argv, program)
+    texts = tuple(files.read(path) for path in paths)
+    conf = cfg.ConfigOpts()
+    known = _register(conf, flags)
+    for service, stock_name in options.STOCK_NAMES.items():
+        if program == stock_name:
+            conf.set_default("services", [service])
+    entries = [entry for text in texts for entry in text.entries]
+    warnings = lint.warnings(entries, known)
+    _parse(conf, program, texts, rest)
+    places = {(entry.section, entry.name): entry.place for entry in entries}
+    for key, option in known.items():
+        _check_value(conf, key[0], option, places.get(key, "the config"))
+    _check_transport_url(conf)
+    return Settings(
+        conf=conf,
+        files=texts,
+        warnings=tuple(warnings),
+        services=_services(conf.services),
+        host=required(conf, "host"),
+        state_path=Path(required(conf, "state_path")).absolute(),
+        child_timeout=required_number(conf, "child_timeout"),
+        report_interval=required_number(conf.agent, "report_interval"),
+    )
+
+
+def required(conf: cfg.ConfigOpts, name: str) -> str:
+    """oslo.config reads `name =` as an empty value, not as the default."""
+    if conf[name] in (None, ""):
+        raise ConfigError(f"{name} is empty; give it a value, or remove the line for its default")
+    return str(conf[name])
+
+
+def required_number(conf: cfg.ConfigOpts, name: str) -> float:
+    if (text := required(conf, name)) == "nan":
+        raise ConfigError(f"{name} must be a number")
+    return float(text)
+
+
+def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.Known:
+    conf.register_cli_opts([options.SERVICES, *flags])
+    log.register_options(conf)
+    libraries = oslo_messaging.opts.list_opts() + report_options.list_opts()
+    groups = options.IN_FILES + [
+        (group, opts) for group, opts in libraries if group not in ("oslo_messaging_kafka",)
+    ]
+    for group, opts in groups:
+        conf.register_opts(opts, group)
+    conf.set_default("control_exchange", "neutron")
+    conf.set_default("rabbit_interval_max", _RECONNECT_CEILING, "oslo_messaging_rabbit")
+    logging = [opt for _, opts in log_options.list_opts() for opt in opts if opt.dest in conf]
+    groups.append((None, [options.SERVICES, *logging]))
+    groups.append((None, [flag for flag in flags if flag in options.MASTER]))
+    return {(group or "DEFAULT", opt.dest): opt for group, opts in groups for opt in opts}
+
+
+def _parse(
+    conf: cfg.ConfigOpts, program: str, texts: Sequence[ConfigFile], rest: Sequence[str]
+) -> None:
+    descriptor = files.in_memory(texts)
+    try:
+        with _complaints_as_errors():
+            conf(
+                ["--config-file", f"/proc/self/fd/{descriptor}", *rest],
+                project="neutron",
+                prog=program,
+                version=__version__,
+                default_config_files=[],
+                default_config_dirs=[],
+            )
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _complaints_as_errors() -> Iterator[None]:
+    """oslo.config prints some complaints and exits, which must not end a master that reloads."""
+    complaints = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaints):
+            yield
+    except cfg.Error as error:
+        raise ConfigError(str(error)) from None
+    except SystemExit as exiting:
+        if not complaints.getvalue():
+            raise
+        last_line = complaints.getvalue().strip().splitlines()[-1]
+        raise ConfigError(re.sub(r"^\S+: error: ", "", last_line)) from exiting
+
+
+def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str) -> None:
+    """oslo.config converts a value only when it is first used; do that now."""
+    try:
+        (conf if section == "DEFAULT" else conf[section])[option.dest]
+    except (cfg.NoSuchOptError, cfg.TemplateSubstitutionError, RecursionError):
+        raise ConfigError(
+            f"{place}: a $ in {option.dest} refers to no other option; write $$ for a plain $"
+        ) from None
+    except (cfg.Error, ValueError) as error:
+        detail = "" if option.secret else f": {str(error).partition('is not valid: ')[2] or error}"
+        raise ConfigError(f"{place}: {option.dest} is not valid{detail}") from None
+
+
+def _check_transport_url(conf: cfg.ConfigOpts) -> None:
+    try:
+        scheme = oslo_messaging.TransportURL.parse(conf).transport.split("+")[0]
+    except (oslo_messaging.InvalidTransportURL, ValueError, AttributeError):
+        # The library's own message would quote the password.
+        raise ConfigError(
+            "transport_url is not valid; expected rabbit://USER:PASSWORD@HOST:PORT/VHOST"
+        ) from None
+    if not entry_points(group="oslo.messaging.drivers", name=scheme):
+        raise ConfigError("transport_url names an unknown driver; it usually starts with rabbit://")
+
+
+def _services(names: Sequence[str]) -> tuple[str, ...]:
+    if not names or not set(names) <= options.STOCK_NAMES.keys():
+        raise ConfigError(
+            f"--services {','.join(names)}: choose from {', '.join(options.STOCK_NAMES)}"
+        )
+    return tuple(name for name in options.STOCK_NAMES if name in names)

@@ -1,0 +1,1 @@
+"""Status routes, the health listener and metrics."""

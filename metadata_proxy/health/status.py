@@ -1,0 +1,79 @@
+"""A service's private routes, through which the reporter and the health listener know it.
+
+GET /state      what to report to Neutron; any answer at all shows that the service is alive
+GET /problems   each peer that keeps it from serving, with the reason
+POST /reported  Neutron's reply to a heartbeat
+"""
+
+import socket
+import time
+from collections.abc import Callable, Mapping
+
+import webob
+
+from metadata_proxy import metrics
+from metadata_proxy.web.routes import Handler, Routes, json_reply
+from metadata_proxy.web.server import Door
+
+SOCKET = "status.sock"
+PROBE_SECONDS = 2.5
+
+_WEDGED_SECONDS = 30
+
+
+def heartbeat_age(service: str) -> float | None:
+    """Seconds since Neutron last accepted a heartbeat; None if it has not since the start."""
+    when = metrics.LAST_HEARTBEAT.read(service)
+    return time.monotonic() - when if when else None
+
+
+def routes(
+    service: str,
+    agent_state: Callable[[], Mapping[str, object]],
+    problems: Callable[[], Mapping[str, str]],
+    reported: Callable[[str], None] = lambda reply: None,
+) -> dict[str, Handler]:
+    def state(_: webob.Request) -> webob.Response:
+        return json_reply({"agent_state": agent_state(), "heartbeat_age": heartbeat_age(service)})
+
+    def take_reply(request: webob.Request) -> webob.Response:
+        metrics.LAST_HEARTBEAT.set(time.monotonic(), service)
+        reported(request.json_body["reply"])
+        return json_reply({})
+
+    return {
+        "GET /state": state,
+        "GET /problems": lambda _: json_reply(problems()),
+        "POST /reported": take_reply,
+    }
+
+
+def door(listener: socket.socket, handlers: Mapping[str, Handler]) -> Door:
+    return Door(listener, Routes(handlers), threads=8, deadline=4 * PROBE_SECONDS)
+
+
+class WedgeDetector:
+    """Notices calls that stay blocked while the reporter's get through the same broker.
+
+    Otherwise a worker with a hung transport would look alive and answer only 503.
+    """
+
+    def __init__(
+        self,
+        service: str,
+        overdue_seconds: Callable[[], float],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._service, self._overdue_seconds, self._clock = service, overdue_seconds, clock
+        self._broker_seen_at: float | None = None
+
+    def trouble(self) -> str | None:
+        overdue, now = self._overdue_seconds(), self._clock()
+        if not overdue:
+            self._broker_seen_at = None
+        elif self._broker_seen_at is None:
+            if metrics.LAST_HEARTBEAT.read(self._service) > now - overdue:
+                self._broker_seen_at = now
+        elif now - self._broker_seen_at > _WEDGED_SECONDS:
+            return "its calls to Neutron hang, although heartbeats get through"
+        return None

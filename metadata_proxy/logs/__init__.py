@@ -1,0 +1,1 @@
+"""One log from all processes, which no process ever waits for."""

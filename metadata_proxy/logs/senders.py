@@ -1,0 +1,83 @@
+"""Logging in every process but the writer: which records are worth sending."""
+
+import configparser
+import logging
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping
+
+from oslo_config import cfg
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.logs.channel import Sender
+
+LOG = logging.getLogger(__name__)
+
+Levels = Mapping[str, int]
+
+_MESSAGING = ("oslo.messaging", "oslo_messaging", "amqp", "kombu")
+_REPEAT_SECONDS = 60
+
+
+class Unrepeated(logging.Filter):
+    """In a broker outage the messaging libraries complain per attempt; keep a line a minute."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quiet_until: dict[tuple[str, int], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.INFO or not record.name.startswith(_MESSAGING):
+            return True
+        origin, now = (record.pathname, record.lineno), time.monotonic()
+        if now < self._quiet_until.get(origin, 0):
+            return False
+        self._quiet_until[origin] = now + _REPEAT_SECONDS
+        record.exc_info = None
+        return True
+
+
+def levels(conf: cfg.ConfigOpts) -> Levels:
+    """The loggers' levels as oslo.log would set them, found without opening any log."""
+    if conf.log_config_append:
+        named = _levels_in(conf.log_config_append)
+    else:
+        named = {"": "DEBUG" if conf.debug else "INFO"}
+        named |= dict(pair.partition("=")[::2] for pair in conf.default_log_levels)
+    numbers = logging.getLevelNamesMapping()
+    try:
+        return {name: int(numbers.get(level, level)) for name, level in named.items()}
+    except ValueError as error:
+        raise ConfigError(f"a log level is not valid: {error}") from None
+
+
+def _levels_in(path: str) -> dict[str, str]:
+    parser = configparser.ConfigParser(interpolation=None)
+    try:
+        with open(path, encoding="utf-8") as file:
+            parser.read_file(file)
+        keys = [key.strip() for key in parser.get("loggers", "keys").split(",")]
+        return {
+            "" if key == "root" else parser.get(f"logger_{key}", "qualname"): level
+            for key in keys
+            if (level := parser.get(f"logger_{key}", "level", fallback=None))
+        }
+    except (OSError, ValueError, configparser.Error) as error:
+        raise ConfigError(f"cannot use log_config_append {path}: {error}") from None
+
+
+def send_to(end: socket.socket, wanted: Levels) -> None:
+    """Send this process's records, uncaught exceptions and warnings to the log writer."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        if isinstance(logger, logging.Logger):
+            logger.setLevel(logging.NOTSET)
+    for name, level in {"": logging.WARNING, **wanted}.items():
+        logging.getLogger(name).setLevel(level)
+    sender = Sender(end)
+    sender.addFilter(Unrepeated())
+    logging.root.handlers = [sender]
+    logging.captureWarnings(True)
+    sys.excepthook = lambda _, error, __: LOG.critical("Unhandled error", exc_info=error)
+    threading.excepthook = lambda args: LOG.error("A thread failed", exc_info=args.exc_value)

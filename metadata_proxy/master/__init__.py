@@ -1,0 +1,1 @@
+"""The gunicorn master: one thread that forks, watches and replaces children."""

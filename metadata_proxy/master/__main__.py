@@ -1,0 +1,3 @@
+from metadata_proxy.master.main import main
+
+main()

@@ -1,0 +1,231 @@
+"""gunicorn's arbiter, with several roles of children.
+
+Its main loop, signal queue, forking and reaping are used as they are. Each turn of the loop
+compares the children wanted with those that exist, and repairs the difference. The master never
+starts a thread, connects to a peer, or waits for a child or a disk.
+"""
+
+import itertools
+import logging
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from gunicorn.arbiter import Arbiter
+from gunicorn.errors import HaltServer
+from setproctitle import setproctitle
+
+from metadata_proxy import __version__, meditation, metrics, pulse, scoreboard, supervision
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.health.processes import Process
+from metadata_proxy.logs import senders
+from metadata_proxy.master import forkcheck, plan
+from metadata_proxy.master.application import Application
+from metadata_proxy.master.children import DRAIN_SECONDS, Child, Estate, Role
+from metadata_proxy.master.listeners import Listeners
+from metadata_proxy.master.progress import Progress
+from metadata_proxy.master.roles import LOG_WRITER, Blueprint
+from metadata_proxy.pulse import Phase
+
+LOG = logging.getLogger(__name__)
+
+# Starting takes longer than a turn of a child's loop, above all on a machine that is booting.
+_STARTING_ALLOWANCE = 3
+
+
+class Master(Arbiter):  # type: ignore[misc]
+    WORKERS: dict[int, Child]
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        reread: Callable[[], Blueprint],
+        listeners: Listeners,
+        estate: Estate,
+    ) -> None:
+        self._blueprint, self._reread = blueprint, reread
+        self._listeners, self._estate = listeners, estate
+        self._progress = Progress()
+        self._back_off: dict[str, plan.BackOff] = defaultdict(plan.BackOff)
+        self._awake_since = self._last_turn = time.monotonic()
+        self._settled = False
+        super().__init__(Application(self._before_fork, self._child_ended))
+
+    def start(self) -> None:
+        """Unlike gunicorn's, this opens no listeners and does not yet tell systemd we are ready."""
+        self.pid = self._estate.master
+        self.init_signals()
+        self._adopt(self._blueprint)
+        LOG.info("metadata-proxy %s listens on %s", __version__, self._public_addresses())
+
+    def _public_addresses(self) -> str:
+        return ", ".join(str(each) for each in self._blueprint.addresses if each.mode != 0o600)
+
+    def _adopt(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self.timeout = blueprint.settings.child_timeout
+        senders.send_to(self._estate.log_sending, blueprint.log_levels)
+        for warning in blueprint.settings.warnings:
+            LOG.warning("%s", warning)
+
+    def maybe_promote_master(self) -> None:
+        """Called at the top of each turn. gunicorn has set a title of its own by then."""
+        setproctitle(f"metadata-proxy: master ({','.join(self._blueprint.settings.services)})")
+
+    def wait_for_signals(self, timeout: float = 1.0) -> Any:
+        return super().wait_for_signals(0.5 if self._settled else 0.02)
+
+    def murder_workers(self) -> None:
+        now = time.monotonic()
+        if now - self._last_turn > self.timeout / 2:
+            self._awake_since = now  # We were paused ourselves, and the children with us.
+        self._last_turn = now
+        for pid, child in self.WORKERS.items():
+            allowed = self.timeout * (1 if child.was_ready else _STARTING_ALLOWANCE)
+            silent = now - max(pulse.read(child.tmp.fileno())[1], self._awake_since)
+            if silent > allowed and not child.aborted:
+                LOG.error(
+                    "Killing the %s process %d: frozen for %.0f s", child.role.name, pid, silent
+                )
+                child.aborted = True
+                self.kill_worker(pid, signal.SIGKILL)
+
+    def manage_workers(self) -> None:
+        for child in self.WORKERS.values():
+            _observe(child)
+        roles = self._blueprint.roles
+        for pid, child in list(self.WORKERS.items()):
+            if all(role.name != child.role.name for role in roles):
+                self._dismiss(pid, supervision.RETIRE)
+        for role in roles:
+            self._manage(role)
+        children = list(self.WORKERS.values())
+        self._settled = self._progress.update(self._blueprint, children)
+        self._estate.processes.publish(
+            [Process("master", self.pid, "ready", self._progress.started)]
+            + [Process(c.role.name, c.pid, c.phase.name.lower(), c.started) for c in children]
+        )
+
+    def _manage(self, role: Role) -> None:
+        seen = [
+            plan.Seen(pid, child.phase, current=child.role is role)
+            for pid, child in self.WORKERS.items()
+            if child.role.name == role.name
+        ]
+        step = plan.plan(seen, role.count, singleton=role.singleton)
+        for pid in step.retire:
+            self._dismiss(pid, supervision.RETIRE)
+        if time.monotonic() >= self._back_off[role.name].until:
+            for _ in range(step.spawn):
+                self._spawn(role)
+
+    def _spawn(self, role: Role) -> None:
+        if hazard := forkcheck.hazard():
+            raise HaltServer(f"The master refuses to fork, because {hazard}", 1)
+        self.worker_class, self._spawning = role.kind, role
+        # Until the child has its own handlers, a signal would land in its copy of our queue.
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self.spawn_worker()
+        except OSError as error:
+            LOG.error("Cannot start a %s process: %s", role.name, error)
+            self._back_off[role.name].died(time.monotonic(), 0, was_ready=False)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+    def _before_fork(self, _: Arbiter, child: Child) -> None:
+        taken = {sibling.slot for sibling in self.WORKERS.values()}
+        slot = next(slot for slot in itertools.count(1) if slot not in taken)
+        if slot >= scoreboard.ROWS:
+            raise OSError("too many children are still running")
+        child.assign(self._spawning, slot, self._blueprint.settings, self._estate)
+
+    def reap_workers(self) -> None:
+        for child in self.WORKERS.values():
+            _observe(child)
+        super().reap_workers()
+
+    def _child_ended(self, _: Arbiter, child: Child) -> None:
+        if not child.dismissed:
+            now = time.monotonic()
+            LOG.warning("The %s process %d ended; replacing it", child.role.name, child.pid)
+            metrics.RESPAWNS.add(child.role.name)
+            self._back_off[child.role.name].died(
+                now, now - child.started, was_ready=child.was_ready
+            )
+
+    def _dismiss(self, pid: int, order: int) -> None:
+        child = self.WORKERS[pid]
+        child.dismissed, child.phase = True, Phase.LEAVING
+        self.kill_worker(pid, order)
+
+    def reload(self) -> None:
+        """New children take over one by one. A config that cannot be used changes nothing."""
+        try:
+            blueprint = self._reread()
+            if set(blueprint.addresses) != set(self._blueprint.addresses):
+                raise ConfigError(
+                    "a change of services, state_path, metadata_proxy_socket or health_bind "
+                    "needs a restart"
+                )
+            self._listeners.adjust(blueprint.addresses)
+        except Exception as error:
+            trace = not isinstance(error, ConfigError)
+            LOG.error("Reload refused, so the old config stays: %s", error, exc_info=trace)
+            metrics.RELOADS.add("refused")
+            self._progress.refused(str(error))
+            return
+        self._adopt(blueprint)
+        self._back_off.clear()
+        self._progress.reloading()
+        metrics.RELOADS.add("applied")
+        LOG.info("Reloaded the config")
+
+    def handle_usr1(self) -> None:
+        """Reopen the log, by replacing its writer."""
+        for pid, child in list(self.WORKERS.items()):
+            if child.role.name == LOG_WRITER:
+                self._dismiss(pid, supervision.RETIRE)
+
+    def handle_usr2(self) -> None:
+        meditation.report(self._blueprint.settings.conf)
+
+    def handle_ttin(self) -> None:
+        """Only the config sets the number of workers."""
+
+    handle_ttou = handle_ttin
+
+    def handle_int(self) -> None:
+        self.handle_term()
+
+    handle_quit = handle_int
+
+    def halt(self, reason: str | None = None, exit_status: int = 0) -> None:
+        LOG.log(logging.ERROR if reason else logging.INFO, "%s", reason or "Stopping")
+        self.stop()
+        raise SystemExit(exit_status)
+
+    def stop(self, graceful: bool = True) -> None:
+        self._progress.stopping()
+        self._listeners.close()
+        writers = {pid for pid, child in self.WORKERS.items() if child.role.name == LOG_WRITER}
+        self._end(self.WORKERS.keys() - writers, DRAIN_SECONDS + 0.6)
+        LOG.info("Stopped")
+        self._end(writers, 0.6)
+
+    def _end(self, pids: set[int], patience: float) -> None:
+        for order, seconds in (signal.SIGTERM, patience), (signal.SIGKILL, 0.3):
+            for pid in pids & self.WORKERS.keys():
+                self._dismiss(pid, order)
+            deadline = time.monotonic() + seconds
+            while pids & self.WORKERS.keys() and time.monotonic() < deadline:
+                time.sleep(0.01)
+                self.reap_workers()
+
+
+def _observe(child: Child) -> None:
+    phase, _ = pulse.read(child.tmp.fileno())
+    child.was_ready |= phase is not Phase.STARTING
+    child.phase = max(child.phase, phase)

@@ -1,0 +1,188 @@
+"""The gunicorn workers: what each kind of child does between the fork and its exit."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from gunicorn.workers.base import Worker
+from setproctitle import setproctitle
+
+from metadata_proxy import meditation, pulse, scoreboard, supervision
+from metadata_proxy.accounts import Account
+from metadata_proxy.config import files
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.health.processes import ProcessList
+from metadata_proxy.logs.writer import Receiver
+from metadata_proxy.master import privileges
+from metadata_proxy.master.listeners import Address
+from metadata_proxy.pulse import Phase
+from metadata_proxy.web.server import Server, Service
+
+LOG = logging.getLogger(__name__)
+
+# After SIGTERM, requests still open this much later get 503, so that all ends within 10 s.
+DRAIN_SECONDS = 7.5
+_TICK_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    title: str
+    kind: type["Child"]
+    count: int = 1
+    singleton: bool = False
+    addresses: Mapping[str, Address] = field(default_factory=dict)
+    # For a WsgiWorker. It runs with the master's privileges; the function it returns, without.
+    prepare: Callable[["Child"], Callable[[], Service]] | None = None
+    account: Account | None = None
+    privileged: bool = False
+
+
+@dataclass(frozen=True)
+class Estate:
+    """What the master holds for its children. None of it is a lock they share, or a connection."""
+
+    master: int
+    log_sending: socket.socket
+    log_receiving: socket.socket
+    scoreboard: int
+    processes: ProcessList
+    listeners: Mapping[Address, socket.socket]
+    claims: list[int]
+
+
+class Child(Worker):  # type: ignore[misc]
+    """Made in the master, which keeps its own copy to track the process."""
+
+    def assign(self, role: Role, slot: int, settings: Settings, estate: Estate) -> None:
+        self.role, self.slot, self.settings, self.estate = role, slot, settings, estate
+        self.started = time.monotonic()
+        self.phase = Phase.STARTING
+        self.was_ready = self.dismissed = self.stopping = False
+        self.notify()
+
+    def init_process(self) -> None:
+        """Never returns: gunicorn would halt the master over a child that fails to boot."""
+        status = 1
+        try:
+            self._settle()
+            self.run()
+            status = 0
+        except BaseException:
+            LOG.exception("The %s process failed", self.role.name)
+        finally:
+            # Threads may be blocked inside a library, and a normal exit would wait for them.
+            os._exit(status)
+
+    def _settle(self) -> None:
+        privileges.die_with(self.ppid)
+        scoreboard.attach(self.estate.scoreboard, self.slot)
+        self.listeners = {n: self.estate.listeners[a] for n, a in self.role.addresses.items()}
+        for listener in set(self.estate.listeners.values()) - set(self.listeners.values()):
+            listener.close()
+        for claim in self.estate.claims:
+            os.close(claim)
+        if not isinstance(self, LogWriter):
+            self.estate.log_receiving.close()
+        self.init_signals()
+        setproctitle(self.role.title)
+        LOG.info("Started the %s process", self.role.name)
+
+    def init_signals(self) -> None:
+        for number in (*self.SIGNALS, signal.SIGTTIN, signal.SIGTTOU):
+            signal.signal(number, signal.SIG_DFL)
+        # A terminal or `pkill` sends these to everyone; the master acts for all.
+        for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1:
+            signal.signal(number, signal.SIG_IGN)
+        for number in signal.SIGTERM, supervision.RETIRE:
+            signal.signal(number, self._leave)
+        signal.signal(signal.SIGUSR2, lambda _, frame: meditation.report(self.settings.conf, frame))
+        if not isinstance(self, Reporter):
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    def _leave(self, number: int, _: object) -> None:
+        self.alive = False
+        self.stopping |= number == signal.SIGTERM
+
+    def enter(self, phase: Phase) -> None:
+        pulse.enter(self.tmp.fileno(), phase)
+
+
+class WsgiWorker(Child):
+    def run(self) -> None:
+        assert self.role.prepare
+        build = self.role.prepare(self)
+        if not self.role.privileged:
+            if self.role.account and os.geteuid() == 0:
+                os.fchown(self.tmp.fileno(), self.role.account.uid, -1)
+            privileges.drop(self.role.account)
+            privileges.die_with(self.ppid)
+        asyncio.run(self._serve(build()))
+
+    async def _serve(self, service: Service) -> None:
+        server = Server(service.doors)
+        await server.open()
+        self.enter(Phase.READY)
+        while self.alive:
+            await self._tick()
+            if trouble := self._stuck(server) or service.trouble():
+                LOG.error("Replacing this %s process: %s", self.role.name, trouble)
+                break
+        server.stop_accepting()
+        self.enter(Phase.LEAVING)
+        await self._drain(server)
+        service.stop()
+
+    def _stuck(self, server: Server) -> str | None:
+        stuck = server.overdue_seconds() > self.settings.child_timeout
+        return "a request's thread is stuck" if stuck else None
+
+    async def _drain(self, server: Server) -> None:
+        cutoff = float("inf")
+        await self._tick(0.01)  # Connections accepted last are still being set up.
+        while server.busy():
+            if self.stopping:
+                cutoff = min(cutoff, time.monotonic() + DRAIN_SECONDS)
+            if time.monotonic() >= cutoff:
+                server.expire_all()
+            await self._tick(0.05)
+
+    async def _tick(self, seconds: float = _TICK_SECONDS) -> None:
+        await asyncio.sleep(seconds)
+        self.notify()
+
+
+class LogWriter(Child):
+    def run(self) -> None:
+        receiver = Receiver(self.estate.log_receiving, self.settings.conf)
+        self.enter(Phase.READY)
+        # A stalled disk blocks only the receiver's thread. A new process would fare no better.
+        while self.alive and receiver.working():
+            time.sleep(_TICK_SECONDS / 2)
+            self.notify()
+        receiver.finish(leave_the_rest=not self.stopping)
+
+
+class Reporter(Child):
+    """Becomes a fresh interpreter at once. Its signals stay blocked until that can handle them."""
+
+    def run(self) -> None:
+        estate, settings = self.estate, self.settings
+        config = files.in_memory(settings.files)
+        os.set_inheritable(config, True)
+        supervision.Inheritance(
+            estate.log_sending.fileno(), self.tmp.fileno(), estate.scoreboard, self.slot
+        ).bequeath()
+        arguments = ["--config-file", f"/proc/self/fd/{config}", "--config-dir", os.devnull]
+        arguments += ["--services", ",".join(settings.services)]
+        arguments += ["--debug" if settings.conf.debug else "--nodebug"]
+        if settings.conf.log_config_append:
+            arguments += ["--log-config-append", settings.conf.log_config_append]
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "reporter", *arguments])

@@ -1,0 +1,134 @@
+"""The listening sockets and the per-service locks, which the master holds for its whole life."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.web import unix
+
+
+@dataclass(frozen=True)
+class Address:
+    """A path, or a host and port. The other fields can change in a reload."""
+
+    where: Path | tuple[str, int]
+    mode: int = field(default=0o600, compare=False)
+    backlog: int = field(default=128, compare=False)
+
+    def __str__(self) -> str:
+        return str(self.where) if isinstance(self.where, Path) else "{}:{}".format(*self.where)
+
+
+def parse_health_bind(text: str) -> Address:
+    if text.startswith(("unix:", "/")) and (path := text.removeprefix("unix:")):
+        return Address(Path(path).absolute(), mode=0o666)
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ConfigError(f"--health-bind {text}: expected HOST:PORT, [IPV6]:PORT or unix:PATH")
+    return Address((host.strip("[]"), int(port)))
+
+
+def claim(folder: Path) -> int:
+    """Make a service's private folder, and lock it against a second master."""
+    try:
+        folder.parent.mkdir(0o755, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        folder.chmod(0o700)
+        lock = os.open(folder / "master.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot use {folder}: {error.strerror}; state_path and this folder must be "
+            f"writable by user {os.geteuid()}"
+        ) from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise ConfigError(f"another metadata-proxy is using {folder}; stop it first") from None
+    return lock
+
+
+class Listeners:
+    """`inherited` sockets, from systemd, are used where their address is wanted."""
+
+    def __init__(self, inherited: Iterable[socket.socket]) -> None:
+        self.sockets: dict[Address, socket.socket] = {}
+        self._inherited = list(inherited)
+        self._our_inodes: dict[Path, int] = {}
+
+    def open(self, addresses: Iterable[Address]) -> None:
+        for address in addresses:
+            try:
+                self.sockets[address] = self._take_inherited(address) or self._bind(address)
+            except OSError as error:
+                raise ConfigError(f"cannot listen on {address}: {error.strerror}") from None
+        if self._inherited:
+            raise ConfigError(
+                f"systemd passed the socket {self._inherited[0].getsockname()}, which no option "
+                "names; make the socket unit's ListenStream match metadata_proxy_socket"
+            )
+
+    def adjust(self, addresses: Iterable[Address]) -> None:
+        for address in addresses:
+            self.sockets[address].listen(address.backlog)
+            if isinstance(address.where, Path) and address.where in self._our_inodes:
+                with contextlib.suppress(FileNotFoundError):
+                    address.where.chmod(address.mode)
+
+    def close(self) -> None:
+        """Remove only the files we made, and only if nobody has replaced them since."""
+        for path, inode in self._our_inodes.items():
+            with contextlib.suppress(OSError):
+                if path.stat().st_ino == inode:
+                    path.unlink()
+        self._our_inodes.clear()
+        for listener in self.sockets.values():
+            listener.close()
+
+    def _take_inherited(self, address: Address) -> socket.socket | None:
+        for listener in self._inherited:
+            name, where = listener.getsockname(), address.where
+            if isinstance(where, Path):
+                same = isinstance(name, str) and Path(name).resolve() == where.resolve()
+            else:
+                same = name[:2] == where
+            if same:
+                self._inherited.remove(listener)
+                return listener
+        return None
+
+    def _bind(self, address: Address) -> socket.socket:
+        if not isinstance(path := address.where, Path):
+            family = socket.AF_INET6 if ":" in path[0] else socket.AF_INET
+            return socket.create_server(path, family=family, backlog=address.backlog)
+        path.parent.mkdir(0o755, parents=True, exist_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        with unix.short_name(path) as name:
+            if _answers(name):
+                raise ConfigError(
+                    f"another agent is listening on {path}; stop it first, or change the path"
+                )
+            path.unlink(missing_ok=True)
+            listener.bind(name)
+        self._our_inodes[path] = path.stat().st_ino
+        # Until `listen`, nobody can connect, whatever the umask.
+        path.chmod(address.mode)
+        listener.listen(address.backlog)
+        return listener
+
+
+def _answers(name: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(name)
+        except BlockingIOError:
+            return True  # Its backlog is full.
+        except OSError:
+            return False
+    return True

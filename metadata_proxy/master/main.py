@@ -1,0 +1,47 @@
+"""The `metadata-proxy` command."""
+
+import functools
+import gc
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from metadata_proxy import scoreboard, systemd
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.health.processes import ProcessList
+from metadata_proxy.logs import channel
+from metadata_proxy.master import roles
+from metadata_proxy.master.arbiter import Master
+from metadata_proxy.master.children import Estate
+from metadata_proxy.master.listeners import Listeners, claim
+
+
+def main() -> None:
+    # logrotate may send these at any time, and by default they would end us.
+    for number in signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, signal.SIG_IGN)
+    started_as = Path(sys.argv[0]).name
+    program = started_as if started_as in STOCK_NAMES.values() else "metadata-proxy"
+    read = functools.partial(roles.read, sys.argv[1:], program)
+    listeners = Listeners(systemd.inherited_listeners())
+    try:
+        blueprint = read()
+        settings = blueprint.settings
+        claims = [claim(settings.private_folder(service)) for service in settings.services]
+        listeners.open(blueprint.addresses)
+    except ConfigError as error:
+        listeners.close()
+        print(f"{program}: {error}", file=sys.stderr)
+        sys.exit(os.EX_CONFIG)
+
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
+    board = scoreboard.create()
+    scoreboard.attach(board, row=0)
+    estate = Estate(os.getpid(), *channel.create(), board, ProcessList(), listeners.sockets, claims)
+    # Collecting would write to, and so copy, the pages that children share with us.
+    gc.freeze()
+    Master(blueprint, read, listeners, estate).run()

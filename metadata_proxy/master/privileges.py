@@ -1,0 +1,49 @@
+"""What a child gives up, and how it is tied to the master's life. Call these before any thread."""
+
+import ctypes
+import os
+import signal
+from pathlib import Path
+
+from metadata_proxy.accounts import Account
+
+_PR_SET_PDEATHSIG = 1
+_PR_CAPBSET_DROP = 24
+_PR_SET_NO_NEW_PRIVS = 38
+_CAPABILITY_VERSION_3 = 0x20080522
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int) -> None:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+
+
+def _prctl(option: int, value: int) -> None:
+    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def drop(account: Account | None) -> None:
+    """Lose every capability for good. Root also becomes `account`, if there is one."""
+    if os.geteuid() == 0:
+        try:
+            for capability in range(int(Path("/proc/sys/kernel/cap_last_cap").read_text()) + 1):
+                _prctl(_PR_CAPBSET_DROP, capability)
+        except (PermissionError, FileNotFoundError):
+            pass  # A sandbox forbids it; no_new_privs keeps an exec from regaining them anyway.
+        if account:
+            os.setgroups(account.groups)
+            os.setgid(account.gid)
+            os.setuid(account.uid)
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    _checked(_libc.capset(header, (ctypes.c_uint32 * 6)()))
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def die_with(master: int) -> None:
+    """The kernel does the killing, so it works on a frozen child. A change of user cancels it."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != master:
+        os._exit(1)

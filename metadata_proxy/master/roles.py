@@ -1,0 +1,87 @@
+"""Which children a config asks for. Everything that can be wrong with it is found here."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from metadata_proxy.config import options
+from metadata_proxy.config.settings import Settings, load
+from metadata_proxy.health import service as health
+from metadata_proxy.health import status
+from metadata_proxy.logs import senders, writer
+from metadata_proxy.master.children import Child, LogWriter, Reporter, Role, WsgiWorker
+from metadata_proxy.master.listeners import Address, parse_health_bind
+from metadata_proxy.metadata import service as metadata
+from metadata_proxy.metadata import settings as metadata_settings
+from metadata_proxy.neutron import preload
+from metadata_proxy.web.server import Service
+
+LOG_WRITER = "log-writer"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: Settings
+    log_levels: senders.Levels
+    roles: Sequence[Role]
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [address for role in self.roles for address in role.addresses.values()]
+
+
+def read(argv: Sequence[str], program: str) -> Blueprint:
+    """Raises ConfigError."""
+    settings = load(argv, program, options.MASTER)
+    writer.check(settings.conf)
+    preload.driver(settings.conf)
+    roles = [Role(LOG_WRITER, "metadata-proxy: log writer", LogWriter, singleton=True)]
+    roles += [_SERVICES[name](settings) for name in settings.services]
+    roles.append(_health(settings))
+    if settings.report_interval and settings.conf.reporter == "child":
+        roles.append(Role("reporter", "metadata-proxy: starting", Reporter, singleton=True))
+    return Blueprint(settings, senders.levels(settings.conf), roles)
+
+
+def _title(service: str) -> str:
+    # Deployers' probes look for the stock name on a process that is connected to the broker.
+    return f"metadata-proxy: {service} worker ({options.STOCK_NAMES[service]})"
+
+
+def _metadata(settings: Settings) -> Role:
+    own = metadata_settings.parse(settings.conf)
+
+    def prepare(child: Child) -> Callable[[], Service]:
+        child.estate.processes.close()
+        return functools.partial(metadata.build, settings, own, child.listeners, child.slot)
+
+    addresses = {
+        "guests": Address(own.socket, own.socket_mode, own.backlog),
+        "status": Address(settings.private_folder(metadata.NAME) / status.SOCKET),
+    }
+    return Role(
+        metadata.NAME,
+        _title(metadata.NAME),
+        WsgiWorker,
+        count=own.workers,
+        addresses=addresses,
+        prepare=prepare,
+        account=own.account,
+    )
+
+
+def _health(settings: Settings) -> Role:
+    folders = {service: settings.private_folder(service) for service in settings.services}
+
+    def prepare(child: Child) -> Callable[[], Service]:
+        return functools.partial(health.build, health.open_folders(folders), child.listeners)
+
+    addresses = {service: Address(folder / "health.sock") for service, folder in folders.items()}
+    if settings.conf.health_bind:
+        addresses["public"] = parse_health_bind(settings.conf.health_bind)
+    return Role(
+        "health", "metadata-proxy: health", WsgiWorker, addresses=addresses, prepare=prepare
+    )
+
+
+_SERVICES = {metadata.NAME: _metadata}

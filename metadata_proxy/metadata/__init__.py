@@ -1,0 +1,1 @@
+"""The metadata service: who is asking, and what Nova has for them."""

@@ -1,0 +1,88 @@
+"""The guests' WSGI app: find who is asking, ask Nova as that instance, relay the answer."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import webob
+
+from metadata_proxy import metrics
+from metadata_proxy.metadata import asker
+from metadata_proxy.metadata.identity import Identity
+from metadata_proxy.metadata.nova import Nova, Question
+from metadata_proxy.peers import Unavailable
+from metadata_proxy.web import client, wsgi
+
+LOG = logging.getLogger(__name__)
+
+_RELAYED_HEADERS = ("Content-Type", "Content-Encoding")
+# Gives the app time to name the cause before the server answers in its place.
+_MARGIN_SECONDS = 0.1
+
+
+class Identify(Protocol):
+    def __call__(self, asker: asker.Asker, request_id: str, deadline: float) -> Identity: ...
+
+
+class App:
+    def __init__(self, identify: Identify, nova: Nova) -> None:
+        self._identify, self._nova = identify, nova
+        self._next_secret_warning = 0.0
+
+    def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
+        exchange: wsgi.Exchange = environ[wsgi.EXCHANGE]
+        try:
+            response = self._relay(webob.Request(environ), exchange)
+        except asker.Malformed as error:
+            response = _refuse(exchange, error, 400, "The request did not come through the proxy.")
+        except asker.Unknown as error:
+            response = _refuse(exchange, error, 404, "No instance has this address.")
+        except client.ReplyTooLarge as error:
+            response = _refuse(exchange, error, 502, "The document is too large.")
+        except Unavailable as error:
+            response = _refuse(exchange, error, 503, "Metadata is not available; try again.")
+            response.headers["Retry-After"] = "1"
+        # Calling the response would empty it for a HEAD, whose length the server must state.
+        start(response.status, response.headerlist)
+        return [response.body]
+
+    def _relay(self, request: webob.Request, exchange: wsgi.Exchange) -> webob.Response:
+        guest = asker.parse(request.headers)
+        deadline = exchange.deadline - _MARGIN_SECONDS
+        started = time.monotonic()
+        try:
+            identity = self._identify(guest, exchange.id, deadline)
+        finally:
+            identified = time.monotonic()
+            metrics.LOOKUP_SECONDS.observe(identified - started)
+        exchange.notes.update(instance=identity.instance_id, lookup=identity.lookup_id)
+        question = Question(
+            method=request.method,
+            target=request.environ["RAW_URI"],
+            body=request.body if request.content_length else b"",
+            instance_id=identity.instance_id,
+            project_id=identity.project_id,
+            address=guest.address,
+            request_id=exchange.id,
+        )
+        try:
+            reply = self._nova.ask(question, deadline)
+        finally:
+            metrics.NOVA_SECONDS.observe(time.monotonic() - identified)
+        if reply.status == 403:
+            self._warn_of_secret()
+        headers = [
+            (n, reply.headers[n.lower()]) for n in _RELAYED_HEADERS if n.lower() in reply.headers
+        ]
+        return webob.Response(status=reply.status, headerlist=headers, app_iter=[reply.body])
+
+    def _warn_of_secret(self) -> None:
+        if time.monotonic() >= self._next_secret_warning:
+            self._next_secret_warning = time.monotonic() + 60
+            LOG.error("Nova answers 403: check that metadata_proxy_shared_secret equals Nova's")
+
+
+def _refuse(exchange: wsgi.Exchange, cause: Exception, status: int, text: str) -> webob.Response:
+    exchange.notes["why"] = f'"{cause}"'
+    return webob.Response(f"{text}\n", status, content_type="text/plain")

@@ -1,0 +1,120 @@
+"""From an asker to an instance, by lookups that began after the request arrived."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from metadata_proxy.metadata.asker import Asker, Unknown
+from metadata_proxy.metadata.sharing import SharedLookup
+from metadata_proxy.neutron import ports
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.neutron.ports import Port
+
+ROUTER_INTERFACES = (
+    "network:router_interface",
+    "network:ha_router_replicated_interface",
+    "network:router_interface_distributed",
+)
+
+# A call finds each of its addresses in each of its networks, and tenants reuse addresses.
+MAX_COMBINATIONS = 512
+
+# Tenants write device_id, and it goes into a header.
+_SAFE_ID = re.compile(r"[\x21-\x7e]{1,255}")
+
+PortsByKey = Mapping[str, Sequence[Port]]
+
+
+@dataclass(frozen=True)
+class Search:
+    networks: frozenset[str]
+    mark: str
+
+
+@dataclass(frozen=True)
+class Identity:
+    instance_id: str
+    project_id: str
+    port_id: str
+    network_id: str
+    lookup_id: str
+
+
+def room(searches: Sequence[Search]) -> int:
+    networks: set[str] = set()
+    marks: set[str] = set()
+    for count, search in enumerate(searches):
+        networks |= search.networks
+        marks.add(search.mark)
+        if count and len(networks) * len(marks) > MAX_COMBINATIONS:
+            return count
+    return len(searches)
+
+
+def owner(search: Search, found: PortsByKey) -> Port:
+    """The one port that the search means, out of everything that a shared call found."""
+    matches = {p.id: p for p in found.get(search.mark, ()) if p.network_id in search.networks}
+    if not matches:
+        raise Unknown(f"no port has {search.mark}")
+    if len(matches) > 1:
+        raise Unknown(f"several ports have {search.mark}: {', '.join(sorted(matches))}")
+    (port,) = matches.values()
+    if not port.device_id:
+        raise Unknown(f"port {port.id} is attached to no instance")
+    if not (_SAFE_ID.fullmatch(port.device_id) and _SAFE_ID.fullmatch(port.project_id)):
+        raise Unknown(f"the device_id or project_id of port {port.id} is not an id")
+    return port
+
+
+class Identifier:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._routers = SharedLookup(self._fetch_interfaces)
+        self._addresses = SharedLookup(self._fetch_by_address, room)
+        self._macs = SharedLookup(self._fetch_by_mac, room)
+
+    def identify(self, asker: Asker, request_id: str, deadline: float) -> Identity:
+        """Raises Unknown or Unavailable."""
+        networks = frozenset([asker.via_id])
+        if asker.via == "router":
+            interfaces, _ = self._routers.ask(asker.via_id, request_id, deadline)
+            networks = frozenset(port.network_id for port in interfaces.get(asker.via_id, ()))
+            if not networks:
+                raise Unknown("the router does not exist, or has no interfaces")
+        search = Search(networks, asker.mark)
+        lookup = self._macs if asker.by_mac else self._addresses
+        found, lookup_id = lookup.ask(search, request_id, deadline)
+        port = owner(search, found)
+        return Identity(port.device_id, port.project_id, port.id, port.network_id, lookup_id)
+
+    def _fetch_interfaces(self, routers: Sequence[str], timeout: float, id_: str) -> PortsByKey:
+        filters = {"device_id": sorted(set(routers)), "device_owner": list(ROUTER_INTERFACES)}
+        found = defaultdict(list)
+        for port in ports.get_ports(self._client, filters, timeout, id_):
+            if port.device_owner in ROUTER_INTERFACES:
+                found[port.device_id].append(port)
+        return found
+
+    def _fetch_by_address(self, searches: Sequence[Search], timeout: float, id_: str) -> PortsByKey:
+        filters = {"network_id": _networks(searches), "fixed_ips": {"ip_address": _marks(searches)}}
+        found = defaultdict(list)
+        for port in ports.get_ports(self._client, filters, timeout, id_):
+            for address in port.addresses:
+                found[address].append(port)
+        return found
+
+    def _fetch_by_mac(self, searches: Sequence[Search], timeout: float, id_: str) -> PortsByKey:
+        filters = {"network_id": _networks(searches), "mac_address": _marks(searches)}
+        found = defaultdict(list)
+        for port in ports.get_ports(self._client, filters, timeout, id_):
+            found[port.mac].append(port)
+        return found
+
+
+def _networks(searches: Sequence[Search]) -> list[str]:
+    return sorted({network for search in searches for network in search.networks})
+
+
+def _marks(searches: Sequence[Search]) -> list[str]:
+    return sorted({search.mark for search in searches})

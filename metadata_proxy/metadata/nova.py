@@ -1,0 +1,150 @@
+"""Ask Nova on a guest's behalf, over kept-alive connections."""
+
+import collections
+import hashlib
+import hmac
+import socket
+import ssl
+import time
+from dataclasses import dataclass, field
+
+import tenacity
+
+from metadata_proxy.peers import Peer, Unavailable
+from metadata_proxy.web import client
+from metadata_proxy.web.client import Reply
+
+TEMPORARY = frozenset({429, 500, 502, 503, 504})
+# Firewalls and balancers forget an idle connection without a word; its next request would hang.
+_IDLE_SECONDS = 15
+_CONNECT_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+    tls: ssl.SSLContext | None
+    secret: str = field(repr=False)
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Question:
+    method: str
+    target: str
+    body: bytes = field(repr=False)
+    instance_id: str
+    project_id: str
+    address: str
+    request_id: str
+
+
+class _Final(Unavailable):
+    """Nova may have acted on the request, so it must not be sent again."""
+
+
+class Nova:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.peer = Peer("nova")
+        self._endpoint = endpoint
+        self._idle: collections.deque[tuple[float, socket.socket]] = collections.deque()
+
+    def ask(self, question: Question, deadline: float) -> Reply:
+        """Retry temporary failures until the deadline. Raises Unavailable or ReplyTooLarge."""
+        method = "GET" if question.method == "HEAD" else question.method
+        request = client.encode(method, question.target, self._headers(question), question.body)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: type(error) is Unavailable),
+            wait=tenacity.wait_random_exponential(multiplier=0.1, min=0.02, max=0.5),
+            stop=tenacity.stop_before_delay(deadline - time.monotonic() - 0.1),
+            reraise=True,
+        )
+        return retrying(self._attempt, request, deadline, repeatable=method == "GET")
+
+    def ping(self, timeout: float) -> Reply:
+        """Nova lists its versions without asking who we are."""
+        request = client.encode("GET", "/", {"Host": self._endpoint.authority})
+        return self._attempt(request, time.monotonic() + timeout, repeatable=True, for_guest=False)
+
+    def _headers(self, question: Question) -> dict[str, str]:
+        secret, instance_id = self._endpoint.secret.encode(), question.instance_id.encode()
+        return {
+            "Host": self._endpoint.authority,
+            "Accept-Encoding": "identity",
+            "X-Instance-ID": question.instance_id,
+            "X-Tenant-ID": question.project_id,
+            "X-Instance-ID-Signature": hmac.new(secret, instance_id, hashlib.sha256).hexdigest(),
+            "X-Forwarded-For": question.address,
+            "X-OpenStack-Request-ID": question.request_id,
+        }
+
+    def _attempt(
+        self, request: bytes, deadline: float, *, repeatable: bool, for_guest: bool = True
+    ) -> Reply:
+        started = time.monotonic()
+        try:
+            reply = self._send(request, deadline, repeatable)
+        except client.ReplyTooLarge:
+            raise
+        except OSError as error:
+            raise self._failed(error, started) from None
+        # A 500 can be one instance's trouble. It shows that Nova itself is there.
+        if reply.status not in TEMPORARY or (reply.status == 500 and for_guest):
+            self.peer.answered()
+        else:
+            self.peer.failed(f"status {reply.status}", started)
+        if reply.status in TEMPORARY:
+            raise (Unavailable if repeatable else _Final)("nova", f"status {reply.status}")
+        return reply
+
+    def _send(self, request: bytes, deadline: float, repeatable: bool) -> Reply:
+        # An idle connection may turn out closed, so only a repeatable request can risk one.
+        if repeatable and (connection := self._take_idle()):
+            try:
+                return self._exchange(connection, request, deadline)
+            except client.NoReply:
+                pass
+        connection, started = self._connect(deadline), time.monotonic()
+        try:
+            return self._exchange(connection, request, deadline)
+        except OSError as error:
+            if repeatable:
+                raise
+            raise _Final("nova", self._failed(error, started).reason) from None
+
+    def _failed(self, error: OSError, started: float) -> Unavailable:
+        return self.peer.failed(f"{self._endpoint.authority}: {error}", started)
+
+    def _exchange(self, connection: socket.socket, request: bytes, deadline: float) -> Reply:
+        try:
+            reply = client.exchange(connection, request, deadline)
+        except OSError:
+            connection.close()
+            raise
+        if reply.reusable:
+            self._idle.append((time.monotonic(), connection))
+        else:
+            connection.close()
+        return reply
+
+    def _take_idle(self) -> socket.socket | None:
+        """The connection used last. Those that have lain too long are closed from the far end."""
+        try:
+            while time.monotonic() - self._idle[0][0] > _IDLE_SECONDS:
+                self._idle.popleft()[1].close()
+            return self._idle.pop()[1]
+        except IndexError:
+            return None
+
+    def _connect(self, deadline: float) -> socket.socket:
+        endpoint = self._endpoint
+        timeout = min(_CONNECT_SECONDS, client.remaining(deadline))
+        connection = socket.create_connection((endpoint.host, endpoint.port), timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if endpoint.tls:
+            return endpoint.tls.wrap_socket(connection, server_hostname=endpoint.host)
+        return connection

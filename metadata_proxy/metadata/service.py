@@ -1,0 +1,66 @@
+"""One metadata worker, assembled after the fork."""
+
+import socket
+import threading
+from collections.abc import Mapping
+
+from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.health import status
+from metadata_proxy.metadata import access, asker
+from metadata_proxy.metadata.app import App
+from metadata_proxy.metadata.identity import Identifier
+from metadata_proxy.metadata.nova import Nova
+from metadata_proxy.metadata.settings import MetadataSettings
+from metadata_proxy.neutron import ports
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.peers import Probe
+from metadata_proxy.web.server import Door, Service
+
+NAME = "metadata"
+
+
+def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
+    """The type and host are the key of the stock agent's row, which this takes over."""
+    return {
+        "agent_type": "Metadata agent",
+        "binary": STOCK_NAMES[NAME],
+        "host": settings.host,
+        "topic": "N/A",
+        "configurations": {
+            "metadata_proxy_socket": str(own.socket),
+            "nova_metadata_host": own.nova.host,
+            "nova_metadata_port": own.nova.port,
+            "log_agent_heartbeats": bool(settings.conf.agent.log_agent_heartbeats),
+        },
+    }
+
+
+def build(
+    settings: Settings, own: MetadataSettings, listeners: Mapping[str, socket.socket], slot: int
+) -> Service:
+    client, nova = Client(settings.conf, f"{NAME}{slot}"), Nova(own.nova)
+    neutron_probe = Probe(
+        [client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS)
+    )
+    nova_probe = Probe([nova.peer], lambda: nova.ping(status.PROBE_SECONDS))
+    # Connect now: the first guest should not wait for it, and deployers' probes look for it.
+    threading.Thread(target=neutron_probe.problems, name="connect", daemon=True).start()
+    guests = Door(
+        listeners["guests"],
+        App(Identifier(client).identify, nova),
+        threads=own.threads,
+        deadline=own.deadline,
+        backlog=own.backlog,
+        lane=lambda request: asker.lane(request.headers),
+        record=access.record,
+    )
+    routes = status.routes(
+        NAME,
+        agent_state=lambda: agent_state(settings, own),
+        problems=lambda: neutron_probe.problems() | nova_probe.problems(),
+    )
+    return Service(
+        doors=[guests, status.door(listeners["status"], routes)],
+        trouble=status.WedgeDetector(NAME, client.overdue_seconds).trouble,
+    )

@@ -1,0 +1,37 @@
+"""Everything that is counted. One module declares it all, so every process has the same layout."""
+
+from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.scoreboard import Counter, Histogram, Latest
+
+_SERVICES = tuple(STOCK_NAMES)
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_STATUSES = ("200", "400", "403", "404", "408", "409", "413", "431", "502", "503", "other")
+
+REQUESTS = Counter("requests", "Guests' requests, by the status sent.", "status", _STATUSES)
+LOOKUP_SECONDS = Histogram("lookup_seconds", "A request's wait for its identity.", _SECONDS)
+NOVA_SECONDS = Histogram("nova_seconds", "A request's wait for Nova, retries included.", _SECONDS)
+LOOKUP_GUESTS = Histogram(
+    "lookup_guests", "Requests that shared one call to Neutron.", (1, 2, 4, 8, 16, 32, 64)
+)
+RESPAWNS = Counter(
+    "respawns",
+    "Children that ended without the master's order.",
+    "role",
+    (*_SERVICES, "health", "log-writer", "reporter"),
+)
+RELOADS = Counter("config_reloads", "Reloads of the config.", "result", ("applied", "refused"))
+DROPPED_LINES = Counter("log_lines_dropped", "Log lines that could not be written.")
+
+EXPORTED = (
+    REQUESTS,
+    LOOKUP_SECONDS,
+    NOVA_SECONDS,
+    LOOKUP_GUESTS,
+    RESPAWNS,
+    RELOADS,
+    DROPPED_LINES,
+)
+
+# By time.monotonic(), which all processes share; 0 before the first.
+LAST_HEARTBEAT = Latest("last_heartbeat", "Neutron's last acceptance.", "service", _SERVICES)
+DROPS_ANNOUNCED = Latest("drops_announced", "The dropped lines that the log has mentioned.")

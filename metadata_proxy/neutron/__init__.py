@@ -1,0 +1,1 @@
+"""Talking to Neutron: calls with deadlines, and replies parsed into frozen records."""

@@ -1,0 +1,143 @@
+"""This process's own transport, and calls that really end at their deadline.
+
+oslo.messaging's timeout covers only the wait for a reply: while the broker is away a call can
+block without limit. So each call runs in a thread that its caller can walk away from, and the
+number of such threads is bounded. Never make a Client in a process that will fork.
+"""
+
+import concurrent.futures
+import os
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import oslo_messaging
+from amqp.exceptions import AMQPError
+from kombu.exceptions import KombuError
+from oslo_concurrency import lockutils
+from oslo_config import cfg
+
+from metadata_proxy.peers import Peer, Unavailable
+
+MAX_CALLS = 48
+# Lets the library's own timeout come first, which tells a silent Neutron from a silent broker.
+_GRACE_SECONDS = 0.5
+_BROKER_ERRORS = (oslo_messaging.MessagingException, AMQPError, KombuError, OSError)
+
+
+@dataclass(frozen=True)
+class Method:
+    """`version` is the lowest that has the method, so that older servers accept it."""
+
+    name: str
+    topic: str = "q-plugin"
+    version: str = "1.0"
+
+
+class Rejected(Unavailable):
+    """Neutron ran the method, which raised the exception named `kind`."""
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__("neutron", reason)
+        self.kind = kind
+
+
+def _own_queue_names(conf: cfg.ConfigOpts, process: str) -> None:
+    """Give this process a queue manager's counter of its own.
+
+    Processes that share a counter share its lock, and take each other's replies if one of them
+    resets it. The counter is a file in /dev/shm that outlives us, so its name includes the user.
+    """
+    group = "oslo_messaging_rabbit"
+    conf.set_default("processname", "metadata-proxy", group)
+    conf.set_override("processname", f"{conf[group].processname}-{process}-{os.geteuid()}", group)
+    lockutils.set_defaults("/dev/shm")
+
+
+class Client:
+    """`process` tells this process from all others of ours that may run on the node at once."""
+
+    def __init__(self, conf: cfg.ConfigOpts, process: str) -> None:
+        _own_queue_names(conf, process)
+        self.transport = oslo_messaging.get_rpc_transport(conf)
+        self.broker, self.server = Peer("broker"), Peer("neutron")
+        self._rpc = oslo_messaging.get_rpc_client(self.transport, oslo_messaging.Target(), retry=0)
+        self._permits = threading.BoundedSemaphore(MAX_CALLS)
+        self._due: dict[object, float] = {}
+
+    def call(
+        self, method: Method, arguments: Mapping[str, object], timeout: float, request_id: str = ""
+    ) -> Any:
+        """Return Neutron's reply, or raise Unavailable. A call that failed may still run."""
+        started = time.monotonic()
+        if not self._permits.acquire(blocking=False):
+            raise self.broker.failed(f"{MAX_CALLS} calls are still waiting", started)
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._due[future] = started + timeout + _GRACE_SECONDS
+        work = (future, method, arguments, timeout, request_id or f"req-{uuid.uuid4()}")
+        threading.Thread(target=self._work, args=work, name=method.name, daemon=True).start()
+        try:
+            error = future.exception(timeout + _GRACE_SECONDS)
+        except TimeoutError:
+            raise self.broker.failed("unreachable or not responding", started) from None
+        if error:
+            raise self._explain(error, method, started)
+        self.broker.answered()
+        self.server.answered()
+        return future.result()
+
+    def overdue_seconds(self) -> float:
+        """How long the oldest abandoned call has been blocked inside the library."""
+        return max(0, time.monotonic() - min(self._due.copy().values(), default=float("inf")))
+
+    def _work(
+        self,
+        future: concurrent.futures.Future[Any],
+        method: Method,
+        arguments: Mapping[str, object],
+        timeout: float,
+        request_id: str,
+    ) -> None:
+        try:
+            rpc = self._rpc.prepare(topic=method.topic, version=method.version, timeout=timeout)
+            future.set_result(rpc.call(_admin_context(request_id), method.name, **arguments))
+        except Exception as error:
+            future.set_exception(error)
+        finally:
+            del self._due[future]
+            self._permits.release()
+
+    def _explain(self, error: BaseException, method: Method, started: float) -> Unavailable:
+        if isinstance(error, oslo_messaging.MessagingTimeout):
+            self.broker.answered()
+            return self.server.failed(f"no reply to {method.name} in time", started)
+        if isinstance(error, oslo_messaging.RemoteError):
+            kind, detail = error.exc_type, error.value
+        elif isinstance(error, _BROKER_ERRORS):
+            return self.broker.failed(_first_line(error) or type(error).__name__, started)
+        else:
+            kind, detail = type(error).__name__, error  # Remote builtins arrive as themselves.
+        self.broker.answered()
+        reason = f"{method.name} raised {kind}: {_first_line(detail)}"
+        self.server.failed(reason, started)
+        return Rejected(kind, reason)
+
+
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0].partition("\\n")[0][:200]
+
+
+def _admin_context(request_id: str) -> dict[str, object]:
+    """Without is_admin, Neutron finds nothing and reports no error."""
+    return {
+        "is_admin": True,
+        "roles": ["admin", "member", "reader"],
+        "request_id": request_id,
+        "user": None,
+        "user_id": None,
+        "project_id": None,
+        "auth_token": None,
+    }

@@ -1,0 +1,73 @@
+"""What this process last saw of the broker, Neutron or Nova. An outage logs two lines in all."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+LOG = logging.getLogger(__name__)
+
+# Evidence younger than this needs no probe. These bound the load that health checks can cause.
+_GOOD_NEWS_SECONDS = 5
+_BAD_NEWS_SECONDS = 2
+
+
+class Unavailable(Exception):
+    """A peer failed in a way that may pass."""
+
+    def __init__(self, peer: str, reason: str) -> None:
+        super().__init__(f"{peer}: {reason}")
+        self.peer, self.reason = peer, reason
+
+
+class Peer:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.problem: str | None = None
+        self.news_at = self.answered_at = self.failing_since = float("-inf")
+        self._lock = threading.Lock()
+
+    def answered(self) -> None:
+        with self._lock:
+            self.news_at = self.answered_at = time.monotonic()
+            was_failing, self.problem = self.problem, None
+        if was_failing:
+            seconds = self.answered_at - self.failing_since
+            LOG.info("Outage of %s ended after %.0f s", self.name, seconds)
+
+    def failed(self, reason: str, asked_at: float) -> Unavailable:
+        """Note a failure, unless the peer has answered something else since it was asked."""
+        with self._lock:
+            counts = self.answered_at < asked_at
+            begins = counts and not self.problem
+            if counts:
+                self.news_at, self.problem = time.monotonic(), reason
+            if begins:
+                self.failing_since = asked_at
+        if begins:
+            LOG.error("Outage of %s began: %s", self.name, reason)
+        return Unavailable(self.name, reason)
+
+
+class Probe:
+    """Finds the first failing peer on a path, and asks it only if there is no recent news."""
+
+    def __init__(self, path: Sequence[Peer], ask: Callable[[], object]) -> None:
+        self._path, self._ask = path, ask
+        self._lock = threading.Lock()
+        self._asked_at = float("-inf")
+
+    def problems(self) -> dict[str, str]:
+        with self._lock:
+            age = time.monotonic() - max(self._asked_at, *(peer.news_at for peer in self._path))
+            if age > (_BAD_NEWS_SECONDS if self._first_problem() else _GOOD_NEWS_SECONDS):
+                try:
+                    self._ask()
+                except Unavailable:
+                    pass  # The peers have taken note.
+                finally:
+                    self._asked_at = time.monotonic()
+        return self._first_problem()
+
+    def _first_problem(self) -> dict[str, str]:
+        return next(({p.name: problem} for p in self._path if (problem := p.problem)), {})

@@ -1,0 +1,40 @@
+"""The service manager's side of things: sd_notify(3) and sd_listen_fds(3)."""
+
+import contextlib
+import os
+import socket
+import time
+
+from gunicorn.systemd import SD_LISTEN_FDS_START, listen_fds
+
+
+def inherited_listeners() -> list[socket.socket]:
+    first = SD_LISTEN_FDS_START
+    listeners = [socket.socket(fileno=number) for number in range(first, first + listen_fds())]
+    for listener in listeners:
+        listener.set_inheritable(False)
+    return listeners
+
+
+class Notifier:
+    """Takes the notification socket out of the environment, so that no child speaks for us."""
+
+    def __init__(self) -> None:
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6
+        os.environ.pop("WATCHDOG_PID", None)
+        self._next_pat = 0.0
+
+    def send(self, *lines: str) -> None:
+        if self._address:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
+            ):
+                s.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)
+
+    def pat_watchdog(self) -> None:
+        if self._watchdog_seconds and time.monotonic() >= self._next_pat:
+            self._next_pat = time.monotonic() + self._watchdog_seconds / 4
+            self.send("WATCHDOG=1")

@@ -1,0 +1,3 @@
+from reporter.main import main
+
+main()
