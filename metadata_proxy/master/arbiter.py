@@ -205,7 +205,8 @@ class Master(Arbiter):  # type: ignore[misc]
     def halt(self, reason: str | None = None, exit_status: int = 0) -> None:
         LOG.log(logging.ERROR if reason else logging.INFO, "%s", reason or "Stopping")
         self.stop()
-        raise SystemExit(exit_status)
+        # A reason also goes to stderr: there may have been no log writer to take it.
+        raise SystemExit(reason or exit_status)
 
     def stop(self, graceful: bool = True) -> None:
         self._progress.stopping()

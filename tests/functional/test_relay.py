@@ -3,6 +3,7 @@
 import gzip
 import random
 import time
+import uuid
 
 import pytest
 
@@ -54,12 +55,15 @@ def test_the_target_reaches_nova_unchanged(shared, target):
 def test_nova_sees_our_identity_headers_and_none_of_the_guests(shared):
     vm = shared.boot()
     names = "X-Instance-ID X-Tenant-ID X-Instance-ID-Signature X-Metadata-Provider Cookie Range"
+    names += " X-OpenStack-Request-ID"
     answer = vm.fetch(headers=[(name, "from-guest") for name in names.split()])
     assert owner(answer) == vm.instance.id
     (seen,) = shared.nova.requests_of(vm.instance)
     assert "from-guest" not in str(seen.headers)
     assert seen.headers["Accept-Encoding"] == "identity"
-    assert {n.lower(): v for n, v in seen.headers.items() if n.lower().startswith("x-")} == {
+    ours = {n.lower(): v for n, v in seen.headers.items() if n.lower().startswith("x-")}
+    assert uuid.UUID(ours.pop("x-openstack-request-id").removeprefix("req-"))
+    assert ours == {
         "x-instance-id": vm.instance.id,
         "x-tenant-id": vm.instance.project_id,
         "x-instance-id-signature": shared.nova.signature(vm.instance.id),

@@ -1,0 +1,1 @@
+"""Benchmarks. They are programs, not tests: see docs/benchmarks.md."""
