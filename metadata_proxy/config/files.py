@@ -99,8 +99,8 @@ def tidy(text: str, source: str) -> ConfigFile:
         elif section is None:
             raise ConfigError(f"{place}: an option needs a section above it, such as [DEFAULT]")
         else:
-            entries.append(Entry(place, section, option[1], option[2]))
-            lines.append(line)
+            entries.append(Entry(place, section, option[1].lower(), option[2]))
+            lines.append(f"{option[1].lower()} = {option[2]}")
             option_indent = indent
     return ConfigFile("\n".join([*lines, ""]), tuple(entries))
 

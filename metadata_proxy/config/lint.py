@@ -45,7 +45,7 @@ def _misspelling(entry: Entry, known: Known) -> str | None:
     if entry.name in _NEUTRONS:
         return None
     names = [name for section, name in known if section == entry.section]
-    if close := difflib.get_close_matches(entry.name.lower(), names, n=1, cutoff=0.88):
+    if close := difflib.get_close_matches(entry.name, names, n=1, cutoff=0.88):
         return f"{entry.place}: {entry.name} is ignored; did you mean {close[0]}?"
     for section, name in known:
         if name == entry.name and name.startswith(("metadata_", "nova_", "report_")):

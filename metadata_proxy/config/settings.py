@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import locale
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -102,6 +103,7 @@ def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.Known:
 def _parse(
     conf: cfg.ConfigOpts, program: str, texts: Sequence[ConfigFile], rest: Sequence[str]
 ) -> None:
+    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # oslo.config reads in the locale's encoding.
     descriptor = files.in_memory(texts)
     try:
         with _complaints_as_errors():
