@@ -24,15 +24,15 @@ class Peer:
     def __init__(self, name: str) -> None:
         self.name = name
         self.problem: str | None = None
-        self.news_at = self.answered_at = self.failing_since = float("-inf")
+        self.answered_at = self._failing_since = float("-inf")
         self._lock = threading.Lock()
 
     def answered(self) -> None:
         with self._lock:
-            self.news_at = self.answered_at = time.monotonic()
+            self.answered_at = time.monotonic()
             was_failing, self.problem = self.problem, None
         if was_failing:
-            seconds = self.answered_at - self.failing_since
+            seconds = self.answered_at - self._failing_since
             LOG.info("Outage of %s ended after %.0f s", self.name, seconds)
 
     def failed(self, reason: str, asked_at: float) -> Unavailable:
@@ -41,9 +41,9 @@ class Peer:
             counts = self.answered_at < asked_at
             begins = counts and not self.problem
             if counts:
-                self.news_at, self.problem = time.monotonic(), reason
+                self.problem = reason
             if begins:
-                self.failing_since = asked_at
+                self._failing_since = asked_at
         if begins:
             LOG.error("Outage of %s began: %s", self.name, reason)
         return Unavailable(self.name, reason)
@@ -59,8 +59,12 @@ class Probe:
 
     def problems(self) -> dict[str, str]:
         with self._lock:
-            age = time.monotonic() - max(self._asked_at, *(peer.news_at for peer in self._path))
-            if age > (_BAD_NEWS_SECONDS if self._first_problem() else _GOOD_NEWS_SECONDS):
+            if self._first_problem():
+                # One guest's request can fail for reasons of its own, so see for ourselves.
+                due = self._asked_at + _BAD_NEWS_SECONDS
+            else:
+                due = max(self._asked_at, self._path[-1].answered_at) + _GOOD_NEWS_SECONDS
+            if time.monotonic() > due:
                 try:
                     self._ask()
                 except Unavailable:

@@ -95,6 +95,8 @@ class Master(Arbiter):  # type: ignore[misc]
     def manage_workers(self) -> None:
         for child in self.WORKERS.values():
             _observe(child)
+        if rebound := self._listeners.repair(self._blueprint.addresses):
+            self._blueprint = self._blueprint.renewing(rebound)
         roles = self._blueprint.roles
         for pid, child in list(self.WORKERS.items()):
             if all(role.name != child.role.name for role in roles):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import socket
 from collections.abc import Iterable
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.web import unix
+
+LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Listeners:
         self.sockets: dict[Address, socket.socket] = {}
         self._inherited = list(inherited)
         self._our_inodes: dict[Path, int] = {}
+        self._lost: set[Address] = set()
 
     def open(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
@@ -80,12 +84,36 @@ class Listeners:
                 with contextlib.suppress(FileNotFoundError):
                     address.where.chmod(address.mode)
 
+    def repair(self, addresses: Iterable[Address]) -> set[Address]:
+        """Bind again the paths that were removed or left dead by someone else; return those."""
+        repaired = set()
+        for address in addresses:
+            if address.where not in self._our_inodes or self._still_ours(Path(str(address))):
+                continue
+            try:
+                old, self.sockets[address] = self.sockets[address], self._bind(address)
+            except (OSError, ConfigError) as error:
+                if address not in self._lost:
+                    LOG.error("Lost the socket %s, and cannot take it back: %s", address, error)
+                self._lost.add(address)
+            else:
+                LOG.warning("The socket %s was removed or replaced; made it again", address)
+                old.close()
+                self._lost.discard(address)
+                repaired.add(address)
+        return repaired
+
+    def _still_ours(self, path: Path) -> bool:
+        try:
+            return path.stat().st_ino == self._our_inodes[path]
+        except OSError:
+            return False
+
     def close(self) -> None:
         """Remove only the files we made, and only if nobody has replaced them since."""
-        for path, inode in self._our_inodes.items():
+        for path in filter(self._still_ours, self._our_inodes):
             with contextlib.suppress(OSError):
-                if path.stat().st_ino == inode:
-                    path.unlink()
+                path.unlink()
         self._our_inodes.clear()
         for listener in self.sockets.values():
             listener.close()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from metadata_proxy.config import options
 from metadata_proxy.config.settings import Settings, load
@@ -28,6 +28,11 @@ class Blueprint:
     @property
     def addresses(self) -> list[Address]:
         return [address for role in self.roles for address in role.addresses.values()]
+
+    def renewing(self, addresses: set[Address]) -> "Blueprint":
+        """A child is current while its Role is, so a copy of the Role has it replaced."""
+        roles = [replace(r) if addresses & {*r.addresses.values()} else r for r in self.roles]
+        return replace(self, roles=roles)
 
 
 def read(argv: Sequence[str], program: str) -> Blueprint:

@@ -35,7 +35,7 @@ class App:
         try:
             response = self._relay(webob.Request(environ), exchange)
         except asker.Malformed as error:
-            response = _refuse(exchange, error, 400, "The request did not come through the proxy.")
+            response = _refuse(exchange, error, 400, f"Bad request: {error}.")
         except asker.Unknown as error:
             response = _refuse(exchange, error, 404, "No instance has this address.")
         except client.ReplyTooLarge as error:
@@ -49,6 +49,10 @@ class App:
 
     def _relay(self, request: webob.Request, exchange: wsgi.Exchange) -> webob.Response:
         guest = asker.parse(request.headers)
+        try:
+            request.path_info  # noqa: B018 - Nova does the same first, and would crash.
+        except UnicodeDecodeError:
+            raise asker.Malformed("the path is not UTF-8") from None
         deadline = exchange.deadline - _MARGIN_SECONDS
         started = time.monotonic()
         try:

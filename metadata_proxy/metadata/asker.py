@@ -16,7 +16,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Malformed(Exception):
-    """These headers cannot have come from haproxy alone."""
+    """The request cannot be served as it is. The message is fit for the guest."""
 
 
 class Unknown(Exception):

@@ -56,10 +56,12 @@ class Nova:
     def ask(self, question: Question, deadline: float) -> Reply:
         """Retry temporary failures until the deadline. Raises Unavailable or ReplyTooLarge."""
         method = "GET" if question.method == "HEAD" else question.method
-        request = client.encode(method, question.target, self._headers(question), question.body)
+        # A body left unread on a shared connection would pass for the next guest's request.
+        body = b"" if method == "GET" else question.body
+        request = client.encode(method, question.target, self._headers(question), body)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: type(error) is Unavailable),
-            wait=tenacity.wait_random_exponential(multiplier=0.1, min=0.02, max=0.5),
+            wait=tenacity.wait_random(0, 0.1) + tenacity.wait_exponential(0.02, max=0.8),
             stop=tenacity.stop_before_delay(deadline - time.monotonic() - 0.1),
             reraise=True,
         )
@@ -105,12 +107,12 @@ class Nova:
         # An idle connection may turn out closed, so only a repeatable request can risk one.
         if repeatable and (connection := self._take_idle()):
             try:
-                return self._exchange(connection, request, deadline)
+                return self._exchange(connection, request, deadline, keep=True)
             except client.NoReply:
                 pass
         connection, started = self._connect(deadline), time.monotonic()
         try:
-            return self._exchange(connection, request, deadline)
+            return self._exchange(connection, request, deadline, keep=repeatable)
         except OSError as error:
             if repeatable:
                 raise
@@ -119,13 +121,15 @@ class Nova:
     def _failed(self, error: OSError, started: float) -> Unavailable:
         return self.peer.failed(f"{self._endpoint.authority}: {error}", started)
 
-    def _exchange(self, connection: socket.socket, request: bytes, deadline: float) -> Reply:
+    def _exchange(
+        self, connection: socket.socket, request: bytes, deadline: float, *, keep: bool
+    ) -> Reply:
         try:
             reply = client.exchange(connection, request, deadline)
         except OSError:
             connection.close()
             raise
-        if reply.reusable:
+        if keep and reply.reusable:
             self._idle.append((time.monotonic(), connection))
         else:
             connection.close()

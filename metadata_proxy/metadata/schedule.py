@@ -29,8 +29,9 @@ class Schedule(Generic[Ask]):
     def __init__(self, room: Callable[[Sequence[Ask]], int] = len) -> None:
         self._room = room
         self._due: dict[Ask, float] = {}  # When each open ask should next be sent.
+        self._retries: dict[Ask, int] = {}  # Asks whose call failed, with their largest batch.
         self._flights: set[Flight[Ask]] = set()
-        self._last_start = self._paused_until = float("-inf")
+        self._last_start = self._next_retry = float("-inf")
         self._failures = 0
 
     def add(self, ask: Ask, now: float) -> None:
@@ -38,37 +39,48 @@ class Schedule(Generic[Ask]):
 
     def remove(self, ask: Ask) -> None:
         self._due.pop(ask, None)
+        self._retries.pop(ask, None)
 
     def next_start(self) -> float | None:
         """When `start` will have work, unless something changes first."""
         if not self._due or len(self._flights) >= MAX_IN_FLIGHT:
             return None
-        overlap = self._last_start + _gap(len(self._flights)) if self._flights else float("-inf")
-        return max(min(self._due.values()), overlap, self._paused_until)
+        first = min(map(self._when, self._due) if self._retries else self._due.values())
+        awaited = sum(any(ask in self._due for ask in flight.asks) for flight in self._flights)
+        return max(first, self._last_start + _gap(awaited)) if awaited else first
 
     def start(self, now: float) -> Flight[Ask] | None:
         when = self.next_start()
         if when is None or when > now:
             return None
-        ready = sorted((a for a, due in self._due.items() if due <= now), key=self._due.__getitem__)
-        asks = ready[: self._room(ready[:MAX_BATCH])]
-        self._due.update(dict.fromkeys(asks, now + ASK_AGAIN_SECONDS))
-        flight = Flight(tuple(asks))
+        ready = sorted((a for a in self._due if self._when(a) <= now), key=self._due.__getitem__)
+        # Retries travel apart from new asks, in case one of them is what made the call fail.
+        limit = self._retries.get(ready[0])
+        alike = [ask for ask in ready if self._retries.get(ask) == limit][: limit or MAX_BATCH]
+        flight = Flight(tuple(alike[: self._room(alike)]))
+        self._due.update(dict.fromkeys(flight.asks, now + ASK_AGAIN_SECONDS))
         self._flights.add(flight)
         self._last_start = now
         return flight
 
     def landed(self, flight: Flight[Ask]) -> None:
         self._flights.remove(flight)
-        self._failures, self._paused_until = 0, float("-inf")
+        self._failures, self._next_retry = 0, float("-inf")
         for ask in flight.asks:
             self.remove(ask)
 
-    def failed(self, flight: Flight[Ask], now: float) -> None:
+    def failed(self, flight: Flight[Ask], now: float, *, split: bool = False) -> None:
+        """`split` is for a failure that the questions may have caused: halves go separately."""
         self._flights.remove(flight)
         self._failures += 1
-        self._paused_until = now + _gap(self._failures)
-        self._due.update({ask: min(self._due[ask], now) for ask in flight.asks if ask in self._due})
+        self._next_retry = now + _gap(self._failures)
+        for ask in flight.asks:
+            if ask in self._due:
+                self._due[ask] = now + _FIRST_OVERLAP_SECONDS
+                self._retries[ask] = (len(flight.asks) + 1) // 2 if split else MAX_BATCH
+
+    def _when(self, ask: Ask) -> float:
+        return max(self._due[ask], self._next_retry) if ask in self._retries else self._due[ask]
 
 
 def _gap(count: int) -> float:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from metadata_proxy import metrics
 from metadata_proxy.metadata.schedule import Flight, Schedule
+from metadata_proxy.neutron.client import Rejected
 from metadata_proxy.peers import Unavailable
 
 LOG = logging.getLogger(__name__)
@@ -68,7 +69,12 @@ class SharedLookup(Generic[Question, Result]):
                 while not (flight := self._schedule.start(time.monotonic())):
                     when = self._wakes_at = self._schedule.next_start()
                     self._changed.wait(None if when is None else when - time.monotonic())
-            threading.Thread(target=self._fly, args=[flight], name="lookup", daemon=True).start()
+            try:
+                threading.Thread(
+                    target=self._fly, args=[flight], name="lookup", daemon=True
+                ).start()
+            except RuntimeError as error:  # A limit on tasks, which may pass.
+                self._fail(flight, Unavailable("agent", str(error)))
 
     def _fly(self, flight: Flight[_Ask[Question, Result]]) -> None:
         asks, request_id = flight.asks, flight.asks[0].request_id
@@ -76,19 +82,22 @@ class SharedLookup(Generic[Question, Result]):
         timeout = max(1, max(ask.deadline for ask in asks) - time.monotonic())
         try:
             result = self._fetch([ask.question for ask in asks], timeout, request_id)
+        except Unavailable as error:
+            self._fail(flight, error)
         except Exception as error:
-            if not isinstance(error, Unavailable):
-                LOG.exception("A lookup failed")
-                error = Unavailable("neutron", "the lookup failed")
-            for ask in asks:
-                ask.failure = error
+            LOG.exception("A lookup failed")
+            self._fail(flight, Rejected(type(error).__name__, "the lookup failed"))
+        else:
             with self._changed:
-                self._schedule.failed(flight, time.monotonic())
+                self._schedule.landed(flight)
                 self._wake_if_sooner()
-            return
+            for ask in asks:
+                ask.answer = result, request_id
+                ask.answered.set()
+
+    def _fail(self, flight: Flight[_Ask[Question, Result]], error: Unavailable) -> None:
+        for ask in flight.asks:
+            ask.failure = error
         with self._changed:
-            self._schedule.landed(flight)
+            self._schedule.failed(flight, time.monotonic(), split=isinstance(error, Rejected))
             self._wake_if_sooner()
-        for ask in asks:
-            ask.answer = result, request_id
-            ask.answered.set()

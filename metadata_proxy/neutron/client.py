@@ -78,7 +78,11 @@ class Client:
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self._due[future] = started + timeout + _GRACE_SECONDS
         work = (future, method, arguments, timeout, request_id or f"req-{uuid.uuid4()}")
-        threading.Thread(target=self._work, args=work, name=method.name, daemon=True).start()
+        try:
+            threading.Thread(target=self._work, args=work, name=method.name, daemon=True).start()
+        except RuntimeError as no_thread:
+            self._release(future)
+            raise Unavailable("agent", str(no_thread)) from None
         try:
             error = future.exception(timeout + _GRACE_SECONDS)
         except TimeoutError:
@@ -107,8 +111,11 @@ class Client:
         except Exception as error:
             future.set_exception(error)
         finally:
-            del self._due[future]
-            self._permits.release()
+            self._release(future)
+
+    def _release(self, future: object) -> None:
+        del self._due[future]
+        self._permits.release()
 
     def _explain(self, error: BaseException, method: Method, started: float) -> Unavailable:
         if isinstance(error, oslo_messaging.MessagingTimeout):

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from metadata_proxy.neutron.client import Client, Method
-from metadata_proxy.peers import Unavailable
+from metadata_proxy.neutron.client import Client, Method, Rejected
 
 GET_PORTS = Method("get_ports")
 
@@ -48,7 +47,7 @@ def get_ports(
     try:
         return [parse(raw) for raw in reply]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise Unavailable("neutron", f"get_ports gave an unusable reply: {error!r}") from None
+        raise Rejected("BadReply", f"get_ports gave an unusable reply: {error!r}") from None
 
 
 def ping(client: Client, timeout: float) -> None:

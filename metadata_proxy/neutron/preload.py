@@ -5,9 +5,9 @@ once they have changed user. Nothing here connects or starts a thread.
 """
 
 import importlib
-from importlib.metadata import entry_points
 
 import oslo_messaging
+import stevedore
 from oslo_config import cfg
 
 _LATE_IMPORTS = (
@@ -22,7 +22,6 @@ _LATE_IMPORTS = (
 
 def driver(conf: cfg.ConfigOpts) -> None:
     scheme = oslo_messaging.TransportURL.parse(conf).transport.split("+")[0]
-    for entry_point in entry_points(group="oslo.messaging.drivers", name=scheme):
-        entry_point.load()
+    stevedore.DriverManager("oslo.messaging.drivers", scheme)
     for module in _LATE_IMPORTS:
         importlib.import_module(module)

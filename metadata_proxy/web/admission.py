@@ -15,7 +15,7 @@ WAITING = 2048
 
 
 class Lane(NamedTuple):
-    """Who is asking. A tenant can invent clients, but not groups."""
+    """Who is asking. A guest can invent clients at will, but has only a few groups."""
 
     group: str
     client: str
@@ -25,6 +25,7 @@ class Admission(Generic[Job]):
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._per_group = max(1, threads * 3 // 4)
+        self._unreserved = threads - threads // 8
         self._per_client = min(THREADS_PER_CLIENT, max(1, threads // 2))
         # Dicts keep their order, so these are queues from which any member can leave.
         self._waiting: dict[str, dict[Lane, dict[Job, None]]] = {}
@@ -72,8 +73,10 @@ class Admission(Generic[Job]):
 
     def _next_lane(self) -> Lane | None:
         if self._running_in[None] < self._threads:
+            # The last threads are kept for groups that have none.
+            share = self._per_group if self._running_in[None] < self._unreserved else 1
             for group, lanes in self._waiting.items():
-                if self._running_in[group] < self._per_group:
+                if self._running_in[group] < share:
                     for lane in lanes:
                         if self._running_in[lane] < self._per_client:
                             return lane

@@ -12,7 +12,8 @@ MAX_BODY = 64 * 1024
 # Chunk sizes, extensions and trailers are no part of the body, but must be bounded too.
 _MAX_AFTER_HEAD = 8 * MAX_BODY
 
-_TARGET = re.compile(rb"/[\x21-\x7e]*")
+# RFC 9112 lets a target start with a scheme and a host, which mean nothing here.
+_TARGET = re.compile(rb"(?i:https?://[^/]*)?(/[\x21-\x7e]*)")
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,9 @@ class RequestParser:
 
     def on_headers_complete(self) -> None:
         headers, version = self._headers, self._parser.get_http_version()
-        if version not in ("1.0", "1.1") or not _TARGET.fullmatch(self._target):
+        if version not in ("1.0", "1.1") or not (target := _TARGET.fullmatch(self._target)):
             raise Refusal(400, "The request line is not valid.")
+        self._target = target[1]
         if headers.get("transfer-encoding", "chunked").lower() != "chunked":
             raise Refusal(400, "The only transfer coding understood is chunked.")
         length = int(headers.get("content-length", "0").lstrip("0") or 0)

@@ -6,6 +6,7 @@ request: haproxy opens a new one each time, and a second could only have been sm
 """
 
 import asyncio
+import contextlib
 import logging
 import socket
 import time
@@ -63,7 +64,9 @@ class _Hall:
     def dispatch(self) -> None:
         while connection := self.admission.start_next():
             self.running[connection] = connection.exchange.deadline
-            self._threads.submit(self._work, connection)
+            # If no new thread can be started, the work stays queued for an existing one.
+            with contextlib.suppress(RuntimeError):
+                self._threads.submit(self._work, connection)
 
     def _work(self, connection: "_Connection") -> None:
         exchange = connection.exchange

@@ -28,6 +28,7 @@ REFUSED = {
     "no address": (request(None), 400),
     "bad address": (request("10.0.0.256"), 400),
     "space in path": (request(path="/a b"), 400),
+    "path not UTF-8": (request(path="/%ff"), 400),
     "NUL in header": (request(headers=[("A", "b\0c")]), 400),
     "space before colon": (request(headers=[("X-Forwarded-For ", "10.0.0.6")]), 400),
     "negative length": (post(("Content-Length", "-1")), 400),

@@ -73,6 +73,13 @@ def test_bad_settings_get_a_clear_error(site, argv, options, named):
     assert agent.session() == []
 
 
+def test_workers_that_change_user_need_not_read_the_installation(site, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "private"))
+    site.broker.chmod(0o777)
+    site.start(metadata_proxy_user="nobody")
+    site.boot().assert_served()
+
+
 def test_a_second_master_leaves_the_first_alone(site):
     first = site.start()
     second = site.launch()

@@ -82,6 +82,13 @@ def test_children_that_keep_dying_are_replaced_with_back_off(site):
     assert_whole(site)
 
 
+def test_a_removed_socket_is_made_again(shared):
+    old = shared.agent.child(WORKER)
+    shared.socket.unlink()
+    wait.until(lambda: not running(old), what="the worker on the old socket to end")
+    assert_whole(shared)
+
+
 def test_it_starts_while_the_broker_is_down(site):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

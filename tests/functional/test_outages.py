@@ -56,6 +56,14 @@ def test_nova_keeps_failing(shared, background):
         assert_503_at_deadline(answer.result())
 
 
+def test_one_guests_failing_request_does_not_make_the_agent_unready(shared):
+    vm = shared.boot()
+    shared.nova.faults[vm.instance.id] = lambda _: b""
+    with guest.Load(vm.fetch, threads=1) as load:
+        wait.until(lambda: load.outcomes, what="a failed request")
+    wait.until(lambda: not failing(shared, "/readyz"), 3, "the probe to see for itself")
+
+
 def test_nova_drips_its_reply(shared):
     vm = shared.boot()
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.functional.cloud import raw_reply
 from tests.functional.site import PASSWORD, USER_DATA, assert_try_again, owner
-from tests.support import guest
+from tests.support import guest, wait
 
 OPTIONS = {"metadata_request_deadline": 3}
 
@@ -45,7 +45,7 @@ def test_http_1_0_and_head(shared):
     assert (head.split()[1], body) == (b"200", b"")
 
 
-@pytest.mark.parametrize("target", ["/a%3Fb?c=%2F&d", "/a%2Fb/%00%ff", "//openstack/../x/"])
+@pytest.mark.parametrize("target", ["/a%3Fb?c=%2F&d", "/a%2Fb/%00%c3%a9", "//openstack/../x/"])
 def test_the_target_reaches_nova_unchanged(shared, target):
     vm = shared.boot()
     assert vm.fetch(f"/latest{target}").status == 404
@@ -106,6 +106,16 @@ def test_connections_to_nova_are_kept_alive(shared):
         vm.assert_served()
     peers = {peer for peer, seen in shared.nova.seen if vm.instance.id in seen.headers.values()}
     assert len(peers) <= 10
+
+
+def test_no_body_travels_on_a_connection_that_others_will_use(shared):
+    vm = shared.boot()
+    assert owner(vm.fetch(body=b"GET / HTTP/1.1\r\n\r\n")) == vm.instance.id
+    assert "Content-Length" not in shared.nova.requests_of(vm.instance)[0].headers
+    before = len(shared.nova.connections)
+    for _ in range(20):
+        assert vm.fetch(method="POST", body=b"x").status == 200
+    wait.until(lambda: len(shared.nova.connections) <= before, 5, "their connections to close")
 
 
 def test_idle_connections_closed_by_nova_cost_no_request(shared):

@@ -44,6 +44,15 @@ def test_a_newcomer_does_not_wait_behind_a_crowd_from_one_network():
     assert "newcomer" in start_all(queue)
 
 
+def test_a_guest_with_many_addresses_and_two_proxies_leaves_threads_for_others():
+    queue = Admission(128)
+    for number in range(400):
+        queue.add(number, Lane(["network", "router"][number % 2], str(number)))
+    assert len(start_all(queue)) == 112
+    queue.add("other", Lane("other", "10.0.0.5"))
+    assert start_all(queue) == ["other"]
+
+
 def test_a_full_queue_refuses_only_those_who_filled_it():
     queue, noisy = Admission(4), Lane("a", "x")
     assert sum(queue.add(n, noisy) for n in range(100)) == admission.WAITING_PER_CLIENT

@@ -96,7 +96,7 @@ def test_the_limits_are_exact(cuts):
     [
         (b"GET /\r\n\r\n", 400),
         (b"GET / HTTP/2.0\r\n\r\n", 400),
-        (b"GET http://other/ HTTP/1.1\r\n\r\n", 400),
+        (b"GET other HTTP/1.1\r\n\r\n", 400),
         (b"CONNECT other:80 HTTP/1.1\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nA: b\r\n c\r\n\r\n", 400),
         (b"POST / HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 400),
@@ -107,6 +107,10 @@ def test_the_limits_are_exact(cuts):
 )
 def test_refusals(data, status):
     assert parse(data) == status
+
+
+def test_only_the_path_of_an_absolute_target_counts():
+    assert parse(b"GET http://169.254.169.254/a?b HTTP/1.1\r\n\r\n").target == "/a?b"
 
 
 def test_an_offer_to_upgrade_is_ignored():

@@ -46,7 +46,7 @@ class Scheduling(RuleBasedStateMachine):
             self.schedule.landed(flight)
             self.open -= set(flight.asks)
         else:
-            self.schedule.failed(flight, self.now)
+            self.schedule.failed(flight, self.now, split=data.draw(st.booleans()))
 
     @precondition(lambda self: self.open)
     @rule()
@@ -101,6 +101,37 @@ def test_every_answer_was_read_after_its_request_arrived(seed):
     with ThreadPoolExecutor(40) as pool:
         assert all(pool.map(move_then_ask, range(400)))
     assert len(calls) < 200
+
+
+def test_a_question_that_breaks_its_call_holds_up_no_other():
+    plan, now, answered = Schedule(), 0, set()
+    for ask in range(64):
+        plan.add(ask, now)
+    while len(answered) < 63:
+        now = max(now, plan.next_start())
+        flight = plan.start(now)
+        if 17 in flight.asks:
+            plan.failed(flight, now, split=True)
+        else:
+            plan.landed(flight)
+            answered.update(flight.asks)
+    assert now < 2
+    plan.add("new", now)
+    started = [plan.start(now), plan.start(now + 0.1)]
+    assert ("new",) in [flight.asks for flight in started if flight]
+
+
+def test_lookups_resume_after_threads_have_run_out(monkeypatch):
+    lookup, start, refusals = SharedLookup(lambda *_: "found"), threading.Thread.start, [1, 2]
+
+    def limited(thread):
+        if thread.name == "lookup" and refusals and refusals.pop():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    assert lookup.ask("question", "req", time.monotonic() + 30) == ("found", "req")
+    assert refusals == []
 
 
 def test_at_the_deadline_the_last_failure_is_named():
