@@ -22,7 +22,7 @@ RESPAWNS = Counter(
 RELOADS = Counter("config_reloads", "Reloads of the config.", "result", ("applied", "refused"))
 DROPPED_LINES = Counter("log_lines_dropped", "Log lines that could not be written.")
 
-EXPORTED = (
+EXPORTED: tuple[Counter | Histogram, ...] = (
     REQUESTS,
     LOOKUP_SECONDS,
     NOVA_SECONDS,

@@ -6,6 +6,7 @@ from oslo_config import cfg
 
 # The stock program that each service replaces.
 STOCK_NAMES = {"metadata": "neutron-metadata-agent"}
+AGENT_TYPES = {"metadata": "Metadata agent"}
 
 MAX_WORKERS = 256
 

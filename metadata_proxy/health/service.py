@@ -2,16 +2,22 @@
 
 import os
 import socket
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import webob
 
+from metadata_proxy.health import healthcheck, status
 from metadata_proxy.health.checks import Checks, Failing
-from metadata_proxy.web.routes import Routes, json_reply
+from metadata_proxy.health.processes import ProcessList
+from metadata_proxy.health.prometheus import Exporter
+from metadata_proxy.web.routes import Handler, Routes, json_reply
 from metadata_proxy.web.server import Door, Service
 
-_DEADLINE_SECONDS = 15
+SOCKET = "health.sock"
+PUBLIC = "public"
+DEADLINE_SECONDS = 15
 
 
 def verdict(failing: Failing) -> webob.Response:
@@ -26,12 +32,37 @@ def open_folders(folders: Mapping[str, Path]) -> dict[str, Path]:
     }
 
 
-def build(folders: Mapping[str, Path], listeners: Mapping[str, socket.socket]) -> Service:
+def build(
+    folders: Mapping[str, Path], listeners: Mapping[str, socket.socket], processes: ProcessList
+) -> Service:
     checks = Checks(folders)
-    routes = Routes(
-        {
-            "GET /livez": lambda _: verdict(checks.live()),
-            "GET /readyz": lambda _: verdict(checks.ready()),
-        }
+
+    def overview(_: webob.Request) -> webob.Response:
+        now = time.monotonic()
+        return json_reply(
+            {
+                "processes": [
+                    {"role": p.role, "pid": p.pid, "state": p.state, "age": round(now - p.started)}
+                    for p in processes.read()
+                ],
+                "heartbeat_age": {service: status.heartbeat_age(service) for service in folders},
+            }
+        )
+
+    public: dict[str, Handler] = {
+        "GET /livez": lambda _: verdict(checks.live()),
+        "GET /readyz": lambda _: verdict(checks.ready()),
+        "GET /healthcheck": healthcheck.handler(checks.ready),
+        "GET /metrics": Exporter(list(folders), processes).handle,
+    }
+    for_ctl = public | {
+        "GET /overview": overview,
+        "GET /live": lambda _: json_reply(checks.live()),
+        "GET /ready": lambda _: json_reply(checks.ready()),
+    }
+    return Service(
+        [
+            Door(listener, Routes(public if name == PUBLIC else for_ctl), 16, DEADLINE_SECONDS)
+            for name, listener in listeners.items()
+        ]
     )
-    return Service([Door(each, routes, 16, _DEADLINE_SECONDS) for each in listeners.values()])

@@ -79,11 +79,13 @@ def _health(settings: Settings) -> Role:
     folders = {service: settings.private_folder(service) for service in settings.services}
 
     def prepare(child: Child) -> Callable[[], Service]:
-        return functools.partial(health.build, health.open_folders(folders), child.listeners)
+        return functools.partial(
+            health.build, health.open_folders(folders), child.listeners, child.estate.processes
+        )
 
-    addresses = {service: Address(folder / "health.sock") for service, folder in folders.items()}
+    addresses = {service: Address(folder / health.SOCKET) for service, folder in folders.items()}
     if settings.conf.health_bind:
-        addresses["public"] = parse_health_bind(settings.conf.health_bind)
+        addresses[health.PUBLIC] = parse_health_bind(settings.conf.health_bind)
     return Role(
         "health", "metadata-proxy: health", WsgiWorker, addresses=addresses, prepare=prepare
     )

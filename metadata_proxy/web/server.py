@@ -36,7 +36,7 @@ class Door:
     threads: int
     deadline: float
     backlog: int = 128
-    lane: Callable[[Request], Lane] = lambda request: Lane(request.target, "")
+    lane: Callable[[Request], Lane] = lambda request: Lane(request.target.partition("?")[0], "")
     record: Callable[[Exchange, Answer], None] = lambda exchange, answer: None
 
 

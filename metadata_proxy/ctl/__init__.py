@@ -1,0 +1,1 @@
+"""`metadata-proxy-ctl`: look at a running agent, or try its config without one."""

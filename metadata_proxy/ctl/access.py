@@ -1,0 +1,31 @@
+"""The two ways to find things out: ask the running agent, or ask Neutron as it would."""
+
+from pathlib import Path
+from typing import Any
+
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.ctl.outcome import Failure
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.web import unix
+
+CALL_SECONDS = 8
+
+
+def ask_agent(path: Path, route: str, timeout: float, post: object = None) -> Any:
+    try:
+        return unix.ask(path, route, timeout, post)
+    except PermissionError:
+        raise Failure(f"{path} is private; run this as root or as the agent's user") from None
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise Failure(
+            f"no agent is listening in {path.parent}; start it, or give this command the same "
+            "--config-file and --services"
+        ) from None
+    except OSError as error:
+        raise Failure(f"the agent did not answer on {path}: {error}") from None
+
+
+def connect(settings: Settings) -> Client:
+    # Several of these commands may run at once, so each needs a reply queue with a random name.
+    settings.conf.set_override("use_queue_manager", False, "oslo_messaging_rabbit")
+    return Client(settings.conf, "ctl")

@@ -1,0 +1,153 @@
+"""`check`: try the config and each peer, and say what to fix. It changes nothing."""
+
+import dataclasses
+import os
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.options import AGENT_TYPES, STOCK_NAMES
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.ctl import access
+from metadata_proxy.ctl.outcome import Outcome, table
+from metadata_proxy.master import roles
+from metadata_proxy.metadata import settings as metadata_settings
+from metadata_proxy.metadata.nova import Endpoint, Nova, Question
+from metadata_proxy.neutron import ports
+from metadata_proxy.neutron.client import Client, Method
+from metadata_proxy.peers import Unavailable
+
+GET_AGENTS = Method("get_agents", topic="q-reports-plugin", version="1.4")
+
+_SECONDS = 5
+_ADVICE = {
+    "broker": "check transport_url, [oslo_messaging_rabbit] and that RabbitMQ runs",
+    "neutron": "check that Neutron's RPC server runs, on this virtual host and control_exchange",
+    "nova": "check nova_metadata_host, _port and _protocol, the TLS options and that Nova runs",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    part: str
+    level: Literal["ok", "note", "warning", "error"]
+    message: str
+
+
+def run(argv: Sequence[str], program: str) -> Outcome:
+    findings = list(_findings(argv, program))
+    return Outcome(
+        ok=all(finding.level != "error" for finding in findings),
+        data={"findings": [dataclasses.asdict(finding) for finding in findings]},
+        lines=table([(each.level, each.part, each.message) for each in findings]),
+    )
+
+
+def _findings(argv: Sequence[str], program: str) -> Iterator[Finding]:
+    try:
+        settings = roles.read(argv, program).settings
+    except ConfigError as error:
+        yield Finding("config", "error", str(error))
+        return
+    yield Finding("config", "ok", f"read {len(settings.files)} files")
+    yield from (Finding("config", "warning", warning) for warning in settings.warnings)
+    if not os.access(_nearest_existing(settings.state_path), os.W_OK):
+        yield Finding("config", "warning", f"this user cannot write to {settings.state_path}")
+    yield from _stock_agents(settings.services)
+    yield from _neutron(settings)
+    if "metadata" in settings.services:
+        yield from _nova(metadata_settings.parse(settings.conf).nova)
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
+
+
+def _stock_agents(services: Sequence[str]) -> Iterator[Finding]:
+    names = {STOCK_NAMES[service] for service in services}
+    for process in psutil.process_iter(["cmdline"]):
+        # The program is the first word, or the second after an interpreter.
+        words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
+        program = words[-1:] if words and words[0].startswith("python") else words[:1]
+        if found := names.intersection(word.rstrip(":") for word in program):
+            message = f"{found.pop()} is running as pid {process.pid}; stop it before starting ours"
+            yield Finding("stock", "warning", message)
+
+
+def _failed(error: Unavailable) -> Finding:
+    return Finding(error.peer, "error", f"{error.reason}; {_ADVICE.get(error.peer, 'try again')}")
+
+
+def _neutron(settings: Settings) -> Iterator[Finding]:
+    client = access.connect(settings)
+    try:
+        ports.ping(client, _SECONDS)
+    except Unavailable as error:
+        if error.peer == "neutron":
+            yield Finding("broker", "ok", "takes messages")
+        yield _failed(error)
+        return
+    yield Finding("broker", "ok", "takes messages")
+    yield Finding("neutron", "ok", "answers a lookup")
+    for service in settings.services:
+        yield _host(client, AGENT_TYPES[service], settings.host)
+
+
+def _host(client: Client, agent_type: str, host: str) -> Finding:
+    try:
+        rows = client.call(GET_AGENTS, {"agent_type": agent_type}, _SECONDS)
+    except Unavailable:
+        message = (
+            f"this Neutron cannot list agents; see that `openstack network agent list` has {host}"
+        )
+        return Finding("host", "note", message)
+    hosts = [row.get("versioned_object.data", row)["host"] for row in rows]
+    return compare_host(host, hosts, agent_type)
+
+
+def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
+    if host in listed:
+        return Finding("host", "ok", f"takes over the row of the {agent_type} on {host}")
+    short = host.partition(".")[0].lower()
+    if alike := [other for other in listed if other.partition(".")[0].lower() == short]:
+        message = f"Neutron has a {agent_type} on {alike[0]}, not {host}; set host = {alike[0]}"
+    else:
+        message = f"Neutron has no {agent_type} on {host}; unless this node is new, correct host"
+    return Finding("host", "warning", message)
+
+
+def _nova(endpoint: Endpoint) -> Iterator[Finding]:
+    try:
+        status = Nova(endpoint).ping(_SECONDS).status
+        if status != 200:
+            raise Unavailable("nova", f"{endpoint.authority} gives {status} for its version list")
+        yield Finding("nova", "ok", f"answers at {endpoint.authority}")
+        wrong = dataclasses.replace(endpoint, secret=f"not {endpoint.secret}")
+        yield judge_secret(_ask_as_nobody(endpoint), _ask_as_nobody(wrong), endpoint.secret)
+    except Unavailable as error:
+        yield _failed(error)
+
+
+def _ask_as_nobody(endpoint: Endpoint) -> int:
+    """Nova checks the signature before it looks for the instance."""
+    nobody = str(uuid.uuid4())
+    question = Question("GET", "/openstack", b"", nobody, nobody, "192.0.2.1", f"req-{nobody}")
+    return Nova(endpoint).ask(question, time.monotonic() + _SECONDS).status
+
+
+def judge_secret(signed: int, forged: int, secret: str) -> Finding:
+    if signed == 403:
+        message = "Nova refuses it; copy [neutron] metadata_proxy_shared_secret from nova.conf"
+        return Finding("secret", "error", message)
+    if forged != 403:
+        message = "Nova ignores signatures; set [neutron] service_metadata_proxy = true there"
+        return Finding("secret", "error", message)
+    if not secret:
+        return Finding("secret", "warning", "it is empty; set one here and in nova.conf")
+    return Finding("secret", "ok", "Nova accepts it")

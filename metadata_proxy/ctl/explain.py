@@ -1,0 +1,37 @@
+"""`explain`: which port and instance a guest's request would resolve to, by the workers' code."""
+
+import time
+import uuid
+
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.ctl import access
+from metadata_proxy.ctl.outcome import Failure, Outcome, table
+from metadata_proxy.metadata import asker
+from metadata_proxy.metadata.identity import Identifier
+from metadata_proxy.peers import Unavailable
+
+
+def run(settings: Settings, network: str | None, router: str | None, address: str) -> Outcome:
+    named = {asker.NETWORK: network, asker.ROUTER: router, asker.FORWARDED: address}
+    try:
+        guest = asker.parse({name: value for name, value in named.items() if value is not None})
+        identity = Identifier(access.connect(settings)).identify(
+            guest, f"req-{uuid.uuid4()}", time.monotonic() + access.CALL_SECONDS
+        )
+    except asker.Malformed as error:
+        return _refused(400, error)
+    except asker.Unknown as error:
+        return _refused(404, error)
+    except Unavailable as error:
+        raise Failure(f"the lookup failed ({error}); try `metadata-proxy-ctl check`") from None
+    found = {
+        "port": identity.port_id,
+        "network": identity.network_id,
+        "instance": identity.instance_id,
+        "project": identity.project_id,
+    }
+    return Outcome(True, found, table(list(found.items())))
+
+
+def _refused(status: int, why: Exception) -> Outcome:
+    return Outcome(False, {"status": status, "why": str(why)}, [f"{status}: {why}"])

@@ -1,0 +1,103 @@
+"""The `metadata-proxy-ctl` command."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from metadata_proxy import __version__
+from metadata_proxy.config import options
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.settings import load
+from metadata_proxy.ctl import check, explain, status
+from metadata_proxy.ctl.outcome import Failure, Outcome
+from metadata_proxy.logs.channel import one_line
+
+PROGRAM = "metadata-proxy-ctl"
+
+# The config is found as the agent finds it.
+_AGENT = "metadata-proxy"
+
+
+class _ForTheAgent(argparse.Action):
+    """Collects flags that are passed on as they are, and in order."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        vars(namespace).setdefault(self.dest, []).append(f"{option_string}={values}")
+
+
+def _add_common(parser: argparse.ArgumentParser, dest: str) -> None:
+    for flag, metavar, text in (
+        ("--config-file", "FILE", "one of the agent's config files; may be repeated"),
+        ("--config-dir", "DIR", "one of its config folders; may be repeated"),
+        ("--services", "LIST", "as given to the agent"),
+    ):
+        parser.add_argument(
+            flag,
+            dest=dest,
+            action=_ForTheAgent,
+            metavar=metavar,
+            help=text,
+            default=argparse.SUPPRESS,
+        )
+    parser.add_argument(
+        "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        PROGRAM, epilog="Exit status: 0 if all is well, 1 if not, 2 for a wrong command line."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    _add_common(parser, "before")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        _add_common(sub, "after")
+        return sub
+
+    sub = command("status", "show the running agent's processes and peers")
+    sub.add_argument("--live", action="store_true", help="ask only whether the workers answer")
+    command("check", "try the config, the broker, Neutron, Nova and the shared secret")
+    sub = command("explain", "show which port and instance a guest's address resolves to")
+    via = sub.add_mutually_exclusive_group(required=True)
+    via.add_argument("--network", metavar="ID")
+    via.add_argument("--router", metavar="ID")
+    sub.add_argument("address")
+    return parser
+
+
+def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
+    if args.command == "check":
+        return check.run(agent_argv, _AGENT)
+    settings = load(agent_argv, _AGENT, options.MASTER)
+    if args.command == "status":
+        return status.run(settings, live_only=args.live)
+    return explain.run(settings, args.network, args.router, args.address)
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    logging.disable()  # The outcome says it all.
+    stream = sys.stdout
+    try:
+        outcome = _run(args, getattr(args, "before", []) + getattr(args, "after", []))
+    except (ConfigError, Failure) as error:
+        outcome = Outcome(False, {"error": str(error)}, [f"{PROGRAM}: {error}"])
+        stream = sys.stderr
+    if "json" in args:
+        print(json.dumps({"ok": outcome.ok, **outcome.data}, indent=2), flush=True)
+    else:
+        print(*(one_line(line, 2000) for line in outcome.lines), sep="\n", file=stream, flush=True)
+    # A call may still be blocked inside oslo.messaging, and a normal exit would wait for it.
+    os._exit(0 if outcome.ok else 1)

@@ -1,0 +1,33 @@
+"""`status`: the running agent's processes, and what it sees of its peers."""
+
+from collections.abc import Mapping, Sequence
+
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.ctl.access import ask_agent
+from metadata_proxy.ctl.outcome import Outcome, table
+from metadata_proxy.health import service as health
+
+
+def peer_states(services: Sequence[str], failing: Mapping[str, str]) -> dict[str, str]:
+    """A peer is known only through a worker that answers, and Neutron only through the broker."""
+    peers = ["broker", "neutron", *(["nova"] if "metadata" in services else [])]
+    hidden = set(peers) if failing.keys() & set(services) else set()
+    if "broker" in failing:
+        hidden.add("neutron")
+    return {peer: failing.get(peer, "unknown" if peer in hidden else "ok") for peer in peers}
+
+
+def run(settings: Settings, *, live_only: bool) -> Outcome:
+    path = settings.private_folder(settings.services[0]) / health.SOCKET
+    overview = ask_agent(path, "/overview", 5)
+    failing = ask_agent(path, "/live" if live_only else "/ready", health.DEADLINE_SECONDS)
+    ages = overview["heartbeat_age"]
+    peers = {} if live_only else peer_states(list(ages), failing)
+    processes = [(p["role"], p["pid"], p["state"], f"{p['age']} s") for p in overview["processes"]]
+    facts = list((peers | failing).items())
+    facts += [
+        (f"{service} heartbeat", "none accepted yet" if age is None else f"{age:.0f} s ago")
+        for service, age in ages.items()
+    ]
+    lines = [*table([("PROCESS", "PID", "STATE", "AGE"), *processes]), "", *table(facts)]
+    return Outcome(not failing, overview | {"peers": peers, "failing": failing}, lines)

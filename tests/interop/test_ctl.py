@@ -1,0 +1,21 @@
+"""`metadata-proxy-ctl check` against real Neutron and Nova."""
+
+from tests.lab import config
+from tests.support import ctl, wait
+
+
+def test_check_tries_the_real_secret_and_compares_the_host(lab, cloud, serving, tmp_path):
+    def check(**options):
+        files = (lab.neutron_conf, lab.metadata_ini, config.write_ini(tmp_path / "a.ini", options))
+        return ctl.findings(*(f"--config-file={file}" for file in files))
+
+    wait.until(lambda: cloud.agents(host=serving.host), what="our row", interval=0.2)
+    good = check(host=serving.host)
+    assert {good[part][0] for part in ("config", "broker", "neutron", "nova", "secret")} == {"ok"}
+    bad = check(host=f"{serving.host}.example.org", metadata_proxy_shared_secret="wrong")
+    assert bad["secret"][0] == "error"
+    if lab.neutron_release.startswith("24."):
+        assert (good["host"][0], bad["host"][0]) == ("note", "note")
+    else:
+        assert (good["host"][0], bad["host"][0]) == ("ok", "warning")
+        assert bad["host"][1].endswith(f"set host = {serving.host}")
