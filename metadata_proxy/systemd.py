@@ -32,7 +32,11 @@ class Notifier:
                 contextlib.suppress(OSError),
                 socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
             ):
-                s.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)
+                message = "\n".join(lines).encode(errors="backslashreplace")
+                s.sendto(message, socket.MSG_DONTWAIT, self._address)
+
+    def reloading(self) -> None:
+        self.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
     def pat_watchdog(self) -> None:
         if self._watchdog_seconds and time.monotonic() >= self._next_pat:

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from setproctitle import setproctitle
 
 from metadata_proxy import meditation, pulse, scoreboard, supervision
+from metadata_proxy.config import files
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings, load
-from metadata_proxy.logs import senders, writer
+from metadata_proxy.logs import senders
 from metadata_proxy.neutron.client import Client
-from metadata_proxy.systemd import Notifier
+from reporter.alone import Alone
 from reporter.heartbeat import Heartbeat
 
 LOG = logging.getLogger(__name__)
@@ -33,20 +34,36 @@ def main() -> None:
     stopping: list[int] = []
     for number in signal.SIGTERM, supervision.RETIRE:
         signal.signal(number, lambda number, _: stopping.append(number))
+    for number in signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, signal.SIG_IGN)
     inheritance = supervision.inheritance()
+    alone = None if inheritance else Alone(_read)
     try:
-        settings = load(sys.argv[1:], PROGRAM)
-        show_progress = (
-            _join_master(settings, inheritance) if inheritance else _stand_alone(settings)
-        )
+        settings = _read()
+        if inheritance:
+            show_progress = _join_master(settings, inheritance)
+        elif alone:
+            show_progress = alone.begin(settings)
     except ConfigError as error:
         print(f"{PROGRAM}: {error}", file=sys.stderr)
         sys.exit(os.EX_CONFIG)
     signal.signal(signal.SIGUSR2, lambda _, frame: meditation.report(settings.conf, frame))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     setproctitle(f"{PROGRAM} ({', '.join(STOCK_NAMES[name] for name in settings.services)})")
+    status = _report(
+        settings, show_progress, lambda: bool(stopping or (alone and alone.must_reload(settings)))
+    )
+    if alone and not stopping and status == 0:
+        alone.start_afresh()
     # Threads may be blocked inside oslo.messaging, and a normal exit would wait for them.
-    os._exit(_report(settings, show_progress, lambda: bool(stopping)))
+    os._exit(status)
+
+
+def _read() -> Settings:
+    """Files that are not named are looked for under the master's name, so both read the same."""
+    paths, rest = files.split_arguments(sys.argv[1:], "metadata-proxy")
+    named = [f"--config-file={path}" for path in paths]
+    return load([*named, "--config-dir", os.devnull, *rest], PROGRAM)
 
 
 def _join_master(settings: Settings, inheritance: supervision.Inheritance) -> Callable[[], None]:
@@ -54,17 +71,6 @@ def _join_master(settings: Settings, inheritance: supervision.Inheritance) -> Ca
     senders.send_to(socket.socket(fileno=inheritance.log), senders.levels(settings.conf))
     pulse.enter(inheritance.pulse, pulse.Phase.READY)
     return lambda: pulse.beat(inheritance.pulse)
-
-
-def _stand_alone(settings: Settings) -> Callable[[], None]:
-    writer.check(settings.conf)
-    writer.set_up(settings.conf)
-    for handler in logging.root.handlers:
-        handler.addFilter(senders.Unrepeated())
-    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGTERM))
-    notifier = Notifier()
-    notifier.send("READY=1")
-    return notifier.pat_watchdog
 
 
 def _report(

@@ -42,10 +42,14 @@ class Progress:
 
     def reloading(self) -> None:
         self._owes_ready, self._remark = True, ""
-        self._notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        self._notifier.reloading()
 
     def refused(self, reason: str) -> None:
         self._remark = f"; last reload refused: {' '.join(reason.split())}"
+        if not self._owes_ready:
+            # Type=notify-reload waits for this pair after every SIGHUP.
+            self._notifier.reloading()
+            self._notifier.send("READY=1")
 
     def stopping(self) -> None:
         self._notifier.send("STOPPING=1", "STATUS=Draining")
