@@ -12,8 +12,8 @@ import amqp
 BIN = Path("/usr/lib/rabbitmq/bin")
 
 
-def _connection(lab):
-    return amqp.Connection(lab.address("rabbitmq"), "lab", lab.secret)
+def _connection(lab, vhost="/"):
+    return amqp.Connection(lab.address("rabbitmq"), "lab", lab.secret, virtual_host=vhost)
 
 
 def _control(lab, *argv):
@@ -21,8 +21,13 @@ def _control(lab, *argv):
     return subprocess.check_output(command, env=lab.environment(), timeout=60)
 
 
-def is_consumed(lab, queue):
-    with contextlib.suppress(OSError, amqp.AMQPError), _connection(lab) as connection:
+def add_vhost(lab, name):
+    _control(lab, "add_vhost", name)
+    _control(lab, "set_permissions", "--vhost", name, "lab", ".*", ".*", ".*")
+
+
+def is_consumed(lab, queue, vhost="/"):
+    with contextlib.suppress(OSError, amqp.AMQPError), _connection(lab, vhost) as connection:
         return connection.channel().queue_declare(queue, passive=True).consumer_count > 0
     return False
 
@@ -31,6 +36,12 @@ def consumers(lab):
     """How many consumers each queue has, by name."""
     rows = json.loads(_control(lab, "list_queues", "name", "consumers", "--formatter=json"))
     return {row["name"]: row["consumers"] for row in rows}
+
+
+def queue_types(lab, vhost):
+    """Whether each queue is classic, quorum or a stream, by name."""
+    listing = _control(lab, "list_queues", "--vhost", vhost, "name", "type", "--formatter=json")
+    return {row["name"]: row["type"] for row in json.loads(listing)}
 
 
 def _decode(message):

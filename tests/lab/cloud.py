@@ -148,7 +148,11 @@ class Cloud:
             encoded = base64.b64encode(data).decode()
             rows.append({**asdict(guest), "public_key": PUBLIC_KEY, "user_data": encoded})
         done = subprocess.run(
-            [self._lab.python, INSIDE / "lab_instances.py", self._lab.etc / "nova.conf"],
+            [
+                self._lab.nova_venv / "bin/python",
+                INSIDE / "lab_instances.py",
+                self._lab.etc / "nova.conf",
+            ],
             input=json.dumps(rows),
             env=self._lab.environment(),
             capture_output=True,

@@ -2,9 +2,17 @@
 
 import shutil
 
-from tests.lab.layout import AGENT_HOST, DATA_DIRS, LOOPBACK
+import trustme
+
+from tests.lab.layout import AGENT_HOST, DATA_DIRS, LOOPBACK, QUORUM_VHOST
 
 DATABASES = ("neutron", "nova", "nova_api", "nova_cell0")
+QUORUM_QUEUES = {
+    "oslo_messaging_rabbit.rabbit_quorum_queue": True,
+    "oslo_messaging_rabbit.rabbit_transient_quorum_queue": True,
+    "oslo_messaging_rabbit.rabbit_stream_fanout": True,
+    "oslo_messaging_rabbit.rabbit_qos_prefetch_count": 1,
+}
 
 
 def write_ini(path, options):
@@ -73,6 +81,13 @@ def _neutron(lab):
         "ml2_type_vxlan.vni_ranges": "1:2000",
     }
     write_ini(lab.etc / "server.ini", options)
+    quorum = {"transport_url": lab.broker_url(vhost=QUORUM_VHOST), **QUORUM_QUEUES}
+    # Neutron logs nothing of its own about a lookup, and `debug` leaves the library at INFO.
+    verbose = {"debug": True, "default_log_levels": "amqp=WARN,oslo_messaging.rpc.server=DEBUG"}
+    write_ini(lab.etc / "quorum.ini", quorum | verbose)
+    # For releases whose API is a program rather than a WSGI module.
+    api = {"bind_host": LOOPBACK, "bind_port": lab.port("neutron-api"), "api_workers": 1}
+    write_ini(lab.etc / "api-only.ini", api | {"rpc_workers": 0, "rpc_state_report_workers": 0})
     # ML2 finds mechanism drivers by entry point only.
     info = lab.site / "lab_drivers-0.dist-info"
     info.mkdir(exist_ok=True)
@@ -100,14 +115,23 @@ def _nova(lab):
         "neutron.endpoint_override": lab.url("neutron-api"),
     }
     write_ini(lab.etc / "nova.conf", options)
-    shutil.copy(lab.venv / "etc/nova/api-paste.ini", lab.etc / "nova-paste.ini")
+    write_ini(lab.etc / "debug.ini", {"debug": True})
+    shutil.copy(lab.nova_venv / "etc/nova/api-paste.ini", lab.etc / "nova-paste.ini")
 
 
 def _rabbitmq(lab):
     (lab.etc / "enabled_plugins").write_text("[].\n")
     (lab.etc / "rabbitmq-env.conf").write_text("")
+    if not lab.broker_ca.exists():
+        authority = trustme.CA()
+        certificate = authority.issue_cert(LOOPBACK)
+        certificate.private_key_and_cert_chain_pem.write_to_path(lab.etc / "broker.pem")
+        authority.cert_pem.write_to_path(lab.broker_ca)
     (lab.etc / "rabbitmq.conf").write_text(
         f"listeners.tcp.1 = {lab.address('rabbitmq')}\n"
+        f"listeners.ssl.1 = {lab.address('amqps')}\n"
+        f"ssl_options.certfile = {lab.etc / 'broker.pem'}\n"
+        f"ssl_options.keyfile = {lab.etc / 'broker.pem'}\n"
         f"default_user = lab\ndefault_pass = {lab.secret}\n"
     )
 

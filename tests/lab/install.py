@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.lab.layout import NEUTRON_RELEASE, LabError
+
 PACKAGES = (
     "dnsmasq-base",
     "dnsmasq-utils",
@@ -88,22 +90,32 @@ def unpack(lab, package):
     return target
 
 
-def openstack(lab):
-    """Give the lab a venv with Neutron and Nova."""
-    lab.venv.mkdir(parents=True, exist_ok=True)
-    with _exclusive(lab.venv / "install.lock"):
-        if not (lab.venv / "bin/pip").exists():
-            subprocess.run([sys.executable, "-m", "venv", lab.venv], check=True)
-        site = [str(path) for path in lab.venv.glob("lib/python*/site-packages")]
+def _pip(venv, wanted, *options):
+    venv.mkdir(parents=True, exist_ok=True)
+    with _exclusive(venv / "install.lock"):
+        if not (venv / "bin/pip").exists():
+            subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        site = [str(path) for path in venv.glob("lib/python*/site-packages")]
         present = {
             (found.name.lower(), found.version)
             for found in importlib.metadata.distributions(path=site)
         }
-        wanted = {"neutron": lab.neutron_release, **PINS}.items()
-        if not present.issuperset(wanted):
-            pins = [f"{name}=={version}" for name, version in wanted]
-            command = [lab.python, "-m", "pip", "install", "-q", *pins]
+        if not present.issuperset(wanted.items()):
+            pins = [f"{name}=={version}" for name, version in wanted.items()]
+            command = [venv / "bin/python", "-m", "pip", "install", "-q", *options, *pins]
             subprocess.run(command, check=True, timeout=900)
+
+
+def openstack(lab):
+    """Give the lab a venv with Neutron and Nova, and a second one for an older Neutron."""
+    if lab.venv != lab.nova_venv:
+        series = lab.neutron_release.partition(".")[0]
+        constraints = Path(__file__).with_name(f"neutron-{series}.txt")
+        if not constraints.exists():
+            raise LabError(f"list the libraries of Neutron {series} in {constraints}")
+        wanted = {"neutron": lab.neutron_release, "pymysql": "1.1.0"}
+        _pip(lab.venv, wanted, "--constraint", constraints)
+    _pip(lab.nova_venv, {"neutron": NEUTRON_RELEASE, **PINS})
 
 
 def everything(lab):

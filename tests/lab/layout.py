@@ -9,7 +9,19 @@ from pathlib import Path
 NEUTRON_RELEASE = "29.0.0"
 LOOPBACK = "127.0.0.1"
 AGENT_HOST = "lab-host-0"
-LISTENERS = ("rabbitmq", "erlang", "epmd", "mariadb", "neutron-api", "nova", "fake-nova")
+LISTENERS = (
+    "rabbitmq",
+    "erlang",
+    "epmd",
+    "mariadb",
+    "neutron-api",
+    "nova",
+    "fake-nova",
+    "amqps",
+    "debug-nova",
+)
+# The virtual host on which `quorum-rpc` serves: one virtual host cannot mix the kinds of queue.
+QUORUM_VHOST = "quorum"
 # What a wipe deletes. Everything else in the lab's directory is a cache of installs.
 DATA_DIRS = ("etc", "log", "run", "state", "site", "home", "mysql", "rabbitmq")
 # Modules that import Neutron or Nova, and so run only in the lab's venv.
@@ -37,6 +49,7 @@ class Lab:
     state = _path("state")
     site = _path("site")
     mysql = _path("mysql")
+    broker_ca = _path("etc/broker-ca.pem")
     inventory = _path("etc/inventory.json")
     neutron_conf = _path("etc/neutron.conf")
     metadata_ini = _path("etc/metadata_agent.ini")
@@ -58,6 +71,13 @@ class Lab:
         return self.venv / "bin/python"
 
     @property
+    def nova_venv(self):
+        """Nova shares only the default Neutron's libraries."""
+        if self.neutron_release == NEUTRON_RELEASE:
+            return self.venv
+        return self.venv.with_name(f"venv-{NEUTRON_RELEASE}")
+
+    @property
     def fabric(self):
         """The namespace that holds the DHCP agent's bridges."""
         return "lab-fabric-" + hashlib.sha256(bytes(self.dir)).hexdigest()[:6]
@@ -73,7 +93,12 @@ class Lab:
 
     @property
     def transport_url(self):
-        return f"rabbit://lab:{self.secret}@{self.address('rabbitmq')}/"
+        return self.broker_url()
+
+    def broker_url(self, listener="rabbitmq", vhost="", hosts=1):
+        """Deployers list each member of a cluster; `hosts` repeats the lab's one broker."""
+        members = [f"lab:{self.secret}@{self.address(listener)}"] * hosts
+        return f"rabbit://{','.join(members)}/{vhost}"
 
     def database_url(self, name):
         return f"mysql+pymysql://lab:{self.secret}@{self.address('mariadb')}/{name}?charset=utf8"
@@ -90,7 +115,7 @@ class Lab:
     def environment(self):
         """The whole environment of every process the lab starts."""
         values = {
-            "PATH": f"{self.venv}/bin:{os.environ['PATH']}:/usr/sbin:/sbin",
+            "PATH": f"{self.venv}/bin:{self.nova_venv}/bin:{os.environ['PATH']}:/usr/sbin:/sbin",
             "HOME": self.dir / "home",
             "TMPDIR": self.run,
             "LANG": "C.UTF-8",

@@ -9,11 +9,11 @@ import subprocess
 import time
 
 from tests.lab import broker, config, processes
-from tests.lab.layout import LISTENERS, LOOPBACK, LabError
+from tests.lab.layout import LISTENERS, LOOPBACK, QUORUM_VHOST, LabError
 
 CORE = ("mariadb", "epmd", "rabbitmq", "fake-nova", "neutron-api", "neutron-rpc", "nova")
 STOCK = ("stock-metadata", "stock-dhcp")
-NAMES = CORE + STOCK
+NAMES = (*CORE, "quorum-rpc", "debug-nova", *STOCK)
 START_SECONDS = 240
 
 
@@ -22,16 +22,16 @@ def config_args(lab, *names):
 
 
 def _command(lab, name):
-    def gunicorn(application):
+    def gunicorn(application, environment=""):
         return [
-            "gunicorn",
+            lab.nova_venv / "bin/gunicorn",
             f"--bind={lab.address(name)}",
             "--workers=1",
             "--threads=8",
             "--timeout=300",
             "--graceful-timeout=3",
             "--no-control-socket",
-            f"lab_wsgi:load({application!r})",
+            f"lab_wsgi:load({application!r}, {environment})",
         ]
 
     def neutron(program, *files):
@@ -59,12 +59,19 @@ def _command(lab, name):
             return [broker.BIN / "rabbitmq-server"]
         case "fake-nova":
             return ["haproxy", "-db", "-f", lab.etc / "haproxy.cfg"]
+        case "neutron-api" if (lab.venv / "bin/neutron-server").exists():
+            return neutron("neutron-server", "server.ini", "api-only.ini")
         case "neutron-api":
             return gunicorn("neutron.wsgi.api")
         case "nova":
             return gunicorn("nova.wsgi.metadata")
+        case "debug-nova":
+            files = "nova-paste.ini;nova.conf;debug.ini"
+            return gunicorn("nova.wsgi.metadata", f"OS_NOVA_CONFIG_FILES={files!r}")
         case "neutron-rpc":
             return neutron("neutron-rpc-server", "server.ini")
+        case "quorum-rpc":
+            return neutron("neutron-rpc-server", "server.ini", "quorum.ini")
         case "stock-metadata":
             return neutron("neutron-metadata-agent", "metadata_agent.ini", f"{name}.ini")
         case "stock-dhcp":
@@ -82,12 +89,13 @@ def _answers(port, request=None):
 
 
 def _ready(lab, name):
-    if name in ("neutron-api", "nova"):
+    if name in ("neutron-api", "nova", "debug-nova"):
         return _answers(lab.port(name), b"GET / HTTP/1.0\r\n\r\n")
     if name in LISTENERS:
         return _answers(lab.port(name))
-    if name == "neutron-rpc":
-        return all(broker.is_consumed(lab, queue) for queue in ("q-plugin", "q-reports-plugin"))
+    if vhost := {"neutron-rpc": "/", "quorum-rpc": QUORUM_VHOST}.get(name):
+        queues = ("q-plugin", "q-reports-plugin")
+        return all(broker.is_consumed(lab, queue, vhost) for queue in queues)
     if name == "stock-metadata":
         return lab.metadata_socket.exists()
     return "DHCP agent started" in log(lab, name)
@@ -135,6 +143,8 @@ def launch(lab, *names):
             (lab.log / f"{name}.log").replace(lab.log / f"{name}.log.1")
         if name == "stock-metadata":
             lab.metadata_socket.unlink(missing_ok=True)
+        if name == "quorum-rpc":
+            broker.add_vhost(lab, QUORUM_VHOST)
         pid = spawn(lab, _command(lab, name), name).pid
         (lab.run / f"{name}.pid").write_text(f"{pid} {processes.start_time(pid)}")
 

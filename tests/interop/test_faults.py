@@ -1,0 +1,153 @@
+"""RabbitMQ, Neutron's RPC server and Nova go away under load, and come back."""
+
+import contextlib
+import json
+import re
+import time
+
+import pytest
+
+from tests.interop.node import Node, instance_of
+from tests.lab import services
+from tests.support import guest as guests
+from tests.support import wait
+from tests.support.agent import WORKER
+
+DEADLINE = 2
+WORKERS = 2
+GUESTS = 6
+NOTICE_SECONDS = 30
+RECOVERY_SECONDS = 10
+SERVICES = {"nova": "nova", "neutron": "neutron-rpc", "broker": "rabbitmq"}
+GROWTH = {"threads": 60, "descriptors": 40, "MiB": 20}
+
+
+@pytest.fixture(scope="module")
+def node(lab, twins):
+    """One agent lives through every outage."""
+    with Node(lab) as node:
+        node.start(
+            {
+                "metadata_workers": WORKERS,
+                "metadata_request_deadline": DEADLINE,
+                "health_bind": f"unix:{node.dir / 'health'}",
+                "agent.report_interval": 1,
+                "agent.log_agent_heartbeats": True,
+            }
+        )
+        node.wait_until_served(twins.red)
+        wait.until(node.reports, what="the first heartbeat")
+        yield node
+
+
+def health(node, route):
+    answer = guests.send(node.dir / "health", guests.request(None, route))
+    return answer.status, list(json.loads(answer.body)["failing"])
+
+
+def usage(process):
+    return {
+        "threads": process.num_threads(),
+        "descriptors": process.num_fds(),
+        "MiB": process.memory_info().rss / 2**20,
+    }
+
+
+def assert_bounded(before):
+    for process, was in before.items():
+        now = usage(process)
+        assert all(now[name] - was[name] <= most for name, most in GROWTH.items()), (was, now)
+
+
+@contextlib.contextmanager
+def stopped(lab, service):
+    try:
+        services.stop(lab, service)
+        yield
+    finally:
+        # Neutron has its own way back to a restarted broker, and there is no service before.
+        services.start(lab, service, "neutron-rpc")
+
+
+@contextlib.contextmanager
+def frozen(lab, service):
+    try:
+        services.freeze(lab, service)
+        yield
+    finally:
+        services.thaw(lab, service)
+
+
+def seconds_until_each(conditions, since, timeout):
+    seconds = {}
+
+    def all_hold():
+        for name, condition in conditions.items():
+            if name not in seconds and condition():
+                seconds[name] = round(time.monotonic() - since, 1)
+        return len(seconds) == len(conditions)
+
+    wait.until(all_hold, timeout, f"all of {', '.join(conditions)}", interval=0.1)
+    return seconds
+
+
+def outage_lines(log, part):
+    """Each process's "began" and "ended", in order, by pid."""
+    lines = {}
+    for pid, event in re.findall(rf"^\S+ \S+ (\d+) .*Outage of {part} (began|ended)", log, re.M):
+        lines.setdefault(int(pid), []).append(event)
+    return lines
+
+
+@pytest.mark.parametrize("fault", [frozen, stopped])
+@pytest.mark.parametrize("part", SERVICES)
+def test_an_outage_is_refused_reported_and_survived(lab, node, twins, part, fault):
+    agent, guest = node.agent, twins.red
+    children, log_start = agent.children(), len(agent.output)
+
+    def since(moment):
+        return [answer for answer in load.outcomes if answer.started > moment]
+
+    def lines():
+        return outage_lines(agent.output[log_start:], part)
+
+    def all_served():
+        latest = since(back)[-4 * GUESTS :]
+        return [answer.status for answer in latest] == [200] * 4 * GUESTS
+
+    with guests.Load(lambda: node.fetch(guest), GUESTS, pause=0.1, limit=240) as load:
+        wait.until(lambda: len(load.outcomes) >= 4 * GUESTS, what="the load to start")
+        assert health(node, "/readyz") == (200, [])
+        before = {process: usage(process) for process in [agent.master, *children]}
+
+        with fault(lab, SERVICES[part]):
+            gone = time.monotonic()
+            signs = {
+                "readyz": lambda: health(node, "/readyz") == (503, [part]),
+                "refusals": lambda: len(since(gone)) >= 2 * GUESTS,
+            }
+            noticed = seconds_until_each(signs, gone, NOTICE_SECONDS)
+            assert health(node, "/livez") == (200, [])
+            assert health(node, "/readyz") == (503, [part])
+            assert {answer.status for answer in since(gone)} == {503}
+            assert_bounded(before)
+
+        back, reports = time.monotonic(), node.reports()
+        signs = {
+            "service": all_served,
+            "heartbeats": lambda: node.reports() > reports,
+            "readyz": lambda: health(node, "/readyz") == (200, []),
+        }
+        recovered = seconds_until_each(signs, back, 3 * RECOVERY_SECONDS)
+        print(f"{part} {fault.__name__}: noticed {noticed}, recovered {recovered}")
+        assert max(recovered.values()) <= RECOVERY_SECONDS
+        wait.until(lambda: all(v[-1] == "ended" for v in lines().values()), what="the end logged")
+
+    assert {instance_of(answer) for answer in load.outcomes} == {guest.instance_id, 503}
+    assert {a.headers["Retry-After"] for a in load.outcomes if a.status == 503} == {"1"}
+    assert max(answer.seconds for answer in load.outcomes) < DEADLINE + 1
+    assert agent.children() == children, "no process is replaced"
+    assert_bounded(before)
+    assert lines().keys() & {worker.pid for worker in agent.children(WORKER)}
+    assert {tuple(events) for events in lines().values()} == {("began", "ended")}
+    assert "Traceback" not in agent.output[log_start:]
