@@ -35,6 +35,8 @@ def set_up(conf: cfg.ConfigOpts) -> None:
     """Open the configured logs in this process. Failing that, use stderr and say why."""
     logging.root.handlers = []
     handlers.journal = journal  # type: ignore[attr-defined]
+    # oslo.log names files and entries after the stack's first frame: in a thread, threading.py.
+    handlers._get_binary_name = lambda: conf.prog
     try:
         log.setup(conf, "metadata-proxy", __version__, fix_eventlet=False)
     except Exception as error:
