@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.lab import install
 from tests.support import wait
 from tests.support.agent import WORKER
 
@@ -17,6 +18,7 @@ def start_without_health(site, *argv):
 
 
 def test_later_files_and_directories_win(site):
+    install.apt("iproute2")
     site.configure(metadata_workers=1, metadata_backlog=16, host="first", stock_only_option=1)
     site.socket = site.folder / "made" / "socket"
     second, directory = site.folder / "second.ini", site.folder / "conf.d"

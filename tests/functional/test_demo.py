@@ -8,6 +8,7 @@ import subprocess
 import psutil
 
 from tests.functional import demo
+from tests.lab import install
 from tests.support import wait
 from tests.support.agent import COMMAND
 
@@ -19,6 +20,7 @@ def master_of(process):
 
 
 def test_keep_prints_curl_commands_that_work():
+    install.apt("curl")
     with demo.started(DEMO, "--keep") as process:
         names = []
         for line in process.stdout:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.functional import units
 from tests.functional.units import DROP_IN, MASTER_UNIT, REPORTER_UNIT, Inbox
+from tests.lab import install
 from tests.support import guest, wait
 from tests.support.agent import LOG_WRITER, WORKER
 
@@ -21,6 +22,7 @@ exec "$@"
 @pytest.fixture
 def private(site):
     """A prefix under which /dev and /run are the site's folders."""
+    install.apt("mount")
     for name in "dev/shm", "run/systemd/journal":
         (site.folder / name).mkdir(parents=True)
     return ["unshare", "--mount", "--propagation=private", "sh", "-c", MOUNTS, site.folder]

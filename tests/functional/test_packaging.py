@@ -14,12 +14,18 @@ import pytest
 
 from tests.functional import demo
 from tests.functional.privileges import assert_unprivileged, kernel_status
+from tests.lab.install import apt
 from tests.support import wait
 from tests.support.agent import WORKER
 
 CHECKOUT = Path(__file__).parents[2]
 NOBODY = pwd.getpwnam("nobody")
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _tools():
+    apt("git", "python3-venv")
 
 
 def run(*command, **options):

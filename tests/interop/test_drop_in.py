@@ -13,7 +13,7 @@ import trustme
 
 from tests.interop import deployers, installation
 from tests.interop.node import instance_of
-from tests.lab import broker, config, services
+from tests.lab import broker, config, install, services
 from tests.lab.layout import QUORUM_VHOST
 from tests.support import guest as guests
 from tests.support import wait
@@ -35,6 +35,7 @@ def peers(lab):
 
 @pytest.fixture(scope="module")
 def link():
+    install.apt("mount", "python3-venv")
     with tempfile.TemporaryDirectory(prefix="installation-") as folder:
         command = installation.copy_to(Path(folder))
         command.with_name(STOCK_NAME).symlink_to(command)
