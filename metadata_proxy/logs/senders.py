@@ -17,6 +17,8 @@ LOG = logging.getLogger(__name__)
 
 Levels = Mapping[str, int]
 
+# Deployers' logging files route the `neutron` logger and may drop the rest, so these follow it.
+OWN_LOGGERS = ("metadata_proxy", "reporter", "gunicorn")
 _MESSAGING = ("oslo.messaging", "oslo_messaging", "amqp", "kombu")
 _REPEAT_SECONDS = 60
 
@@ -43,6 +45,8 @@ def levels(conf: cfg.ConfigOpts) -> Levels:
     """The loggers' levels as oslo.log would set them, found without opening any log."""
     if conf.log_config_append:
         named = _levels_in(conf.log_config_append)
+        if "neutron" in named:
+            named = dict.fromkeys(OWN_LOGGERS, named["neutron"]) | named
     else:
         named = {"": "DEBUG" if conf.debug else "INFO"}
         named |= dict(pair.partition("=")[::2] for pair in conf.default_log_levels)

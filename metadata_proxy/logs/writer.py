@@ -16,6 +16,7 @@ from metadata_proxy import __version__, metrics
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.logs import journal
 from metadata_proxy.logs.channel import DatagramQueue
+from metadata_proxy.logs.senders import OWN_LOGGERS
 
 LOG = logging.getLogger(__name__)
 
@@ -42,6 +43,9 @@ def set_up(conf: cfg.ConfigOpts) -> None:
     except Exception as error:
         logging.basicConfig(stream=sys.stderr, force=True)
         LOG.error("Cannot open the log, so writing here until the next reload: %s", error)
+    for own in map(logging.getLogger, OWN_LOGGERS):
+        follows = conf.log_config_append and not own.handlers
+        own.parent = logging.getLogger("neutron") if follows else logging.root
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in getattr(logger, "handlers", ()):
             # The default is a traceback on stderr for each line that a full disk refuses.

@@ -127,3 +127,21 @@ def test_sigusr1_reopens_a_log_that_does_not_watch_its_file(site):
     vm = site.boot()
     vm.assert_served()
     wait.until(lambda: vm.network in site.log(), what="a line in the new log")
+
+
+@pytest.mark.parametrize("named", [["neutron"], ["neutron", "metadata_proxy"]])
+def test_a_logging_file_made_for_neutron_routes_our_lines_unless_it_names_them(site, named):
+    keys = ",".join(named)
+    text = f"[loggers]\nkeys = root,{keys}\n[handlers]\nkeys = {keys}\n[formatters]\nkeys =\n"
+    text += "[logger_root]\nlevel = WARNING\nhandlers =\n"
+    logs = [site.folder / f"{name}.log" for name in named]
+    for name, log in zip(named, logs, strict=True):
+        text += f"[logger_{name}]\nqualname = {name}\nlevel = INFO\nhandlers = {name}\n"
+        text += f"[handler_{name}]\nclass = FileHandler\nargs = ('{log}',)\n"
+    (site.folder / "logging.conf").write_text(text)
+    agent = site.start(log_config_append=site.folder / "logging.conf")
+    vm = site.boot()
+    vm.assert_served()
+    wait.until(lambda: logs[0].exists() and "Neutron accepts" in logs[0].read_text())
+    assert agent.stop() == 0
+    assert [log for log in logs if vm.network in log.read_text()] == logs[-1:]
