@@ -24,7 +24,7 @@ class Peer:
     def __init__(self, name: str) -> None:
         self.name = name
         self.problem: str | None = None
-        self.answered_at = self._failing_since = float("-inf")
+        self.answered_at = self.failed_at = self._failing_since = float("-inf")
         self._lock = threading.Lock()
 
     def answered(self) -> None:
@@ -41,7 +41,7 @@ class Peer:
             counts = self.answered_at < asked_at
             begins = counts and not self.problem
             if counts:
-                self.problem = reason
+                self.problem, self.failed_at = reason, time.monotonic()
             if begins:
                 self._failing_since = asked_at
         if begins:

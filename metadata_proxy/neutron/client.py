@@ -119,6 +119,9 @@ class Client:
 
     def _explain(self, error: BaseException, method: Method, started: float) -> Unavailable:
         if isinstance(error, oslo_messaging.MessagingTimeout):
+            if self.broker.failed_at > started:
+                # The broker may have lost the call, so this is no news of either peer.
+                return Unavailable("broker", f"failed during {method.name}")
             self.broker.answered()
             return self.server.failed(f"no reply to {method.name} in time", started)
         if isinstance(error, oslo_messaging.RemoteError):
