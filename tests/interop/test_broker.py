@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.interop.node import instance_of
 from tests.lab import broker, services
 from tests.support import guest as guests
@@ -23,11 +25,12 @@ def wait_for_report(node):
     wait.until(lambda: node.reports() > before, 60, "a report to reach Neutron")
 
 
-def test_200_workers_forked_between_reports_all_answer(node, twins):
+@pytest.mark.parametrize("forks", [40, pytest.param(200, marks=pytest.mark.long)])
+def test_workers_forked_between_reports_all_answer(node, twins, forks):
     agent = node.start({"metadata_workers": WORKERS, **REPORT_OFTEN})
     node.wait_until_served(twins.red)
     reporter, workers = agent.child(REPORTER), node.workers(WORKERS)
-    for _ in range(200 // WORKERS):
+    for _ in range(forks // WORKERS):
         wait_for_report(node)
         for worker in workers:
             worker.kill()

@@ -126,7 +126,7 @@ def test_a_deployers_setup_works_unchanged(
         if quorum:
             queues = broker.queue_types(lab, QUORUM_VHOST).items()
             assert [kind for name, kind in queues if node.host in name] == ["quorum"] * 3
-        wait.until(lambda: f"instance={twins.red.instance_id}" in log(), 5, "the access line")
+        wait.until(lambda: f"instance={twins.red.instance_id}" in log(), what="the access line")
         assert agent.stop() == 0
         assert not re.findall(".*(?:is ignored|Traceback| ERROR ).*", log() + agent.output)
         assert lab.secret not in log() + agent.output
@@ -174,5 +174,8 @@ def test_the_request_id_shows_in_the_debug_logs_of_neutron_and_nova(lab, node, t
     assert {own == lookup for own, lookup in ids} == {True, False}, "some lookups are shared"
     neutron, nova = services.log(lab, "quorum-rpc"), services.log(lab, "debug-nova")
     for own, lookup in ids:
-        assert re.search(f"DEBUG .*{lookup}.*get_ports", neutron)
+        if lab.neutron_release.startswith("24."):
+            assert lookup not in neutron, "docs/health.md says that this release logs no lookups"
+        else:
+            assert re.search(f"DEBUG .*{lookup}.*get_ports", neutron)
         assert re.search(f"DEBUG .*Metadata request headers.*{own}", nova)

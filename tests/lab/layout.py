@@ -39,7 +39,7 @@ def _path(relative):
 @dataclass(frozen=True)
 class Lab:
     dir: Path
-    venv: Path
+    nova_venv: Path
     port_base: int
     neutron_release: str = NEUTRON_RELEASE
 
@@ -63,7 +63,7 @@ class Lab:
         setting = os.environ.get
         directory = Path(setting("LAB_DIR") or Path.home() / ".cache/openstack-lab").resolve()
         release = setting("LAB_NEUTRON") or NEUTRON_RELEASE
-        venv = Path(setting("LAB_VENV") or directory / f"venv-{release}").absolute()
+        venv = Path(setting("LAB_VENV") or directory / f"venv-{NEUTRON_RELEASE}").absolute()
         return cls(directory, venv, int(setting("LAB_PORT_BASE") or 27100), release)
 
     @property
@@ -71,11 +71,11 @@ class Lab:
         return self.venv / "bin/python"
 
     @property
-    def nova_venv(self):
-        """Nova shares only the default Neutron's libraries."""
+    def venv(self):
+        """Neutron's. Only the default release can share Nova's libraries."""
         if self.neutron_release == NEUTRON_RELEASE:
-            return self.venv
-        return self.venv.with_name(f"venv-{NEUTRON_RELEASE}")
+            return self.nova_venv
+        return self.nova_venv.with_name(f"venv-{self.neutron_release}")
 
     @property
     def fabric(self):
@@ -146,7 +146,7 @@ class Lab:
         """What a shell needs in order to run another agent against this lab."""
         values = {
             "LAB_DIR": self.dir,
-            "LAB_VENV": self.venv,
+            "LAB_VENV": self.nova_venv,
             "LAB_PORT_BASE": self.port_base,
             "LAB_NEUTRON": self.neutron_release,
             "LAB_TRANSPORT_URL": self.transport_url,

@@ -150,3 +150,9 @@ def test_reading_leaks_no_descriptor(read):
 )
 def test_the_deduced_socket_mode(haproxy, group_named, mode):
     assert metadata.deduce_mode(haproxy, group_named=group_named, uid=7, gid=7) == mode
+
+
+@pytest.mark.parametrize(("line", "seconds"), [("", 2), ("rabbit_interval_max = 30", 30)])
+def test_the_pause_between_reconnections_is_short_unless_configured(read, line, seconds):
+    settings, _ = read(f"{CLEAN}[oslo_messaging_rabbit]\n{line}\n")
+    assert settings.conf.oslo_messaging_rabbit.rabbit_interval_max == seconds
