@@ -173,9 +173,7 @@ def test_the_request_id_shows_in_the_debug_logs_of_neutron_and_nova(lab, node, t
     assert len(ids) > 40
     assert {own == lookup for own, lookup in ids} == {True, False}, "some lookups are shared"
     neutron, nova = services.log(lab, "quorum-rpc"), services.log(lab, "debug-nova")
+    event = "sending reply" if lab.neutron_release.startswith("24.") else "get_ports"
     for own, lookup in ids:
-        if lab.neutron_release.startswith("24."):
-            assert lookup not in neutron, "docs/health.md says that this release logs no lookups"
-        else:
-            assert re.search(f"DEBUG .*{lookup}.*get_ports", neutron)
+        assert re.search(f"DEBUG .*{lookup}.*{event}", neutron)
         assert re.search(f"DEBUG .*Metadata request headers.*{own}", nova)

@@ -83,7 +83,7 @@ def _neutron(lab):
     write_ini(lab.etc / "server.ini", options)
     quorum = {"transport_url": lab.broker_url(vhost=QUORUM_VHOST), **QUORUM_QUEUES}
     # Neutron logs nothing of its own about a lookup, and `debug` leaves the library at INFO.
-    verbose = {"debug": True, "default_log_levels": "amqp=WARN,oslo_messaging.rpc.server=DEBUG"}
+    verbose = {"debug": True, "default_log_levels": "amqp=WARN,oslo_messaging=DEBUG"}
     write_ini(lab.etc / "quorum.ini", quorum | verbose)
     # For releases whose API is a program rather than a WSGI module.
     api = {"bind_host": LOOPBACK, "bind_port": lab.port("neutron-api"), "api_workers": 1}
