@@ -1,7 +1,7 @@
 """Everything that is counted. One module declares it all, so every process has the same layout."""
 
 from metadata_proxy.config.options import STOCK_NAMES
-from metadata_proxy.scoreboard import Counter, Histogram, Latest
+from metadata_proxy.scoreboard import Counter, Gauge, Histogram, Latest
 
 _SERVICES = tuple(STOCK_NAMES)
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -21,8 +21,19 @@ RESPAWNS = Counter(
 )
 RELOADS = Counter("config_reloads", "Reloads of the config.", "result", ("applied", "refused"))
 DROPPED_LINES = Counter("log_lines_dropped", "Log lines that could not be written.")
+QUEUE_DEPTH = Gauge(
+    "dhcp_queue_depth",
+    "Networks that wait for the host or for Neutron, and ports that wait to be reported.",
+    "queue",
+    ("host", "neutron", "ready"),
+)
+SERVED_SECONDS = Histogram(
+    "dhcp_served_seconds", "From a port's cast until it is served.", _SECONDS
+)
+DNSMASQ = Counter("dhcp_dnsmasq", "Orders to dnsmasq.", "action", ("start", "reload"))
+SYNCS = Counter("dhcp_syncs", "Fetches of all that we serve.", "result", ("done", "failed"))
 
-EXPORTED: tuple[Counter | Histogram, ...] = (
+EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     REQUESTS,
     LOOKUP_SECONDS,
     NOVA_SECONDS,
@@ -30,6 +41,10 @@ EXPORTED: tuple[Counter | Histogram, ...] = (
     RESPAWNS,
     RELOADS,
     DROPPED_LINES,
+    QUEUE_DEPTH,
+    SERVED_SECONDS,
+    DNSMASQ,
+    SYNCS,
 )
 
 # By time.monotonic(), which all processes share; 0 before the first.

@@ -8,6 +8,7 @@ import bisect
 import mmap
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 
 ROWS = 1024
@@ -76,6 +77,22 @@ class Latest(Metric):
 
     def read(self, value: str = "") -> float:
         return max(_table.column(self.columns[value]))
+
+
+class Gauge(Metric):
+    """The number that was set last, by whichever process."""
+
+    def __init__(self, name: str, doc: str, label: str = "", values: Sequence[str] = ("",)) -> None:
+        super().__init__(name, doc, label, values)
+        self._times = Metric(name, doc, label, values).columns
+
+    def set(self, number: float, value: str = "") -> None:
+        _table.cells[_table.start + self.columns[value]] = number
+        _table.cells[_table.start + self._times[value]] = time.monotonic()
+
+    def read(self, value: str = "") -> float:
+        times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
+        return max(zip(times, numbers, strict=True))[1]
 
 
 class Histogram:

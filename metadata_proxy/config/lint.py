@@ -14,7 +14,7 @@ _TRAILING_COMMENT = re.compile(r"(^|\s)(#|;|//)")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d")
 
 # Neutron's own options, which resemble one of ours without being a mistake.
-_NEUTRONS = {"metadata_port", "rpc_response_max_timeout", "rabbit_quorum_queues"}
+_NEUTRONS = {"metadata_port", "resync_throttle", "rabbit_quorum_queues"}
 
 
 def warnings(entries: Iterable[Entry], known: Known) -> list[str]:

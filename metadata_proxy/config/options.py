@@ -4,9 +4,10 @@ import socket
 
 from oslo_config import cfg
 
+from metadata_proxy.config import dhcp_options as dhcp
+
 # The stock program that each service replaces.
-STOCK_NAMES = {"metadata": "neutron-metadata-agent"}
-AGENT_TYPES = {"metadata": "Metadata agent"}
+STOCK_NAMES = {"metadata": "neutron-metadata-agent", "dhcp": "neutron-dhcp-agent"}
 
 MAX_WORKERS = 256
 
@@ -136,7 +137,13 @@ METADATA = [
     cfg.StrOpt("nova_client_priv_key", default="", help="The key of that certificate."),
 ]
 
-IN_FILES: list[tuple[str | None, list[cfg.Opt]]] = [(None, [*COMMON, *METADATA]), ("agent", AGENT)]
+IN_FILES: list[tuple[str | None, list[cfg.Opt]]] = [
+    (None, [*COMMON, *METADATA, *dhcp.OFFER, *dhcp.SYNC, *dhcp.DNSMASQ]),
+    ("agent", [*AGENT, *dhcp.AGENT]),
+    ("ovs", dhcp.OVS),
+    ("metadata_rate_limiting", dhcp.RATE_LIMITING),
+    ("metadata_haproxy", dhcp.HAPROXY),
+]
 
 
 def list_opts() -> list[tuple[str | None, list[cfg.Opt]]]:

@@ -41,6 +41,10 @@ class Settings:
     def private_folder(self, service: str) -> Path:
         return self.state_path / f"metadata-proxy.{service}"
 
+    def agent_type(self, service: str) -> str:
+        """With `host`, the key of the service's row in Neutron."""
+        return "Metadata agent" if service == "metadata" else "DHCP agent"
+
 
 def load(argv: Sequence[str], program: str, flags: Sequence[cfg.Opt] = ()) -> Settings:
     """Parse afresh; nothing is shared with earlier Settings. `flags` are the program's own."""

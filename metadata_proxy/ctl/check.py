@@ -12,7 +12,7 @@ from typing import Literal
 import psutil
 
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.options import AGENT_TYPES, STOCK_NAMES
+from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Outcome, table
@@ -96,7 +96,7 @@ def _neutron(settings: Settings) -> Iterator[Finding]:
     yield Finding("broker", "ok", "takes messages")
     yield Finding("neutron", "ok", "answers a lookup")
     for service in settings.services:
-        yield _host(client, AGENT_TYPES[service], settings.host)
+        yield _host(client, settings.agent_type(service), settings.host)
 
 
 def _host(client: Client, agent_type: str, host: str) -> Finding:

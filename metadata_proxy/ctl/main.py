@@ -11,7 +11,7 @@ from metadata_proxy import __version__
 from metadata_proxy.config import options
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load
-from metadata_proxy.ctl import check, explain, status
+from metadata_proxy.ctl import check, dhcp, explain, status
 from metadata_proxy.ctl.outcome import Failure, Outcome
 from metadata_proxy.logs.channel import one_line
 
@@ -74,6 +74,14 @@ def _parser() -> argparse.ArgumentParser:
     via.add_argument("--network", metavar="ID")
     via.add_argument("--router", metavar="ID")
     sub.add_argument("address")
+    command("networks", "list the DHCP worker's networks, with their state and last error")
+    command("offer", "show what DHCP offers a port").add_argument("port", metavar="PORT_ID")
+    sub = command("resync", "make the DHCP worker fetch everything again")
+    sub.add_argument(
+        "--confirm-removal",
+        action="store_true",
+        help="tear down the networks found on disk even if Neutron lists none of them",
+    )
     return parser
 
 
@@ -83,6 +91,12 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
     settings = load(agent_argv, _AGENT, options.MASTER)
     if args.command == "status":
         return status.run(settings, live_only=args.live)
+    if args.command == "networks":
+        return dhcp.networks(settings)
+    if args.command == "offer":
+        return dhcp.offer(settings, args.port)
+    if args.command == "resync":
+        return dhcp.resync(settings, confirm_removal=args.confirm_removal)
     return explain.run(settings, args.network, args.router, args.address)
 
 

@@ -47,11 +47,12 @@ class Exporter(Collector):
         yield counts
 
 
-def _family(metric: scoreboard.Counter | scoreboard.Histogram) -> Metric:
+def _family(metric: scoreboard.Counter | scoreboard.Gauge | scoreboard.Histogram) -> Metric:
     name = _PREFIX + metric.name
     if isinstance(metric, scoreboard.Histogram):
         return HistogramMetricFamily(name, metric.doc, list(metric.buckets()), metric.total())
-    family = CounterMetricFamily(name, metric.doc, labels=[metric.label] if metric.label else [])
+    kind = GaugeMetricFamily if isinstance(metric, scoreboard.Gauge) else CounterMetricFamily
+    family = kind(name, metric.doc, labels=[metric.label] if metric.label else [])
     for value in metric.columns:
         family.add_metric([value] if metric.label else [], metric.read(value))
     return family

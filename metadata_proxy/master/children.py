@@ -138,7 +138,7 @@ class WsgiWorker(Child):
         server.stop_accepting()
         self.enter(Phase.LEAVING)
         await self._drain(server)
-        service.stop()
+        service.stop(self.stopping)
 
     def _stuck(self, server: Server) -> str | None:
         stuck = server.overdue_seconds() > self.settings.child_timeout

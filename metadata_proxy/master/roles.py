@@ -75,6 +75,13 @@ def _metadata(settings: Settings) -> Role:
     )
 
 
+def _dhcp(settings: Settings) -> Role:
+    # A master that serves only metadata should not carry this code, nor oslo.privsep.
+    from metadata_proxy.master import dhcp_role
+
+    return dhcp_role.role(settings, _title("dhcp"))
+
+
 def _health(settings: Settings) -> Role:
     folders = {service: settings.private_folder(service) for service in settings.services}
 
@@ -91,4 +98,4 @@ def _health(settings: Settings) -> Role:
     )
 
 
-_SERVICES = {metadata.NAME: _metadata}
+_SERVICES = {metadata.NAME: _metadata, "dhcp": _dhcp}

@@ -9,13 +9,7 @@ from metadata_proxy.metadata.asker import Asker, Unknown
 from metadata_proxy.metadata.sharing import SharedLookup
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client
-from metadata_proxy.neutron.ports import Port
-
-ROUTER_INTERFACES = (
-    "network:router_interface",
-    "network:ha_router_replicated_interface",
-    "network:router_interface_distributed",
-)
+from metadata_proxy.neutron.ports import ROUTER_INTERFACES, Port
 
 # A call finds each of its addresses in each of its networks, and tenants reuse addresses.
 MAX_COMBINATIONS = 512

@@ -4,7 +4,7 @@ import socket
 import threading
 from collections.abc import Mapping
 
-from metadata_proxy.config.options import AGENT_TYPES, STOCK_NAMES
+from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.health import status
 from metadata_proxy.metadata import access, asker
@@ -23,7 +23,7 @@ NAME = "metadata"
 def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
     """The type and host are the key of the stock agent's row, which this takes over."""
     return {
-        "agent_type": AGENT_TYPES[NAME],
+        "agent_type": settings.agent_type(NAME),
         "binary": STOCK_NAMES[NAME],
         "host": settings.host,
         "topic": "N/A",

@@ -30,11 +30,17 @@ _BROKER_ERRORS = (oslo_messaging.MessagingException, AMQPError, KombuError, OSEr
 
 @dataclass(frozen=True)
 class Method:
-    """`version` is the lowest that has the method, so that older servers accept it."""
+    """`version` is the lowest that has the method, so that older servers accept it.
+
+    `refusals` name exceptions that are an answer about the arguments, and no sign of an outage.
+    """
 
     name: str
     topic: str = "q-plugin"
     version: str = "1.0"
+    refusals: tuple[str, ...] = ()
+    server: str | None = None
+    cast: bool = False
 
 
 class Rejected(Unavailable):
@@ -90,7 +96,8 @@ class Client:
         if error:
             raise self._explain(error, method, started)
         self.broker.answered()
-        self.server.answered()
+        if not method.cast:
+            self.server.answered()
         return future.result()
 
     def overdue_seconds(self) -> float:
@@ -106,8 +113,11 @@ class Client:
         request_id: str,
     ) -> None:
         try:
-            rpc = self._rpc.prepare(topic=method.topic, version=method.version, timeout=timeout)
-            future.set_result(rpc.call(_admin_context(request_id), method.name, **arguments))
+            rpc = self._rpc.prepare(
+                topic=method.topic, server=method.server, version=method.version, timeout=timeout
+            )
+            send = rpc.cast if method.cast else rpc.call
+            future.set_result(send(_admin_context(request_id), method.name, **arguments))
         except Exception as error:
             future.set_exception(error)
         finally:
@@ -132,7 +142,10 @@ class Client:
             kind, detail = type(error).__name__, error  # Remote builtins arrive as themselves.
         self.broker.answered()
         reason = f"{method.name} raised {kind}: {_first_line(detail)}"
-        self.server.failed(reason, started)
+        if kind in method.refusals:
+            self.server.answered()
+        else:
+            self.server.failed(reason, started)
         return Rejected(kind, reason)
 
 

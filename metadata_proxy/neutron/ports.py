@@ -8,6 +8,11 @@ from typing import Any
 from metadata_proxy.neutron.client import Client, Method, Rejected
 
 GET_PORTS = Method("get_ports")
+ROUTER_INTERFACES = (
+    "network:router_interface",
+    "network:ha_router_replicated_interface",
+    "network:router_interface_distributed",
+)
 
 _NO_PORT = "00000000-0000-0000-0000-000000000000"
 

@@ -46,7 +46,7 @@ class Service:
 
     doors: Sequence[Door]
     trouble: Callable[[], str | None] = lambda: None
-    stop: Callable[[], None] = lambda: None
+    stop: Callable[[bool], None] = lambda for_good: None
 
 
 class _Hall:

@@ -1,0 +1,1 @@
+"""The DHCP service. `policy` says what a port is offered; `dnsmasq/` or `host/` serves it."""

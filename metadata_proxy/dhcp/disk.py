@@ -1,0 +1,34 @@
+"""Files that a reader sees whole or not at all."""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def read(path: Path) -> str:
+    """Empty if the file does not exist."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def write(path: Path, text: str, *, mode: int = 0o644, durable: bool = False) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    with open(draft, "x", encoding="utf-8") as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(text)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def make_folder(path: Path) -> None:
+    """Open to all, whatever the umask: dnsmasq rereads its files as nobody."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+        path.chmod(0o755)

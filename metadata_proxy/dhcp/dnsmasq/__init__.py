@@ -1,0 +1,7 @@
+"""dnsmasq mode: the networks that Neutron schedules here, each with a namespace and a dnsmasq.
+
+casts, sync    change what is `known`
+dealings       ask Neutron for what a network lacks: a fresh copy, or its DHCP port
+reconcile      make the host match, without ever waiting for Neutron
+ready          then tell Neutron which ports are served
+"""

@@ -1,0 +1,169 @@
+"""The DHCP worker in dnsmasq mode: its parts, its threads, and what it says of itself."""
+
+import functools
+import threading
+import time
+from collections.abc import Sequence
+
+from metadata_proxy import metrics
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.dhcp import policy
+from metadata_proxy.dhcp.dnsmasq import casts, layout, render, station, sync
+from metadata_proxy.dhcp.dnsmasq.calls import Calls
+from metadata_proxy.dhcp.dnsmasq.dealings import Dealings
+from metadata_proxy.dhcp.dnsmasq.process import Watch
+from metadata_proxy.dhcp.dnsmasq.ready import Reports
+from metadata_proxy.dhcp.dnsmasq.reconcile import Reconciler
+from metadata_proxy.dhcp.dnsmasq.state import State
+from metadata_proxy.dhcp.dnsmasq.workqueue import Urgency, WorkQueue
+from metadata_proxy.dhcp.extras import Option
+from metadata_proxy.dhcp.settings import DnsmasqSettings
+from metadata_proxy.health import status
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.threads import Crew
+
+_RECONCILERS = 16
+# Every step of a reconciler has a shorter limit of its own.
+_STUCK_SECONDS = 300
+_DEAF_TIMEOUTS = 3
+
+
+class DnsmasqAgent:
+    def __init__(self, settings: Settings, own: DnsmasqSettings, client: Client) -> None:
+        self._settings, self._own = settings, own
+        host, crew = settings.host, Crew()
+        self._crew, self._sync_wanted = crew, threading.Event()
+        calls, found = Calls(client, host, own.call_seconds), station.on_disk(own.folder)
+        self._reports = Reports(calls.ready)
+        self._state = State(found, self._reports, self._changed, self._sync_wanted.set)
+        self._dealings = Dealings(self._state, calls, host)
+        watch = Watch(lambda network_id: self._changed(network_id, Urgency.NEW_PORT))
+        self._reconciler = Reconciler(self._state, own, host, found, watch, self._ask_neutron)
+        self._at_host = WorkQueue("reconciler", self._reconciler.reconcile, _RECONCILERS, crew)
+        self._at_neutron = WorkQueue("dealings", self._settle, own.calls_at_once, crew)
+        self._urgencies: dict[str, Urgency] = {}
+        self._ear = casts.Ear(
+            client, host, self._state, self._sync_wanted.set, settings.child_timeout / 2
+        )
+        self._sync = sync.Sync(
+            self._state, calls, own, host, self._sync_wanted, _is_registered, self._listed
+        )
+        crew.start("watch", watch.run)
+        crew.start("casts", self._ear.run)
+        crew.start("sync", functools.partial(self._sync.run, self._ear.listener.listening))
+        crew.start("new-ports", functools.partial(self._reports.run, urgent=True))
+        crew.start("old-ports", functools.partial(self._reports.run, urgent=False))
+        crew.start("upkeep", self._keep_up)
+
+    def _changed(self, network_id: str, urgency: Urgency) -> None:
+        self._urgencies[network_id] = urgency
+        self._at_host.add(network_id, urgency)
+
+    def _ask_neutron(self, network_id: str) -> None:
+        # One that failed keeps to its back-off, however many casts arrive.
+        failing = self._at_neutron.error(network_id)
+        urgency = Urgency.RETRY if failing else self._urgencies.get(network_id, Urgency.EVENT)
+        if not (failing and self._at_neutron.is_busy(network_id)):
+            self._at_neutron.add(network_id, urgency)
+
+    def _settle(self, network_id: str) -> None:
+        try:
+            self._dealings.settle(network_id)
+        except BaseException:
+            self._reconciler.first_sync.tried(network_id)
+            raise
+
+    def _listed(self, network_ids: Sequence[str]) -> None:
+        self._reconciler.first_sync.listed(network_ids)
+        self._reconciler.to_verify.update(network_ids)
+
+    def _keep_up(self) -> None:
+        next_audit = time.monotonic() + self._own.audit_seconds
+        while True:
+            metrics.QUEUE_DEPTH.set(self._at_host.depth(), "host")
+            metrics.QUEUE_DEPTH.set(self._at_neutron.depth(), "neutron")
+            metrics.QUEUE_DEPTH.set(self._reports.depth(), "ready")
+            if time.monotonic() > next_audit:
+                next_audit = time.monotonic() + (self._own.audit_seconds or 60)
+                self._audit()
+            time.sleep(0.5)
+
+    def _audit(self) -> None:
+        present = {*self._state.networks(), *self._state.leaving()}
+        for network_id in set(self._urgencies) - present:
+            self._at_host.forget(network_id)
+            self._at_neutron.forget(network_id)
+            self._urgencies.pop(network_id, None)
+        for network_id in present if self._own.audit_seconds else ():
+            if not self._at_host.is_busy(network_id):
+                self._reconciler.to_audit.add(network_id)
+                self._at_host.add(network_id, Urgency.SYNC)
+
+    def describe(self) -> dict[str, object]:
+        conf = self._settings.conf
+        return {
+            "topic": casts.TOPIC,
+            "availability_zone": conf.agent.availability_zone,
+            "configurations": {"dhcp_driver": conf.dhcp_driver, **self._state.counts()},
+        }
+
+    def reported(self, reply: str) -> None:
+        self._sync.reported(reply)
+
+    def unreadiness(self) -> str | None:
+        if progress := self._reconciler.first_sync.progress():
+            return f"first sync: {progress}"
+        if self._sync.held and (count := len(self._state.unclaimed())):
+            return sync.HELD.format(count=count, host=self._settings.host)
+        return None
+
+    def trouble(self) -> str | None:
+        if self._ear.deaf_seconds() > _DEAF_TIMEOUTS * self._settings.child_timeout:
+            return "it hears no casts, although the broker takes them"
+        if self._at_host.longest_run() > _STUCK_SECONDS:
+            return "a reconciler is stuck"
+        return self._crew.trouble()
+
+    def networks(self) -> list[dict[str, object]]:
+        fates = dict.fromkeys(self._state.unclaimed(), "held")
+        fates |= dict.fromkeys(self._state.leaving(), "leaving")
+        return [self._row(key, fates.get(key)) for key in sorted({*self._state.networks(), *fates})]
+
+    def _row(self, network_id: str, fate: str | None) -> dict[str, object]:
+        queues = self._at_host, self._at_neutron
+        error = "; ".join(filter(None, (queue.error(network_id) for queue in queues)))
+        view, place = self._state.view(network_id), self._reconciler.stations.get(network_id)
+        servers = list(place.servers.values()) if place else []
+        busy = any(queue.is_busy(network_id) for queue in queues)
+        idle = "served" if servers else "unneeded"
+        return {
+            "id": network_id,
+            "state": fate or ("failing" if error else "pending" if busy else idle),
+            "ports": len(view.ports) if view else 0,
+            "pids": [server.process.pid for server in servers if server.process.pid],
+            "error": error,
+        }
+
+    def offer(self, port_id: str) -> dict[str, object] | None:
+        rules = self._own.rules
+        for view in map(self._state.view, self._state.networks()):
+            if not (view and view.network and (port := view.ports.get(port_id))):
+                continue
+            network, ports = view.network, view.ports.values()
+            around = policy.surroundings(network, ports)
+            options: dict[str, tuple[Option, ...]] = {}
+            for segment in layout.segments(network, ports, self._settings.host):
+                of_all = render.subnet_options(network, segment, around, rules)
+                options |= {subnet.id: of_all[subnet.id] for subnet in segment.served}
+            offer = policy.port_offer(port, {s.id: s for s in network.subnets}, rules.domain)
+            return policy.describe(port, offer, network, options)
+        return None
+
+    def resync(self, *, confirm_removal: bool) -> None:
+        if confirm_removal:
+            self._state.confirm_removal()
+        self._sync_wanted.set()
+
+
+def _is_registered() -> bool:
+    return status.heartbeat_age("dhcp") is not None

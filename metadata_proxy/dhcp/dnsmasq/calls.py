@@ -1,0 +1,66 @@
+"""What the DHCP agent asks of Neutron. Each raises Unavailable, or its kind Rejected."""
+
+from collections.abc import Mapping, Sequence
+
+from metadata_proxy.dhcp import model
+from metadata_proxy.dhcp.model import Network, Port, Snapshot
+from metadata_proxy.neutron.client import Client, Method
+
+_ABOUT_A_NETWORK = ("IpAddressGenerationFailure", "NetworkNotFound", "PortNotFound", "InvalidInput")
+
+_ACTIVE_NETWORKS = Method("get_active_networks_info", version="1.1")
+_NETWORK = Method("get_network_info")
+_CREATE_PORT = Method("create_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
+_UPDATE_PORT = Method("update_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
+_RELEASE_PORT = Method("release_dhcp_port", refusals=_ABOUT_A_NETWORK)
+_READY = Method("dhcp_ready_on_ports", version="1.5")
+
+
+class Calls:
+    def __init__(self, client: Client, host: str, seconds: float) -> None:
+        self._client, self._host, self._seconds = client, host, seconds
+
+    def active_networks(self, seconds: float) -> list[Snapshot]:
+        arguments = {"host": self._host, "enable_dhcp_filter": False}
+        reply = self._client.call(_ACTIVE_NETWORKS, arguments, seconds)
+        with model.parsing("the list of networks"):
+            return [model.parse_snapshot(each) for each in reply]
+
+    def network(self, network_id: str) -> Snapshot | None:
+        """With the subnets that have no DHCP too, as a sync gives them."""
+        reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
+        with model.parsing("the network"):
+            return model.parse_snapshot(reply) if reply else None
+
+    def create_port(
+        self, network: Network, device_id: str, fixed_ips: Sequence[Mapping[str, str]]
+    ) -> Port | None:
+        fields = {
+            "name": "",
+            "admin_state_up": True,
+            "device_id": device_id,
+            "network_id": network.id,
+            "project_id": network.project_id,
+            "tenant_id": network.project_id,
+            "fixed_ips": fixed_ips,
+        }
+        return _port(self._call(_CREATE_PORT, port={"port": fields}))
+
+    def update_port(self, port: Port, **fields: object) -> Port | None:
+        changes = {"port": {"network_id": port.network_id, **fields}}
+        return _port(self._call(_UPDATE_PORT, port_id=port.id, port=changes))
+
+    def release_port(self, network_id: str, device_id: str) -> None:
+        self._call(_RELEASE_PORT, network_id=network_id, device_id=device_id)
+
+    def ready(self, port_ids: Sequence[str]) -> None:
+        self._client.call(_READY, {"port_ids": port_ids}, self._seconds)
+
+    def _call(self, method: Method, **arguments: object) -> model.Raw | None:
+        reply = self._client.call(method, {"host": self._host, **arguments}, self._seconds)
+        return reply or None
+
+
+def _port(reply: model.Raw | None) -> Port | None:
+    with model.parsing("the DHCP port"):
+        return model.parse_port(reply) if reply else None

@@ -1,0 +1,55 @@
+"""Tell Neutron which ports are served, so that their guests may boot."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from metadata_proxy.dhcp import pacing
+from metadata_proxy.peers import Unavailable
+
+MAX_BATCH = 64
+
+
+class Reports:
+    """Two lanes, each with a thread, so that new ports never wait for a restart's thousands."""
+
+    def __init__(self, send: Callable[[Sequence[str]], None]) -> None:
+        self._send = send
+        self._waiting: dict[bool, dict[str, object]] = {True: {}, False: {}}
+        self._changed = threading.Condition()
+
+    def add(self, port_id: str, *, urgent: bool) -> None:
+        with self._changed:
+            self.withdraw(port_id)
+            self._waiting[urgent][port_id] = time.monotonic()
+            self._changed.notify_all()
+
+    def withdraw(self, port_id: str) -> None:
+        with self._changed:
+            for lane in self._waiting.values():
+                lane.pop(port_id, None)
+
+    def depth(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    def run(self, *, urgent: bool) -> None:
+        lane, failures = self._waiting[urgent], 0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: lane)
+                # Neutron can spend seconds on one port, so a batch that timed out is made smaller.
+                batch = dict(itertools.islice(lane.items(), max(1, MAX_BATCH >> failures)))
+            try:
+                self._send([*batch])
+                failures = 0
+            except Unavailable:
+                failures += 1
+            with self._changed:
+                for port_id, added in batch.items():
+                    if lane.get(port_id) is added:
+                        del lane[port_id]
+                        if failures:  # To the back, in case it is this port that Neutron fails on.
+                            lane[port_id] = added
+            if failures:
+                time.sleep(pacing.back_off(failures, 0.5, 5))

@@ -1,0 +1,185 @@
+"""Everything that one network has on this host. Only one thread at a time may use a Station.
+
+A folder is made before all else and removed after it, so a crash leaves nothing that the next
+worker cannot find.
+"""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from metadata_proxy.dhcp import disk, model, policy
+from metadata_proxy.dhcp.dnsmasq import layout, leases, render, talk
+from metadata_proxy.dhcp.dnsmasq.haproxy import Proxy
+from metadata_proxy.dhcp.dnsmasq.layout import Segment
+from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
+from metadata_proxy.dhcp.dnsmasq.server import Server, Wanted
+from metadata_proxy.dhcp.model import Network, Port
+from metadata_proxy.dhcp.settings import DnsmasqSettings
+from metadata_proxy.privileged import wiring
+from metadata_proxy.privileged.wiring import Wiring
+
+LOG = logging.getLogger(__name__)
+
+
+def on_disk(base: Path) -> dict[str, set[int]]:
+    """The networks that have folders, each with its segments' numbers."""
+    found: dict[str, set[int]] = {}
+    for path in [*base.glob("*/"), *base.glob("*/*/")]:
+        if model.is_id(path.name) and (path.parent == base or path.parent.name.isdecimal()):
+            number = 0 if path.parent == base else int(path.parent.name)
+            found.setdefault(path.name, set()).add(number)
+    return found
+
+
+class Station:
+    def __init__(
+        self, network_id: str, numbers: Iterable[int], host: str, own: DnsmasqSettings, watch: Watch
+    ) -> None:
+        self._id, self._host, self._own, self._watch = network_id, host, own, watch
+        self._namespace = layout.namespace(network_id)
+        self._driver = asdict(own.driver)
+        self.servers = {number: self._server(number) for number in numbers}
+        self.proxy = Proxy(own.haproxy, network_id, own.kill_scripts, watch)
+        self._wired: dict[int, Wiring] = {}
+        self._contacts: dict[int, talk.Contact] = {}
+        self._lines: dict[str, render.Lines] = {}
+        self._lines_for: Network | None = None
+        self._has_v6_metadata: bool | None = None
+        self._replugged = False
+
+    def _server(self, number: int) -> Server:
+        folder = layout.folder(self._own.folder, self._id, number)
+        tag = f"{number}/{self._id}" if number else self._id
+        mark = render.pid_argument(folder)
+        who = Identity(self._id, self._namespace, "dnsmasq", mark, folder / "pid", tag)
+        return Server(folder, Process(who, self._own.kill_scripts, self._watch))
+
+    def serve(self, network: Network, ports: Mapping[str, Port], *, verify: bool) -> set[str]:
+        """Returns the subnets that are now served with exactly these ports. Raises OSError."""
+        needed = layout.segments(network, ports.values(), self._host)
+        if not needed:
+            self.close()
+            self.erase()
+            return set()
+        for number in self.servers.keys() - {segment.number for segment in needed}:
+            self._stop(number)
+            self._erase(number)
+        if not (plugged := [segment for segment in needed if segment.served]):
+            return set()
+        around = policy.surroundings(network, ports.values())
+        lines = self._port_lines(network, ports)
+        owners = leases.owners(lines)
+        wirings = layout.wirings(network, plugged, self._own.driver, self._own.rules)
+        for segment in plugged:
+            self._wire(segment.number, wirings[segment.number], verify=verify)
+        # Any process that still listens on every device must make way before another starts.
+        for segment in sorted(
+            plugged, key=lambda s: not (self.servers[s.number].folder / "pid").exists()
+        ):
+            device = wirings[segment.number].device
+            options = render.subnet_options(network, segment, around, self._own.rules)
+            contact = self._contacts[segment.number] = self._contact(segment, device)
+            arguments = self._arguments(network, segment, device, shared=len(needed) > 1)
+            wanted = Wanted(arguments, render.files(options, lines), owners, contact)
+            self.servers[segment.number].ensure(wanted, verify=verify)
+        self._serve_metadata(network, around, plugged[0], wirings[plugged[0].number].device)
+        return {subnet.id for segment in plugged for subnet in segment.served}
+
+    def _port_lines(self, network: Network, ports: Mapping[str, Port]) -> list[render.Lines]:
+        subnets = {subnet.id: subnet for subnet in network.subnets}
+        earlier, same = self._lines, self._lines_for == network
+        self._lines, self._lines_for = {}, network
+        for key in sorted(ports):
+            old = lines = earlier.get(key)
+            if not (lines and same and lines.port is ports[key]):
+                lines = render.port_lines(ports[key], subnets, self._own.rules)
+                for reason in lines.offer.extras.skipped:
+                    if not (old and reason in old.offer.extras.skipped):
+                        LOG.warning("Port %s: skipped the option %s", key, reason)
+            self._lines[key] = lines
+        return list(self._lines.values())
+
+    def _wire(self, number: int, wanted: Wiring, *, verify: bool) -> None:
+        if not verify and self._wired.get(number) == wanted:
+            return
+        self._wired.pop(number, None)
+        server = self.servers.setdefault(number, self._server(number))
+        disk.make_folder(server.folder)
+        if self._own.dnsmasq.log_folder:
+            disk.make_folder(Path(self._own.dnsmasq.log_folder, self._id))
+        if disk.read(server.folder / "interface") != wanted.device:
+            self._stop(number)
+            disk.write(server.folder / "interface", wanted.device)
+        if wiring.wire(self._driver, asdict(wanted)):
+            self._has_v6_metadata, self._replugged = None, True
+            if server.process.find():
+                server.process.stop()  # Its sockets may be bound to the old device.
+        self._wired[number] = wanted
+
+    def _contact(self, segment: Segment, device: str) -> talk.Contact:
+        by_version = sorted(segment.served, key=lambda subnet: subnet.version)
+        return talk.Contact(
+            self._namespace,
+            device,
+            addresses=tuple(str(segment.address_in(subnet)) for subnet in by_version),
+            ranges=tuple(str(segment.address_in(s)) for s in by_version if policy.has_range(s)),
+        )
+
+    def _arguments(
+        self, network: Network, segment: Segment, device: str, *, shared: bool
+    ) -> list[list[str]]:
+        folder = self.servers[segment.number].folder
+        usual = render.arguments(network, segment, folder, self._own.rules, self._own.dnsmasq)
+        confined = [*usual, *render.confinement(device)]
+        return [confined] if shared else [confined, usual] if segment.number else [usual, confined]
+
+    def _serve_metadata(
+        self, network: Network, around: policy.Surroundings, first: Segment, device: str
+    ) -> None:
+        if not (asks_as := layout.proxy_identity(network, around, self._own.rules)):
+            self.proxy.remove()
+            return
+        has_v6 = any(subnet.version == 6 for subnet in first.served)
+        if has_v6 and self._has_v6_metadata is None:
+            claimed = wiring.claim_address(self._namespace, device, policy.METADATA_V6)
+            self._has_v6_metadata = claimed
+            if not claimed:
+                LOG.info("Network %s: another agent has %s", self._id, policy.METADATA_V6)
+        v6_device = device if has_v6 and self._has_v6_metadata else None
+        self.proxy.ensure(asks_as, v6_device, restart=self._replugged)
+        self._replugged = False
+
+    def answers(self) -> bool:
+        return all(self.servers[n].answers(contact) for n, contact in self._contacts.items())
+
+    def _stop(self, number: int) -> None:
+        server = self.servers[number]
+        self._wired.pop(number, None)
+        self._contacts.pop(number, None)
+        if device := disk.read(server.folder / "interface").strip():
+            server.process.stop()
+            wiring.unwire(self._driver, self._namespace, device)
+            (server.folder / "interface").unlink()
+
+    def _erase(self, number: int) -> None:
+        folder = self.servers[number].folder
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+        del self.servers[number]
+
+    def close(self) -> None:
+        """Stop serving, and remove all but the folders."""
+        self.proxy.remove()
+        for number in self.servers:
+            self._stop(number)
+        if self.servers:
+            wiring.remove_namespace(self._driver, self._namespace)
+        self._has_v6_metadata = None
+
+    def erase(self) -> None:
+        for number in list(self.servers):
+            self._erase(number)

@@ -1,0 +1,185 @@
+"""Neutron's networks, subnets and ports, as far as DHCP needs them. No I/O."""
+
+import contextlib
+import ipaddress
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from metadata_proxy.neutron.client import Rejected
+
+Raw = Mapping[str, Any]
+Cidr = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+STATEFUL, STATELESS, SLAAC = "dhcpv6-stateful", "dhcpv6-stateless", "slaac"
+DHCP_OWNER = "network:dhcp"
+OVN_METADATA_OWNER = "network:distributed"
+
+_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    destination: str
+    next_hop: str
+
+
+@dataclass(frozen=True, slots=True)
+class Subnet:
+    """`local` is false on a routed network's segments that do not reach this host."""
+
+    id: str
+    cidr: Cidr
+    dhcp: bool
+    gateway: str | None = None
+    resolvers: tuple[str, ...] = ()
+    routes: tuple[Route, ...] = ()
+    address_mode: str | None = None
+    ra_mode: str | None = None
+    delegated: bool = False
+    segment_id: str | None = None
+    local: bool = True
+
+    @property
+    def version(self) -> int:
+        return self.cidr.version
+
+
+@dataclass(frozen=True, slots=True)
+class FixedIp:
+    subnet_id: str
+    address: str
+    hostname: str = ""
+    fqdn: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TenantOption:
+    """Unchecked text."""
+
+    name: str
+    value: str
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    id: str
+    network_id: str
+    mac: str
+    fixed_ips: tuple[FixedIp, ...]
+    owner: str = ""
+    device_id: str = ""
+    project_id: str = ""
+    options: tuple[TenantOption, ...] = ()
+    revision: int = 0
+    active: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Network:
+    """`segments` pairs a routed network's segment ids with their VLAN or tunnel numbers."""
+
+    id: str
+    subnets: tuple[Subnet, ...]
+    mtu: int = 0
+    project_id: str = ""
+    up: bool = True
+    segments: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    network: Network
+    ports: Mapping[str, Port]
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise Rejected("BadReply", f"{what} is not usable: {error!r}") from None
+
+
+def is_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text))
+
+
+def checked_id(text: str) -> str:
+    """Ids become parts of paths, device names and commands."""
+    if not is_id(text):
+        raise ValueError(f"{text!r} is not a UUID")
+    return text
+
+
+def _address(text: str) -> str:
+    if "%" in text:
+        raise ValueError(f"{text!r} has a scope")
+    return str(ipaddress.ip_address(text))
+
+
+def parse_port(raw: Raw) -> Port:
+    if not _MAC.fullmatch(mac := raw["mac_address"].lower()):
+        raise ValueError(f"{mac!r} is not a MAC")
+    names = {
+        each["ip_address"]: (each["hostname"], each["fqdn"])
+        for each in raw.get("dns_assignment") or ()
+    }
+    return Port(
+        id=checked_id(raw["id"]),
+        network_id=checked_id(raw["network_id"]),
+        mac=mac,
+        fixed_ips=tuple(
+            FixedIp(ip["subnet_id"], _address(ip["ip_address"]), *names.get(ip["ip_address"], ()))
+            for ip in raw["fixed_ips"]
+        ),
+        owner=raw["device_owner"] or "",
+        device_id=raw["device_id"] or "",
+        project_id=raw.get("project_id") or raw.get("tenant_id") or "",
+        options=tuple(
+            TenantOption(str(o["opt_name"]), o["opt_value"] or "", int(o.get("ip_version") or 4))
+            for o in raw.get("extra_dhcp_opts") or ()
+        ),
+        revision=raw.get("revision_number") or 0,
+        active=raw.get("status") == "ACTIVE",
+    )
+
+
+def parse_subnet(raw: Raw, *, local: bool = True) -> Subnet:
+    return Subnet(
+        id=checked_id(raw["id"]),
+        cidr=ipaddress.ip_network(raw["cidr"], strict=False),
+        dhcp=bool(raw["enable_dhcp"]),
+        gateway=_address(raw["gateway_ip"]) if raw.get("gateway_ip") else None,
+        # Neutron lets a tenant add a scope, which means nothing to any other machine.
+        resolvers=tuple(_address(each.partition("%")[0]) for each in raw["dns_nameservers"]),
+        routes=tuple(
+            Route(str(ipaddress.ip_network(r["destination"], strict=False)), _address(r["nexthop"]))
+            for r in raw["host_routes"]
+        ),
+        address_mode=raw.get("ipv6_address_mode"),
+        ra_mode=raw.get("ipv6_ra_mode"),
+        delegated=raw.get("subnetpool_id") == "prefix_delegation",
+        segment_id=raw.get("segment_id"),
+        local=local,
+    )
+
+
+def parse_snapshot(raw: Raw) -> Snapshot:
+    subnets = [parse_subnet(each) for each in raw["subnets"]]
+    subnets += [parse_subnet(each, local=False) for each in raw.get("non_local_subnets") or ()]
+    network = Network(
+        id=checked_id(raw["id"]),
+        subnets=tuple(sorted(subnets, key=lambda subnet: (not subnet.local, subnet.id))),
+        mtu=raw.get("mtu") or 0,
+        project_id=raw.get("project_id") or raw.get("tenant_id") or "",
+        up=bool(raw["admin_state_up"]),
+        segments=tuple(
+            (each["id"], int(each.get("segmentation_id") or 0))
+            for each in raw.get("segments") or ()
+        ),
+    )
+    return Snapshot(network, {port.id: port for port in map(parse_port, raw["ports"])})

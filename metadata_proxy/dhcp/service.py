@@ -1,0 +1,96 @@
+"""The DHCP worker's private routes, which are the same in both modes.
+
+GET /networks        each network, with its state and last error
+GET /offer?port=ID   what that port is offered
+POST /resync         fetch everything again
+"""
+
+import fcntl
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import webob
+
+from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.health import status
+from metadata_proxy.neutron import ports
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.peers import Probe
+from metadata_proxy.privileged import helper
+from metadata_proxy.web.routes import json_reply
+from metadata_proxy.web.server import Door, Service
+
+NAME = "dhcp"
+
+
+class Agent(Protocol):
+    def describe(self) -> dict[str, Any]:
+        """This mode's part of the state that is reported to Neutron."""
+
+    def reported(self, reply: str) -> None: ...
+
+    def unreadiness(self) -> str | None: ...
+
+    def trouble(self) -> str | None: ...
+
+    def networks(self) -> list[dict[str, object]]: ...
+
+    def offer(self, port_id: str) -> dict[str, object] | None: ...
+
+    def resync(self, *, confirm_removal: bool) -> None: ...
+
+
+def take_charge(settings: Settings, listeners: Sequence[socket.socket]) -> socket.socket:
+    """Wait until no earlier worker is left, then launch the privileged helper."""
+    flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+    fcntl.flock(os.open(settings.private_folder(NAME) / "worker.lock", flags, 0o600), fcntl.LOCK_EX)
+    return helper.launch(settings.conf.agent.root_helper or "", listeners)
+
+
+def agent_state(settings: Settings, own: dict[str, Any]) -> dict[str, object]:
+    configurations = own["configurations"] | {
+        "dhcp_lease_duration": settings.conf.dhcp_lease_duration,
+        "log_agent_heartbeats": bool(settings.conf.agent.log_agent_heartbeats),
+    }
+    return own | {
+        "agent_type": settings.agent_type(NAME),
+        "binary": STOCK_NAMES[NAME],
+        "host": settings.host,
+        "configurations": configurations,
+    }
+
+
+def build(
+    settings: Settings,
+    client: Client,
+    agent: Agent,
+    listener: socket.socket,
+    doors: Sequence[Door] = (),
+    stop: Callable[[bool], None] = lambda for_good: None,
+) -> Service:
+    probe = Probe([client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS))
+    wedge = status.WedgeDetector(NAME, client.overdue_seconds)
+
+    def problems() -> dict[str, str]:
+        return probe.problems() | ({"sync": why} if (why := agent.unreadiness()) else {})
+
+    def resync(request: webob.Request) -> webob.Response:
+        agent.resync(confirm_removal=request.json_body["confirm_removal"])
+        return json_reply({})
+
+    routes = status.routes(
+        NAME, lambda: agent_state(settings, agent.describe()), problems, agent.reported
+    )
+    routes |= {
+        "GET /networks": lambda _: json_reply(agent.networks()),
+        "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
+        "POST /resync": resync,
+    }
+    return Service(
+        doors=[*doors, status.door(listener, routes)],
+        trouble=lambda: helper.trouble() or agent.trouble() or wedge.trouble(),
+        stop=stop,
+    )

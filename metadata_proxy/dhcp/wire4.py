@@ -1,0 +1,124 @@
+"""DHCPv4 messages: RFC 2131 and 2132, with the long options of RFC 3396. No I/O."""
+
+import os
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+SERVER_PORT, CLIENT_PORT = 67, 68
+DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
+REQUESTED_ADDRESS, LEASE_TIME, OVERLOAD, TYPE, SERVER_ID, WANTED = range(50, 56)
+MAX_SIZE, CLIENT_ID = 57, 61
+
+NO_ADDRESS = bytes(4)
+# The size of a message that every client accepts, without its IP and UDP headers.
+USUAL_ROOM = 548
+
+_PAD, _END = 0, 255
+_COOKIE = b"\x63\x82\x53\x63"
+_BROADCAST_FLAG = 0x8000
+_HEAD = struct.Struct("!4B4sHH4s4s4s4s16s64s128s4s")
+_SHORTEST = 300
+
+
+class Malformed(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    kind: int
+    transaction: bytes
+    broadcast: bool
+    address: bytes
+    hardware: bytes
+    options: Mapping[int, bytes]
+
+
+def parse(data: bytes) -> Request:
+    """A client's own message over Ethernet. Relayed ones are not for a guest's own port."""
+    if len(data) < _HEAD.size:
+        raise Malformed("too short")
+    op, medium, length, _, xid, _, flags, address, _, _, relay, hardware, name, file, cookie = (
+        _HEAD.unpack_from(data)
+    )
+    if (op, medium, length, relay, cookie) != (1, 1, 6, NO_ADDRESS, _COOKIE):
+        raise Malformed("not a direct DHCP request")
+    options: dict[int, bytes] = {}
+    _gather(data[_HEAD.size :], options)
+    overload = options.get(OVERLOAD, b"")
+    for field, marks in (file, (b"\1", b"\3")), (name, (b"\2", b"\3")):
+        if overload in marks:
+            _gather(field, options)
+    if len(kind := options.get(TYPE, b"")) != 1:
+        raise Malformed("no message type")
+    return Request(kind[0], xid, bool(flags & _BROADCAST_FLAG), address, hardware[:6], options)
+
+
+def _gather(area: bytes, options: dict[int, bytes]) -> None:
+    at = 0
+    while at < len(area) and (code := area[at]) != _END:
+        if code == _PAD:
+            at += 1
+            continue
+        if at + 1 >= len(area) or (end := at + 2 + area[at + 1]) > len(area):
+            raise Malformed("an option is cut short")
+        options[code] = options.get(code, b"") + area[at + 2 : end]
+        at = end
+
+
+def request(hardware: bytes, address: bytes, options: Mapping[int, bytes]) -> bytes:
+    blank = (NO_ADDRESS,) * 3
+    head = _HEAD.pack(1, 1, 6, 0, os.urandom(4), 0, 0, address, *blank, hardware, b"", b"", _COOKIE)
+    return (head + _pack(options, [USUAL_ROOM])[0] + bytes([_END])).ljust(_SHORTEST, b"\0")
+
+
+@dataclass(frozen=True)
+class Reply:
+    """If the options do not all fit, those that come last are left out."""
+
+    options: Mapping[int, bytes]
+    broadcast: bool = False
+    client_address: bytes = NO_ADDRESS
+    your_address: bytes = NO_ADDRESS
+    next_server: bytes = NO_ADDRESS
+    server_name: bytes = b""
+    boot_file: bytes = b""
+
+
+def encode(reply: Reply, asked: Request, room: int) -> bytes:
+    room -= _HEAD.size + 1
+    name, file = reply.server_name[:63], reply.boot_file[:127]
+    body = _pack(reply.options, [2**16])[0]
+    if len(body) > room:
+        rooms = [room - 3, 0 if file else 127, 0 if name else 63]
+        body, in_file, in_name = _pack(reply.options, rooms)
+        if overload := bool(in_file) + 2 * bool(in_name):
+            body += bytes([OVERLOAD, 1, overload])
+        file = in_file + bytes([_END]) if in_file else file
+        name = in_name + bytes([_END]) if in_name else name
+    head = _HEAD.pack(
+        *(2, 1, 6, 0, asked.transaction, 0, _BROADCAST_FLAG * reply.broadcast),
+        *(reply.client_address, reply.your_address, reply.next_server, NO_ADDRESS),
+        *(asked.hardware, name, file, _COOKIE),
+    )
+    return (head + body + bytes([_END])).ljust(_SHORTEST, b"\0")
+
+
+def _pack(options: Mapping[int, bytes], rooms: list[int]) -> list[bytes]:
+    """Fill the areas. An option is split only if it must be: not every client joins the parts."""
+    areas = [b""] * len(rooms)
+    for code, value in options.items():
+        free = [room - len(area) for room, area in zip(rooms, areas, strict=True)]
+        whole = next((n for n, left in enumerate(free) if len(value) + 2 <= min(left, 257)), None)
+        if whole is not None:
+            areas[whole] += bytes([code, len(value)]) + value
+            continue
+        trial, rest = list(areas), value
+        for n, room in enumerate(rooms):
+            while rest and (size := min(255, len(rest), room - len(trial[n]) - 2)) > 0:
+                trial[n] += bytes([code, size]) + rest[:size]
+                rest = rest[size:]
+        if not rest:
+            areas = trial
+    return areas

@@ -1,0 +1,103 @@
+"""dnsmasq and haproxy in a namespace: start them, find them, signal them and talk to them.
+
+A process is ours only if one of its arguments is its `mark`, a path that names its network.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from metadata_proxy.privileged import CONTEXT, system
+from metadata_proxy.privileged.system import checked, inside
+
+_PROGRAMS = ("dnsmasq", "haproxy")
+
+
+def _program(name: str) -> str:
+    if name not in _PROGRAMS:
+        raise OSError(f"{name!r} is not a program of ours")
+    return name
+
+
+def _arguments(pid: int | str) -> list[str]:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")[:-1]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def _is_ours(words: Sequence[str], program: str, mark: str) -> bool:
+    """A wrapper, or the command that is still starting it, counts too."""
+    return mark in words and any(Path(word).name == program for word in words[:5])
+
+
+@CONTEXT.entrypoint
+def start(namespace: str, program: str, arguments: Sequence[str], tag: str) -> None:
+    """Returns when the command does, which may be before the daemon exists."""
+    command = ("ip", "netns", "exec", checked(namespace), _program(program), *arguments)
+    system.run("setsid", "--wait", *command, environment={"PROCESS_TAG": f"{program}-{tag}"})
+
+
+@CONTEXT.entrypoint
+def inspect(pid: int, namespace: str, program: str, mark: str) -> list[str] | None:
+    """The process's arguments, if it is ours and in the namespace that has this name now."""
+    words = _arguments(pid)
+    if not words or Path(words[0]).name != program or mark not in words:
+        return None
+    try:
+        there = os.path.samefile(f"/proc/{pid}/ns/net", system.NAMESPACES / checked(namespace))
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return words[1:] if there else None
+
+
+@CONTEXT.entrypoint
+def search(program: str, mark: str) -> list[int]:
+    """Every such process, whatever the pid file says."""
+    pids = filter(str.isdecimal, os.listdir("/proc"))
+    return [int(pid) for pid in pids if _is_ours(_arguments(pid), _program(program), mark)]
+
+
+@CONTEXT.entrypoint
+def send(pid: int, program: str, mark: str, number: int, kill_scripts: str) -> None:
+    """Where the daemon runs in a container of its own, the deployer's script does this."""
+    with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, pidfd := os.pidfd_open(pid))
+        if not _is_ours(_arguments(pid), _program(program), mark):
+            return
+        script = Path(kill_scripts, f"{program}-kill")
+        if kill_scripts and script.is_file():
+            system.run(str(script), "HUP" if number == signal.SIGHUP else str(number), str(pid))
+        else:
+            signal.pidfd_send_signal(pidfd, number)
+
+
+@CONTEXT.entrypoint
+def exchange(
+    namespace: str, address: str, port: int, from_port: int, datagram: bytes, seconds: float
+) -> bytes | None:
+    """The reply, or None after `seconds`. Raises ConnectionRefusedError if nothing listens."""
+    with inside(namespace):
+        family, *_, target = socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0]
+        client = socket.socket(family, socket.SOCK_DGRAM)
+    with client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        client.bind(("", from_port))
+        client.connect(target)
+        client.send(datagram)
+        client.settimeout(seconds)
+        try:
+            return client.recv(4096)
+        except (TimeoutError, BlockingIOError):
+            return None
+
+
+@CONTEXT.entrypoint
+def accepts(namespace: str, address: str, port: int) -> bool:
+    with inside(namespace), socket.socket() as client:
+        client.settimeout(1)
+        return client.connect_ex((address, port)) == 0

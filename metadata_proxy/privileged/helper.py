@@ -1,0 +1,115 @@
+"""Start the privileged helper, from the worker's side.
+
+oslo.privsep's own ways to start it also start threads, which would keep the privileges that the
+worker is about to give up. So `launch` only makes the process, and `attach` comes afterwards.
+"""
+
+import logging
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from oslo_config import cfg
+from oslo_privsep import comm, daemon
+from setproctitle import setproctitle
+
+from metadata_proxy.privileged import CONTEXT
+
+_THREADS = 64
+_START_SECONDS = 25
+
+
+class CannotStart(Exception):
+    pass
+
+
+def command(root_helper: str, socket_path: str) -> list[str]:
+    """What etc/rootwrap.d/metadata-proxy.filters must admit."""
+    program = Path(sys.executable).with_name("metadata-proxy-privsep")
+    context = ["--privsep_context", str(CONTEXT.pypath), "--privsep_sock_path", socket_path]
+    return [*shlex.split(root_helper), str(program), *context]
+
+
+def launch(root_helper: str, not_for_it: Iterable[socket.socket]) -> socket.socket:
+    """Call this before any thread or connection exists. The helper ends when the socket closes."""
+    return _fork(not_for_it) if os.geteuid() == 0 else _through(root_helper)
+
+
+def _fork(not_for_it: Iterable[socket.socket]) -> socket.socket:
+    ours, theirs = socket.socketpair()
+    if os.fork():
+        theirs.close()
+        return ours
+    try:
+        for each in ours, *not_for_it:
+            each.close()
+        _serve(theirs)
+    finally:
+        os._exit(0)
+
+
+def _through(root_helper: str) -> socket.socket:
+    with (
+        tempfile.TemporaryDirectory(prefix="metadata-proxy-") as folder,
+        tempfile.TemporaryFile("w+") as output,
+        socket.create_server(f"{folder}/privsep.sock", family=socket.AF_UNIX) as listener,
+    ):
+        argv = command(root_helper, listener.getsockname())
+        try:
+            subprocess.run(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=_START_SECONDS,
+                check=True,
+            )
+            listener.settimeout(1)
+            return listener.accept()[0]
+        except (OSError, subprocess.SubprocessError) as error:
+            output.seek(0)
+            raise CannotStart(
+                f"`{shlex.join(argv)}` failed: {output.read().strip()[-300:] or error}; check "
+                "[agent] root_helper, and that metadata-proxy.filters is in rootwrap's filters_path"
+            ) from None
+
+
+def main() -> None:
+    """The `metadata-proxy-privsep` command. It reads no file that its caller could choose."""
+    if sys.argv[1:-1] != ["--privsep_context", CONTEXT.pypath, "--privsep_sock_path"]:
+        sys.exit("metadata-proxy-privsep is started by the DHCP worker, not by hand")
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(sys.argv[-1])
+    if not os.fork():
+        _serve(connection)
+    os._exit(0)
+
+
+def _serve(connection: socket.socket) -> None:
+    setproctitle("metadata-proxy: privileged helper")
+    # It must outlast a signal to the whole group: the worker still needs it in order to stop.
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, lambda *_: None)
+    logging.disable()  # Failures travel back as exceptions.
+    cfg.CONF.set_override("thread_pool_size", _THREADS, CONTEXT.cfg_section)
+    daemon.Daemon(comm.ServerChannel(connection), CONTEXT).run()
+
+
+def attach(connection: socket.socket) -> None:
+    CONTEXT.channel = daemon._ClientChannel(connection, CONTEXT)
+    # Left to itself the library would start another helper, by its own means, on the next call.
+    CONTEXT.start = _refuse  # type: ignore[method-assign]
+
+
+def _refuse(method: object = None) -> None:
+    raise ConnectionError("the privileged helper has ended")
+
+
+def trouble() -> str | None:
+    return None if CONTEXT.channel and CONTEXT.channel.running else "its privileged helper ended"

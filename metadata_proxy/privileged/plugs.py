@@ -1,0 +1,104 @@
+"""The interface drivers: how a DHCP port's device comes to be in its namespace."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from metadata_proxy.privileged import system
+from metadata_proxy.privileged.system import checked, has_device, ip
+
+OPENVSWITCH, LINUXBRIDGE, NULL = "openvswitch", "linuxbridge", "null"
+
+_DEAD_VLAN = 4095
+_APPEAR_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Driver:
+    """`vsctl` holds the arguments with which ovs-vsctl reaches the database."""
+
+    kind: str
+    veth: bool = False
+    bridge: str = ""
+    vsctl: Sequence[str] = ()
+
+    def device(self, port_id: str) -> str:
+        return f"{'ns-' if self.veth else 'tap'}{port_id[:11]}"
+
+
+def _outer(device: str) -> str:
+    return f"tap{checked(device)[3:]}"
+
+
+def plug(driver: Driver, namespace: str, device: str, port_id: str, mac: str) -> None:
+    """For a device that is not in the namespace. Whatever is left of an earlier try is removed."""
+    if driver.kind == NULL:
+        raise OSError(f"interface_driver is null, and nothing has put {device} in {namespace}")
+    unplug(driver, device)
+    outer = _outer(device)
+    if driver.veth:
+        ip([f"link add {outer} type veth peer name {device} address {mac} netns {namespace}"])
+        return
+    _add_to_switch(driver, outer, port_id, mac)
+    deadline = time.monotonic() + _APPEAR_SECONDS
+    while not has_device(device) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    ip([f"link set {device} address {mac}", f"link set {device} netns {namespace}"])
+
+
+def finish(driver: Driver, device: str, port_id: str, mac: str, mtu: int) -> None:
+    """Set up a veth's outer end, unless the L2 agent has moved it out of sight."""
+    outer = _outer(device)
+    if not (driver.veth and has_device(outer)):
+        return
+    try:
+        # Guests could otherwise reach the host through its link-local address.
+        system.sysctl({f"ipv6/conf/{outer}/disable_ipv6": 1})
+        ip([f"link set {outer} up" + (f" mtu {mtu}" if mtu else "")])
+    except OSError:
+        if has_device(outer):
+            raise
+    if driver.kind == OPENVSWITCH and not _vsctl(
+        driver, "--if-exists", "get", "Port", outer, "name"
+    ):
+        _add_to_switch(driver, outer, port_id, mac)
+
+
+def unplug(driver: Driver, device: str) -> None:
+    """Remove what lies outside the namespace."""
+    outer = _outer(device)
+    if driver.kind == OPENVSWITCH:
+        _vsctl(driver, "--if-exists", "del-port", outer)
+    if driver.veth:
+        delete_device(outer)
+
+
+def delete_device(name: str) -> None:
+    try:
+        if has_device(name):
+            ip([f"link delete {checked(name)}"])
+    except OSError:
+        if has_device(name):  # Otherwise it went with its peer meanwhile.
+            raise
+
+
+def _add_to_switch(driver: Driver, name: str, port_id: str, mac: str) -> None:
+    """In one transaction, on a VLAN that reaches nothing until the L2 agent sets the real one."""
+    marks = {"iface-id": port_id, "iface-status": "active", "attached-mac": mac}
+    _vsctl(
+        driver,
+        *("add-port", driver.bridge, name),
+        *(f"tag={_DEAD_VLAN}", "vlan_mode=trunk", f"trunks={_DEAD_VLAN}"),
+        *("--", "set", "Interface", name),
+        *([] if driver.veth else ["type=internal"]),
+        *(f'external_ids:{key}="{value}"' for key, value in marks.items()),
+    )
+
+
+def _vsctl(driver: Driver, *words: str) -> str:
+    return system.run("ovs-vsctl", *driver.vsctl, "--", *words).strip()
+
+
+def exists(namespace: str) -> bool:
+    return os.path.lexists(system.NAMESPACES / checked(namespace))

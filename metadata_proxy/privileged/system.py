@@ -1,0 +1,111 @@
+"""Commands, namespaces and kernel settings, for the entry points. Every failure is an OSError."""
+
+import array
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import re
+import socket
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+NAMESPACES = Path("/run/netns")
+COMMAND_SECONDS = 60
+
+_CLONE_NEWNET = 0x40000000
+_SIOCETHTOOL, _ETHTOOL_STXCSUM = 0x8946, 0x17
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise OSError(f"{name!r} is not a name for a device or namespace")
+    return name
+
+
+def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None) -> str:
+    """Output goes to a file, since a daemon that the command starts would hold a pipe open."""
+    path = f"{os.environ.get('PATH', '/usr/bin:/bin')}:/usr/local/sbin:/usr/sbin:/sbin"
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        try:
+            status = subprocess.run(
+                argv,
+                input=text.encode(),
+                stdout=output,
+                stderr=errors,
+                env={**inherited, "PATH": path, **(environment or {})},
+                umask=0o022,
+                timeout=COMMAND_SECONDS,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise OSError(f"{argv[0]} did not end within {COMMAND_SECONDS} s") from None
+        except FileNotFoundError:
+            raise OSError(f"{argv[0]} is not installed") from None
+        stream = errors if status else output
+        stream.seek(0)
+        said = stream.read().decode(errors="replace")
+    if status:
+        raise OSError(f"`{' '.join(argv)[:120]}` failed: {' '.join(said.split())[:400] or status}")
+    return said
+
+
+def ip(commands: Sequence[str]) -> None:
+    if commands:
+        run("ip", "-batch", "-", text="\n".join([*commands, ""]))
+
+
+def ip_show(*what: str) -> list[dict[str, Any]]:
+    return list(json.loads(run("ip", "-json", *what) or "[]"))
+
+
+def has_device(name: str) -> bool:
+    try:
+        return bool(socket.if_nametoindex(name))
+    except OSError:
+        return False
+
+
+def _call(result: int) -> None:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@contextlib.contextmanager
+def inside(namespace: str | None) -> Iterator[None]:
+    """Move this thread, and what it starts, into a named namespace or else a new, nameless one."""
+    with open("/proc/thread-self/ns/net") as home:
+        if namespace is None:
+            _call(_libc.unshare(_CLONE_NEWNET))
+        else:
+            with open(NAMESPACES / checked(namespace)) as there:
+                _call(_libc.setns(there.fileno(), _CLONE_NEWNET))
+        try:
+            yield
+        finally:
+            if _libc.setns(home.fileno(), _CLONE_NEWNET) < 0:
+                os._exit(1)  # The thread's next job would run in a tenant's network.
+
+
+def sysctl(settings: Mapping[str, int]) -> None:
+    """Paths below /proc/sys/net. Those of IPv6 are missing where the kernel has it turned off."""
+    for name, value in settings.items():
+        path = Path("/proc/sys/net", name)
+        if path.exists() or not name.startswith("ipv6/"):
+            path.write_text(str(value))
+
+
+def fill_checksums(device: str) -> None:
+    """Turn off offloading: some DHCP clients and switches drop what it leaves unfinished."""
+    request = array.array("I", [_ETHTOOL_STXCSUM, 0])
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
+        pointer = struct.pack("16sP16x", device.encode(), request.buffer_info()[0])
+        fcntl.ioctl(any_socket, _SIOCETHTOOL, pointer)

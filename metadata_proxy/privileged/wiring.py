@@ -1,0 +1,170 @@
+"""A DHCP namespace and its devices. Each entry point can be repeated, or resumed after a crash."""
+
+import errno
+import ipaddress
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from metadata_proxy.privileged import CONTEXT, plugs, system
+from metadata_proxy.privileged.plugs import Driver
+from metadata_proxy.privileged.system import checked, inside, ip, ip_show
+
+_SETTINGS = {
+    # Removing one subnet's address must not take the others with it.
+    "ipv4/conf/all/promote_secondaries": 1,
+    "ipv4/ip_nonlocal_bind": 1,
+    "ipv4/ip_forward": 0,
+    "ipv6/conf/default/accept_ra": 0,
+    # Neutron has made the port's addresses unique, so they need not wait to be proved so.
+    "ipv6/conf/default/accept_dad": 0,
+}
+_DETECTION_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """`gateways` give the default routes; None leaves those to another of the `siblings`."""
+
+    namespace: str
+    device: str
+    port_id: str
+    mac: str
+    mtu: int
+    addresses: Sequence[str]
+    gateways: Sequence[str] | None
+    siblings: Sequence[str]
+
+
+@CONTEXT.entrypoint
+def wire(driver_fields: Mapping[str, Any], wiring_fields: Mapping[str, Any]) -> bool:
+    """Make the namespace and device match. Returns whether the device is new."""
+    driver, wiring = Driver(**driver_fields), Wiring(**wiring_fields)
+    namespace, device = checked(wiring.namespace), checked(wiring.device)
+    _make_namespace(namespace)
+    present = _devices(namespace)
+    if driver.kind != plugs.NULL:
+        for stale in present - {device, *wiring.siblings}:
+            _remove(driver, namespace, stale)
+    if device not in present:
+        plugs.plug(driver, namespace, device, wiring.port_id, wiring.mac)
+    plugs.finish(driver, device, wiring.port_id, wiring.mac, wiring.mtu)
+    with inside(namespace):
+        if driver.kind != plugs.NULL:
+            system.fill_checksums(device)
+        ip(link_commands(wiring, ip_show("address", "show", "dev", device)[0]))
+        _route(wiring)
+    return device not in present
+
+
+def _make_namespace(namespace: str) -> None:
+    if plugs.exists(namespace) and not _is_mounted(namespace):
+        system.run("ip", "netns", "delete", namespace)
+    if not plugs.exists(namespace):
+        system.run("ip", "netns", "add", namespace)
+    with inside(namespace):
+        system.sysctl(_SETTINGS)
+
+
+def _is_mounted(namespace: str) -> bool:
+    """An interrupted `ip netns add`, or a container's restart, leaves only an empty file."""
+    try:
+        with inside(namespace):
+            return True
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+
+
+def _devices(namespace: str) -> set[str]:
+    with inside(namespace):
+        return {name for _, name in socket.if_nameindex() if name.startswith(("tap", "ns-"))}
+
+
+def link_commands(wiring: Wiring, link: Mapping[str, Any]) -> list[str]:
+    """From what `ip -json address show` says of the device to what is wanted."""
+    device = wiring.device
+    commands = ["link set lo up"]
+    if link["address"] != wiring.mac:
+        commands.append(f"link set {device} address {wiring.mac}")
+    if wiring.mtu and link["mtu"] != wiring.mtu:
+        commands.append(f"link set {device} mtu {wiring.mtu}")
+    commands.append(f"link set {device} up")
+    present = {
+        f"{each['local']}/{each['prefixlen']}"
+        for each in link["addr_info"]
+        if not each["local"].startswith("fe80:")
+    }
+    commands += [f"address delete {old} dev {device}" for old in present - {*wiring.addresses}]
+    for address in map(ipaddress.ip_interface, wiring.addresses):
+        if str(address) not in present:
+            flag = "nodad" if address.version == 6 else "broadcast +"
+            commands.append(f"address replace {address} dev {device} {flag}")
+    return commands
+
+
+def _route(wiring: Wiring) -> None:
+    if wiring.gateways is None:
+        return
+    wanted = {ipaddress.ip_address(gateway).version: gateway for gateway in wiring.gateways}
+    for version in 4, 6:
+        family = f"-{version}"
+        present = [r.get("gateway") for r in ip_show(family, "route", "show", "default")]
+        if version not in wanted and present:
+            system.run("ip", family, "route", "flush", "default")
+        elif version in wanted and present != [wanted[version]]:
+            # `onlink` admits a gateway outside the subnet.
+            via = ("via", wanted[version], "dev", wiring.device, "onlink")
+            try:
+                system.run("ip", family, "route", "replace", "default", *via)
+            except OSError:
+                # A tenant can name a gateway that the kernel refuses. Only forwarded DNS needs it.
+                system.run("ip", family, "route", "flush", "default")
+
+
+@CONTEXT.entrypoint
+def claim_address(namespace: str, device: str, address: str) -> bool:
+    """Take a link-local IPv6 address, unless duplicate detection finds that another has it."""
+    address = str(ipaddress.IPv6Address(address))
+
+    def state() -> Mapping[str, Any] | None:
+        listed = ip_show("address", "show", "dev", checked(device))[0]["addr_info"]
+        return next((each for each in listed if each["local"] == address), None)
+
+    with inside(namespace):
+        if state() is None:
+            system.sysctl({f"ipv6/conf/{device}/accept_dad": 1})
+            ip([f"address add {address}/64 dev {device}"])
+        deadline = time.monotonic() + _DETECTION_SECONDS
+        while (found := state()) and found.get("tentative"):
+            if found.get("dadfailed") or time.monotonic() > deadline:
+                ip([f"address delete {address}/64 dev {device}"])
+                return False
+            time.sleep(0.1)
+    return found is not None
+
+
+@CONTEXT.entrypoint
+def unwire(driver_fields: Mapping[str, Any], namespace: str, device: str) -> None:
+    _remove(Driver(**driver_fields), namespace, checked(device))
+
+
+def _remove(driver: Driver, namespace: str, device: str) -> None:
+    if driver.kind == plugs.NULL:
+        return
+    plugs.unplug(driver, device)
+    if plugs.exists(namespace) and _is_mounted(namespace):
+        with inside(namespace):
+            plugs.delete_device(device)
+
+
+@CONTEXT.entrypoint
+def remove_namespace(driver_fields: Mapping[str, Any], namespace: str) -> None:
+    if not plugs.exists(namespace):
+        return
+    for device in _devices(namespace) if _is_mounted(namespace) else ():
+        _remove(Driver(**driver_fields), namespace, device)
+    system.run("ip", "netns", "delete", namespace)
