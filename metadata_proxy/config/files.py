@@ -9,15 +9,17 @@ memory, which also lets a reporter started later see the very text its master ac
 import argparse
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from oslo_config import cfg
 
 _SECTION = re.compile(r"\[\s*([^\]]*[^\]\s])\s*\]\s*([#;].*)?")
 _OPTION = re.compile(r"([^=:\[][^=:]*?)\s*[=:]\s*(.*)")
 _PLAIN_OPTION = re.compile(r"\w+\s*=")
+_REFERENCE = re.compile(r"\$(?:(\w+)|\{(?:\w+\.)?(\w+)\})")
 
 
 class ConfigError(Exception):
@@ -38,9 +40,14 @@ class ConfigFile:
     entries: tuple[Entry, ...]
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(message)
+
+
 def split_arguments(argv: Sequence[str], program: str) -> tuple[list[Path], list[str]]:
     """The files to read, in oslo.config's order, and the remaining arguments."""
-    parser = argparse.ArgumentParser(prog=program, add_help=False)
+    parser = _Parser(prog=program, add_help=False)
     parser.add_argument("--config-file", dest="named", action="append", type=lambda p: (False, p))
     parser.add_argument("--config-dir", dest="named", action="append", type=lambda p: (True, p))
     known, rest = parser.parse_known_args(argv)
@@ -65,6 +72,22 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def read(path: Path) -> ConfigFile:
+    return tidy(_text(path), str(path))
+
+
+def read_only(paths: Iterable[Path], names: Collection[str]) -> tuple[ConfigFile, ...]:
+    """These options and those they refer to, whatever is wrong with the others."""
+    texts, wanted = [(_text(path), str(path)) for path in paths], set(names)
+    while True:
+        found = tuple(tidy(text, source, wanted) for text, source in texts)
+        values = [entry.value for file in found for entry in file.entries if "$" in entry.value]
+        referred = {word for each in _REFERENCE.findall(" ".join(values)) for word in each if word}
+        if referred <= wanted:
+            return found
+        wanted |= referred
+
+
+def _text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -73,13 +96,14 @@ def read(path: Path) -> ConfigFile:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
         raise ConfigError(f"{path} holds NUL bytes, as UTF-16 does; save it as UTF-8")
-    return tidy(text, str(path))
+    return text
 
 
-def tidy(text: str, source: str) -> ConfigFile:
+def tidy(text: str, source: str, only: Collection[str] | None = None) -> ConfigFile:
     lines: list[str] = []
     entries: list[Entry] = []
     section = None
+    previous, skipping = "", False
     option_indent = None  # Of the option that a deeper line may continue.
     for number, raw in enumerate(text.split("\n"), 1):
         line, place = raw.strip(), f"{source}, line {number}"
@@ -88,12 +112,15 @@ def tidy(text: str, source: str) -> ConfigFile:
             option_indent = None
         elif line[0] in "#;":
             continue
-        elif option_indent is not None and indent > option_indent and _continues(lines[-1], line):
-            lines.append(f" {line}")
+        elif option_indent is not None and indent > option_indent and _continues(previous, line):
+            if not skipping:
+                lines.append(f" {line}")
         elif header := _SECTION.fullmatch(line):
             section = "DEFAULT" if header[1].upper() == "DEFAULT" else header[1].lower()
             lines.append(f"[{section}]")
             option_indent = None
+        elif only is not None and line[0] != "[" and re.split(r"\W", line)[0].lower() not in only:
+            option_indent, skipping = indent, True
         elif not (option := _OPTION.fullmatch(line)):
             raise ConfigError(f"{place}: expected [section], name = value or a # comment")
         elif section is None:
@@ -101,7 +128,8 @@ def tidy(text: str, source: str) -> ConfigFile:
         else:
             entries.append(Entry(place, section, option[1].lower(), option[2]))
             lines.append(f"{option[1].lower()} = {option[2]}")
-            option_indent = indent
+            option_indent, skipping = indent, False
+        previous = line
     return ConfigFile("\n".join([*lines, ""]), tuple(entries))
 
 

@@ -18,7 +18,7 @@ from oslo_log import log
 from oslo_reports import opts as report_options
 
 from metadata_proxy import __version__
-from metadata_proxy.config import files, lint, options
+from metadata_proxy.config import broker, files, lint, options
 from metadata_proxy.config.files import ConfigError, ConfigFile
 
 # oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
@@ -46,10 +46,15 @@ class Settings:
         return "Metadata agent" if service == "metadata" else "DHCP agent"
 
 
-def load(argv: Sequence[str], program: str, flags: Sequence[cfg.Opt] = ()) -> Settings:
-    """Parse afresh; nothing is shared with earlier Settings. `flags` are the program's own."""
+def load(
+    argv: Sequence[str], program: str, flags: Sequence[cfg.Opt] = (), only: Sequence[str] = ()
+) -> Settings:
+    """Parse afresh; nothing is shared with earlier Settings. `flags` are the program's own.
+
+    If `only` names options, the files' other options are not read, and keep their defaults.
+    """
     paths, rest = files.split_arguments(argv, program)
-    texts = tuple(files.read(path) for path in paths)
+    texts = files.read_only(paths, only) if only else tuple(map(files.read, paths))
     conf = cfg.ConfigOpts()
     known = _register(conf, flags)
     for service, stock_name in options.STOCK_NAMES.items():
@@ -62,6 +67,7 @@ def load(argv: Sequence[str], program: str, flags: Sequence[cfg.Opt] = ()) -> Se
     for key, option in known.items():
         _check_value(conf, key[0], option, places.get(key, "the config"))
     _check_transport_url(conf)
+    broker.check(conf, known)
     return Settings(
         conf=conf,
         files=texts,
@@ -91,9 +97,10 @@ def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.Known:
     conf.register_cli_opts([options.SERVICES, *flags])
     log.register_options(conf)
     libraries = oslo_messaging.opts.list_opts() + report_options.list_opts()
-    groups = options.IN_FILES + [
-        (group, opts) for group, opts in libraries if group not in ("oslo_messaging_kafka",)
-    ]
+    groups = [(group, opts) for group, opts in libraries if group != "oslo_messaging_kafka"]
+    # A library registers its options again when used, and accepts no definition but its own.
+    theirs = {(group, opt.dest) for group, opts in groups for opt in opts}
+    groups += [(g, [o for o in opts if (g, o.dest) not in theirs]) for g, opts in options.IN_FILES]
     for group, opts in groups:
         conf.register_opts(opts, group)
     conf.set_default("control_exchange", "neutron")

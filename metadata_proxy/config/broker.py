@@ -1,0 +1,89 @@
+"""Options that oslo.messaging's RabbitMQ driver would refuse, but only in a running worker."""
+
+import ssl
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import oslo_messaging
+from kombu import compression
+from oslo_config import cfg
+from oslo_messaging._drivers.impl_rabbit import Connection
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.lint import Known
+
+_GROUP = "oslo_messaging_rabbit"
+
+# The driver computes with these, so it cannot take `name =`.
+_NUMBERS = (
+    *("rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl"),
+    *("heartbeat_rate", "heartbeat_timeout_threshold", "kombu_reconnect_delay"),
+    *("rabbit_qos_prefetch_count", "rabbit_transient_queues_ttl"),
+)
+
+
+def check(conf: cfg.ConfigOpts, known: Known) -> None:
+    """Raises ConfigError. Connects to nothing."""
+    url = oslo_messaging.TransportURL.parse(conf)
+    if url.transport.split("+")[0] not in ("rabbit", "kombu"):
+        return
+    values = dict(conf[_GROUP])
+    for name, text in url.query.items():
+        try:
+            values[name] = known[_GROUP, name].type(text)
+        except (KeyError, ValueError):
+            # What looks like a query may be the rest of a password, so it is not quoted.
+            raise ConfigError(
+                f"transport_url: after the ?, only valid options of [{_GROUP}] may follow"
+            ) from None
+    if fault := next(_faults(values), None):
+        raise ConfigError(f"[{_GROUP}] {fault}")
+
+
+def _faults(values: Mapping[str, Any]) -> Iterator[str]:
+    for name in _NUMBERS:
+        if values[name] is None:
+            yield f"{name} is empty; give it a value, or remove the line for its default"
+    if values["rpc_conn_pool_size"] < (least := values["conn_pool_min_size"]):
+        yield f"rpc_conn_pool_size must be at least conn_pool_min_size, which is {least}"
+    if values["heartbeat_rate"] <= 0:
+        yield "heartbeat_rate must be above 0"
+    if values["rabbit_stream_fanout"]:
+        if not values["rabbit_transient_quorum_queue"]:
+            yield "rabbit_stream_fanout needs rabbit_transient_quorum_queue = true"
+        if values["rabbit_qos_prefetch_count"] <= 0:
+            yield "rabbit_stream_fanout needs rabbit_qos_prefetch_count above 0"
+    for name in "rabbit_quorum_queue", "rabbit_transient_quorum_queue":
+        if values[name] and values["rabbit_ha_queues"]:
+            yield f"{name} and rabbit_ha_queues exclude each other; turn one off"
+    if method := values["kombu_compression"]:
+        try:
+            compression.get_encoder(method)
+        except KeyError:
+            yield f"kombu_compression {method} is unknown; use gzip, or remove the line"
+    if values["ssl"]:
+        yield from _tls_faults(values)
+
+
+def _tls_faults(values: Mapping[str, Any]) -> Iterator[str]:
+    if version := values.get("ssl_version"):
+        try:
+            Connection.validate_ssl_version(version)
+        except RuntimeError:
+            yield f"ssl_version {version} is unknown; remove the line"
+    lowest, highest = values.get("tls_minimum_version"), values.get("tls_maximum_version")
+    if lowest and highest and lowest > highest:
+        yield "tls_minimum_version is above tls_maximum_version"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if authority := values["ssl_ca_file"]:
+        try:
+            context.load_verify_locations(authority)
+        except OSError as error:
+            yield f"cannot use ssl_ca_file {authority}: {error.strerror}"
+    if certificate := values["ssl_cert_file"]:
+        key = values["ssl_key_file"] or certificate
+        try:
+            # Without a password, OpenSSL would ask the terminal for that of an encrypted key.
+            context.load_cert_chain(certificate, key, password="")
+        except OSError as error:
+            yield f"cannot use ssl_cert_file {certificate} with the key {key}: {error.strerror}"
