@@ -58,7 +58,7 @@ def _faults(values: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name} and rabbit_ha_queues exclude each other; turn one off"
     if method := values["kombu_compression"]:
         try:
-            compression.get_encoder(method)
+            compression.get_encoder(method)  # type: ignore[no-untyped-call]
         except KeyError:
             yield f"kombu_compression {method} is unknown; use gzip, or remove the line"
     if values["ssl"]:

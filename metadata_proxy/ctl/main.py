@@ -88,16 +88,18 @@ def _parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
     if args.command == "check":
         return check.run(agent_argv, _AGENT)
-    settings = load(agent_argv, _AGENT, options.MASTER)
+    if args.command == "explain":
+        settings = load(agent_argv, _AGENT, options.MASTER)
+        return explain.run(settings, args.network, args.router, args.address)
+    # The agent may be running well on an earlier config, so read only what it takes to find it.
+    settings = load(agent_argv, _AGENT, options.MASTER, only=("state_path", "services"))
     if args.command == "status":
         return status.run(settings, live_only=args.live)
     if args.command == "networks":
         return dhcp.networks(settings)
     if args.command == "offer":
         return dhcp.offer(settings, args.port)
-    if args.command == "resync":
-        return dhcp.resync(settings, confirm_removal=args.confirm_removal)
-    return explain.run(settings, args.network, args.router, args.address)
+    return dhcp.resync(settings, confirm_removal=args.confirm_removal)
 
 
 def main() -> None:

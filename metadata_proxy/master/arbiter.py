@@ -27,6 +27,7 @@ from metadata_proxy.master.children import DRAIN_SECONDS, Child, Estate, Role
 from metadata_proxy.master.listeners import Listeners
 from metadata_proxy.master.progress import Progress
 from metadata_proxy.master.roles import LOG_WRITER, Blueprint
+from metadata_proxy.master.trial import Trial
 from metadata_proxy.pulse import Phase
 
 LOG = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ class Master(Arbiter):  # type: ignore[misc]
         self._back_off: dict[str, plan.BackOff] = defaultdict(plan.BackOff)
         self._awake_since = self._last_turn = time.monotonic()
         self._settled = False
+        self._trial: Trial | None = None
+        self._proven: Blueprint | None = None  # The last whose workers were all ready.
         super().__init__(Application(self._before_fork, self._child_ended))
 
     def start(self) -> None:
@@ -97,6 +100,9 @@ class Master(Arbiter):  # type: ignore[misc]
             _observe(child)
         if rebound := self._listeners.repair(self._blueprint.addresses):
             self._blueprint = self._blueprint.renewing(rebound)
+            self._proven = self._proven and self._proven.renewing(rebound)
+        if self._trial and self._trial.failure and self._proven:
+            self._roll_back(self._proven, self._trial.failure)
         roles = self._blueprint.roles
         for pid, child in list(self.WORKERS.items()):
             if all(role.name != child.role.name for role in roles):
@@ -105,6 +111,8 @@ class Master(Arbiter):  # type: ignore[misc]
             self._manage(role)
         children = list(self.WORKERS.values())
         self._settled = self._progress.update(self._blueprint, children)
+        if self._progress.ready:
+            self._keep_config()
         self._estate.processes.publish(
             [Process("master", self.pid, "ready", self._progress.started)]
             + [Process(c.role.name, c.pid, c.phase.name.lower(), c.started) for c in children]
@@ -157,6 +165,8 @@ class Master(Arbiter):  # type: ignore[misc]
             self._back_off[child.role.name].died(
                 now, now - child.started, was_ready=child.was_ready
             )
+            if self._trial:
+                self._trial.died(child, self._blueprint)
 
     def _dismiss(self, pid: int, order: int) -> None:
         child = self.WORKERS[pid]
@@ -174,16 +184,34 @@ class Master(Arbiter):  # type: ignore[misc]
                 )
             self._listeners.adjust(blueprint.addresses)
         except Exception as error:
-            trace = not isinstance(error, ConfigError)
-            LOG.error("Reload refused, so the old config stays: %s", error, exc_info=trace)
-            metrics.RELOADS.add("refused")
-            self._progress.refused(str(error))
+            self._refuse(str(error), trace=not isinstance(error, ConfigError))
             return
+        self._trial = Trial()
         self._adopt(blueprint)
         self._back_off.clear()
         self._progress.reloading()
-        metrics.RELOADS.add("applied")
-        LOG.info("Reloaded the config")
+
+    def _keep_config(self) -> None:
+        if self._trial:
+            metrics.RELOADS.add("applied")
+            LOG.info("Reloaded the config")
+        self._proven, self._trial = self._blueprint, None
+
+    def _roll_back(self, fallback: Blueprint, reason: str) -> None:
+        """Old workers that still serve are current again, and those that left are replaced."""
+        self._trial = None
+        try:
+            self._listeners.adjust(fallback.addresses)
+        except OSError as error:
+            LOG.error("Cannot give the sockets their old mode and backlog: %s", error)
+        self._adopt(fallback)
+        self._back_off.clear()
+        self._refuse(reason)
+
+    def _refuse(self, reason: str, *, trace: bool = False) -> None:
+        LOG.error("Reload refused, so the old config stays: %s", reason, exc_info=trace)
+        metrics.RELOADS.add("refused")
+        self._progress.refused(reason)
 
     def handle_usr1(self) -> None:
         """Reopen the log, by replacing its writer."""

@@ -22,6 +22,11 @@ class Progress:
         self._owes_ready = True
         self._status = self._remark = ""
 
+    @property
+    def ready(self) -> bool:
+        """Whether all the workers have been ready under the present config."""
+        return not self._owes_ready
+
     def update(self, blueprint: Blueprint, children: Sequence[Child]) -> bool:
         """Returns whether every role has all its children, under the present config."""
         ready = [child for child in children if child.phase is Phase.READY]
