@@ -1,7 +1,14 @@
 """A Guru Meditation Report on SIGUSR2, for any of our processes."""
 
+import contextlib
+import logging
 import os
+import signal
+import threading
+import time
 import types
+from collections.abc import Iterator
+from pathlib import Path
 
 from oslo_config import cfg
 from oslo_reports.generators.conf import ConfigReportGenerator
@@ -9,15 +16,61 @@ from oslo_reports.guru_meditation_report import TextGuruMeditation
 
 from metadata_proxy import __version__
 
+LOG = logging.getLogger(__name__)
+
 _PACKAGE = types.SimpleNamespace(
     vendor_string=lambda: "metadata-proxy",
     product_string=lambda: "metadata-proxy",
     version_string_with_package=lambda: __version__,
 )
+_WRITE_SECONDS = 0.5
+_STDERR = 2
+
+# A second signal would run inside the first one's report, and cancel its alarm.
+_reporting = threading.Lock()
 
 
 def report(conf: cfg.ConfigOpts, frame: types.FrameType | None = None) -> None:
-    """Write to stderr, or to a file in `[oslo_reports] log_dir`. Secrets are masked."""
-    TextGuruMeditation.persistent_sections = [("Options", ConfigReportGenerator(conf))]
-    name = f"metadata-proxy-{os.getpid()}"
-    TextGuruMeditation.handle_signal(_PACKAGE, name, conf.oslo_reports.log_dir, frame)
+    """Write to stderr, or to a file in `[oslo_reports] log_dir`. Secrets are masked.
+
+    This holds up the main thread's loop, so a reader that is too slow loses the rest.
+    """
+    if not _reporting.acquire(blocking=False):
+        return
+    try:
+        TextGuruMeditation.persistent_sections = [("Options", ConfigReportGenerator(conf))]
+        text = TextGuruMeditation(_PACKAGE, frame).run()
+        with _time_limit(_WRITE_SECONDS):
+            _write(f"{text}\n".encode(errors="backslashreplace"), conf.oslo_reports.log_dir)
+    except Exception as error:
+        # A reporter with no master writes its own log, perhaps to the same place.
+        with contextlib.suppress(TimeoutError), _time_limit(_WRITE_SECONDS):
+            LOG.warning("Cannot write the whole report that SIGUSR2 asked for: %s", error)
+    finally:
+        _reporting.release()
+
+
+def _write(data: bytes, folder: str | None) -> None:
+    if folder:
+        stamp = time.strftime(TextGuruMeditation.timestamp_fmt, time.gmtime())
+        Path(folder, f"metadata-proxy-{os.getpid()}_gurumeditation_{stamp}").write_bytes(data)
+        return
+    # sys.stderr has a lock that a stalled thread may hold, and would keep what it cannot write.
+    while data:
+        data = data[os.write(_STDERR, data) :]
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """An alarm, as the master may have no thread, and O_NONBLOCK would affect all on stderr."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError("its destination is stalled")
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

@@ -7,6 +7,9 @@ import time
 
 from gunicorn.systemd import SD_LISTEN_FDS_START, listen_fds
 
+# systemd counts from the last pat, so a rare one would shorten the stall that it tolerates.
+_PAT_SECONDS = 0.4
+
 
 def inherited_listeners() -> list[socket.socket]:
     first = SD_LISTEN_FDS_START
@@ -40,5 +43,5 @@ class Notifier:
 
     def pat_watchdog(self) -> None:
         if self._watchdog_seconds and time.monotonic() >= self._next_pat:
-            self._next_pat = time.monotonic() + self._watchdog_seconds / 4
+            self._next_pat = time.monotonic() + min(_PAT_SECONDS, self._watchdog_seconds / 4)
             self.send("WATCHDOG=1")

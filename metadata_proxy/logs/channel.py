@@ -46,6 +46,13 @@ def one_line(text: str, limit: int) -> str:
     return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
 
 
+class LineContext(context.RequestContext):
+    """The request of one record."""
+
+    def update_store(self) -> None:
+        """oslo.log would stamp a context that the thread holds on every record that has none."""
+
+
 class DatagramQueue:
     """As much of multiprocessing.Queue as the package uses."""
 
@@ -68,7 +75,7 @@ class DatagramQueue:
         except (BlockingIOError, ValueError, KeyError, TypeError):
             raise queue.Empty from None
         if request_id := fields.get("request_id"):
-            record.context = context.RequestContext(request_id=request_id, overwrite=False)
+            record.context = LineContext(request_id=request_id)
         return record
 
     def qsize(self) -> int:

@@ -10,19 +10,45 @@ from pathlib import Path
 
 from multiprocessing_logging import MultiProcessingHandler
 from oslo_config import cfg
-from oslo_log import handlers, log
+from oslo_log import formatters, handlers, log
 
 from metadata_proxy import __version__, metrics
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.logs import journal
-from metadata_proxy.logs.channel import DatagramQueue
+from metadata_proxy.logs.channel import DatagramQueue, LineContext
 from metadata_proxy.logs.senders import OWN_LOGGERS
 
 LOG = logging.getLogger(__name__)
 
 
 def check(conf: cfg.ConfigOpts) -> None:
-    """Refuse a log file that cannot be written, without opening it."""
+    """Refuse options that would lose lines, without opening any log."""
+    _check_formats(conf)
+    _check_file(conf)
+
+
+def _check_formats(conf: cfg.ConfigOpts) -> None:
+    formatter = formatters.ContextFormatter(datefmt=conf.log_date_format, config=conf)
+    plain = {"name": __name__, "msg": "a sample", "levelno": logging.INFO, "context": None}
+    # Each sample brings one more format into play.
+    samples: dict[str, dict[str, object]] = {
+        "logging_default_format_string": {},
+        "logging_debug_format_suffix": {"levelno": logging.DEBUG},
+        "logging_exception_prefix": {"exc_info": (OSError, OSError(), None)},
+        "logging_context_format_string or logging_user_identity_format": {"context": LineContext()},
+    }
+    for option, fields in samples.items():
+        record = logging.makeLogRecord(plain | fields)
+        try:
+            line = formatter.format(record)
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"a line has no field {error}" if isinstance(error, KeyError) else error
+            raise ConfigError(f"{option} is not valid: {reason}") from None
+        if record.msg not in line:
+            raise ConfigError(f"{option} leaves out the message; add %(message)s")
+
+
+def _check_file(conf: cfg.ConfigOpts) -> None:
     if conf.log_config_append or not (conf.log_file or conf.log_dir):
         return
     path = Path(conf.log_dir or "", conf.log_file or f"{conf.prog}.log")

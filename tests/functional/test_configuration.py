@@ -61,6 +61,8 @@ def test_socket_mode(site, options, mode):
         (["--services", "dns"], {}, "dns"),
         (["--health-bind", "nowhere"], {}, "nowhere"),
         (["--config-file", "/nonexistent.ini"], {}, "/nonexistent.ini"),
+        (["--config-file"], {}, "--config-file: expected one argument"),
+        ([], {"logging_default_format_string": "%(mesage)s"}, "logging_default_format_string"),
         ([], {"metadata_workers": "many"}, "metadata_workers"),
         ([], {"metadata_proxy_user": "no-such-user"}, "no-such-user"),
         ([], {"nova_metadata_protocol": "https", "auth_ca_cert": "/no/ca.pem"}, "/no/ca.pem"),
@@ -69,7 +71,7 @@ def test_socket_mode(site, options, mode):
 def test_bad_settings_get_a_clear_error(site, argv, options, named):
     site.configure(**options)
     agent = site.launch(*argv)
-    assert agent.popen.wait(30) != 0
+    assert agent.popen.wait(30) == 78
     assert named in agent.output
     assert "Traceback" not in agent.output
     assert agent.session() == []

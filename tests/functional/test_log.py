@@ -112,3 +112,13 @@ def test_a_stalled_log_file_stalls_nothing_else(site):
         guest.fetch(site.socket, "10.0.0.5", "/" + "x" * 4000, router="none")
     assert agent.stop(timeout=10) == 0
     assert agent.session() == []
+
+
+def test_a_request_id_is_on_that_requests_line_only(site):
+    agent = site.start("--log-file", site.log_file)
+    assert_logs_a_request(site)
+    assert agent.stop() == 0
+    with_id = [line for line in site.log().splitlines() if " req-" in line]
+    assert "Stopped" in site.log()
+    assert with_id
+    assert [line for line in with_id if "metadata.access" not in line] == []

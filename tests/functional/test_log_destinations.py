@@ -145,3 +145,17 @@ def test_a_logging_file_made_for_neutron_routes_our_lines_unless_it_names_them(s
     wait.until(lambda: logs[0].exists() and "Neutron accepts" in logs[0].read_text())
     assert agent.stop() == 0
     assert [log for log in logs if vm.network in log.read_text()] == logs[-1:]
+
+
+def test_a_logging_file_whose_handler_cannot_open_falls_back_to_stderr(site):
+    (site.folder / "logging.conf").write_text(
+        "[loggers]\nkeys = root\n[handlers]\nkeys = file\n[formatters]\nkeys =\n"
+        "[logger_root]\nlevel = INFO\nhandlers = file\n"
+        f"[handler_file]\nclass = FileHandler\nargs = ('{site.folder}/missing/agent.log',)\n"
+    )
+    agent = site.start(log_config_append=site.folder / "logging.conf")
+    vm = site.boot()
+    vm.assert_served()
+    wait.until(lambda: vm.network in agent.output, what="the line on stderr")
+    assert "Cannot open the log" in agent.output
+    assert "missing/agent.log" in agent.output

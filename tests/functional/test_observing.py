@@ -1,13 +1,15 @@
 """Health routes, metrics, the access line and Guru Meditation Reports."""
 
+import fcntl
 import json
+import os
 import re
 import signal
 import socket
 
 from tests.functional.site import new_id
 from tests.support import guest, metrics, wait
-from tests.support.agent import HEALTH, LOG_WRITER, REPORTER, WORKER, running
+from tests.support.agent import HEALTH, LOG_WRITER, REPORTER, WORKER, Agent, running
 
 OPTIONS = {"metadata_workers": 2, "metadata_threads": 4}
 
@@ -133,6 +135,34 @@ def test_sigusr2_gives_a_report_from_any_process(shared):
     assert shared.nova.secret not in agent.output
     assert all(map(running, processes))
     assert agent.master.num_threads() == 1
+
+
+def test_sigusr2_blocks_nobody_when_stderr_is_not_read(site):
+    os.mkfifo(fifo := site.folder / "stderr")
+    site.callback(os.close, pipe := os.open(fifo, os.O_RDWR))
+    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096)
+    site.configure(log_file=site.log_file, child_timeout=120)
+    prefix = ["sh", "-c", 'exec "$@" 2>"$0"', fifo]
+    agent = site.enter_context(Agent("--config-file", site.config, prefix=prefix))
+    site.heartbeats(1)
+    for count, process in enumerate([agent.master, *map(agent.child, (WORKER, REPORTER))], 1):
+        process.send_signal(signal.SIGUSR2)
+        wait.until(lambda n=count: site.log().count("is stalled") == n, what="it to give up")
+    site.boot().assert_served()
+    site.heartbeats(2)
+    assert agent.stop() == 0
+
+
+def test_sigusr2_writes_to_the_reports_folder(site):
+    site.configure()
+    with site.config.open("a") as config:
+        config.write(f"[oslo_reports]\nlog_dir = {site.folder}\n")
+    agent = site.launch()
+    site.heartbeats(1)
+    agent.signal(signal.SIGUSR2)
+    name = f"metadata-proxy-{agent.pid}_gurumeditation_*"
+    wait.until(lambda: any("secret = ***" in path.read_text() for path in site.folder.glob(name)))
+    assert "Guru Meditation" not in agent.output
 
 
 def test_a_full_log_disk_stops_nothing_and_is_counted(site):
