@@ -1,4 +1,7 @@
-"""One lab for the whole session: installed, started and stopped here. Needs root."""
+"""One lab for the whole session: installed, started and stopped here. Needs root.
+
+With LAB_KEEP=1 a running lab is reused, and left running.
+"""
 
 from dataclasses import dataclass
 
@@ -10,6 +13,7 @@ from tests.interop.cloud_init import CloudInit  # noqa: E402
 from tests.interop.node import Node  # noqa: E402
 from tests.lab import control  # noqa: E402
 from tests.lab.cloud import Cloud, Guest  # noqa: E402
+from tests.lab.dhcp_node import DhcpNode  # noqa: E402
 from tests.lab.layout import Lab  # noqa: E402
 
 
@@ -23,7 +27,7 @@ class Twins:
 
 @pytest.fixture(scope="session")
 def lab():
-    with control.fresh(Lab.from_environment()) as lab:
+    with control.for_run(Lab.from_environment()) as lab:
         yield lab
 
 
@@ -51,6 +55,12 @@ def twins(cloud):
 def node(lab):
     """A node on which the test starts its own agent."""
     with Node(lab) as node:
+        yield node
+
+
+@pytest.fixture
+def dhcp_node(lab):
+    with DhcpNode(lab) as node:
         yield node
 
 

@@ -22,8 +22,8 @@ PROXY_DEVICE = "proxy0"
 
 
 class Namespace:
-    def __init__(self, role):
-        self.name = f"lab-{role}-{uuid.uuid4().hex[:8]}"
+    def __init__(self, role="", name=None):
+        self.name = name or f"lab-{role}-{uuid.uuid4().hex[:8]}"
         self.prefix = ["ip", "netns", "exec", self.name]
 
     def __enter__(self):

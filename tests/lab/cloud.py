@@ -88,10 +88,10 @@ class Cloud:
     def detach(self, router_id, subnet_id):
         self.call("PUT", f"routers/{router_id}/remove_router_interface", {"subnet_id": subnet_id})
 
-    def network(self, cidr, cidr6=None, router=None):
+    def network(self, cidr, cidr6=None, router=None, **fields):
         """A network behind `router` and in its project, or else isolated in a new project."""
         project = router["project_id"] if router else uuid.uuid4().hex
-        network_id = self.create("network", project_id=project)["id"]
+        network_id = self.create("network", project_id=project, **fields)["id"]
         subnets = [{"ip_version": 4, "cidr": cidr}]
         if cidr6:
             modes = dict.fromkeys(("ipv6_ra_mode", "ipv6_address_mode"), "dhcpv6-stateful")

@@ -81,6 +81,9 @@ def _neutron(lab):
         "ml2_type_vxlan.vni_ranges": "1:2000",
     }
     write_ini(lab.etc / "server.ini", options)
+    # So a DHCP agent in a zone of its own is not handed other tests' networks when it syncs.
+    # The API must not see this: it would refuse routers, since no L3 agent is in that zone.
+    write_ini(lab.etc / "rpc-only.ini", {"default_availability_zones": "nova"})
     quorum = {"transport_url": lab.broker_url(vhost=QUORUM_VHOST), **QUORUM_QUEUES}
     # Neutron logs nothing of its own about a lookup, and `debug` leaves the library at INFO.
     verbose = {"debug": True, "default_log_levels": "amqp=WARN,oslo_messaging=DEBUG"}

@@ -88,6 +88,15 @@ def remove_dhcp_leftovers(lab):
     shutil.rmtree(lab.state / "dhcp", ignore_errors=True)
 
 
+def for_run(lab):
+    """A fresh lab or, with LAB_KEEP=1, one that is used as it is found and left running."""
+    if os.environ.get("LAB_KEEP") != "1":
+        return fresh(lab)
+    if not all(services.pid_of(lab, name) for name in services.CORE):
+        up(lab)
+    return contextlib.nullcontext(lab)
+
+
 @contextlib.contextmanager
 def fresh(lab):
     """A lab with empty databases for the length of the block. Its logs stay until the next."""

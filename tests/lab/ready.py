@@ -9,7 +9,7 @@ from tests.lab.cloud import Cloud
 from tests.lab.layout import AGENT_HOST
 
 
-def _wait_until_active(lab, port_ids, seconds=300):
+def wait_until_active(lab, port_ids, seconds=300):
     """Return how many ports never became ACTIVE.
 
     Asks the database, because polling the API would compete with the agent for CPU.
@@ -41,7 +41,7 @@ def measure(lab, network, count, agent):
     began = time.monotonic()
     ports = Cloud(lab).call("POST", "ports", {"ports": wanted})["ports"]
     created = time.monotonic()
-    waiting = _wait_until_active(lab, [port["id"] for port in ports])
+    waiting = wait_until_active(lab, [port["id"] for port in ports])
     return {
         "ports": count,
         "never_active": waiting,

@@ -69,7 +69,7 @@ def _command(lab, name):
             files = "nova-paste.ini;nova.conf;debug.ini"
             return gunicorn("nova.wsgi.metadata", f"OS_NOVA_CONFIG_FILES={files!r}")
         case "neutron-rpc":
-            return neutron("neutron-rpc-server", "server.ini")
+            return neutron("neutron-rpc-server", "server.ini", "rpc-only.ini")
         case "quorum-rpc":
             return neutron("neutron-rpc-server", "server.ini", "quorum.ini")
         case "stock-metadata":
@@ -104,6 +104,12 @@ def _ready(lab, name):
 def log(lab, name):
     """What the service has written since it last started."""
     return (lab.log / f"{name}.log").read_text(errors="replace")
+
+
+def sql(lab, statements):
+    """Run them on Neutron's database, which tells no agent."""
+    client = ["mariadb", "--no-defaults", "-BN", f"--socket={lab.mysql_socket}", "neutron"]
+    return subprocess.check_output(client, input=statements, text=True, timeout=120)
 
 
 def failure(lab, name, what):
