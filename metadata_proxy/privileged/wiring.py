@@ -148,6 +148,12 @@ def claim_address(namespace: str, device: str, address: str) -> bool:
 
 
 @CONTEXT.entrypoint
+def drop_address(namespace: str, device: str, address: str) -> None:
+    with inside(namespace):
+        ip([f"address flush dev {checked(device)} to {ipaddress.IPv6Address(address)}/128"])
+
+
+@CONTEXT.entrypoint
 def unwire(driver_fields: Mapping[str, Any], namespace: str, device: str) -> None:
     _remove(Driver(**driver_fields), namespace, checked(device))
 

@@ -137,7 +137,7 @@ class Lease(dict):
 
     @property
     def address(self):
-        return self._first("ip", "ip_address", "ipv6", "ip6_address", "dhcp6_ia_na1_ia_addr1")
+        return self._first("ip", "ip_address", "ip6_address", "dhcp6_ia_na1_ia_addr1")
 
     @property
     def hostname(self):
@@ -181,8 +181,9 @@ class Guest(Namespace):
         return self
 
     def use(self, *addresses):
-        """Put these addresses, each with its prefix length, on eth0."""
-        self.ip(*(f"address replace {each} dev {DEVICE}" for each in addresses))
+        """Give eth0 these addresses, each with its prefix length, in place of any others."""
+        adding = (f"address add {each} dev {DEVICE}" for each in addresses)
+        self.ip(f"address flush dev {DEVICE} scope global", *adding)
 
     def resolve(self, server, name, kind="A"):
         with self.inside():
@@ -221,8 +222,8 @@ class Guest(Namespace):
 
 
 def _udhcpc(version, script):
-    applet = "udhcpc" if version == 4 else "udhcpc6"
-    return ["busybox", applet, "-f", "-T1", "-t60", "-i", DEVICE, "-s", script]
+    assert version == 4, "Debian's busybox has no udhcpc6"
+    return ["udhcpc", "-f", "-T1", "-t60", "-i", DEVICE, "-s", script]
 
 
 def _dhclient(version, script):

@@ -63,8 +63,7 @@ class DnsmasqAgent:
         # One that failed keeps to its back-off, however many casts arrive.
         failing = self._at_neutron.error(network_id)
         urgency = Urgency.RETRY if failing else self._urgencies.get(network_id, Urgency.EVENT)
-        if not (failing and self._at_neutron.is_busy(network_id)):
-            self._at_neutron.add(network_id, urgency)
+        self._at_neutron.add(network_id, urgency)
 
     def _settle(self, network_id: str) -> None:
         try:

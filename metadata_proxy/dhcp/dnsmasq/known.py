@@ -15,7 +15,10 @@ MAX_TOMBSTONES = 100_000
 
 @dataclass
 class Entry:
-    """`network` is None until the first fetch. `doubted` is the tick that asked for another."""
+    """`network` is None until the first fetch. `doubted` is the tick that asked for another.
+
+    `own_doubted` asks for one too, but only for the sake of our own ports.
+    """
 
     network: Network | None = None
     ports: dict[str, Port] = field(default_factory=dict)
@@ -23,10 +26,15 @@ class Entry:
     joined: int = 0
     fetched: int = -1
     doubted: int = 0
+    own_doubted: int = -1
 
     @property
     def stale(self) -> bool:
         return self.doubted > self.fetched
+
+    @property
+    def needs_fetch(self) -> bool:
+        return self.stale or self.own_doubted > self.fetched
 
 
 class Known:
@@ -66,6 +74,10 @@ class Known:
     def doubt(self, network_id: str) -> None:
         if entry := self.networks.get(network_id):
             entry.doubted = self.tick()
+
+    def doubt_own_ports(self, network_id: str) -> None:
+        if entry := self.networks.get(network_id):
+            entry.own_doubted = self.tick()
 
     def port_changed(self, port: Port) -> bool:
         """Returns as `network_changed` does."""

@@ -1,5 +1,6 @@
 """One dnsmasq. It counts as started or reloaded only once it answers from the new files."""
 
+import ipaddress
 import logging
 import signal
 import time
@@ -12,6 +13,7 @@ from metadata_proxy.dhcp import disk
 from metadata_proxy.dhcp.dnsmasq import leases, render, talk
 from metadata_proxy.dhcp.dnsmasq.leases import Owner
 from metadata_proxy.dhcp.dnsmasq.process import Process
+from metadata_proxy.dhcp.model import Cidr
 
 LOG = logging.getLogger(__name__)
 
@@ -33,6 +35,12 @@ class Wanted:
     files: render.Files
     owners: Mapping[str, Owner]
     contact: talk.Contact
+    blocks: Sequence[Cidr]
+
+    def hands_out(self, address: str) -> bool:
+        """A lease of another segment could not be released here, and would count to the limit."""
+        parsed = ipaddress.ip_address(address)
+        return any(parsed in block for block in self.blocks)
 
 
 class Server:
@@ -88,7 +96,8 @@ class Server:
     def _restart(self, wanted: Wanted, *, ran_before: bool) -> None:
         if ran_before or self.process.runs():
             self.process.stop()
-        seeds = leases.seeded(self._leases(), wanted.owners, self._owners or {})
+        owners = {key: owner for key, owner in wanted.owners.items() if wanted.hands_out(key)}
+        seeds = leases.seeded(self._leases(), owners, self._owners or {})
         disk.write(self.folder / "leases", seeds)
         self.process.start(wanted.arguments[0])
         metrics.DNSMASQ.add("start")
@@ -112,8 +121,12 @@ class Server:
         """A stale lease keeps its address from the next owner. Returns whether none is left."""
         before = self._owners or {}
         for attempt in range(_RELEASE_ATTEMPTS + 1):
-            held = self._settled_leases()
-            stale = [each for each in held.leases if leases.is_stale(each, wanted.owners, before)]
+            held = self._settled_leases(wanted)
+            stale = [
+                each
+                for each in held.leases
+                if leases.is_stale(each, wanted.owners, before) and wanted.hands_out(each.address)
+            ]
             in_v6 = sum(lease.is_v6 for lease in stale)
             if not stale or len(stale) > _MOST_RELEASES or in_v6 > _MOST_RELEASES_V6:
                 break
@@ -127,12 +140,12 @@ class Server:
                 talk.has_loaded(wanted.contact, wanted.files.generation, 2)
         return not stale
 
-    def _settled_leases(self) -> leases.LeaseFile:
-        """dnsmasq empties the file before it writes, so take only a text that is read twice."""
+    def _settled_leases(self, wanted: Wanted) -> leases.LeaseFile:
+        """dnsmasq empties the file before it writes, and answers nothing until it has finished."""
         text, again = None, disk.read(self.folder / "leases")
         for _ in range(5):
             if text == again:
                 break
-            time.sleep(0.001)
+            talk.has_loaded(wanted.contact, wanted.files.generation, 2)
             text, again = again, disk.read(self.folder / "leases")
         return leases.parse(again)

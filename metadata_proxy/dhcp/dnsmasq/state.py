@@ -48,7 +48,7 @@ class State:
     def view(self, network_id: str) -> View | None:
         with self._lock:
             entry = self._known.networks.get(network_id)
-            return View(entry.network, dict(entry.ports), entry.stale) if entry else None
+            return View(entry.network, dict(entry.ports), entry.needs_fetch) if entry else None
 
     def networks(self) -> list[str]:
         with self._lock:
@@ -79,10 +79,14 @@ class State:
 
     def network_changed(self, network_id: str) -> None:
         with self._lock:
+            self._check_if_ours(network_id)
             if self._known.network_changed(network_id):
                 self._touch(network_id, Urgency.EVENT)
-            else:
-                self._want_sync()
+
+    def _check_if_ours(self, network_id: str) -> None:
+        """A cast may be older than the network's move elsewhere, and only a sync would say so."""
+        if network_id not in self._known.networks:
+            self._want_sync()
 
     def network_left(self, network_id: str) -> None:
         with self._lock:
@@ -92,8 +96,9 @@ class State:
                 self._dismiss(network_id, entry.network if entry else None)
 
     def doubt(self, network_id: str) -> None:
+        """A call about our own ports failed. Guests' ports that are served are still reported."""
         with self._lock:
-            self._known.doubt(network_id)
+            self._known.doubt_own_ports(network_id)
 
     def port_changed(self, port: Port, *, cast: bool) -> None:
         with self._lock:
@@ -102,8 +107,8 @@ class State:
                 self._dismiss(port.network_id, None)
                 return
             is_new = not entry or port.id not in entry.ports
+            self._check_if_ours(port.network_id)
             if not self._known.port_changed(port):
-                self._want_sync()
                 return
             # Neutron may have blocked the port again, and only the new entry may unblock it.
             self._reports.withdraw(port.id)
@@ -134,6 +139,9 @@ class State:
             for network_id in self._known.networks.keys() - gone:
                 self._withdraw_outdated(network_id, also_inactive=True)
                 self._touch(network_id, Urgency.SYNC)
+            # These left while the list was on its way. The first sync waits to hear of each.
+            for network_id in {each.network.id for each in snapshots} - self._known.networks.keys():
+                self._changed(network_id, Urgency.SYNC)
             self._any_claimed |= any(each.network.id in self._unclaimed for each in snapshots)
             if self._any_claimed:
                 gone |= set(self.unclaimed())

@@ -48,7 +48,8 @@ class Station:
         self._contacts: dict[int, talk.Contact] = {}
         self._lines: dict[str, render.Lines] = {}
         self._lines_for: Network | None = None
-        self._has_v6_metadata: bool | None = None
+        self._v6_settled_for: tuple[str, bool] | None = None
+        self._has_v6_metadata = False
         self._replugged = False
 
     def _server(self, number: int) -> Server:
@@ -84,7 +85,8 @@ class Station:
             options = render.subnet_options(network, segment, around, self._own.rules)
             contact = self._contacts[segment.number] = self._contact(segment, device)
             arguments = self._arguments(network, segment, device, shared=len(needed) > 1)
-            wanted = Wanted(arguments, render.files(options, lines), owners, contact)
+            blocks = [subnet.cidr for subnet in segment.served]
+            wanted = Wanted(arguments, render.files(options, lines), owners, contact, blocks)
             self.servers[segment.number].ensure(wanted, verify=verify)
         self._serve_metadata(network, around, plugged[0], wirings[plugged[0].number].device)
         return {subnet.id for segment in plugged for subnet in segment.served}
@@ -114,8 +116,9 @@ class Station:
         if disk.read(server.folder / "interface") != wanted.device:
             self._stop(number)
             disk.write(server.folder / "interface", wanted.device)
+        self._v6_settled_for = None
         if wiring.wire(self._driver, asdict(wanted)):
-            self._has_v6_metadata, self._replugged = None, True
+            self._replugged = True
             if server.process.find():
                 server.process.stop()  # Its sockets may be bound to the old device.
         self._wired[number] = wanted
@@ -140,18 +143,27 @@ class Station:
     def _serve_metadata(
         self, network: Network, around: policy.Surroundings, first: Segment, device: str
     ) -> None:
-        if not (asks_as := layout.proxy_identity(network, around, self._own.rules)):
+        asks_as = layout.proxy_identity(network, around, self._own.rules)
+        if has_v6 := any(subnet.version == 6 for subnet in first.served):
+            self._settle_v6_metadata(device, wanted=bool(asks_as))
+        if not asks_as:
             self.proxy.remove()
             return
-        has_v6 = any(subnet.version == 6 for subnet in first.served)
-        if has_v6 and self._has_v6_metadata is None:
-            claimed = wiring.claim_address(self._namespace, device, policy.METADATA_V6)
-            self._has_v6_metadata = claimed
-            if not claimed:
-                LOG.info("Network %s: another agent has %s", self._id, policy.METADATA_V6)
         v6_device = device if has_v6 and self._has_v6_metadata else None
         self.proxy.ensure(asks_as, v6_device, restart=self._replugged)
         self._replugged = False
+
+    def _settle_v6_metadata(self, device: str, *, wanted: bool) -> None:
+        """The address is on the guests' link, so keeping it unused would hide a router's."""
+        if self._v6_settled_for == (device, wanted):
+            return
+        place = self._namespace, device, policy.METADATA_V6
+        self._has_v6_metadata = wanted and wiring.claim_address(*place)
+        if not wanted:
+            wiring.drop_address(*place)
+        elif not self._has_v6_metadata:
+            LOG.info("Network %s: another agent has %s", self._id, policy.METADATA_V6)
+        self._v6_settled_for = device, wanted
 
     def answers(self) -> bool:
         return all(self.servers[n].answers(contact) for n, contact in self._contacts.items())
@@ -178,7 +190,6 @@ class Station:
             self._stop(number)
         if self.servers:
             wiring.remove_namespace(self._driver, self._namespace)
-        self._has_v6_metadata = None
 
     def erase(self) -> None:
         for number in list(self.servers):

@@ -145,9 +145,9 @@ class WorkQueue:
         record.not_before, record.running_since = now + record.rest, None
         record.error, record.failures = error, record.failures + 1 if error else 0
         del self._running[key]
-        if record.urgency is not None:
-            self._enqueue(key, record, record.not_before)
-        elif error:
+        if error and record.urgency in (None, Urgency.RETRY):
             record.urgency = Urgency.RETRY
             wait = pacing.back_off(record.failures, _FIRST_RETRY, _LONGEST_RETRY)
             self._enqueue(key, record, now + wait)
+        elif record.urgency is not None:
+            self._enqueue(key, record, record.not_before)

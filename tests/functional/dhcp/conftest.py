@@ -1,0 +1,28 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.functional.dhcp.node")
+
+from tests.functional.dhcp.node import Node  # noqa: E402
+from tests.lab import install  # noqa: E402
+from tests.support import dhcp_clients  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tools():
+    install.apt("dnsmasq-base", "haproxy", "nftables", *dhcp_clients.PACKAGES)
+
+
+@pytest.fixture
+def node():
+    """A node for one test, which starts its own agent."""
+    with Node() as node:
+        yield node
+
+
+@pytest.fixture(scope="module")
+def running(request):
+    """A node and an agent for a whole module, configured by the module's OPTIONS."""
+    with Node() as node:
+        node.start(**getattr(request.module, "OPTIONS", {}))
+        node.wait_synced()
+        yield node

@@ -1,0 +1,144 @@
+"""No port is reported ready before dnsmasq serves it."""
+
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.functional.dhcp.node import address, qdhcp
+from tests.support import wait
+from tests.support.dhcp_clients import offered
+
+# The command returns at once, and the daemon comes later.
+LATE = '(sleep %s; exec /usr/sbin/dnsmasq "$@") & exit'
+
+
+def race(node, count, delay, seconds):
+    """Returns the ports that got no offer at the moment of their report."""
+    node.wrap("dnsmasq", LATE % delay)
+    node.wait_synced()
+    ports, answers = {}, {}
+
+    def try_each(port_ids):
+        for port in map(ports.get, ports.keys() & set(port_ids)):
+            if answers.get(port["id"], True):
+                answers[port["id"]] = is_served(port)
+
+    def is_served(port):
+        """One DISCOVER, never repeated."""
+        return offered(node.ask(port, seconds=seconds)) == address(port)
+
+    node.neutron.hooks["dhcp_ready_on_ports"] = try_each
+    networks = [node.network() for _ in range(count)]
+    for network in networks:
+        node.neutron.add_subnet(network, "10.0.0.0/24")
+    for network in networks:
+        # The other two arrive while the first dnsmasq is starting.
+        wait.until(node.file(network, "leases").exists, 120)
+        for number in 1, 2:
+            node.neutron.add_subnet(network, f"10.0.{number}.0/24")
+        with node.neutron.quiet():
+            made = [node.neutron.create_port(network, f"10.0.{n}.5") for n in range(3)]
+        ports.update({port["id"]: port for port in made})
+        for port in made:
+            node.neutron.cast("port_create_end", port=port)
+    node.wait_ready(*ports.values(), timeout=200)
+    assert answers.keys() == ports.keys()
+    return networks, [ports[key] for key, served in answers.items() if not served]
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(100, marks=pytest.mark.long)])
+def test_three_subnets_back_to_back_are_all_served(node, count):
+    node.start()
+    networks, unserved = race(node, count, delay=1, seconds=10)
+    assert unserved == []
+    for network in networks:
+        [dnsmasq] = qdhcp(network).processes()
+        assert sum(word.startswith("--dhcp-range") for word in dnsmasq.cmdline()) == 3
+
+
+def test_without_the_wait_the_race_is_lost(node):
+    node.start(prefix=[sys.executable], command=Path(__file__).with_name("unproved.py"))
+    _, unserved = race(node, 1, delay=30, seconds=0.3)
+    assert len(unserved) == 3
+
+
+def test_a_port_on_an_unknown_subnet_waits_for_a_refetch(running):
+    network = running.network("10.0.0.0/24")
+    running.port(network, "10.0.0.5")
+    with running.neutron.quiet():
+        running.neutron.add_subnet(network, "10.0.1.0/24")
+    with running.neutron.delaying("get_network_info") as gate:
+        port = running.neutron.create_port(network, "10.0.1.5")
+        wait.until(lambda: gate.waiting)
+        running.heartbeats(2)
+        assert port["id"] not in running.neutron.ready
+    running.wait_ready(port)
+    running.assert_offered(port)
+
+
+def test_a_port_on_a_subnet_without_our_address_is_not_ready(running):
+    def full(**_):
+        raise RuntimeError("no address is left")
+
+    network = running.network("10.0.0.0/24")
+    running.port(network, "10.0.0.5")
+    with running.neutron.hook("update_dhcp_port", full):
+        running.neutron.add_subnet(network, "10.0.1.0/24")
+        port = running.neutron.create_port(network, "10.0.1.5")
+        wait.until(lambda: running.states()[network] == "failing")
+        running.assert_offered(running.port(network, "10.0.0.6"))
+        assert port["id"] not in running.neutron.ready
+    running.wait_ready(port)
+    running.assert_offered(port)
+
+
+def assert_waits_for_a_frozen_dnsmasq(node, network, ip):
+    dnsmasq = node.daemon(network)
+    dnsmasq.send_signal(signal.SIGSTOP)
+    port = node.neutron.create_port(network, ip)
+    wait.until(lambda: port["mac_address"] in node.file(network, "host").read_text())
+    node.heartbeats(3)
+    assert port["id"] not in node.neutron.ready
+    dnsmasq.send_signal(signal.SIGCONT)
+    node.wait_ready(port)
+    assert node.daemon(network) == dnsmasq
+    return port
+
+
+def test_a_delayed_reload_keeps_the_port_unready(running):
+    network = running.network("10.0.0.0/24")
+    running.port(network, "10.0.0.5")
+    running.assert_offered(assert_waits_for_a_frozen_dnsmasq(running, network, "10.0.0.6"))
+
+
+def test_a_failing_start_keeps_the_port_unready(running):
+    network = running.network("10.0.0.0/24")
+    running.port(network, "10.0.0.5")
+    running.wrap("dnsmasq", f'[[ "$*" = *{network}* ]] && echo no room >&2 && exit 3')
+    running.daemon(network).kill()
+    port = running.neutron.create_port(network, "10.0.0.6")
+    wait.until(lambda: "no room" in str(running.ctl("networks")))
+    running.assert_offered(running.port(running.network("10.0.0.0/24"), "10.0.0.5"))
+    assert port["id"] not in running.neutron.ready
+    (running.bin / "dnsmasq").unlink()
+    running.wait_ready(port)
+    running.assert_offered(port)
+
+
+def test_the_proof_works_with_dns_off_and_on_an_adopted_process(node):
+    (config := node.folder / "dnsmasq.conf").write_text("port=0\n")
+    node.start(dnsmasq_config_file=config)
+    v4, v6 = node.network("10.0.0.0/24"), node.network("fd00:1::/64")
+    node.port(v4, "10.0.0.5")
+    node.port(v6, "fd00:1::5")
+    before = node.daemon(v4), node.daemon(v6)
+    assert ":53 " not in qdhcp(v4).run("ss", "-lnu")
+    assert node.agent.stop() == 0
+    node.start(dnsmasq_config_file=config)
+    node.wait_synced()
+    node.assert_offered(assert_waits_for_a_frozen_dnsmasq(node, v4, "10.0.0.6"))
+    port = assert_waits_for_a_frozen_dnsmasq(node, v6, "fd00:1::6")
+    assert node.guest(port).lease("dhcpcd", 6).address == "fd00:1::6"
+    assert (node.daemon(v4), node.daemon(v6)) == before
