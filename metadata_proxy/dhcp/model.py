@@ -2,13 +2,17 @@
 
 import contextlib
 import ipaddress
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from metadata_proxy.neutron.client import Rejected
 
+LOG = logging.getLogger(__name__)
+
+_Parsed = TypeVar("_Parsed")
 Raw = Mapping[str, Any]
 Cidr = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -121,6 +125,31 @@ def _address(text: str) -> str:
     return str(ipaddress.ip_address(text))
 
 
+def _resolver(text: str) -> str:
+    """A scope means nothing to any other machine."""
+    return _address(text.partition("%")[0])
+
+
+def _route(raw: Raw) -> Route:
+    destination = ipaddress.ip_network(raw["destination"], strict=False)
+    if "%" in raw["destination"]:
+        raise ValueError(f"{raw['destination']!r} has a scope")
+    return Route(str(destination), _address(raw["nexthop"]))
+
+
+def _usable(
+    what: str, parse: Callable[[Any], _Parsed], raws: Iterable[Any], owner_id: str
+) -> tuple[_Parsed, ...]:
+    """A sync lists all networks in one reply, which one tenant's odd record must not spoil."""
+    found = []
+    for raw in raws:
+        try:
+            found.append(parse(raw))
+        except ValueError as error:
+            LOG.warning("Left out a %s of %s: %r", what, owner_id, error)
+    return tuple(found)
+
+
 def parse_port(raw: Raw) -> Port:
     if not _MAC.fullmatch(mac := raw["mac_address"].lower()):
         raise ValueError(f"{mac!r} is not a MAC")
@@ -154,12 +183,8 @@ def parse_subnet(raw: Raw, *, local: bool = True) -> Subnet:
         cidr=ipaddress.ip_network(raw["cidr"], strict=False),
         dhcp=bool(raw["enable_dhcp"]),
         gateway=_address(raw["gateway_ip"]) if raw.get("gateway_ip") else None,
-        # Neutron lets a tenant add a scope, which means nothing to any other machine.
-        resolvers=tuple(_address(each.partition("%")[0]) for each in raw["dns_nameservers"]),
-        routes=tuple(
-            Route(str(ipaddress.ip_network(r["destination"], strict=False)), _address(r["nexthop"]))
-            for r in raw["host_routes"]
-        ),
+        resolvers=_usable("resolver", _resolver, raw["dns_nameservers"], raw["id"]),
+        routes=_usable("host route", _route, raw["host_routes"], raw["id"]),
         address_mode=raw.get("ipv6_address_mode"),
         ra_mode=raw.get("ipv6_ra_mode"),
         delegated=raw.get("subnetpool_id") == "prefix_delegation",
@@ -182,4 +207,5 @@ def parse_snapshot(raw: Raw) -> Snapshot:
             for each in raw.get("segments") or ()
         ),
     )
-    return Snapshot(network, {port.id: port for port in map(parse_port, raw["ports"])})
+    ports = _usable("port", parse_port, raw["ports"], network.id)
+    return Snapshot(network, {port.id: port for port in ports})

@@ -163,7 +163,7 @@ def subnet_options(
         texts[SEARCH_V6] = rules.domain
     if version == 4:
         gateway = subnet.gateway or next(
-            (route.next_hop for route in subnet.routes if route.destination == _DEFAULT), None
+            (route.next_hop for route in _routes_v4(subnet) if route.destination == _DEFAULT), None
         )
         texts[ROUTER] = gateway or ""
         if routes := _routes(subnet, network, hop, gateway, route_bytes):
@@ -176,6 +176,10 @@ def subnet_options(
 _read = functools.lru_cache(4096)(values.read)
 
 
+def _routes_v4(subnet: Subnet) -> list[Route]:
+    return [route for route in subnet.routes if ":" not in route.destination + route.next_hop]
+
+
 def _routes(
     subnet: Subnet, network: Network, hop: str | None, gateway: str | None, room: int
 ) -> list[Route]:
@@ -186,7 +190,7 @@ def _routes(
         if other.version == 4 and other.cidr != subnet.cidr
         if other.segment_id == subnet.segment_id
     ]
-    routes += [r for r in subnet.routes if r.destination != _DEFAULT and ":" not in r.next_hop]
+    routes += [r for r in _routes_v4(subnet) if r.destination != _DEFAULT]
     if hop:
         routes.append(Route(f"{METADATA_V4}/32", hop))
     # RFC 3442: a client that takes these ignores the router option.

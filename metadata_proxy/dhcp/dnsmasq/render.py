@@ -5,7 +5,6 @@ Only ids, addresses, checked names and our own spelling of options get into them
 
 import hashlib
 import ipaddress
-import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -124,8 +123,8 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines
     start = [port.mac, *([f"id:{spelled}"] if spelled else [])]
     # dnsmasq takes the last line that matches, so for DHCPv4 this one must not be it.
     hosts = [[port.mac, "tag:dhcpv6", *tag]] if offer.stateless and tag else []
-    for subnet_id, leases in itertools.groupby(offer.leases, key=lambda lease: lease[0]):
-        names = [name for _, name in leases]
+    for subnet_id in dict(offer.leases):
+        names = [name for key, name in offer.leases if key == subnet_id]
         if subnets[subnet_id].version == 4:
             hosts += [[*start, name.fqdn, name.address, *tag] for name in names]
             continue
