@@ -74,15 +74,17 @@ class DhcpNode:
 
     def start(self, kind="ours", options=None, services="dhcp"):
         """Launch, then wait until the agent has synced and Neutron knows it."""
-        agent = self.launch(kind, options, services)
+        self.launch(kind, options, services)
+        self.wait_until_synced(kind)
+        wait.until(self.row, what="the agent's row", interval=0.2)
+        return self.agent
 
+    def wait_until_synced(self, kind):
         def synced():
-            assert agent.popen.poll() is None, f"the agent exited:\n{agent.output}"
-            return SYNCED[kind] in agent.output
+            assert self.agent.popen.poll() is None, f"the agent exited:\n{self.agent.output}"
+            return SYNCED[kind] in self.agent.output
 
         wait.until(synced, 240, f"{kind} to sync", interval=0.05)
-        wait.until(self.row, what="the agent's row", interval=0.2)
-        return agent
 
     def kill(self):
         """dnsmasq and haproxy stay."""
