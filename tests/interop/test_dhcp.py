@@ -119,6 +119,21 @@ def test_a_deleted_ports_address_goes_to_its_next_owner(site, cloud):
     assert wire.offered(owners[0], seconds=1) is None
 
 
+def test_a_port_with_options_is_still_served_after_a_reload(site, cloud):
+    """dnsmasq 2.90 can crash at this reload."""
+    network = served_network(site)
+    guest, wire = cloud.port(network, "vm"), site.wire(network.network_id)
+
+    def boot_file():
+        with wire.probe(guest.mac) as probe:
+            return (probe.lease4()[1] or {}).get(67)
+
+    for name in ("first", "second"):
+        option = {"opt_name": "bootfile-name", "opt_value": name}
+        cloud.update("port", guest.port_id, extra_dhcp_opts=[option])
+        wait.until(lambda name=name: boot_file() == f"{name}\0".encode(), what="the new option")
+
+
 def test_a_guest_boots_on_an_isolated_network(site, cloud, cloud_init):
     guests = [cloud.port(served_network(site), name, ip="10.20.0.10") for name in ("red", "blue")]
     cloud.boot(guests)
@@ -135,6 +150,7 @@ def test_a_guest_boots_on_an_isolated_network(site, cloud, cloud_init):
         assert found["userdata"] == guest.user_data
 
 
+@pytest.mark.long
 def test_a_router_takes_over_the_way_to_metadata(site, cloud):
     network = served_network(site)
     guest, wire = cloud.port(network, "vm"), site.wire(network.network_id)
@@ -197,6 +213,7 @@ def test_an_unscheduled_network_leaves_and_comes_back_on_its_reserved_port(site,
     assert [after[key] for key in kept] == [before[key] for key in kept]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "switch"), [("network", "admin_state_up"), ("subnet", "enable_dhcp")]
 )
@@ -213,6 +230,7 @@ def test_service_follows_the_tenants_switch(site, cloud, kind, switch):
     assert site.wire(network_id).offered(guest.mac, seconds=20) == guest.ip
 
 
+@pytest.mark.long
 def test_subnets_come_and_go(site, cloud):
     network = served_network(site)
     network_id, guest = network.network_id, cloud.port(network, "vm")

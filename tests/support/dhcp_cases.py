@@ -45,6 +45,10 @@ class Port:
     sends: dict = field(default_factory=dict)
     ipxe: bool = False
 
+    def fields_on(self, network_id):
+        device_id = self.fields.get("device_id", "").format(network=network_id)
+        return self.fields | {"device_id": device_id}
+
     @property
     def extra_dhcp_opts(self):
         return [
@@ -146,6 +150,8 @@ BAD = {
     "224": "good",
 }
 
+OVN_METADATA = {"device_owner": "network:distributed", "device_id": "ovnmeta-{network}"}
+
 CASES = {
     "routed": Case(
         [subnet("10.1.0.0/24"), subnet("fd00:1::/64", "dhcpv6-stateful")],
@@ -174,6 +180,7 @@ CASES = {
             "no gateway or resolver": port("10.2.1.10"),
             "gateway by route": port("10.2.2.10"),
             "dhcp off": port("10.2.3.10"),
+            "other agent": port("10.2.2.3", fields={"device_owner": "network:dhcp"}),
             "two subnets": port("10.2.0.11", "10.2.2.11"),
         },
         fields={"mtu": 1400},
@@ -208,7 +215,7 @@ CASES = {
     ),
     "slaac": Case(
         [subnet("10.5.0.0/24", gateway_ip=None), subnet("fd00:5::/64", "slaac")],
-        {"plain": port("10.5.0.10")},
+        {"plain": port("10.5.0.10"), "ovn metadata": port("10.5.0.3", fields=OVN_METADATA)},
     ),
     "ipv6 only": Case(
         [
@@ -234,7 +241,7 @@ def create(cloud, case, **network_fields):
             fixed_ips=[{"ip_address": address} for address in each.addresses],
             extra_dhcp_opts=each.extra_dhcp_opts,
             **owned,
-            **each.fields,
+            **each.fields_on(network_id),
         )
         for name, each in case.ports.items()
     }
@@ -250,6 +257,13 @@ def replies(wire, mac, case, guest, seconds=3):
             found["offer"], found["ack"] = probe.lease4(sent)
         if 6 in versions:
             sent = dhcp_probe.IPXE_V6 if guest.ipxe else {}
+            # A server that has only just met the guest may answer before it knows the MAC.
+            if not probe.ask6(dhcp_probe.INFORMATION_REQUEST, sent):
+                return _answered(found)
             found["advertise"], found["reply"] = probe.lease6(sent)
             found["information"] = probe.ask6(dhcp_probe.INFORMATION_REQUEST, sent)
+    return _answered(found)
+
+
+def _answered(found):
     return {exchange: reply for exchange, reply in found.items() if reply}

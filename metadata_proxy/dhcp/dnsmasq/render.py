@@ -165,7 +165,7 @@ def files(options: Mapping[str, Sequence[Option]], ports: Sequence[Lines]) -> Fi
     opts = _text(_option_line(f"subnet-{key}", o) for key, some in options.items() for o in some)
     opts += "".join([lines.options for lines in ports])
     generation = hashlib.sha256(f"{hosts}\0{opts}\0{names}".encode()).digest()[:8]
-    # Guests are known to dnsmasq, so they are never sent these.
+    # Sent only to a client that has no host line of that family.
     opts += f"tag:!known,{PROOF_OPTION[4]},{generation.hex(':')}\n"
     opts += f"tag:!known,option6:{PROOF_OPTION[6]},{generation.hex(':')}\n"
     names += f"{proof_address(generation)}\t{PROOF_NAME}\n"

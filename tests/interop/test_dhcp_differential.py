@@ -1,0 +1,124 @@
+"""One Neutron state, served by the stock agent and by ours, gives the same replies."""
+
+import itertools
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from metadata_proxy.dhcp.dnsmasq.render import PROOF_OPTION
+from tests.lab.dhcp_node import DhcpNode, namespace
+from tests.support import dhcp_cases, wait
+from tests.support.dhcp_cases import CASES, PROFILES
+
+SERVER_DUID = 2  # Each new dnsmasq makes its own.
+
+# Every intended difference: a port, an option, and what we send given what stock does.
+INTENDED = {
+    # A number that does not fit is skipped, not cut to its last byte.
+    ("options", "bad", 23): lambda stock: None,
+    # The lease time is the server's to set, so the tenant's does not follow it.
+    ("options", "bad", 51): lambda stock: stock[:4],
+    # An empty router withholds the gateway. dnsmasq refuses the stock agent's line for it.
+    ("options", "withheld", 3): lambda stock: None,
+}
+# And a client that has no DHCPv6 host line can ask for the option that proves a reload.
+NO_V6_LINE = {
+    ("ipv6 only", "wide prefix"),
+    ("routed", "down"),
+    ("routed", "floating"),
+    ("stateless", "plain"),
+    *(("options", name) for name, port in CASES["options"].ports.items() if not port.addresses[1:]),
+}
+# And where several agents are the resolvers, we list them by port id, and stock as it met them.
+TWO_AGENTS = {("subnets", "gateway by route"), ("subnets", "two subnets")}
+UNSERVED = {
+    ("routed", "floating"),
+    ("subnets", "dhcp off"),
+    ("subnets", "other agent"),
+    ("slaac", "ovn metadata"),
+    ("ipv6 only", "wide prefix"),
+}
+GUESTS = [(case, name) for case in CASES for name in CASES[case].ports]
+
+
+@pytest.fixture(scope="module")
+def site(lab, cloud):
+    with DhcpNode(lab) as node:
+        node.start()  # Neutron refuses a zone that has no agent.
+        node.kill()
+        with ThreadPoolExecutor(2) as pool:
+            made = pool.map(lambda c: dhcp_cases.create(cloud, c, **node.zone), CASES.values())
+        yield node, dict(zip(CASES, made, strict=True))
+
+
+def survey(node, networks):
+    """Each field of each reply, by case, port, exchange and field."""
+    wires = {case: node.wire(network_id) for case, (network_id, _) in networks.items()}
+    for network_id, _ in networks.values():
+        listing = ["ip", "-n", namespace(network_id).name, "address", "show", "tentative"]
+        wait.until(lambda listing=listing: not subprocess.check_output(listing), what="addresses")
+
+    def ask(guest):
+        case, name = guest
+        mac = networks[case][1][name]["mac_address"]
+        return dhcp_cases.replies(wires[case], mac, CASES[case], CASES[case].ports[name])
+
+    with ThreadPoolExecutor(len(GUESTS)) as pool:
+        found = pool.map(ask, GUESTS)
+    return {
+        (*guest, exchange, field): value
+        for guest, replies in zip(GUESTS, found, strict=True)
+        for exchange, reply in replies.items()
+        for field, value in reply.items()
+        if not (field == SERVER_DUID and "type" in reply)
+    }
+
+
+def as_intended(stock):
+    expected = dict(stock)
+    for (case, name, code), change in INTENDED.items():
+        for key in ((case, name, exchange, code) for exchange in ("offer", "ack")):
+            expected[key] = change(stock.get(key))
+    return {key: value for key, value in expected.items() if value is not None}
+
+
+def pids(node, networks):
+    """Where ports have options, dnsmasq 2.90 itself can crash at a reload."""
+    return {
+        case: node.daemons(network_id)
+        for case, (network_id, _) in networks.items()
+        if not any(port.extra_dhcp_opts for port in CASES[case].ports.values())
+    }
+
+
+@pytest.mark.parametrize(
+    "profile", ["default", *(pytest.param(p, marks=pytest.mark.long) for p in [*PROFILES][1:])]
+)
+def test_replies_are_those_of_the_stock_agent(site, profile, request):
+    node, networks = site
+    request.addfinalizer(node.wipe)
+    request.addfinalizer(node.kill)
+    node.start("stock", PROFILES[profile])
+    stock, started_by_stock = survey(node, networks), pids(node, networks)
+    leased = {key[:2] for key in stock if key[2] in ("ack", "reply")}
+    assert leased == set(GUESTS) - UNSERVED
+    node.kill()
+
+    node.start("ours", PROFILES[profile])
+    assert pids(node, networks) == started_by_stock
+    node.kill()
+
+    node.wipe()
+    node.start("ours", PROFILES[profile])
+    ours, expected = survey(node, networks), as_intended(stock)
+    for guest in NO_V6_LINE:
+        del ours[*guest, "information", PROOF_OPTION[6]]
+    for found, guest, exchange in itertools.product((ours, expected), TWO_AGENTS, ("offer", "ack")):
+        first, second = struct.unpack("4s4s", found[*guest, exchange, 6])
+        found[*guest, exchange, 6] = {first, second}
+    differing = [key for key in {*expected, *ours} if expected.get(key) != ours.get(key)]
+    assert not differing, "\n".join(
+        sorted(f"{key}: expected {expected.get(key)}, got {ours.get(key)}" for key in differing)
+    )
