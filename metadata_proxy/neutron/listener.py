@@ -21,7 +21,9 @@ class Listener:
     def start(self) -> None:
         """Blocks until the broker has our queues."""
         self._server.start(override_pool_size=1)
-        self._channel = self._current_channel()
+        while (channel := self._current_channel()) is None:
+            time.sleep(0.01)
+        self._channel = channel
         self.listening.set()
 
     def wait_for_reconnect(self, seconds: float) -> bool:

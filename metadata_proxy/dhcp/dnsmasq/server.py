@@ -58,13 +58,17 @@ class Server:
         fits = process.runs() and process.arguments in wanted.arguments
         if fits and self._proved == wanted.files.generation:
             return
-        if self._owners is None:
-            self._owners = leases.owners_in(disk.read(self.folder / "host"))
         self._proved = None
-        ran_before = (self.folder / "host").exists()
+        # An IPv6 lease names no MAC, so its holder must be known even after a crash from here on.
+        hosts, earlier = self.folder / "host", self.folder / "host.earlier"
+        if (ran_before := hosts.exists()) and not earlier.exists():
+            disk.write(earlier, disk.read(hosts))
+        if self._owners is None:
+            self._owners = leases.owners_in(disk.read(earlier))
         changed = self._write(wanted.files)
         if not (fits and self._reload(wanted, changed=changed) and self._release(wanted)):
             self._restart(wanted, ran_before=ran_before)
+        earlier.unlink(missing_ok=True)
         self._proved, self._owners = wanted.files.generation, wanted.owners
 
     def answers(self, contact: talk.Contact) -> bool:
@@ -111,8 +115,7 @@ class Server:
             if talk.has_loaded(wanted.contact, wanted.files.generation, 0.25):
                 return self.process.runs()
             time.sleep(pause := min(0.1, 2 * pause))
-        # With neither DNS nor a range, there is nothing that it could answer or fail to.
-        return self.process.runs() and not wanted.contact.ranges
+        return False
 
     def _leases(self) -> leases.LeaseFile:
         return leases.parse(disk.read(self.folder / "leases"))

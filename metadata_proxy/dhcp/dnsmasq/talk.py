@@ -35,7 +35,7 @@ def has_loaded(contact: Contact, generation: bytes, seconds: float) -> bool | No
     with contextlib.suppress(ConnectionRefusedError):
         return _holds(contact, contact.addresses[0], _DNS_PORT, 0, query, generation, seconds)
     if not contact.ranges:
-        return None
+        return True  # With neither DNS nor a range, it serves nothing that could be out of date.
     address = min(contact.ranges, key=lambda each: ":" in each)
     try:
         if ":" in address:

@@ -4,7 +4,7 @@ pytest.register_assert_rewrite("tests.functional.dhcp.node")
 
 from tests.functional.dhcp.node import Node  # noqa: E402
 from tests.lab import install  # noqa: E402
-from tests.support import dhcp_clients  # noqa: E402
+from tests.support import dhcp_clients, wait  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,4 +25,5 @@ def running(request):
     with Node() as node:
         node.start(**getattr(request.module, "OPTIONS", {}))
         node.wait_synced()
+        wait.until(lambda: node.metric("dhcp_syncs_total", "done") > 1, what="the sync after `new`")
         yield node

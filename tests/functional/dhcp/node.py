@@ -5,10 +5,10 @@ import shutil
 import socket
 import subprocess
 import threading
+from unittest import mock
 
 import psutil
 
-from metadata_proxy.demo import transport
 from tests.functional.dhcp.neutron import DHCP_OWNER, Neutron
 from tests.functional.site import Site
 from tests.support import ctl, metrics, wait
@@ -36,14 +36,12 @@ def option(name, value, version=4):
 
 class Node(Site):
     def __init__(self):
-        super().__init__()
-        self.namespace = self.enter_context(Namespace())
-        # A broker of its own leaves the site's Neutron, which knows no DHCP, unasked.
-        self.broker = self.folder / "dhcp-broker"
-        self.broker.mkdir()
-        self.neutron = Neutron(transport.url(self.broker))
-        self.neutron.start()
-        self.callback(self.neutron.stop)
+        with contextlib.ExitStack() as stack:
+            self.namespace = stack.enter_context(Namespace())
+            # Nova must listen on the loopback that the agent sees.
+            with self.namespace.inside(), mock.patch("tests.functional.site.Neutron", Neutron):
+                super().__init__()
+            self.enter_context(stack.pop_all())
         self.bin = self.folder / "bin"
         self.bin.mkdir()
         self.made = []
@@ -185,6 +183,12 @@ class Node(Site):
                 return running(process) and process != other_than and process
 
         return wait.until(find, what=program)
+
+    def freeze(self, network_id):
+        """Stop its dnsmasq at a moment when the agent is not talking to it."""
+        wait.until(lambda: self.states()[network_id] == "served")
+        (dnsmasq := self.daemon(network_id)).suspend()
+        return dnsmasq
 
     def wait_gone(self, network_id):
         folders = self.folder / "dhcp"

@@ -5,7 +5,7 @@ import socket
 import pytest
 from dpkt import dhcp
 
-from tests.functional.dhcp.node import address, option, qdhcp
+from tests.functional.dhcp.node import WORKER, address, option, qdhcp
 from tests.support import wait
 from tests.support.dhcp_clients import CLIENTS, DEVICE, offered
 
@@ -85,7 +85,7 @@ def test_the_next_owner_gets_a_leased_address(running, delete_is_lost):
     take(running, first, (dhcp.DHCP_OPT_CLIENT_ID, b"\0own"))
     running.guest(first).lease("dhcpcd", 6)
     dnsmasq = running.daemon(network)
-    assert set(running.leases(network)) == set(addresses)
+    wait.until(lambda: set(running.leases(network)) == set(addresses))
     if delete_is_lost:
         running.neutron.delete_port(first["id"])
     else:
@@ -95,6 +95,22 @@ def test_the_next_owner_gets_a_leased_address(running, delete_is_lost):
     running.assert_offered(heir)
     assert running.guest(heir).lease("dhcpcd", 6).address == "fd00:1::5"
     assert running.daemon(network) == dnsmasq
+
+
+def test_a_crash_before_the_release_does_not_leave_the_old_lease(running):
+    network = running.network(V6)
+    first = running.port(network, "fd00:1::5")
+    running.guest(first).lease("dhcpcd", 6)
+    wait.until(lambda: running.leases(network))
+    dnsmasq = running.freeze(network)
+    running.neutron.change_port(first, mac_address=(mac := "fa:16:3e:bb:bb:bb"))
+    wait.until(lambda: mac in running.file(network, "host").read_text())
+    running.agent.child(WORKER).kill()
+    running.neutron.ready.clear()
+    dnsmasq.resume()
+    running.wait_ready(first)
+    assert running.leases(network) == {}
+    assert running.guest(first | {"mac_address": mac}).lease("dhcpcd", 6).address == "fd00:1::5"
 
 
 def test_a_lost_release_is_sent_again(running):

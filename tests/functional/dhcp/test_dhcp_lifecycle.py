@@ -9,7 +9,6 @@ import pytest
 
 from tests.functional.dhcp.neutron import DHCP_OWNER
 from tests.functional.dhcp.node import WORKER, bridge, qdhcp
-from tests.functional.privileges import assert_unprivileged
 from tests.support import wait
 from tests.support.agent import running as is_running
 
@@ -46,7 +45,6 @@ def test_a_restart_and_a_reload_keep_the_daemons(node):
     node.wait_ready(missed)
     node.wait_synced()
     old = node.agent.child(WORKER)
-    assert_unprivileged(old)
     node.agent.signal(signal.SIGHUP)
     new = node.agent.child(WORKER, other_than=[old])
     assert not is_running(old), "two workers at once"

@@ -1,6 +1,5 @@
 """No port is reported ready before dnsmasq serves it."""
 
-import signal
 import sys
 from pathlib import Path
 
@@ -95,13 +94,12 @@ def test_a_port_on_a_subnet_without_our_address_is_not_ready(running):
 
 
 def assert_waits_for_a_frozen_dnsmasq(node, network, ip):
-    dnsmasq = node.daemon(network)
-    dnsmasq.send_signal(signal.SIGSTOP)
+    dnsmasq = node.freeze(network)
     port = node.neutron.create_port(network, ip)
     wait.until(lambda: port["mac_address"] in node.file(network, "host").read_text())
     node.heartbeats(3)
     assert port["id"] not in node.neutron.ready
-    dnsmasq.send_signal(signal.SIGCONT)
+    dnsmasq.resume()
     node.wait_ready(port)
     assert node.daemon(network) == dnsmasq
     return port
@@ -133,6 +131,8 @@ def test_the_proof_works_with_dns_off_and_on_an_adopted_process(node):
     v4, v6 = node.network("10.0.0.0/24"), node.network("fd00:1::/64")
     node.port(v4, "10.0.0.5")
     node.port(v6, "fd00:1::5")
+    node.neutron.add_subnet(slaac := node.network(), "fd00:2::/64", ipv6_address_mode="slaac")
+    node.port(slaac, "fd00:2::5")
     before = node.daemon(v4), node.daemon(v6)
     assert ":53 " not in qdhcp(v4).run("ss", "-lnu")
     assert node.agent.stop() == 0
