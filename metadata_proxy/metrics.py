@@ -32,6 +32,19 @@ SERVED_SECONDS = Histogram(
 )
 DNSMASQ = Counter("dhcp_dnsmasq", "Orders to dnsmasq.", "action", ("start", "reload"))
 SYNCS = Counter("dhcp_syncs", "Fetches of all that we serve.", "result", ("done", "failed"))
+GUESTS = Gauge("host_guests", "Taps that host mode has matched to a port.")
+FRAMES = Counter(
+    "host_frames",
+    "Frames from guests in host mode.",
+    "kind",
+    ("dhcp4", "dhcp6", "neighbour", "malformed", "unknown"),
+)
+QUERIES = Counter(
+    "host_dns_queries",
+    "DNS queries from guests in host mode.",
+    "result",
+    ("local", "forwarded", "refused", "failed", "dropped"),
+)
 
 EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     REQUESTS,
@@ -45,6 +58,9 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     SERVED_SECONDS,
     DNSMASQ,
     SYNCS,
+    GUESTS,
+    FRAMES,
+    QUERIES,
 )
 
 # By time.monotonic(), which all processes share; 0 before the first.

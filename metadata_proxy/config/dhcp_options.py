@@ -4,6 +4,38 @@ from oslo_config import cfg, types
 
 _LONGEST = 2**31 - 1
 
+MODE = [
+    cfg.StrOpt(
+        "dhcp_mode",
+        default="dnsmasq",
+        choices=[
+            ("dnsmasq", "Serve the networks that Neutron schedules here, as the stock agent does."),
+            ("host", "Answer the guests on this compute host, with no dnsmasq or DHCP port."),
+        ],
+        help="How the DHCP service works.",
+    ),
+    cfg.BoolOpt(
+        "host_fanout_hints",
+        default=True,
+        help="In host mode, learn of changes from Neutron's cloud-wide fanouts. Without them, "
+        "a guest's request causes a sync, at most every 5 s.",
+    ),
+    cfg.FloatOpt(
+        "host_sync_interval",
+        default=300,
+        min=1,
+        max=86400,
+        help="In host mode, the mean seconds between syncs when nothing asks for one.",
+    ),
+    cfg.FloatOpt(
+        "host_start_spread",
+        default=30,
+        min=0,
+        max=3600,
+        help="In host mode, the seconds over which hosts spread syncs that no guest waits for.",
+    ),
+]
+
 OFFER = [
     cfg.StrOpt("dns_domain", default="openstacklocal", help="The domain that guests are given."),
     cfg.IntOpt(
@@ -39,9 +71,6 @@ SYNC = [
     ),
     cfg.IntOpt(
         "num_sync_threads", default=4, min=1, max=32, help="Calls about networks sent at once."
-    ),
-    cfg.IntOpt(
-        "rpc_response_timeout", default=60, min=1, help="Seconds that a DHCP call may take."
     ),
     cfg.IntOpt(
         "rpc_response_max_timeout",
@@ -101,6 +130,12 @@ AGENT = [
 
 OVS = [
     cfg.StrOpt("integration_bridge", default="br-int", help="The bridge for DHCP ports."),
+    cfg.StrOpt(
+        "datapath_type",
+        default="system",
+        choices=["system", "netdev"],
+        help="With netdev, host mode adds flows that drop what it captures.",
+    ),
     cfg.StrOpt("ovsdb_connection", default="tcp:127.0.0.1:6640", help="Open vSwitch's database."),
     cfg.IntOpt("ovsdb_timeout", default=10, min=1, help="Seconds to wait for it."),
     cfg.StrOpt("ssl_key_file", help="The key for an ssl: connection."),

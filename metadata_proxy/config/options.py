@@ -138,7 +138,7 @@ METADATA = [
 ]
 
 IN_FILES: list[tuple[str | None, list[cfg.Opt]]] = [
-    (None, [*COMMON, *METADATA, *dhcp.OFFER, *dhcp.SYNC, *dhcp.DNSMASQ]),
+    (None, [*COMMON, *METADATA, *dhcp.MODE, *dhcp.OFFER, *dhcp.SYNC, *dhcp.DNSMASQ]),
     ("agent", [*AGENT, *dhcp.AGENT]),
     ("ovs", dhcp.OVS),
     ("metadata_rate_limiting", dhcp.RATE_LIMITING),

@@ -41,9 +41,15 @@ class Settings:
     def private_folder(self, service: str) -> Path:
         return self.state_path / f"metadata-proxy.{service}"
 
+    @property
+    def host_mode(self) -> bool:
+        return bool(self.conf.dhcp_mode == "host")
+
     def agent_type(self, service: str) -> str:
         """With `host`, the key of the service's row in Neutron."""
-        return "Metadata agent" if service == "metadata" else "DHCP agent"
+        if service == "metadata":
+            return "Metadata agent"
+        return "Host DHCP agent" if self.host_mode else "DHCP agent"
 
 
 def load(

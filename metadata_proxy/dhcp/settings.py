@@ -70,6 +70,12 @@ def _whole(conf: cfg.ConfigOpts, name: str) -> int:
     return int(required(conf, name))
 
 
+def call_seconds(conf: cfg.ConfigOpts) -> int:
+    if (seconds := _whole(conf, "rpc_response_timeout")) < 1:
+        raise ConfigError("rpc_response_timeout must be at least 1")
+    return seconds
+
+
 def rules(conf: cfg.ConfigOpts) -> Rules:
     if (domain := conf.dns_domain or "") and not values.is_domain(domain):
         raise ConfigError(f"dns_domain {domain} is not a domain name")
@@ -106,7 +112,7 @@ def for_dnsmasq(conf: cfg.ConfigOpts) -> DnsmasqSettings:
         haproxy=_haproxy(conf),
         kill_scripts=conf.agent.kill_scripts_path or "",
         calls_at_once=_whole(conf, "num_sync_threads"),
-        call_seconds=_whole(conf, "rpc_response_timeout"),
+        call_seconds=call_seconds(conf),
         longest_call_seconds=_whole(conf, "rpc_response_max_timeout"),
         retry_seconds=max(1, _whole(conf, "resync_interval")),
         audit_seconds=_whole(conf.agent, "check_child_processes_interval"),

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
+from metadata_proxy import accounts
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.dhcp import service
 from metadata_proxy.dhcp import settings as dhcp_settings
@@ -10,23 +12,29 @@ from metadata_proxy.dhcp.dnsmasq.agent import DnsmasqAgent
 from metadata_proxy.health import status
 from metadata_proxy.master.children import Child, Role, WsgiWorker
 from metadata_proxy.master.listeners import Address
+from metadata_proxy.metadata import settings as metadata_settings
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.privileged import helper
 from metadata_proxy.web.server import Service
 
+# Runs with the master's privileges. The function that it returns runs without.
+Prepare = Callable[[Child], Callable[[Client], Service]]
+
 
 def role(settings: Settings, title: str) -> Role:
-    own = dhcp_settings.for_dnsmasq(settings.conf)
+    conf, account = settings.conf, None
+    if settings.host_mode and (conf.metadata_proxy_user or conf.metadata_proxy_group):
+        account = accounts.find(conf.metadata_proxy_user, conf.metadata_proxy_group)
+    for_mode = _for_host(settings, account) if settings.host_mode else _for_dnsmasq(settings)
 
     def prepare(child: Child) -> Callable[[], Service]:
         child.estate.processes.close()
         connection = service.take_charge(settings, list(child.listeners.values()))
+        assemble = for_mode(child)
 
         def build() -> Service:
             helper.attach(connection)
-            client = Client(settings.conf, service.NAME)
-            agent = DnsmasqAgent(settings, own, client)
-            return service.build(settings, client, agent, child.listeners["status"])
+            return assemble(Client(conf, service.NAME))
 
         return build
 
@@ -37,6 +45,48 @@ def role(settings: Settings, title: str) -> Role:
         singleton=True,
         addresses={"status": Address(settings.private_folder(service.NAME) / status.SOCKET)},
         prepare=prepare,
-        # No guest's packet reaches it, and root must be able to replace files that others own.
-        privileged=os.geteuid() == 0,
+        account=account,
+        # With dnsmasq no guest's packet reaches it, and root must replace files that others own.
+        privileged=os.geteuid() == 0 and not settings.host_mode,
     )
+
+
+def _for_dnsmasq(settings: Settings) -> Prepare:
+    own = dhcp_settings.for_dnsmasq(settings.conf)
+
+    def assemble(child: Child, client: Client) -> Service:
+        agent = DnsmasqAgent(settings, own, client)
+        return service.build(settings, client, agent, child.listeners["status"])
+
+    return lambda child: lambda client: assemble(child, client)
+
+
+def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
+    # dnspython is large, and only this mode needs it.
+    from metadata_proxy.dhcp.host import settings as host_settings
+    from metadata_proxy.dhcp.host.agent import HostAgent
+
+    own = host_settings.parse(settings.conf)
+    local = metadata_settings.parse(settings.conf) if "metadata" in settings.services else None
+
+    def prepare(child: Child) -> Callable[[Client], Service]:
+        folder = _own_folder(settings.private_folder(service.NAME) / "host", account)
+
+        def assemble(client: Client) -> Service:
+            agent = HostAgent(settings, own, local, client, folder)
+            listener = child.listeners["status"]
+            return service.build(settings, client, agent, listener, agent.doors, agent.stop)
+
+        return assemble
+
+    return prepare
+
+
+def _own_folder(path: Path, account: accounts.Account | None) -> Path:
+    """A name for the folder that still works after the worker has changed user."""
+    path.mkdir(0o700, exist_ok=True)
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    if os.geteuid() == 0:
+        for name in ".", *os.listdir(folder):
+            os.chown(name, account.uid if account else 0, -1, dir_fd=folder, follow_symlinks=False)
+    return Path(f"/proc/self/fd/{folder}")

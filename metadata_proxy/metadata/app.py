@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import webob
@@ -26,8 +26,13 @@ class Identify(Protocol):
 
 
 class App:
-    def __init__(self, identify: Identify, nova: Nova) -> None:
-        self._identify, self._nova = identify, nova
+    def __init__(
+        self,
+        identify: Identify,
+        nova: Nova,
+        parse: Callable[[Mapping[str, str]], asker.Asker] = asker.parse,
+    ) -> None:
+        self._identify, self._nova, self._parse = identify, nova, parse
         self._next_secret_warning = 0.0
 
     def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
@@ -48,7 +53,7 @@ class App:
         return [response.body]
 
     def _relay(self, request: webob.Request, exchange: wsgi.Exchange) -> webob.Response:
-        guest = asker.parse(request.headers)
+        guest = self._parse(request.headers)
         try:
             request.path_info  # noqa: B018 - Nova does the same first, and would crash.
         except UnicodeDecodeError:

@@ -56,9 +56,13 @@ def owner(search: Search, found: PortsByKey) -> Port:
     (port,) = matches.values()
     if not port.device_id:
         raise Unknown(f"port {port.id} is attached to no instance")
-    if not (_SAFE_ID.fullmatch(port.device_id) and _SAFE_ID.fullmatch(port.project_id)):
-        raise Unknown(f"the device_id or project_id of port {port.id} is not an id")
+    check_ids(port.id, port.device_id, port.project_id)
     return port
+
+
+def check_ids(port_id: str, instance_id: str, project_id: str) -> None:
+    if not (_SAFE_ID.fullmatch(instance_id) and _SAFE_ID.fullmatch(project_id)):
+        raise Unknown(f"the device_id or project_id of port {port_id} is not an id")
 
 
 class Identifier:

@@ -38,6 +38,8 @@ class Door:
     backlog: int = 128
     lane: Callable[[Request], Lane] = lambda request: Lane(request.target.partition("?")[0], "")
     record: Callable[[Exchange, Answer], None] = lambda exchange, answer: None
+    # For a TCP listener: amends a request, given the address that it came from.
+    stamp: Callable[[Request, str], Request] | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,9 @@ class _Connection(asyncio.Protocol):
         self._parser = None
         del hall.idle[self]
         self._transport.pause_reading()
+        if hall.door.stamp:
+            peer = self._transport.get_extra_info("peername") or ["::"]
+            request = hall.door.stamp(request, peer[0])
         self.exchange.request = request
         self.lane = hall.door.lane(request)
         if hall.admission.add(self, self.lane):

@@ -1,0 +1,150 @@
+"""The DHCP worker in host mode: its parts, its threads, and what it says of itself."""
+
+import functools
+import logging
+import time
+from pathlib import Path
+
+from metadata_proxy import metrics
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.dhcp import policy
+from metadata_proxy.dhcp.host import diverter, metadata, taps
+from metadata_proxy.dhcp.host.follower import Follower
+from metadata_proxy.dhcp.host.resolver import Resolver
+from metadata_proxy.dhcp.host.responder import Responder
+from metadata_proxy.dhcp.host.roster import Roster
+from metadata_proxy.dhcp.host.settings import HostSettings
+from metadata_proxy.dhcp.host.store import Store
+from metadata_proxy.metadata.settings import MetadataSettings
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.privileged import capture
+from metadata_proxy.threads import Crew
+
+LOG = logging.getLogger(__name__)
+
+
+def description(roster: Roster) -> dict[str, object]:
+    """With no topic and its own agent type, Neutron lists it but schedules nothing on it."""
+    networks = roster.inventory.networks.values()
+    counts = {
+        "networks": len(networks),
+        "subnets": sum(len(network.subnets) for network in networks),
+        "ports": len(roster.seats),
+    }
+    return {"topic": "N/A", "configurations": counts}
+
+
+class HostAgent:
+    """`local` holds the metadata service's settings, if guests get metadata from this worker."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        own: HostSettings,
+        local: MetadataSettings | None,
+        client: Client,
+        folder: Path,
+    ) -> None:
+        self._settings, self._crew = settings, Crew()
+        self._store, self._taps = Store(folder, settings.host, taps.epoch()), taps.Taps()
+        self._diverter = diverter.Diverter(self._diversions, own.switch)
+        roster = self._roster = Roster(own.rules, self._changed, local_metadata=bool(local))
+        present = self._taps.present()
+        saved, claims = self._store.load(present)
+        self._has_saved = saved is not None
+        roster.restore(present, saved or roster.inventory, claims)
+        follower = self._follower = Follower(
+            client, settings.host, own, roster, self._fetched, local_metadata=bool(local)
+        )
+        self._skipped: set[tuple[str, str]] = set()
+        if not self._has_saved:
+            follower.sync.now()
+
+        sockets = diverter.open_gate()
+        datagrams, streams, listeners = (
+            [each for name, each in sockets.items() if name.startswith(kind)]
+            for kind in ("dns-udp", "dns-tcp", "http")
+        )
+        self._responder = Responder(sockets["frames"], roster, follower.news_is_due)
+        resolver = Resolver(roster.guest_at, follower.names, own.forwarders)
+        by_tap = metadata.ByTap(roster, follower.sync.soon)
+        self.doors = metadata.doors(listeners, by_tap, local) if local else []
+        self._crew.start("responder", self._responder.run)
+        self._crew.start("diverter", self._diverter.run)
+        self._crew.start("resolver", functools.partial(resolver.run, datagrams, streams))
+        self._crew.start("taps", self._follow_taps)
+        follower.start(self._crew)
+
+    def _diversions(self) -> dict[int, capture.Diversion]:
+        return {seat.diversion.slot: seat.diversion for seat in self._roster.seats.values()}
+
+    def _changed(self) -> None:
+        self._diverter.changed.set()
+        metrics.GUESTS.set(len(self._roster.seats))
+
+    def _fetched(self) -> None:
+        self._store.save(self._roster.inventory, self._roster.claims)
+        self._has_saved = True
+        present = [desk.guest for desk in self._roster.desks.values()]
+        skipped = {(g.port.id, reason) for g in present for reason in g.offer.extras.skipped}
+        for port_id, reason in skipped - self._skipped:
+            LOG.warning("Port %s: skipped the option %s", port_id, reason)
+        self._skipped = skipped
+
+    def _follow_taps(self) -> None:
+        while True:
+            self._taps.wait()
+            time.sleep(0.005)  # Making a device takes several events.
+            self._follower.taps_changed(self._taps.present())
+
+    def stop(self, for_good: bool) -> None:
+        """In a reload the rules stay, and drop what they capture, until the next worker's come."""
+        if for_good:
+            self._diverter.close()
+
+    def describe(self) -> dict[str, object]:
+        return description(self._roster)
+
+    def reported(self, reply: str) -> None:
+        self._follower.reported(reply)
+
+    def unreadiness(self) -> str | None:
+        if not self._has_saved:
+            return "first sync: waiting for Neutron's list"
+        if self._diverter.applied is None:
+            return self._diverter.error or "diverting guests' frames"
+        return self._diverter.error or None
+
+    def trouble(self) -> str | None:
+        if time.monotonic() - self._responder.turned_at > self._settings.child_timeout:
+            return "its responder is stuck"
+        if self._roster.slots_used > capture.MAX_SLOT // 2:
+            return "its private addresses are running out"
+        return self._crew.trouble()
+
+    def networks(self) -> list[dict[str, object]]:
+        error = self._diverter.error or self._follower.sync.error
+        applied = self._diverter.applied or {}
+        found: dict[str, list[bool]] = {}
+        for seat in self._roster.seats.values():
+            in_place = applied.get(seat.diversion.slot) == seat.diversion
+            found.setdefault(seat.desk.guest.network.id, []).append(in_place)
+        return [
+            {
+                "id": network_id,
+                "state": "served" if all(ports) else "failing" if error else "pending",
+                "ports": len(ports),
+                "pids": [],
+                "error": error,
+            }
+            for network_id, ports in sorted(found.items())
+        ]
+
+    def offer(self, port_id: str) -> dict[str, object] | None:
+        for guest in (desk.guest for desk in self._roster.desks.values()):
+            if guest.port.id == port_id:
+                return policy.describe(guest.port, guest.offer, guest.network, guest.options)
+        return None
+
+    def resync(self, *, confirm_removal: bool) -> None:
+        self._follower.sync.now()

@@ -1,0 +1,125 @@
+"""What a DHCPv4 request gets: RFC 2131, section 4.3. No I/O, and no leases to keep.
+
+Whatever MAC or client id the request claims, the guest is the one behind its tap.
+"""
+
+import socket
+
+from metadata_proxy.dhcp import policy, values, wire4
+from metadata_proxy.dhcp.extras import Option
+from metadata_proxy.dhcp.host.frames import SERVER_V4
+from metadata_proxy.dhcp.host.guests import Guest
+from metadata_proxy.dhcp.policy import Name, Rules
+from metadata_proxy.dhcp.wire4 import NO_ADDRESS, Reply, Request
+
+FOREVER = 2**32 - 1
+
+_NETMASK, _HOSTNAME, _DOMAIN, _MTU, _BROADCAST = 1, 12, 15, 26, 28
+_RENEWAL, _REBINDING, _SERVER_NAME, _BOOT_FILE, _FQDN = 58, 59, 66, 67, 81
+_IPXE, _NEXT_SERVER = 175, 255
+# For these, an option without a value means that none is sent.
+_WITHHELD_IF_EMPTY = (_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST)
+_SHORTEST_LEASE = 120
+_HEADERS = 28
+
+
+def lease_seconds(rules: Rules) -> int:
+    """dnsmasq gives no less than two minutes either."""
+    return FOREVER if rules.lease == policy.FOREVER else max(_SHORTEST_LEASE, rules.lease)
+
+
+def room(request: Request, guest: Guest) -> int:
+    stated = int.from_bytes(request.options.get(wire4.MAX_SIZE, b"")[:2])
+    return max(wire4.USUAL_ROOM, min(stated, guest.network.mtu or 1500, 1500) - _HEADERS)
+
+
+def answer(request: Request, guest: Guest) -> Reply | None:
+    held = {
+        socket.inet_aton(name.address): (subnet_id, name)
+        for subnet_id, name in guest.offer.leases
+        if subnet_id in guest.subnets and ":" not in name.address
+    }
+    asked = request.options.get(wire4.REQUESTED_ADDRESS, request.address)
+    if not held:
+        return None
+    # Of several, dnsmasq offers the last.
+    address = asked if asked in held else [*held][-1]
+    if request.kind == wire4.DISCOVER:
+        return _reply(wire4.OFFER, request, guest, address, *held[address])
+    if request.kind == wire4.INFORM and request.address != NO_ADDRESS:
+        return _reply(wire4.ACK, request, guest, NO_ADDRESS, *held[address])
+    if (
+        request.kind != wire4.REQUEST
+        or request.options.get(wire4.SERVER_ID, SERVER_V4) != SERVER_V4
+    ):
+        return None
+    if asked not in held:
+        return Reply({wire4.TYPE: bytes([wire4.NAK]), wire4.SERVER_ID: SERVER_V4}, broadcast=True)
+    return _reply(wire4.ACK, request, guest, address, *held[address])
+
+
+def _reply(
+    kind: int, request: Request, guest: Guest, address: bytes, subnet_id: str, name: Name
+) -> Reply:
+    cidr, rules = guest.subnets[subnet_id].cidr, guest.rules
+    tags = ("known", "ipxe") if _IPXE in request.options else ("known",)
+    given = {code: _data(o) for code, o in guest.options_for(4, [subnet_id], tags).items()}
+    options = {wire4.TYPE: bytes([kind]), wire4.SERVER_ID: SERVER_V4}
+    timers = given.pop(_RENEWAL, b""), given.pop(_REBINDING, b"")
+    if address != NO_ADDRESS:
+        options |= _lease(request, rules, *map(int.from_bytes, timers))
+    always = {_NETMASK: cidr.netmask.packed, _BROADCAST: cidr.broadcast_address.packed}
+    if guest.network.mtu:
+        always[_MTU] = min(guest.network.mtu, 2**16 - 1).to_bytes(2)
+    hostname = name.fqdn.partition(".")[0].lower()
+    known = always | {
+        _DOMAIN: rules.domain.removesuffix(".").encode(),
+        _HOSTNAME: hostname.encode(),
+    }
+    known |= given
+    next_server = known.pop(_NEXT_SERVER, SERVER_V4)[:4]
+    wanted = request.options.get(wire4.WANTED, bytes(known))
+    # Short ones first, so that a long one which does not fit takes no other's place.
+    for code in sorted({*always, *wanted} & known.keys(), key=lambda c: (len(known[c]) > 64, c)):
+        if known[code] or code not in _WITHHELD_IF_EMPTY:
+            # Some boot ROMs read on until a zero.
+            options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
+    if flags := request.options.get(_FQDN, b"")[:1]:
+        options[_FQDN] = _fqdn(flags[0], hostname, rules.domain.removesuffix("."))
+    return Reply(
+        options,
+        broadcast=request.broadcast or rules.broadcast,
+        client_address=request.address if kind == wire4.ACK else NO_ADDRESS,
+        your_address=address,
+        next_server=next_server,
+        server_name=b"" if _SERVER_NAME in options else known.get(_SERVER_NAME, b""),
+        boot_file=b"" if _BOOT_FILE in options else known.get(_BOOT_FILE, b""),
+    )
+
+
+def _data(option: Option) -> bytes:
+    data = option.value.data
+    if not option.value.addresses:
+        return data
+    parts = (data[at : at + 4] for at in range(0, len(data), 4))
+    return b"".join(SERVER_V4 if part == NO_ADDRESS else part for part in parts)
+
+
+def _lease(request: Request, rules: Rules, renewal: int, rebinding: int) -> dict[int, bytes]:
+    seconds = lease_seconds(rules)
+    if len(wish := request.options.get(wire4.LEASE_TIME, b"")) == 4:
+        seconds = min(seconds, max(_SHORTEST_LEASE, int.from_bytes(wish)))
+    if seconds == FOREVER:
+        return {wire4.LEASE_TIME: seconds.to_bytes(4)}
+    renewal, rebinding = renewal or rules.renewal, rebinding or rules.rebinding
+    rebinding = rebinding if 2 < rebinding < seconds else seconds * 7 // 8
+    renewal = min(renewal if 2 < renewal < seconds else seconds // 2, rebinding - 1)
+    times = {wire4.LEASE_TIME: seconds, _RENEWAL: renewal, _REBINDING: rebinding}
+    return {code: each.to_bytes(4) for code, each in times.items()}
+
+
+def _fqdn(flags: int, hostname: str, domain: str) -> bytes:
+    """RFC 4702. The server keeps the name, and says so if the client meant to."""
+    in_labels, name = flags & 4, ".".join(filter(None, (hostname, domain)))
+    text = values.domain_bytes(name)[: None if domain else -1] if in_labels else name.encode()
+    return bytes([in_labels | (1 if flags & 1 else 3), 255, 255]) + text

@@ -1,0 +1,153 @@
+"""What a DHCPv6 message gets: RFC 8415, sections 16 and 18.3. No I/O, and no leases to keep."""
+
+import ipaddress
+import socket
+from collections.abc import Sequence
+
+from metadata_proxy.dhcp import policy, values, wire6
+from metadata_proxy.dhcp.extras import Option
+from metadata_proxy.dhcp.host import answer4
+from metadata_proxy.dhcp.host.frames import SERVER_MAC, SERVER_V6
+from metadata_proxy.dhcp.host.guests import Guest
+from metadata_proxy.dhcp.wire4 import Malformed
+from metadata_proxy.dhcp.wire6 import Message, Options
+
+# A DUID-LL, of Ethernet.
+SERVER_ID = b"\0\3\0\1" + SERVER_MAC
+MAX_ASSOCIATIONS = 8
+# What fits in the smallest packet that IPv6 guarantees.
+_ROOM = 1232
+
+_SUCCESS, _NO_ADDRESSES, _NO_BINDING, _NOT_ON_LINK, _NO_PREFIXES = 0, 2, 3, 4, 6
+_TO_ANY_SERVER = (wire6.SOLICIT, wire6.CONFIRM, wire6.REBIND)
+_TO_ONE_SERVER = (wire6.REQUEST, wire6.RENEW, wire6.RELEASE, wire6.DECLINE)
+_ASSOCIATIONS = (wire6.ASSOCIATION, wire6.TEMPORARY, wire6.PREFIXES)
+_SHORTEST_REFRESH = 600
+
+
+def answer(message: Message, guest: Guest) -> bytes | None:
+    if not (guest.speaks(6) and _is_for_us(message)):
+        return None
+    kind, options = wire6.REPLY, [(wire6.SERVER_ID, SERVER_ID)]
+    if client := message.first(wire6.CLIENT_ID):
+        options.insert(0, (wire6.CLIENT_ID, client))
+    if message.kind in (wire6.RELEASE, wire6.DECLINE):
+        options.append(_status(_SUCCESS))
+    elif message.kind == wire6.CONFIRM:
+        if not (held := [a for _, body in _associations(message) for a in _addresses_in(body)]):
+            return None
+        # A port's address can change while its link stays, and then the guest must ask anew.
+        ours = {address for group in _addresses_of(guest) for address in group}
+        options.append(_status(_SUCCESS if ours.issuperset(held) else _NOT_ON_LINK))
+    else:
+        if message.kind == wire6.SOLICIT and message.first(wire6.RAPID_COMMIT) is None:
+            kind = wire6.ADVERTISE
+        elif message.kind == wire6.SOLICIT:
+            options.append((wire6.RAPID_COMMIT, b""))
+        options += [*_assignments(message, guest), *_settings(message, guest)]
+    reply = bytes([kind]) + message.transaction
+    for encoded in (wire6.option(code, value) for code, value in options):
+        if len(reply) + len(encoded) <= _ROOM:
+            reply += encoded
+    return reply
+
+
+def _is_for_us(message: Message) -> bool:
+    client, server = message.first(wire6.CLIENT_ID), message.first(wire6.SERVER_ID)
+    if client and len(client) > 130:
+        raise Malformed("a DUID is too long")
+    if message.kind == wire6.INFORMATION_REQUEST:
+        has_association = any(code in _ASSOCIATIONS for code, _ in message.options)
+        return server in (None, SERVER_ID) and not has_association
+    if message.kind in _TO_ANY_SERVER:
+        return bool(client) and server is None
+    return message.kind in _TO_ONE_SERVER and bool(client) and server == SERVER_ID
+
+
+def _status(code: int) -> tuple[int, bytes]:
+    return wire6.STATUS, code.to_bytes(2)
+
+
+def _associations(message: Message) -> Options:
+    found = [pair for pair in message.options if pair[0] in (wire6.ASSOCIATION, wire6.PREFIXES)]
+    if any(len(body) < 12 for _, body in found):
+        raise Malformed("an identity association is cut short")
+    return found[:MAX_ASSOCIATIONS]
+
+
+def _addresses_in(body: bytes) -> list[bytes]:
+    inner = wire6.parse_options(body[12:])
+    return [value[:16] for code, value in inner if code == wire6.ADDRESS and len(value) >= 24]
+
+
+def _addresses_of(guest: Guest) -> list[list[bytes]]:
+    """Grouped by subnet."""
+    groups: dict[str, list[bytes]] = {}
+    for subnet_id, name in guest.offer.leases:
+        if subnet_id in guest.subnets and ":" in name.address:
+            groups.setdefault(subnet_id, []).append(socket.inet_pton(socket.AF_INET6, name.address))
+    return list(groups.values())
+
+
+def _assignments(message: Message, guest: Guest) -> Options:
+    """Each association gets one address of each subnet while they last: the one it has, if any."""
+    free, found = _addresses_of(guest), []
+    seconds = answer4.lease_seconds(guest.rules)
+    renewing = message.kind in (wire6.RENEW, wire6.REBIND)
+    for code, body in _associations(message):
+        if code == wire6.PREFIXES:
+            found.append((code, body[:4] + bytes(8) + wire6.option(*_status(_NO_PREFIXES))))
+            continue
+        held = _addresses_in(body)[:MAX_ASSOCIATIONS]
+        given = [next((a for a in group if a in held), group[0]) for group in free if group]
+        free = [[address for address in group if address not in given] for group in free]
+        inner = [_lifetime(address, seconds) for address in given]
+        if renewing:
+            inner += [_lifetime(address, 0) for address in held if address not in given]
+        if not inner:
+            inner.append(_status(_NO_BINDING if renewing else _NO_ADDRESSES))
+        found.append((code, body[:4] + _timers(seconds if given else 0) + wire6.options(inner)))
+    return found
+
+
+def _lifetime(address: bytes, seconds: int) -> tuple[int, bytes]:
+    return wire6.ADDRESS, address + seconds.to_bytes(4) * 2
+
+
+def _timers(seconds: int) -> bytes:
+    if seconds == answer4.FOREVER:
+        return seconds.to_bytes(4) * 2
+    return (seconds // 2).to_bytes(4) + (seconds // 8 * 7).to_bytes(4)
+
+
+def _settings(message: Message, guest: Guest) -> Options:
+    listed = message.first(wire6.WANTED) or b""
+    wanted = {int.from_bytes(listed[at : at + 2]) for at in range(0, len(listed), 2)}
+    tags = ["known", "dhcpv6"] + ["ipxe6"] * (b"iPXE" in (message.first(wire6.USER_CLASS) or b""))
+    known = {}
+    if message.kind == wire6.INFORMATION_REQUEST:
+        seconds = max(_SHORTEST_REFRESH, answer4.lease_seconds(guest.rules))
+        known[wire6.REFRESH_TIME] = seconds.to_bytes(4)
+    known |= {code: _data(o) for code, o in guest.options_for(6, guest.subnets, tags).items()}
+    if not known.get(policy.RESOLVERS_V6):
+        wanted.discard(policy.RESOLVERS_V6)
+    found = [(code, value) for code, value in known.items() if code in wanted]
+    names = [name for _, name in guest.offer.leases if ":" in name.address]
+    if names and (flags := (message.first(wire6.FQDN) or b"")[:1]):
+        found.append((wire6.FQDN, _fqdn(flags[0], names[0].fqdn, guest.rules.domain)))
+    return found
+
+
+def _data(option: Option) -> bytes:
+    data = option.value.data
+    if not option.value.addresses:
+        return data
+    parts: Sequence[bytes] = [data[at : at + 16] for at in range(0, len(data), 16)]
+    unset = ipaddress.IPv6Address("::").packed
+    return b"".join(SERVER_V6 if part == unset else part for part in parts)
+
+
+def _fqdn(flags: int, fqdn: str, domain: str) -> bytes:
+    """RFC 4704. The server keeps the name, and says so if the client meant to."""
+    name = ".".join(filter(None, (fqdn.partition(".")[0].lower(), domain)))
+    return bytes([1 if flags & 1 else 3]) + values.domain_bytes(name)[: None if domain else -1]

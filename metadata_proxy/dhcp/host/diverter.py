@@ -1,0 +1,80 @@
+"""Keep the kernel's rules in step with the roster."""
+
+import logging
+import secrets
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+
+from metadata_proxy.dhcp import pacing
+from metadata_proxy.privileged import gate
+from metadata_proxy.privileged.capture import Diversion
+
+LOG = logging.getLogger(__name__)
+
+# A firewall that reloads may flush every table, and an L2 agent that restarts every flow.
+_RESTATE_SECONDS = 10
+
+
+def open_gate() -> dict[str, socket.socket]:
+    name = f"metadata-proxy-{secrets.token_hex()}"
+    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as listener:
+        gate.open_gate(name)
+        with listener.accept()[0] as connection:
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("3i", credentials)[1] != 0:
+                raise OSError("someone other than the privileged helper sent the gate's sockets")
+            descriptors = socket.recv_fds(connection, 1, len(gate.SOCKETS))[1]
+    return {
+        name: socket.socket(fileno=fd) for name, fd in zip(gate.SOCKETS, descriptors, strict=False)
+    }
+
+
+class Diverter:
+    """`wanted` gives the diversions by slot. `switch` is the bridge that needs drop flows."""
+
+    def __init__(self, wanted: Callable[[], Mapping[int, Diversion]], switch: str) -> None:
+        self._wanted, self._switch = wanted, switch
+        self.changed = threading.Event()
+        self.applied: Mapping[int, Diversion] | None = None
+        self.error = ""
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        failures = 0
+        while True:
+            self.changed.clear()
+            try:
+                with self._lock:
+                    settled = self._apply()
+                self.error = ""
+            except OSError as error:
+                # A tap that has just gone fails the transaction; the roster will soon know.
+                if failures == 2:
+                    LOG.error("Cannot divert guests' frames: %s", error)
+                self.error, settled = str(error), False
+            failures = 0 if settled else failures + 1
+            self.changed.wait(pacing.back_off(failures or 99, 0.1, _RESTATE_SECONDS))
+            time.sleep(0.01)  # Taps often come in a burst.
+
+    def _apply(self) -> bool:
+        wanted = self._wanted()
+        afresh = self.applied is None or not gate.is_open()
+        old = {} if afresh else self.applied or {}
+        added = [asdict(each) for slot, each in wanted.items() if old.get(slot) != each]
+        removed = [*old.keys() - wanted.keys()]
+        if afresh or added or removed:
+            gate.divert(added, removed, afresh)
+        self.applied = wanted
+        return not (self._switch and gate.silence_switch(self._switch))
+
+    def close(self) -> None:
+        """For good: the lock is kept, so that no rule is added afterwards."""
+        self._lock.acquire(timeout=1)
+        try:
+            gate.close_gate(self._switch)
+        except OSError as error:
+            LOG.error("Cannot remove our rules: %s", error)

@@ -1,0 +1,77 @@
+"""The part of host mode that talks to Neutron. It needs no device and no privilege."""
+
+import functools
+import time
+from collections.abc import Callable
+
+from metadata_proxy.dhcp.host import inventory
+from metadata_proxy.dhcp.host.hints import Hints
+from metadata_proxy.dhcp.host.names import Names
+from metadata_proxy.dhcp.host.roster import Roster
+from metadata_proxy.dhcp.host.settings import HostSettings
+from metadata_proxy.dhcp.host.sync import Sync
+from metadata_proxy.dhcp.host.taps import Tap
+from metadata_proxy.dhcp.model import Port
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.threads import Crew
+
+# Without hints, a guest's request causes a sync if the last is older than this.
+UNHINTED_SECONDS = 5
+
+
+class Follower:
+    """`fetched` is called after each sync, which has changed the roster by then."""
+
+    def __init__(
+        self,
+        client: Client,
+        host: str,
+        own: HostSettings,
+        roster: Roster,
+        fetched: Callable[[], None],
+        *,
+        local_metadata: bool,
+    ) -> None:
+        self._client, self._host, self._own = client, host, own
+        self._roster, self._fetched, self._local_metadata = roster, fetched, local_metadata
+        self.sync = Sync(self._fetch, own.timing)
+        self.names = Names(self._ports_of, own.rules.domain)
+        self._hints = Hints(client, host, lambda: roster.inventory, self.sync, self.names)
+
+    def start(self, crew: Crew) -> None:
+        # What the disk knows can be served meanwhile, so after a power cut hosts take turns.
+        if not self._roster.taps <= self._roster.seats.keys():
+            self.sync.now()
+        crew.start("sync", self.sync.run)
+        if self._own.hints:
+            crew.start("hints", functools.partial(self._hints.run, self._own.timing.call))
+
+    def _fetch(self, seconds: float) -> bool:
+        there_before = self._roster.taps
+        with_gateways = not self._local_metadata
+        found = inventory.fetch(self._client, self._host, seconds, with_gateways=with_gateways)
+        self._roster.fetched(found, there_before)
+        self._fetched()
+        return self._roster.is_complete()
+
+    def _ports_of(self, network_id: str) -> list[Port]:
+        return inventory.get_ports(
+            self._client, {"network_id": [network_id]}, self._own.timing.call
+        )
+
+    def taps_changed(self, taps: frozenset[Tap]) -> None:
+        if taps != (before := self._roster.taps):
+            self._roster.taps_changed(taps)
+            if taps - before:
+                self.sync.now()
+
+    def reported(self, reply: str) -> None:
+        if reply == "revived":
+            self.sync.eventually()
+
+    def news_is_due(self) -> bool:
+        """A guest is asking. Returns whether its answer should wait for a sync."""
+        is_old = time.monotonic() > self.sync.fetched_at + UNHINTED_SECONDS
+        if is_old and not self._hints.listening() and not self.sync.is_pending():
+            self.sync.soon()
+        return self.sync.worth_waiting()

@@ -1,0 +1,86 @@
+"""Host mode's options, checked and frozen."""
+
+import ipaddress
+from dataclasses import dataclass
+
+import dns.exception
+import dns.resolver
+from oslo_config import cfg
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.settings import required, required_number
+from metadata_proxy.dhcp import settings as shared
+from metadata_proxy.dhcp.policy import Rules
+
+
+@dataclass(frozen=True)
+class Forwarder:
+    """Takes the names that end in `domain`, which is in lower case with a final dot, or empty."""
+
+    address: str
+    port: int = 53
+    domain: str = ""
+
+
+@dataclass(frozen=True)
+class Timing:
+    call: float = 60
+    longest_call: float = 600
+    retry: float = 5
+    interval: float = 300
+    spread: float = 30
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    """`switch` is the bridge that needs drop flows, if one does."""
+
+    rules: Rules
+    timing: Timing
+    hints: bool
+    forwarders: tuple[Forwarder, ...]
+    switch: str
+
+
+def parse(conf: cfg.ConfigOpts) -> HostSettings:
+    return HostSettings(
+        rules=shared.rules(conf),
+        timing=Timing(
+            call=shared.call_seconds(conf),
+            longest_call=required_number(conf, "rpc_response_max_timeout"),
+            retry=max(1, required_number(conf, "resync_interval")),
+            interval=required_number(conf, "host_sync_interval"),
+            spread=required_number(conf, "host_start_spread"),
+        ),
+        hints=bool(conf.host_fanout_hints),
+        forwarders=_forwarders(conf),
+        switch=required(conf.ovs, "integration_bridge") * (conf.ovs.datapath_type == "netdev"),
+    )
+
+
+def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:
+    if named := [each for each in conf.dnsmasq_dns_servers if each]:
+        return tuple(forwarder for text in named for forwarder in read_forwarder(text))
+    if not conf.dnsmasq_local_resolv:
+        return ()
+    try:
+        return tuple(Forwarder(str(each)) for each in dns.resolver.Resolver().nameservers)
+    except dns.exception.DNSException:
+        raise ConfigError(
+            "dnsmasq_local_resolv is on, but /etc/resolv.conf names no server"
+        ) from None
+
+
+def read_forwarder(text: str) -> list[Forwarder]:
+    *domains, server = text.split("/")
+    address, _, port = server.partition("#")
+    try:
+        ipaddress.ip_address(address)
+        if not 0 < int(port or 53) < 2**16 or (domains and (domains[0] or len(domains) < 2)):
+            raise ValueError
+    except ValueError:
+        raise ConfigError(
+            f"dnsmasq_dns_servers: host mode takes [/DOMAIN/]ADDRESS[#PORT], not {text}"
+        ) from None
+    suffixes = [f"{domain.strip('.').lower()}." for domain in domains if domain] or [""]
+    return [Forwarder(address, int(port or 53), suffix) for suffix in suffixes]

@@ -1,0 +1,104 @@
+"""When to ask Neutron. One fetch is out at a time, and thousands of hosts do not ask together."""
+
+import logging
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+
+from metadata_proxy import metrics
+from metadata_proxy.dhcp import pacing
+from metadata_proxy.dhcp.host.settings import Timing
+from metadata_proxy.peers import Unavailable
+
+LOG = logging.getLogger(__name__)
+
+# How long an answer waits for a fetch that is due, before it goes out from what we have.
+PATIENCE_SECONDS = 1
+
+# Fetches that follow each other rest ever longer, up to this, so no tenant can make them a flood.
+_FIRST_REST, _LONGEST_REST = 0.05, 0.5
+_LONGEST_RETRY = 120
+_FIRST_LOOK_AGAIN = 0.5
+
+
+class Sync:
+    """`fetch(timeout)` applies what it gets, and returns whether every tap now has its port."""
+
+    def __init__(self, fetch: Callable[[float], bool], timing: Timing) -> None:
+        self._fetch, self._timing = fetch, timing
+        self._changed = threading.Condition()
+        self._due = time.monotonic() + random.uniform(0, timing.spread)
+        self._rested = self._backed_off = self._rest = 0.0
+        self._failures = self._misses = 0
+        self._asked_at = self._asked_in_flight = -math.inf
+        self.fetched_at = -math.inf
+        self.error = ""
+
+    def soon(self) -> None:
+        """Something has changed. In an outage this waits its turn."""
+        self._want(max(self._rested, self._backed_off))
+
+    def now(self) -> None:
+        """A guest is new, or an operator asks. In an outage this shortens the wait."""
+        self._misses = 0
+        self._want(self._rested)
+
+    def eventually(self) -> None:
+        """Something happened that all other hosts have seen too."""
+        with self._changed:
+            self._due = min(self._due, time.monotonic() + random.uniform(0, self._timing.spread))
+            self._changed.notify()
+
+    def _want(self, when: float) -> None:
+        with self._changed:
+            if self._asked_at == -math.inf:
+                self._asked_at = time.monotonic()
+            self._due = min(self._due, when)
+            self._changed.notify()
+
+    def is_pending(self) -> bool:
+        return max(self._asked_at, self._asked_in_flight) > -math.inf
+
+    def worth_waiting(self) -> bool:
+        """Whether news is on its way, and is not late."""
+        asked = max(self._asked_at, self._asked_in_flight)
+        return not self._failures and time.monotonic() < asked + PATIENCE_SECONDS
+
+    def run(self) -> None:
+        while True:
+            with self._changed:
+                while (wait := max(self._due, self._rested) - time.monotonic()) > 0:
+                    self._changed.wait(wait)
+                self._asked_in_flight = self._asked_at
+                self._due, self._asked_at = math.inf, -math.inf
+            began = time.monotonic()
+            pause = self._attempt(began)
+            with self._changed:
+                now, in_burst = time.monotonic(), began < self._rested + _LONGEST_REST
+                self._rest = min(_LONGEST_REST, max(_FIRST_REST, 2 * self._rest * in_burst))
+                self._rested = now + (self._timing.retry / 2 if self._failures else self._rest)
+                self._backed_off = now + pause if self._failures else 0
+                self._due = max(min(self._due, now + pause), self._backed_off)
+                self._asked_in_flight = -math.inf
+
+    def _attempt(self, began: float) -> float:
+        """Returns the seconds until the next."""
+        timing = self._timing
+        # A call that is given up still costs Neutron its work, so waiting longer is kinder.
+        seconds = min(timing.call * 2 ** min(self._failures, 16), timing.longest_call)
+        try:
+            complete = self._fetch(max(seconds, timing.call))
+        except Unavailable as error:
+            metrics.SYNCS.add("failed")
+            if not self._failures:
+                LOG.warning("The sync failed, so guests get what was last known: %s", error)
+            self._failures, self.error = self._failures + 1, str(error)
+            return pacing.back_off(self._failures, timing.retry, _LONGEST_RETRY)
+        metrics.SYNCS.add("done")
+        self._failures, self.error, self.fetched_at = 0, "", began
+        self._misses = 0 if complete else self._misses + 1
+        if complete:
+            return timing.interval * random.uniform(0.75, 1.25)
+        return pacing.back_off(self._misses, _FIRST_LOOK_AGAIN, timing.interval)

@@ -1,0 +1,75 @@
+"""Follow the devices that Nova names after ports."""
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+import select
+import socket
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_NAME = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
+_RTMGRP_LINK, _RTM_DELLINK = 1, 17
+_LINK_MESSAGE = struct.Struct("=IH10xB3xi")
+
+
+@dataclass(frozen=True, slots=True)
+class Tap:
+    """`life` tells apart a device that left this namespace and came back with its old index."""
+
+    name: str
+    index: int
+    life: int = 0
+
+
+def name_for(port_id: str) -> str:
+    return f"tap{port_id[:11]}"
+
+
+def epoch() -> str:
+    """Interface indexes are unique only within one boot and one namespace."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+class Taps:
+    def __init__(self) -> None:
+        self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        self._events.bind((0, _RTMGRP_LINK))
+        self._events.setblocking(False)
+        self._lives = itertools.count()
+        self._by_index: dict[int, Tap] = {}
+
+    def wait(self) -> None:
+        poll = select.poll()
+        poll.register(self._events, select.POLLIN)
+        poll.poll()
+
+    def present(self) -> frozenset[Tap]:
+        """Events only say when to look, and what was removed in between."""
+        for index in self._removed():
+            self._by_index.pop(index, None)
+        old, self._by_index = self._by_index, {}
+        for index, name in socket.if_nameindex():
+            if _NAME.fullmatch(name):
+                same = index in old and old[index].name == name
+                self._by_index[index] = old[index] if same else Tap(name, index, next(self._lives))
+        return frozenset(self._by_index.values())
+
+    def _removed(self) -> Iterator[int]:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                try:
+                    data = self._events.recv(2**16)
+                except OSError as error:
+                    if error.errno != errno.ENOBUFS:
+                        raise
+                    continue
+                _, kind, family, index = _LINK_MESSAGE.unpack_from(data)
+                # A bridge uses the same message, with its own family, for a port that leaves it.
+                if kind == _RTM_DELLINK and family == socket.AF_UNSPEC:
+                    yield index

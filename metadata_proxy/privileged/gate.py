@@ -1,0 +1,135 @@
+"""Host mode's gate: a nameless network namespace that holds the worker's sockets and nothing else.
+
+Two veth pairs join it to the host, and only `capture`'s rules put anything on them. It lives as
+long as the worker holds the sockets, so a new worker inherits no connection.
+"""
+
+import contextlib
+import itertools
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from metadata_proxy.privileged import CONTEXT, capture, plugs, system
+from metadata_proxy.privileged.capture import FRAMES, STACK, Diversion
+
+# In the order in which they are sent.
+SOCKETS = ("frames", "dns-udp4", "dns-tcp4", "http4", "dns-udp6", "dns-tcp6", "http6")
+
+_ETH_P_ALL = 3
+_SOL_PACKET, _PACKET_IGNORE_OUTGOING, _SO_RCVBUFFORCE = 263, 23, 33
+_BUFFER_BYTES = 8 * 2**20
+_COOKIE = "0x6d70726f7879"
+
+_serials = itertools.count()
+_diverted: dict[int, tuple[Diversion, int]] = {}
+
+
+@CONTEXT.entrypoint
+def open_gate(address: str) -> None:
+    """Send the sockets to whoever listens on this abstract unix address."""
+    # The worker is about to read guests' packets, so from now on it may ask only for these.
+    allowed = (divert, is_open, silence_switch, close_gate)
+    CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
+    for device in FRAMES, STACK:
+        plugs.delete_device(device)
+    with contextlib.ExitStack() as stack:
+        with system.inside(None):
+            sockets = [stack.enter_context(each) for each in _furnish()]
+        for device in FRAMES, STACK:
+            system.sysctl({f"ipv6/conf/{device}/disable_ipv6": 1})
+        system.ip([f"link set {device} arp off up" for device in (FRAMES, STACK)])
+        worker = stack.enter_context(socket.socket(socket.AF_UNIX))
+        worker.connect(f"\0{address}")
+        socket.send_fds(worker, [b"."], [each.fileno() for each in sockets])
+
+
+def _furnish() -> list[socket.socket]:
+    has_v6 = os.path.exists("/proc/sys/net/ipv6")
+    system.sysctl({"ipv4/ip_forward": 0, "ipv6/conf/default/accept_ra": 0})
+    outside = f"netns {os.getpid()}"
+    system.ip([f"link add {n} type veth peer name {n} {outside}" for n in (FRAMES, STACK)])
+    system.sysctl({f"ipv6/conf/{FRAMES}/disable_ipv6": 1})
+    system.fill_checksums(STACK)
+    commands = [
+        f"link set {FRAMES} arp off up",
+        f"link set {STACK} address {capture.SERVER_MAC} arp off up",
+        f"address add {capture.SERVER_V4}/32 dev {STACK}",
+        f"route add default dev {STACK}",
+    ]
+    if has_v6:
+        for address in capture.SERVER_V6, capture.METADATA_V6:
+            commands.append(f"address add {address}/64 dev {STACK} nodad")
+        commands.append(f"route add fd00::/8 dev {STACK}")
+    system.ip(commands)
+
+    frames = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+    frames.setsockopt(_SOL_PACKET, _PACKET_IGNORE_OUTGOING, 1)
+    frames.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+    frames.bind((FRAMES, _ETH_P_ALL))
+    found = [frames]
+    pairs = [(capture.SERVER_V4, capture.SERVER_V4)]
+    pairs += [(f"{capture.SERVER_V6}%{STACK}", f"{capture.METADATA_V6}%{STACK}")] * has_v6
+    for resolver, metadata in pairs:
+        found.append(_bound(resolver, 53, socket.SOCK_DGRAM))
+        found.append(_bound(resolver, 53, socket.SOCK_STREAM))
+        found.append(_bound(metadata, 80, socket.SOCK_STREAM))
+    return found
+
+
+def _bound(address: str, port: int, kind: int) -> socket.socket:
+    family, *_, where = socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0]
+    made = socket.socket(family, kind)
+    made.bind(where)
+    if kind == socket.SOCK_STREAM:
+        made.listen(4096)
+    else:
+        made.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES // 8)
+    return made
+
+
+@CONTEXT.entrypoint
+def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
+    """One transaction: all of it takes effect, or none. `removed` are slots."""
+    indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
+    new = {fields["slot"]: (Diversion(**fields), next(_serials)) for fields in added}
+    gone = set(_diverted) if afresh else _diverted.keys() & {*removed, *new}
+    parts = [capture.new_table()] if afresh else [capture.remove(*_diverted[n]) for n in gone]
+    parts += [capture.add(each, serial, *indexes) for each, serial in new.values()]
+    system.run("nft", "-f", "-", text="".join(parts))
+    for slot in gone:
+        del _diverted[slot]
+    _diverted.update(new)
+
+
+@CONTEXT.entrypoint
+def is_open() -> bool:
+    """Whether our table is still there."""
+    return f"table {capture.TABLE}\n" in system.run("nft", "list", "tables")
+
+
+@CONTEXT.entrypoint
+def silence_switch(bridge: str) -> list[str]:
+    """Make our drop flows on the bridge match the diversions. Returns the taps not yet on it."""
+    bridge = system.checked(bridge)
+    listing = system.run("ovs-ofctl", "-O", "OpenFlow14", "show", bridge)
+    present = [each for each, _ in _diverted.values() if f"({each.tap}):" in listing]
+    lines = [f"delete cookie={_COOKIE}/-1"]
+    lines += [
+        f"add table=0,priority=65000,cookie={_COOKIE},{flow},actions=drop"
+        for each in present
+        for flow in capture.switch_flows(each)
+    ]
+    system.run("ovs-ofctl", "--bundle", "add-flows", bridge, "-", text="\n".join([*lines, ""]))
+    return [each.tap for each, _ in _diverted.values() if each not in present]
+
+
+@CONTEXT.entrypoint
+def close_gate(bridge: str) -> None:
+    _diverted.clear()
+    system.run("nft", "-f", "-", text=capture.remove_table())
+    for device in FRAMES, STACK:
+        plugs.delete_device(device)
+    if bridge:
+        silence_switch(bridge)
