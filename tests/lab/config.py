@@ -64,7 +64,7 @@ def _neutron(lab):
         "host": "lab-controller",
         "auth_strategy": "noauth",
         "core_plugin": "ml2",
-        "service_plugins": "router",
+        "service_plugins": "router,segments",
         "api_paste_config": lab.venv / "etc/neutron/api-paste.ini",
         "rpc_workers": 1,
         "rpc_state_report_workers": 1,
