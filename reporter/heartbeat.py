@@ -6,6 +6,7 @@ All that must outlive a reporter is kept by the service, so a new reporter carri
 import fcntl
 import logging
 import os
+import random
 import threading
 import time
 import uuid
@@ -13,6 +14,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from metadata_proxy import pacing
 from metadata_proxy.health.status import SOCKET
 from metadata_proxy.neutron.client import Client, Method
 from metadata_proxy.peers import Unavailable
@@ -36,7 +38,12 @@ def arguments(agent_state: dict[str, Any], now: datetime, *, first: bool) -> dic
 
 
 class Heartbeat:
-    def __init__(self, service: str, folder: Path, interval: float, client: Client) -> None:
+    """The very first heartbeat waits up to `spread`, so hosts that boot together drift apart."""
+
+    def __init__(
+        self, service: str, folder: Path, interval: float, client: Client, spread: float = 0
+    ) -> None:
+        self._spread = min(spread, interval)
         self._service, self._folder, self._interval = service, folder, interval
         self._client = client
         self._lock: int | None = None
@@ -69,6 +76,8 @@ class Heartbeat:
             self._in_step = True
             if age is not None and age < self._interval:
                 return float(self._interval - age)
+            if age is None and self._spread:
+                return random.uniform(0, self._spread)
         timeout = min(max(self._interval, _SHORTEST_CALL_SECONDS), _LONGEST_CALL_SECONDS)
         report = arguments(state["agent_state"], datetime.now(UTC), first=age is None)
         try:
@@ -86,7 +95,7 @@ class Heartbeat:
 
     def _retry_period(self) -> float:
         self._failures += 1
-        return min(self._interval, _FIRST_RETRY_SECONDS * 2.0 ** min(self._failures - 1, 16))
+        return pacing.back_off(self._failures, _FIRST_RETRY_SECONDS, self._interval)
 
     def _hold_lock(self) -> bool:
         """However many reporters are started for a service, one reports."""

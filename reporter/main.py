@@ -79,9 +79,10 @@ def _report(
     client = Client(settings.conf, f"reporter-{'-'.join(settings.services)}")
     stop = threading.Event()
     threads = []
+    spread = (settings.conf.host_start_spread or 0) if settings.host_mode else 0
     for service in settings.services if settings.report_interval else ():
         folder = settings.private_folder(service)
-        heartbeat = Heartbeat(service, folder, settings.report_interval, client)
+        heartbeat = Heartbeat(service, folder, settings.report_interval, client, spread)
         threads.append(threading.Thread(target=heartbeat.run, args=[stop], name=service))
         threads[-1].start()
     while not stopping():

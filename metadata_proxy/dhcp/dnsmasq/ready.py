@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from metadata_proxy.dhcp import pacing
+from metadata_proxy import pacing
 from metadata_proxy.peers import Unavailable
 
 MAX_BATCH = 64

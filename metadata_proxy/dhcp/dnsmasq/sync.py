@@ -5,8 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from metadata_proxy import metrics
-from metadata_proxy.dhcp import pacing
+from metadata_proxy import metrics, pacing
 from metadata_proxy.dhcp.dnsmasq.calls import Calls
 from metadata_proxy.dhcp.dnsmasq.state import State
 from metadata_proxy.dhcp.settings import DnsmasqSettings

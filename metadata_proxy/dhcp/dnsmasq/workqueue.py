@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from metadata_proxy.dhcp import pacing
+from metadata_proxy import pacing
 from metadata_proxy.peers import Unavailable
 from metadata_proxy.threads import Crew
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
-from metadata_proxy.dhcp import pacing
+from metadata_proxy import pacing
 from metadata_proxy.privileged import gate
 from metadata_proxy.privileged.capture import Diversion
 

@@ -7,8 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from metadata_proxy import metrics
-from metadata_proxy.dhcp import pacing
+from metadata_proxy import metrics, pacing
 from metadata_proxy.dhcp.host.settings import Timing
 from metadata_proxy.peers import Unavailable
 
