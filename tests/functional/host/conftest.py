@@ -1,0 +1,28 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.functional.host.site")
+
+from tests.functional.host.site import HostSite  # noqa: E402
+from tests.lab import install  # noqa: E402
+from tests.support import compute_host  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tools():
+    install.apt(*compute_host.PACKAGES)
+
+
+@pytest.fixture
+def site():
+    """A host for one test, which starts its own agent."""
+    with HostSite() as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def running(request):
+    """A host and an agent for a whole module, configured by the module's OPTIONS."""
+    with HostSite() as site:
+        site.start(**getattr(request.module, "OPTIONS", {}))
+        site.wait_synced()
+        yield site
