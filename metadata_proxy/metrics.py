@@ -13,6 +13,7 @@ NOVA_SECONDS = Histogram("nova_seconds", "A request's wait for Nova, retries inc
 LOOKUP_GUESTS = Histogram(
     "lookup_guests", "Requests that shared one call to Neutron.", (1, 2, 4, 8, 16, 32, 64)
 )
+CACHE_HITS = Counter("identity_cache_hits", "Requests that needed no lookup.")
 RESPAWNS = Counter(
     "respawns",
     "Children that ended without the master's order.",
@@ -51,6 +52,7 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     LOOKUP_SECONDS,
     NOVA_SECONDS,
     LOOKUP_GUESTS,
+    CACHE_HITS,
     RESPAWNS,
     RELOADS,
     DROPPED_LINES,

@@ -117,6 +117,14 @@ METADATA = [
         max=600,
         help="Seconds within which every request is answered, if only with 503.",
     ),
+    cfg.FloatOpt(
+        "identity_cache_seconds",
+        default=0,
+        min=0,
+        max=30,
+        help="Reuse a guest's identity for this long. If an address passes to another instance "
+        "and Neutron's notice is late or lost, the new one can read the old one's data meanwhile.",
+    ),
     cfg.HostAddressOpt("nova_metadata_host", default="127.0.0.1", help="Nova's metadata API."),
     cfg.PortOpt("nova_metadata_port", default=8775, min=1, help="The port of that API."),
     cfg.StrOpt(

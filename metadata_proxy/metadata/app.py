@@ -1,5 +1,6 @@
 """The guests' WSGI app: find who is asking, ask Nova as that instance, relay the answer."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -53,7 +54,10 @@ class App:
         return [response.body]
 
     def _relay(self, request: webob.Request, exchange: wsgi.Exchange) -> webob.Response:
-        guest = self._parse(request.headers)
+        assert exchange.request
+        guest = self._parse(exchange.request.headers)
+        if exchange.request.method in ("GET", "HEAD"):
+            guest = dataclasses.replace(guest, only_reads=True)
         try:
             request.path_info  # noqa: B018 - Nova does the same first, and would crash.
         except UnicodeDecodeError:

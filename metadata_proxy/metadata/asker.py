@@ -32,6 +32,7 @@ class Asker:
     address: str
     mark: str
     by_mac: bool
+    only_reads: bool = False
 
 
 def parse(headers: Mapping[str, str]) -> Asker:

@@ -1,5 +1,6 @@
 """From an asker to an instance, by lookups that began after the request arrived."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from metadata_proxy.neutron.ports import ROUTER_INTERFACES, Port
 
 # A call finds each of its addresses in each of its networks, and tenants reuse addresses.
 MAX_COMBINATIONS = 512
+MAX_ROUTERS = 4096
 
 # Tenants write device_id, and it goes into a header.
 _SAFE_ID = re.compile(r"[\x21-\x7e]{1,255}")
@@ -28,11 +30,15 @@ class Search:
 
 @dataclass(frozen=True)
 class Identity:
+    """`rests_on` holds the ids of the objects whose change could make it untrue."""
+
     instance_id: str
     project_id: str
     port_id: str
     network_id: str
     lookup_id: str
+    subnet_id: str = ""
+    rests_on: tuple[str, ...] = ()
 
 
 def room(searches: Sequence[Search]) -> int:
@@ -65,26 +71,48 @@ def check_ids(port_id: str, instance_id: str, project_id: str) -> None:
         raise Unknown(f"the device_id or project_id of port {port_id} is not an id")
 
 
+def _identity(
+    search: Search, found: PortsByKey, lookup_id: str, interfaces: Sequence[Port] = ()
+) -> Identity:
+    port = owner(search, found)
+    return Identity(
+        *(port.device_id, port.project_id, port.id, port.network_id, lookup_id),
+        subnet_id=next(iter(port.subnet_ids), ""),
+        rests_on=(port.id, port.network_id, *port.subnet_ids, *(each.id for each in interfaces)),
+    )
+
+
 class Identifier:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._routers = SharedLookup(self._fetch_interfaces)
         self._addresses = SharedLookup(self._fetch_by_address, room)
         self._macs = SharedLookup(self._fetch_by_mac, room)
+        self._last_networks: dict[str, frozenset[str]] = {}
 
     def identify(self, asker: Asker, request_id: str, deadline: float) -> Identity:
         """Raises Unknown or Unavailable."""
-        networks = frozenset([asker.via_id])
-        if asker.via == "router":
-            interfaces, _ = self._routers.ask(asker.via_id, request_id, deadline)
-            networks = frozenset(port.network_id for port in interfaces.get(asker.via_id, ()))
-            if not networks:
-                raise Unknown("the router does not exist, or has no interfaces")
-        search = Search(networks, asker.mark)
         lookup = self._macs if asker.by_mac else self._addresses
-        found, lookup_id = lookup.ask(search, request_id, deadline)
-        port = owner(search, found)
-        return Identity(port.device_id, port.project_id, port.id, port.network_id, lookup_id)
+        if asker.via == "network":
+            search = Search(frozenset([asker.via_id]), asker.mark)
+            return _identity(search, *lookup.ask(search, request_id, deadline))
+        with contextlib.ExitStack() as stack:
+            # Search the router's last known networks while asking whether they still are.
+            if guess := self._last_networks.get(asker.via_id):
+                early = lookup.asking(Search(guess, asker.mark), request_id, deadline)
+                wait_for_guess = stack.enter_context(early)
+            found, _ = self._routers.ask(asker.via_id, request_id, deadline)
+            interfaces = found.get(asker.via_id, ())
+            search = Search(frozenset(port.network_id for port in interfaces), asker.mark)
+            if not search.networks:
+                self._last_networks.pop(asker.via_id, None)
+                raise Unknown("the router does not exist, or has no interfaces")
+            if len(self._last_networks) >= MAX_ROUTERS:
+                self._last_networks.clear()
+            self._last_networks[asker.via_id] = search.networks
+            if guess and search.networks <= guess:
+                return _identity(search, *wait_for_guess(), interfaces)
+        return _identity(search, *lookup.ask(search, request_id, deadline), interfaces)
 
     def _fetch_interfaces(self, routers: Sequence[str], timeout: float, id_: str) -> PortsByKey:
         filters = {"device_id": sorted(set(routers)), "device_owner": list(ROUTER_INTERFACES)}

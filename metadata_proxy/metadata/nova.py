@@ -59,6 +59,12 @@ class Nova:
         # A body left unread on a shared connection would pass for the next guest's request.
         body = b"" if method == "GET" else question.body
         request = client.encode(method, question.target, self._headers(question), body)
+        try:
+            # Setting up for retries takes longer than most requests do.
+            return self._attempt(request, deadline, repeatable=method == "GET")
+        except Unavailable as error:
+            if type(error) is not Unavailable or deadline - time.monotonic() < 0.2:
+                raise
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: type(error) is Unavailable),
             wait=tenacity.wait_random(0, 0.1) + tenacity.wait_exponential(0.02, max=0.8),

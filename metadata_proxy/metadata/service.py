@@ -8,13 +8,15 @@ from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.health import status
 from metadata_proxy.metadata import access, asker
-from metadata_proxy.metadata.app import App
+from metadata_proxy.metadata.app import App, Identify
 from metadata_proxy.metadata.identity import Identifier
 from metadata_proxy.metadata.nova import Nova
+from metadata_proxy.metadata.remembering import Remembering
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.peers import Probe
+from metadata_proxy.threads import Crew
 from metadata_proxy.web.server import Door, Service
 
 NAME = "metadata"
@@ -46,9 +48,16 @@ def build(
     nova_probe = Probe([nova.peer], lambda: nova.ping(status.PROBE_SECONDS))
     # Connect now: the first guest should not wait for it, and deployers' probes look for it.
     threading.Thread(target=neutron_probe.problems, name="connect", daemon=True).start()
+    crew, identifier = Crew(), Identifier(client)
+    identify: Identify = identifier.identify
+    if own.cache_seconds:
+        cached = Remembering(client, identifier, own.cache_seconds, f"{settings.host}.{NAME}{slot}")
+        crew.start("pushes", cached.listen)
+        identify = cached.identify
+    wedge = status.WedgeDetector(NAME, client.overdue_seconds)
     guests = Door(
         listeners["guests"],
-        App(Identifier(client).identify, nova),
+        App(identify, nova),
         threads=own.threads,
         deadline=own.deadline,
         backlog=own.backlog,
@@ -62,5 +71,5 @@ def build(
     )
     return Service(
         doors=[guests, status.door(listeners["status"], routes)],
-        trouble=status.WedgeDetector(NAME, client.overdue_seconds).trouble,
+        trouble=lambda: wedge.trouble() or crew.trouble(),
     )

@@ -25,6 +25,7 @@ class MetadataSettings:
     workers: int
     threads: int
     deadline: float
+    cache_seconds: float
     account: Account | None
     nova: Endpoint
 
@@ -45,6 +46,7 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
         workers=max(1, int(required(conf, "metadata_workers"))),
         threads=int(required(conf, "metadata_threads")),
         deadline=required_number(conf, "metadata_request_deadline"),
+        cache_seconds=required_number(conf, "identity_cache_seconds"),
         account=account,
         nova=Endpoint(
             host=required(conf, "nova_metadata_host"),

@@ -1,9 +1,10 @@
 """Run a Schedule: threads wait here while one call to Neutron answers many of them."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -46,15 +47,29 @@ class SharedLookup(Generic[Question, Result]):
 
     def ask(self, question: Question, request_id: str, deadline: float) -> tuple[Result, str]:
         """The result of a call that began after now, and that call's request id."""
+        with self.asking(question, request_id, deadline) as wait:
+            return wait()
+
+    @contextlib.contextmanager
+    def asking(
+        self, question: Question, request_id: str, deadline: float
+    ) -> Iterator[Callable[[], tuple[Result, str]]]:
+        """Like `ask`, but the caller waits when it likes, or never."""
         ask: _Ask[Question, Result] = _Ask(question, request_id, deadline)
         with self._changed:
             self._schedule.add(ask, time.monotonic())
             self._wake_if_sooner()
-        ask.answered.wait(deadline - time.monotonic())
+        try:
+            yield lambda: self._wait(ask)
+        finally:
+            if not ask.answer:
+                with self._changed:
+                    self._schedule.remove(ask)
+
+    def _wait(self, ask: _Ask[Question, Result]) -> tuple[Result, str]:
+        ask.answered.wait(ask.deadline - time.monotonic())
         if ask.answer:
             return ask.answer
-        with self._changed:
-            self._schedule.remove(ask)
         failure = ask.failure or Unavailable("neutron", "no reply in time")
         raise Unavailable(failure.peer, failure.reason)
 

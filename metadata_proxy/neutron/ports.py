@@ -26,6 +26,7 @@ class Port:
     device_owner: str
     mac: str
     addresses: tuple[str, ...]
+    subnet_ids: tuple[str, ...] = ()
 
 
 def parse(raw: Mapping[str, Any]) -> Port:
@@ -37,6 +38,7 @@ def parse(raw: Mapping[str, Any]) -> Port:
         device_owner=raw["device_owner"] or "",
         mac=raw["mac_address"].lower(),
         addresses=tuple(_compressed(each["ip_address"]) for each in raw["fixed_ips"]),
+        subnet_ids=tuple(each["subnet_id"] for each in raw["fixed_ips"]),
     )
 
 

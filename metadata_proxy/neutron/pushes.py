@@ -11,6 +11,8 @@ from metadata_proxy.neutron.listener import Listener
 
 BULK_PULL = Method("bulk_pull", version="1.1")
 DATA = "versioned_object.data"
+# An upgraded Neutron pushes on new topics, and the old ones just fall silent.
+ASK_AGAIN_SECONDS = 3600
 
 # Told the kind of object and its fields. Those of a deleted one are only its id.
 Heard = Callable[[str, Mapping[str, Any]], None]

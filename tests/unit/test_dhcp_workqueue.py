@@ -4,7 +4,7 @@ import queue
 
 import pytest
 
-from metadata_proxy.dhcp import pacing
+from metadata_proxy import pacing
 from metadata_proxy.dhcp.dnsmasq.workqueue import Urgency, WorkQueue
 from metadata_proxy.threads import Crew
 from tests.support import wait

@@ -10,11 +10,9 @@ from metadata_proxy.dhcp.host.inventory import Inventory
 from metadata_proxy.dhcp.host.names import Names
 from metadata_proxy.dhcp.host.sync import Sync
 from metadata_proxy.neutron.client import Client
-from metadata_proxy.neutron.pushes import DATA, Pushes
+from metadata_proxy.neutron.pushes import ASK_AGAIN_SECONDS, DATA, Pushes
 from metadata_proxy.peers import Unavailable
 
-# An upgraded Neutron pushes on new topics, and the old ones just fall silent.
-_ASK_AGAIN_SECONDS = 3600
 _RETRY_SECONDS = 10
 
 
@@ -71,7 +69,7 @@ class Hints:
             if self._pushes.wait_for_reconnect(0.5):
                 self._sync.eventually()
             known = examples(self._inventory())
-            pause = _ASK_AGAIN_SECONDS if self._pushes.kinds() >= known.keys() else _RETRY_SECONDS
+            pause = ASK_AGAIN_SECONDS if self._pushes.kinds() >= known.keys() else _RETRY_SECONDS
             # Only a Neutron that has just answered is asked, so an outage adds no calls.
             if known and self._sync.fetched_at > asked and time.monotonic() > asked + pause:
                 with contextlib.suppress(Unavailable):

@@ -1,0 +1,46 @@
+"""identity_cache_seconds, with a lifetime so long that only Neutron's pushes can end an entry."""
+
+import re
+
+from tests.interop.node import instance_of
+from tests.support import guest as guests
+from tests.support import wait
+
+LIFETIME = 30
+
+
+def hits(node):
+    text = guests.send(node.dir / "health", guests.request(None, "/metrics")).body.decode()
+    return float(re.search(r"^metadata_proxy_identity_cache_hits_total (\S+)", text, re.M)[1])
+
+
+def test_a_push_ends_a_cached_identity(cloud, node):
+    network = cloud.network("10.77.0.0/24", router=cloud.router())
+    first, second = cloud.port(network, "first"), cloud.port(network, "second")
+    cloud.boot([first, second])
+    options = {"identity_cache_seconds": LIFETIME, "metadata_workers": 1}
+    node.start(options | {"health_bind": f"unix:{node.dir / 'health'}"})
+    node.wait_until_served(first)
+
+    def is_cached(by):
+        before = hits(node)
+        return node.fetch(first, by=by).status == 200 and hits(node) > before
+
+    def changes_to(outcome, by):
+        wait.until(lambda: instance_of(node.fetch(first, by=by)) == outcome, LIFETIME / 2, "a push")
+
+    wait.until(lambda: is_cached("network"), what="a hit")
+    before = hits(node)
+    node.fetch(first, "/openstack/2013-04-04/password", method="POST", body=b"secret")
+    assert hits(node) == before, "a write always gets a lookup"
+
+    cloud.update("port", first.port_id, device_id=second.instance_id)
+    changes_to(second.instance_id, "network")
+
+    wait.until(lambda: is_cached("router"), what="a hit")
+    cloud.detach(network.router_id, network.subnet_ids[0])
+    changes_to(404, "router")
+
+    wait.until(lambda: is_cached("network"), what="a hit")
+    cloud.call("DELETE", f"ports/{first.port_id}")
+    changes_to(404, "network")
