@@ -8,7 +8,7 @@ from dataclasses import dataclass
 SERVER_PORT, CLIENT_PORT = 67, 68
 DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
 REQUESTED_ADDRESS, LEASE_TIME, OVERLOAD, TYPE, SERVER_ID, WANTED = range(50, 56)
-MAX_SIZE, CLIENT_ID = 57, 61
+MESSAGE, MAX_SIZE, CLIENT_ID = 56, 57, 61
 
 NO_ADDRESS = bytes(4)
 # The size of a message that every client accepts, without its IP and UDP headers.

@@ -21,11 +21,19 @@ _IPXE, _NEXT_SERVER = 175, 255
 _WITHHELD_IF_EMPTY = (_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST)
 _SHORTEST_LEASE = 120
 _HEADERS = 28
+# What a reply takes without its routes, and the routes that even the smallest has room for.
+_BESIDE_ROUTES, _FEW_ROUTES = 400, 255
+_REFUSAL = Reply(
+    {wire4.TYPE: bytes([wire4.NAK]), wire4.SERVER_ID: SERVER_V4, wire4.MESSAGE: b"wrong address"},
+    broadcast=True,
+)
 
 
 def lease_seconds(rules: Rules) -> int:
     """dnsmasq gives no less than two minutes either."""
-    return FOREVER if rules.lease == policy.FOREVER else max(_SHORTEST_LEASE, rules.lease)
+    if rules.lease == policy.FOREVER:
+        return FOREVER
+    return min(max(_SHORTEST_LEASE, rules.lease), FOREVER)
 
 
 def room(request: Request, guest: Guest) -> int:
@@ -54,7 +62,7 @@ def answer(request: Request, guest: Guest) -> Reply | None:
     ):
         return None
     if asked not in held:
-        return Reply({wire4.TYPE: bytes([wire4.NAK]), wire4.SERVER_ID: SERVER_V4}, broadcast=True)
+        return _REFUSAL
     return _reply(wire4.ACK, request, guest, address, *held[address])
 
 
@@ -78,18 +86,25 @@ def _reply(
     }
     known |= given
     next_server = known.pop(_NEXT_SERVER, SERVER_V4)[:4]
-    wanted = request.options.get(wire4.WANTED, bytes(known))
-    # Short ones first, so that a long one which does not fit takes no other's place.
-    for code in sorted({*always, *wanted} & known.keys(), key=lambda c: (len(known[c]) > 64, c)):
+    for code in known.keys() & {policy.ROUTES, policy.WINDOWS_ROUTES}:
+        known[code] = _last_routes(known[code], room(request, guest) - _BESIDE_ROUTES)
+    unasked = (code for code in known if code not in (_SERVER_NAME, _BOOT_FILE))
+    wanted = dict.fromkeys([*always, *request.options.get(wire4.WANTED, unasked)])
+    # In the client's order, but a long one which does not fit must take no short one's place.
+    for code in sorted(filter(known.__contains__, wanted), key=lambda c: len(known[c]) > 64):
         if known[code] or code not in _WITHHELD_IF_EMPTY:
             # Some boot ROMs read on until a zero.
             options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
-    if flags := request.options.get(_FQDN, b"")[:1]:
-        options[_FQDN] = _fqdn(flags[0], hostname, rules.domain.removesuffix("."))
+    if len(fqdn := request.options.get(_FQDN, b"")) >= 3:
+        options[_FQDN] = _fqdn(fqdn[0], hostname, rules.domain.removesuffix("."))
+    # Some clients that are still asking for an address fill in an old one, and do not listen on it.
+    is_asking = kind == wire4.OFFER or (
+        request.kind == wire4.REQUEST and wire4.REQUESTED_ADDRESS in request.options
+    )
     return Reply(
         options,
         broadcast=request.broadcast or rules.broadcast,
-        client_address=request.address if kind == wire4.ACK else NO_ADDRESS,
+        client_address=NO_ADDRESS if is_asking else request.address,
         your_address=address,
         next_server=next_server,
         server_name=b"" if _SERVER_NAME in options else known.get(_SERVER_NAME, b""),
@@ -103,6 +118,13 @@ def _data(option: Option) -> bytes:
         return data
     parts = (data[at : at + 4] for at in range(0, len(data), 4))
     return b"".join(SERVER_V4 if part == NO_ADDRESS else part for part in parts)
+
+
+def _last_routes(routes: bytes, size: int) -> bytes:
+    """Better the last ones, which matter most, than none. A tenant's own are never this long."""
+    while len(routes) > max(size, _FEW_ROUTES):
+        routes = routes[5 + (routes[0] + 7) // 8 :]
+    return routes
 
 
 def _lease(request: Request, rules: Rules, renewal: int, rebinding: int) -> dict[int, bytes]:

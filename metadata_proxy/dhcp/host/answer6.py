@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-from collections.abc import Sequence
 
 from metadata_proxy.dhcp import policy, values, wire6
 from metadata_proxy.dhcp.extras import Option
@@ -21,7 +20,10 @@ _ROOM = 1232
 _SUCCESS, _NO_ADDRESSES, _NO_BINDING, _NOT_ON_LINK, _NO_PREFIXES = 0, 2, 3, 4, 6
 _TO_ANY_SERVER = (wire6.SOLICIT, wire6.CONFIRM, wire6.REBIND)
 _TO_ONE_SERVER = (wire6.REQUEST, wire6.RENEW, wire6.RELEASE, wire6.DECLINE)
-_ASSOCIATIONS = (wire6.ASSOCIATION, wire6.TEMPORARY, wire6.PREFIXES)
+# Each kind of identity association, and where the options inside it begin.
+_ASSOCIATIONS = {wire6.ASSOCIATION: 12, wire6.TEMPORARY: 4, wire6.PREFIXES: 12}
+# In an option's value, dnsmasq takes these for its own global, unique local and link-local address.
+_OURSELVES = [ipaddress.IPv6Address(each).packed for each in ("::", "fd00::", "fe80::")]
 _SHORTEST_REFRESH = 600
 
 
@@ -34,7 +36,7 @@ def answer(message: Message, guest: Guest) -> bytes | None:
     if message.kind in (wire6.RELEASE, wire6.DECLINE):
         options.append(_status(_SUCCESS))
     elif message.kind == wire6.CONFIRM:
-        if not (held := [a for _, body in _associations(message) for a in _addresses_in(body)]):
+        if not (held := _all_addresses_in(message)):
             return None
         # A port's address can change while its link stays, and then the guest must ask anew.
         ours = {address for group in _addresses_of(guest) for address in group}
@@ -42,6 +44,7 @@ def answer(message: Message, guest: Guest) -> bytes | None:
     else:
         if message.kind == wire6.SOLICIT and message.first(wire6.RAPID_COMMIT) is None:
             kind = wire6.ADVERTISE
+            options.append((wire6.PREFERENCE, b"\0"))
         elif message.kind == wire6.SOLICIT:
             options.append((wire6.RAPID_COMMIT, b""))
         options += [*_assignments(message, guest), *_settings(message, guest)]
@@ -69,14 +72,18 @@ def _status(code: int) -> tuple[int, bytes]:
 
 
 def _associations(message: Message) -> Options:
-    found = [pair for pair in message.options if pair[0] in (wire6.ASSOCIATION, wire6.PREFIXES)]
-    if any(len(body) < 12 for _, body in found):
+    found = [pair for pair in message.options if pair[0] in _ASSOCIATIONS]
+    if any(len(body) < _ASSOCIATIONS[code] for code, body in found):
         raise Malformed("an identity association is cut short")
     return found[:MAX_ASSOCIATIONS]
 
 
-def _addresses_in(body: bytes) -> list[bytes]:
-    inner = wire6.parse_options(body[12:])
+def _all_addresses_in(message: Message) -> list[bytes]:
+    return [address for each in _associations(message) for address in _addresses_in(*each)]
+
+
+def _addresses_in(kind: int, body: bytes) -> list[bytes]:
+    inner = wire6.parse_options(body[_ASSOCIATIONS[kind] :])
     return [value[:16] for code, value in inner if code == wire6.ADDRESS and len(value) >= 24]
 
 
@@ -94,12 +101,18 @@ def _assignments(message: Message, guest: Guest) -> Options:
     free, found = _addresses_of(guest), []
     seconds = answer4.lease_seconds(guest.rules)
     renewing = message.kind in (wire6.RENEW, wire6.REBIND)
+    taken = _all_addresses_in(message)
     for code, body in _associations(message):
-        if code == wire6.PREFIXES:
-            found.append((code, body[:4] + bytes(8) + wire6.option(*_status(_NO_PREFIXES))))
+        held = _addresses_in(code, body)[:MAX_ASSOCIATIONS]
+        if status := _refusal(code, held if message.kind == wire6.REQUEST else [], guest):
+            head = body[:4].ljust(_ASSOCIATIONS[code], b"\0")
+            found.append((code, head + wire6.option(*_status(status))))
             continue
-        held = _addresses_in(body)[:MAX_ASSOCIATIONS]
-        given = [next((a for a in group if a in held), group[0]) for group in free if group]
+        choices = (
+            [a for a in group if a in held] or [a for a in group if a not in taken]
+            for group in free
+        )
+        given = [some[0] for some in choices if some]
         free = [[address for address in group if address not in given] for group in free]
         inner = [_lifetime(address, seconds) for address in given]
         if renewing:
@@ -108,6 +121,15 @@ def _assignments(message: Message, guest: Guest) -> Options:
             inner.append(_status(_NO_BINDING if renewing else _NO_ADDRESSES))
         found.append((code, body[:4] + _timers(seconds if given else 0) + wire6.options(inner)))
     return found
+
+
+def _refusal(kind: int, requested: list[bytes], guest: Guest) -> int | None:
+    if kind != wire6.ASSOCIATION:
+        return _NO_PREFIXES if kind == wire6.PREFIXES else _NO_ADDRESSES
+    for address in map(ipaddress.IPv6Address, requested):
+        if not any(address in subnet.cidr for subnet in guest.network.subnets):
+            return _NOT_ON_LINK
+    return None
 
 
 def _lifetime(address: bytes, seconds: int) -> tuple[int, bytes]:
@@ -121,8 +143,6 @@ def _timers(seconds: int) -> bytes:
 
 
 def _settings(message: Message, guest: Guest) -> Options:
-    listed = message.first(wire6.WANTED) or b""
-    wanted = {int.from_bytes(listed[at : at + 2]) for at in range(0, len(listed), 2)}
     tags = ["known", "dhcpv6"] + ["ipxe6"] * (b"iPXE" in (message.first(wire6.USER_CLASS) or b""))
     known = {}
     if message.kind == wire6.INFORMATION_REQUEST:
@@ -130,8 +150,11 @@ def _settings(message: Message, guest: Guest) -> Options:
         known[wire6.REFRESH_TIME] = seconds.to_bytes(4)
     known |= {code: _data(o) for code, o in guest.options_for(6, guest.subnets, tags).items()}
     if not known.get(policy.RESOLVERS_V6):
-        wanted.discard(policy.RESOLVERS_V6)
-    found = [(code, value) for code, value in known.items() if code in wanted]
+        known.pop(policy.RESOLVERS_V6, None)
+    found = list(known.items())
+    if (listed := message.first(wire6.WANTED)) is not None:
+        wanted = {listed[at : at + 2] for at in range(0, len(listed), 2)}
+        found = [(code, value) for code, value in found if code.to_bytes(2) in wanted]
     names = [name for _, name in guest.offer.leases if ":" in name.address]
     if names and (flags := (message.first(wire6.FQDN) or b"")[:1]):
         found.append((wire6.FQDN, _fqdn(flags[0], names[0].fqdn, guest.rules.domain)))
@@ -142,9 +165,8 @@ def _data(option: Option) -> bytes:
     data = option.value.data
     if not option.value.addresses:
         return data
-    parts: Sequence[bytes] = [data[at : at + 16] for at in range(0, len(data), 16)]
-    unset = ipaddress.IPv6Address("::").packed
-    return b"".join(SERVER_V6 if part == unset else part for part in parts)
+    parts = (data[at : at + 16] for at in range(0, len(data), 16))
+    return b"".join(SERVER_V6 if part in _OURSELVES else part for part in parts)
 
 
 def _fqdn(flags: int, fqdn: str, domain: str) -> bytes:

@@ -21,13 +21,15 @@ SERVER_V6 = socket.inet_pton(socket.AF_INET6, capture.SERVER_V6)
 DHCP4_START = 42
 
 _ARP_REQUEST, _ARP_REPLY = (b"\0\1" + IPV4 + b"\6\4\0" + bytes([op]) for op in (1, 2))
-_SOLICITATION, _ADVERTISEMENT = 135, 136
+_SOLICITATION, _ADVERTISEMENT = b"\x87\0", b"\x88\0"
+_OURS_V6 = (SERVER_V6, socket.inet_pton(socket.AF_INET6, capture.METADATA_V6))
+_NOT_FORWARDED = 255
 _SOLICITED_OVERRIDE = b"\x60\0\0\0"
 
 
 def checksum(data: bytes) -> bytes:
     """RFC 1071: adding 16-bit words with end-around carry is arithmetic modulo 65,535."""
-    return (-int.from_bytes(data + b"\0" * (len(data) % 2)) % 0xFFFF or 0xFFFF).to_bytes(2)
+    return (-int.from_bytes(data + b"\0" * (len(data) % 2)) % 0xFFFF).to_bytes(2)
 
 
 def _udp_payload(datagram: bytes) -> bytes:
@@ -59,12 +61,16 @@ def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:
     if len(packet) < 40 + length or packet[0] >> 4 != 6:
         raise Malformed("not IPv6")
     protocol, source, payload = packet[6], packet[8:24], packet[40 : 40 + length]
+    if source[0] == 0xFF or (protocol == ICMPV6 and packet[7] != _NOT_FORWARDED):
+        raise Malformed("not from a neighbour")
     return protocol, source, _udp_payload(payload) if protocol == UDP else payload
 
 
 def _ipv6(source: bytes, destination: bytes, protocol: int, body: bytes, sum_at: int) -> bytes:
     total = checksum(source + destination + struct.pack("!II", len(body), protocol) + body)
-    head = struct.pack("!IHBB", 6 << 28, len(body), protocol, 255) + source + destination
+    if protocol == UDP and not any(total):
+        total = b"\xff\xff"  # Zero would mean that there is none.
+    head = struct.pack("!IHBB", 6 << 28, len(body), protocol, _NOT_FORWARDED) + source + destination
     return head + body[:sum_at] + total + body[sum_at + 2 :]
 
 
@@ -81,10 +87,9 @@ def arp_reply(packet: bytes) -> bytes:
 
 def advertisement(source: bytes, solicitation: bytes) -> bytes | None:
     """None for a guest's check whether it may take the address itself. RFC 4861, section 7.2.4."""
-    if len(solicitation) < 24 or solicitation[0] != _SOLICITATION:
-        raise Malformed("not a neighbour solicitation")
+    if solicitation[:2] != _SOLICITATION or (target := solicitation[8:24]) not in _OURS_V6:
+        raise Malformed("not a neighbour solicitation for us")
     if not any(source):
         return None
-    target = solicitation[8:24]
-    body = bytes([_ADVERTISEMENT, 0, 0, 0]) + _SOLICITED_OVERRIDE + target + b"\2\1" + SERVER_MAC
+    body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + SERVER_MAC
     return _ipv6(target, source, ICMPV6, body, sum_at=2)

@@ -56,11 +56,12 @@ class Desk:
         if not (reply := answer4.answer(request, self.guest)):
             return None
         # RFC 2131, section 4.1.
-        has_address = request.address != NO_ADDRESS and reply.options[wire4.TYPE][0] != wire4.NAK
-        if has_address or not reply.broadcast:
-            mac, address = self._mac, request.address if has_address else reply.your_address
-        else:
+        if reply.client_address != NO_ADDRESS:
+            mac, address = self._mac, reply.client_address
+        elif reply.broadcast:
             mac, address = frames.EVERYONE, frames.BROADCAST
+        else:
+            mac, address = self._mac, reply.your_address
         encoded = wire4.encode(reply, request, answer4.room(request, self.guest))
         frame = mac + self._mark + frames.IPV4 + frames.udp4(address, encoded)
         if len(self._replies) >= _REMEMBERED:

@@ -1,0 +1,107 @@
+"""A guest at host mode's desk, and the frames it sends. They are built with dpkt, not our code."""
+
+import socket
+import struct
+
+import dpkt
+
+from metadata_proxy.dhcp.host import guests
+from metadata_proxy.dhcp.host.inventory import Inventory
+from metadata_proxy.dhcp.host.respond import Desk
+from metadata_proxy.dhcp.policy import Rules
+from tests.unit import dhcp_samples as samples
+
+MAC = bytes.fromhex(samples.MAC.replace(":", ""))
+MARK = b"\6\0\0\0\0\7"
+LINK_LOCAL = "fe80::f816:3eff:fe00:1"
+SERVER_V4, SERVER_V6, METADATA_V6 = "169.254.169.254", "fe80::a9fe:a9fd", "fe80::a9fe:a9fe"
+SERVER_MAC = "02:00:a9:fe:a9:fe"
+SERVER_DUID = bytes.fromhex("00030001 0200a9fea9fe")
+CLIENT_DUID = b"\0\3\0\1" + MAC
+
+
+def ip(*addresses):
+    families = (socket.AF_INET6 if ":" in each else socket.AF_INET for each in addresses)
+    return b"".join(map(socket.inet_pton, families, addresses))
+
+
+def desk_for(port, network, rules, gateways=(), local_metadata=True):
+    inventory = Inventory({port.id: port}, {network.id: network}, gateways)
+    return Desk(guests.make(port, inventory, rules, local_metadata=local_metadata), MARK)
+
+
+def desk(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **rules):
+    """`placed` pairs subnets with the port's addresses; `others` are further subnets."""
+    network = samples.network(*dict(placed), *others, mtu=mtu)
+    return desk_for(samples.port(*placed, options=options), network, Rules(**rules))
+
+
+def ethernet(kind, packet):
+    return MARK + MAC + kind.to_bytes(2) + bytes(packet)
+
+
+def _udp(source, destination, payload):
+    return dpkt.udp.UDP(sport=source, dport=destination, ulen=8 + len(payload), data=payload)
+
+
+def message4(kind, options=None, *, address="0.0.0.0", **fields):
+    pairs = [(53, bytes([kind])), *(options or {}).items()]
+    fields = {"chaddr": MAC, "xid": 0x01020304, "ciaddr": int.from_bytes(ip(address))} | fields
+    return bytes(dpkt.dhcp.DHCP(opts=pairs, **fields))
+
+
+def frame4(message, **fields):
+    packet = dpkt.ip.IP(dst=b"\xff" * 4, p=17, data=_udp(68, 67, message), **fields)
+    return ethernet(0x0800, packet)
+
+
+def options6(pairs):
+    return b"".join(struct.pack("!HH", code, len(value)) + value for code, value in pairs)
+
+
+def association(*addresses, iaid=1, code=3):
+    inner = options6((5, ip(each) + bytes(8)) for each in addresses)
+    return code, iaid.to_bytes(4) + bytes(0 if code == 4 else 8) + inner
+
+
+def message6(kind, *options):
+    return bytes([kind]) + b"\1\2\3" + options6(options)
+
+
+def _ipv6(protocol, data, source, hops):
+    fields = {"src": ip(source), "dst": ip("ff02::1:2"), "nxt": protocol, "hlim": hops}
+    return ethernet(0x86DD, dpkt.ip6.IP6(plen=len(data), data=bytes(data), **fields))
+
+
+def frame6(message, source=LINK_LOCAL):
+    return _ipv6(17, _udp(546, 547, message), source, hops=1)
+
+
+def solicitation(target, source=LINK_LOCAL, hops=255, kind=135, code=0):
+    return _ipv6(58, bytes([kind, code]) + bytes(6) + ip(target) + b"\1\1" + MAC, source, hops)
+
+
+def arp(target, operation=1):
+    return ethernet(0x0806, dpkt.arp.ARP(op=operation, sha=MAC, spa=ip("10.0.0.5"), tpa=ip(target)))
+
+
+def valid_frames():
+    """One of each thing that a guest asks."""
+    mine, wanted = {50: ip("10.0.0.5")}, {55: bytes(range(1, 255)), 57: b"\5\xdc", 175: b"\1"}
+    in_v4 = [
+        message4(1, wanted | {51: bytes(4), 81: b"\5\0\0\1a\0"}, flags=0x8000),
+        message4(1, {52: b"\3"}, file=b"\x37\1\3\xff", sname=b"\x37\1\6\xff"),
+        message4(3, mine | {54: ip(SERVER_V4)}),
+        message4(3, {50: ip("10.0.0.6")}),
+        *(message4(kind, address="10.0.0.5") for kind in (3, 4, 7, 8)),
+    ]
+    client, server = (1, CLIENT_DUID), (2, SERVER_DUID)
+    extras = [(6, b"\0\x17\0\x18\0\x20"), (39, b"\1\1a\0"), (15, b"\0\4iPXE")]
+    held = [association("fd00::5"), association("fd00::6", iaid=2, code=4), association(code=25)]
+    in_v6 = [
+        *(message6(kind, client, *held, *extras) for kind in (1, 4, 6)),
+        *(message6(kind, client, server, *held) for kind in (3, 5, 8, 9)),
+        message6(1, client, association(), (14, b"")),
+        message6(11, *extras),
+    ]
+    return [*map(frame4, in_v4), *map(frame6, in_v6), arp(SERVER_V4), solicitation(SERVER_V6)]
