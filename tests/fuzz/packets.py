@@ -1,0 +1,120 @@
+"""Fuzz the code that reads guests' frames and DNS queries. The first byte picks the target."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
+    import dns.edns
+    import dns.message
+    import dns.rdata
+    import dns.rrset
+
+    from metadata_proxy.dhcp.host import names, resolver
+    from metadata_proxy.dhcp.host.respond import Desk
+    from metadata_proxy.dhcp.wire4 import Malformed
+
+    dns.rdata.load_all_types()
+
+from tests.support import host_packets as packets
+from tests.unit.dhcp_samples import DUAL, V4, V6
+
+_OPTIONS = [
+    ("tag:ipxe,67", "boot", 4),
+    *((str(n), "x" * 250, v) for n in (224, 225) for v in (4, 6)),
+]
+DESK = packets.desk([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
+GUEST = DESK.guest
+RESOLVER = resolver.Resolver(lambda _: GUEST, names.Names(lambda _: [GUEST.port], "lab"), [])
+LOOP = asyncio.new_event_loop()
+
+
+def reply_to(desk, frame):
+    with contextlib.suppress(Malformed):
+        return desk.respond(frame)[1]
+    return None
+
+
+def check_frame(frame):
+    reply = reply_to(DESK, frame)
+    assert reply == reply_to(Desk(GUEST, packets.MARK), frame), "an earlier frame changed the reply"
+    if reply:
+        assert reply[:12] in (packets.MAC + packets.MARK, b"\xff" * 6 + packets.MARK)
+        assert len(reply) <= 14 + GUEST.network.mtu
+
+
+def check_query(query):
+    query = query[: resolver.MAX_QUERY_BYTES]
+    if reply := LOOP.run_until_complete(RESOLVER._answer(query, "", over_tcp=False)):
+        assert reply[:2] == query[:2]
+        assert len(reply) <= resolver.MAX_QUERY_BYTES
+        dns.message.from_wire(reply)
+
+
+# With a message wrapped for it, the fuzzer need not find the lengths in the headers.
+TARGETS = (
+    check_frame,
+    lambda message: check_frame(packets.frame4(message)),
+    lambda message: check_frame(packets.frame6(message)),
+    check_query,
+)
+
+
+def check(data):
+    if data:
+        TARGETS[data[0] % len(TARGETS)](data[1:])
+
+
+def queries():
+    reverse = ["5.0.0.10.in-addr.arpa", "5." + "0." * 29 + "d.f.ip6.arpa"]
+    options = [dns.edns.ECSOption("10.0.0.0", 24), dns.edns.GenericOption(12, bytes(8))]
+    for name in "host-10-0-0-5", "host-fd00--5.openstacklocal", "example.org", *reverse:
+        yield dns.message.make_query(name, "ANY", id=1).to_wire()
+        query = dns.message.make_query(name, "A", id=1, use_edns=0, options=options)
+        query.additional.append(dns.rrset.from_text(f"{name}.", 0, "IN", "TXT", "text"))
+        yield query.to_wire()
+
+
+def seeds():
+    for frame in packets.valid_frames():
+        yield b"\0" + frame
+        yield b"\1" + frame[42:] if frame[12:14] == b"\x08\0" else b"\2" + frame[62:]
+    for query in queries():
+        yield b"\3" + query
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz.packets", description=__doc__)
+    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--corpus", type=Path, help="a folder that keeps inputs between runs")
+    parser.add_argument("--replay", type=Path, help="check only this input, such as a saved crash")
+    args = parser.parse_args()
+    if args.seconds < 1:
+        parser.error("--seconds must be at least 1")
+    logging.disable(logging.WARNING)
+    if args.replay:
+        return check(args.replay.read_bytes())
+    if not args.corpus:
+        # libFuzzer ends its process without unwinding, so another must remove the folder.
+        with tempfile.TemporaryDirectory() as folder:
+            again = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--corpus", folder]
+            return subprocess.call(again)
+    args.corpus.mkdir(exist_ok=True)
+    for number, seed in enumerate(seeds()):
+        (args.corpus / f"seed-{number}").write_bytes(seed)
+    limits = [f"-max_total_time={args.seconds}", "-max_len=1515", "-timeout=10", "-verbosity=0"]
+    crashes = f"-artifact_prefix={tempfile.gettempdir()}{os.sep}"
+    atheris.Setup([sys.argv[0], *limits, "-print_final_stats=1", crashes, str(args.corpus)], check)
+    return atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
