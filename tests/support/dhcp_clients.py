@@ -229,15 +229,17 @@ def _udhcpc(version, script):
 def _dhclient(version, script):
     leases = script.with_name("leases")
     leases.touch()
-    return ["dhclient", f"-{version}", "-d", "--no-pid", "-sf", script, "-lf", leases]
+    same_id = ["-D", "LL"] if version == 6 else []
+    return ["dhclient", f"-{version}", *same_id, "-d", "--no-pid", "-sf", script, "-lf", leases]
 
 
 def _dhcpcd(version, script):
     config = script.with_name("dhcpcd.conf")
     wanted = "host_name, domain_name, domain_name_servers, classless_static_routes, interface_mtu"
     lines = ["noarp", "noipv4ll", "nodelay", "noipv6rs", f"option {wanted}"]
-    # No router advertises here, so it is told to ask for an address.
-    lines += ["option dhcp6_name_servers", f"interface {DEVICE}", "ia_na"] if version == 6 else []
+    if version == 6:
+        # The same id in every run. No router advertises here, so it is told to ask for an address.
+        lines += ["duid ll", "option dhcp6_name_servers", f"interface {DEVICE}", "ia_na"]
     config.write_text("\n".join([*lines, ""]))
     return ["dhcpcd", f"-{version}", "-B", "-f", config, "-c", script]
 

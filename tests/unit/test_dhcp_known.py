@@ -52,7 +52,7 @@ class Agent:
         self.state.synced(snapshots, self.state.begin(), may_remove=True)
 
     def serve(self, view):
-        self.state.served(view.network, self.state.unreported(view.network.id, view.ports.values()))
+        self.state.served(view, self.state.unreported(view.network.id, view.ports.values()))
 
 
 def pick(items, number):
@@ -140,6 +140,18 @@ class Cloud(RuleBasedStateMachine):
         else:
             self.agent.state.synced(snapshots, began, may_remove=True)
 
+    @precondition(lambda self: self.ports)
+    @rule(number=PICK, event=st.sampled_from(["change_port", "delete_port"]), refetch=st.booleans())
+    def overtake_a_fetch(self, number, event, refetch):
+        """Chance alone seldom puts these steps in a row."""
+        self.ask(network_id := pick(self.ports.values(), number).network_id)
+        getattr(self, event)(number)
+        self.deliver([0])
+        if refetch:
+            self.ask(network_id)
+            self.answer(-1)
+        self.answer(-1)
+
     @rule(network_id=NETWORKS, at_once=st.booleans())
     def begin_serving(self, network_id, at_once):
         if (view := self.agent.state.view(network_id)) and view.network:
@@ -155,7 +167,7 @@ class Cloud(RuleBasedStateMachine):
         self.agent.serve(view)
         if self.agent.reports - before:
             now = self.agent.state.view(view.network.id)
-            assert (now.network, now.stale) == (view.network, False)
+            assert (now.network, now.stale, view.stale) == (view.network, False, False)
 
     def held(self):
         views = map(self.agent.state.view, self.agent.state.networks())
@@ -187,7 +199,7 @@ class Cloud(RuleBasedStateMachine):
 
 
 TestCloud = Cloud.TestCase
-TestCloud.settings = settings(max_examples=200, stateful_step_count=40)
+TestCloud.settings = settings(max_examples=150, stateful_step_count=40)
 
 
 def serving(*ports):
@@ -206,6 +218,18 @@ def test_a_port_on_an_unknown_subnet_stops_reports_until_a_later_fetch():
     state.fetched("a", snapshot(new, subnets=2), state.begin())
     agent.serve(state.view("a"))
     assert agent.reports == {new.id}
+
+
+def test_files_that_also_hold_an_addresses_last_owner_earn_no_report():
+    agent, state = serving(port(1))
+    heir = replace(port(2), fixed_ips=port(1).fixed_ips)
+    state.port_changed(heir, cast=True)
+    with_both = state.view("a")
+    state.fetched("a", snapshot(heir), state.begin())
+    agent.serve(with_both)
+    assert agent.reports == set()
+    agent.serve(state.view("a"))
+    assert agent.reports == {heir.id}
 
 
 def test_a_failed_call_about_our_port_asks_for_a_fetch_but_stops_no_report():

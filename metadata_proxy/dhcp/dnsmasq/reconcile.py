@@ -99,9 +99,7 @@ class Reconciler:
             verify = True
         served = station.serve(view.network, view.ports, verify=verify)
         waiting = state.unreported(network_id, view.ports.values())
-        state.served(
-            view.network, [p for p in waiting if layout.is_served(p, view.network, served)]
-        )
+        state.served(view, [p for p in waiting if layout.is_served(p, view.network, served)])
         return not lacking
 
     def _remove(self, network_id: str) -> None:

@@ -14,11 +14,12 @@ from metadata_proxy.dhcp.model import Network, Port, Snapshot
 
 @dataclass(frozen=True)
 class View:
-    """A copy that nothing changes."""
+    """A copy that nothing changes. `stale` asks for a fetch; `doubtful` forbids reports too."""
 
     network: Network | None
     ports: Mapping[str, Port]
     stale: bool
+    doubtful: bool = False
 
 
 class State:
@@ -47,8 +48,9 @@ class State:
 
     def view(self, network_id: str) -> View | None:
         with self._lock:
-            entry = self._known.networks.get(network_id)
-            return View(entry.network, dict(entry.ports), entry.needs_fetch) if entry else None
+            if not (entry := self._known.networks.get(network_id)):
+                return None
+            return View(entry.network, dict(entry.ports), entry.needs_fetch, entry.stale)
 
     def networks(self) -> list[str]:
         with self._lock:
@@ -197,8 +199,11 @@ class State:
             reported = self._reported.get(network_id, {})
             return [port for port in ports if port.id not in reported]
 
-    def served(self, network: Network, ports: Iterable[Port]) -> None:
+    def served(self, view: View, ports: Iterable[Port]) -> None:
         """Report these ports, unless anything that is offered to them has changed meanwhile."""
+        # A doubtful copy may hold a deleted port, which keeps its address from the next owner.
+        if view.doubtful or not (network := view.network):
+            return
         with self._lock:
             entry = self._known.networks.get(network.id)
             if not entry or entry.stale or entry.network != network:

@@ -9,6 +9,8 @@ from unittest import mock
 
 import psutil
 
+from metadata_proxy.ctl import access
+from metadata_proxy.health import status
 from tests.functional.dhcp.neutron import DHCP_OWNER, Neutron
 from tests.functional.site import Site
 from tests.support import ctl, metrics, wait
@@ -109,7 +111,11 @@ class Node(Site):
         return ctl.data(*argv, "--config-file", self.config)
 
     def states(self):
-        return {each["id"]: each["state"] for each in self.ctl("networks")["networks"]}
+        """As `ctl networks` gives them, without the cost of starting it."""
+        rows = access.ask_agent(
+            self.folder / "metadata-proxy.dhcp" / status.SOCKET, "/networks", 30
+        )
+        return {each["id"]: each["state"] for each in rows}
 
     def sync(self):
         done = self.metric("dhcp_syncs_total", "done")

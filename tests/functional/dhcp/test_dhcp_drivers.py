@@ -41,7 +41,7 @@ def start_switch(node):
     return database, lambda *words: run("ovs-vsctl", *words)
 
 
-@pytest.mark.parametrize("veth", [False, True])
+@pytest.mark.parametrize("veth", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_open_vswitch(node, veth):
     node.uses_bridges = False
     database, vsctl = start_switch(node)
