@@ -1,0 +1,20 @@
+#!/usr/bin/python3
+"""Runs in the machine as each stock agent. It does only what ours could collide with."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+
+SOCKET = "/var/lib/neutron/metadata_proxy"
+
+if "dhcp" in sys.argv[0]:
+    signal.pause()
+with contextlib.suppress(FileNotFoundError):
+    os.unlink(SOCKET)
+listener = socket.create_server(SOCKET, family=socket.AF_UNIX)
+while True:
+    with contextlib.suppress(OSError), listener.accept()[0] as connection:
+        connection.recv(2**16)
+        connection.sendall(b'HTTP/1.0 200 OK\r\n\r\n{"uuid": "stock"}')

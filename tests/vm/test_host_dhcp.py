@@ -1,0 +1,137 @@
+"""metadata-proxy-dhcp.service under real systemd, sudo, rootwrap and Open vSwitch."""
+
+import pytest
+
+from tests.lab import ready
+from tests.support.agent import MASTER
+from tests.support.compute_host import tap_name
+from tests.vm import manual
+from tests.vm.host import PATIENCE
+
+pytestmark = pytest.mark.timeout(900)
+
+UNIT, STOCK = "metadata-proxy-dhcp", "neutron-dhcp-agent"
+WORKER, HELPER = "metadata-proxy: dhcp worker", "metadata-proxy: privileged helper"
+DNSMASQ, HAPROXY = "dnsmasq --", "haproxy -f"
+SYNCED = "First sync: done"
+INI, DEFAULTS = "/etc/neutron/dhcp_agent.ini", f"/etc/default/{UNIT}"
+
+
+@pytest.fixture(scope="module")
+def guest(installed_host, lab, cloud):
+    """Neutron knows the host's zone only once the agent has run."""
+    host = installed_host
+    host.follow("Swap DHCP in")
+    host.wait_heartbeat("DHCP agent")
+    network = cloud.network("10.43.0.0/24", availability_zone_hints=[host.name])
+    guest = cloud.port(network, "client", host=host.name)
+    cloud.boot([guest])
+    assert ready.wait_until_active(lab, [guest.port_id], PATIENCE) == 0
+    return guest
+
+
+@pytest.fixture
+def ours(host, guest):
+    """Our agent runs, and the guest's port is on the switch."""
+    if host.state(UNIT) != "active":
+        host.follow("Swap DHCP in")
+    host.wait_logged(UNIT, SYNCED)
+    with host.client(guest, "outer"):
+        plug(host)
+        yield host
+    host.run("ovs-vsctl --if-exists del-port outer")
+
+
+def plug(host):
+    """As the L2 agent would, put the guest and each DHCP port on one VLAN."""
+    host.run(
+        "ovs-vsctl --may-exist add-port br-int outer; for port in $(ovs-vsctl list-ports br-int); "
+        "do ovs-vsctl set port $port tag=1 vlan_mode=access trunks=[]; done"
+    )
+
+
+def daemons(host):
+    [dnsmasq], [haproxy] = host.pids(UNIT, DNSMASQ), host.pids(UNIT, HAPROXY)
+    return {dnsmasq, haproxy}
+
+
+def test_a_swap_serves_a_guest_from_a_namespace_that_the_host_sees(ours, guest):
+    assert ours.state(STOCK) == "inactive"
+    assert ours.lease() == guest.ip
+    seen = ours.run(f"ip netns pids qdhcp-{guest.network_id}").split()
+    assert set(map(int, seen)) == daemons(ours)
+    roots = [title for user, title in ours.processes(UNIT).values() if user == "root"]
+    assert roots == [HELPER]
+    assert " ERROR " not in ours.journal(UNIT)
+
+
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_dnsmasq_outlives(ours, guest, verb):
+    before, old = daemons(ours), ours.pids(UNIT, WORKER) | ours.pids(UNIT, HELPER)
+    syncs = ours.journal(UNIT).count(SYNCED) if verb == "reload" else 0
+    ours.run(f"systemctl {verb} {UNIT}")
+    ours.until(lambda: ours.journal(UNIT).count(SYNCED) > syncs, "the new worker to sync")
+    assert daemons(ours) == before
+    assert not old & ours.processes(UNIT).keys()
+    assert ours.lease() == guest.ip
+
+
+def test_the_watchdog_replaces_a_frozen_master_and_spares_dnsmasq(ours, guest):
+    kept, [master] = daemons(ours), ours.pids(UNIT, MASTER)
+    before = ours.processes(UNIT).keys()
+    ours.run(f"kill -STOP {master}")
+    ours.until(lambda: ours.pids(UNIT, MASTER) - {master}, "a new master")
+    ours.wait_logged(UNIT, SYNCED)
+    assert before & ours.processes(UNIT).keys() == kept
+    assert ours.lease() == guest.ip
+
+
+def test_a_stop_leaves_only_the_daemons_and_they_serve(ours, guest):
+    kept = daemons(ours)
+    ours.run(f"systemctl stop {UNIT}")
+    assert (ours.state(UNIT), ours.show(UNIT, "Result")) == ("inactive", "success")
+    ours.until(lambda: ours.processes(UNIT).keys() == kept, "the helper to end")
+    assert ours.lease() == guest.ip
+
+
+def test_both_services_come_back_after_a_reboot(host, guest):
+    for heading in "Swap DHCP in", "Swap in":
+        host.follow(heading)
+    host.reboot()
+    assert host.state(STOCK) == host.state("neutron-metadata-agent") == "inactive"
+    host.wait_logged(UNIT, SYNCED)
+    with host.client(guest, "outer"):
+        plug(host)
+        assert host.lease() == guest.ip
+        assert host.instance_of_client() == guest.instance_id
+    host.run("ovs-vsctl del-port outer")
+
+
+def test_a_roll_back_hands_the_running_daemons_to_the_stock_agent(ours):
+    kept = daemons(ours)
+    ours.follow("Roll DHCP back")
+    assert ours.state(STOCK) == "active"
+    assert (ours.state(UNIT), ours.show(UNIT, "UnitFileState")) == ("inactive", "disabled")
+    assert daemons(ours) == kept
+
+
+@pytest.fixture
+def compute_host(host):
+    units = f"{UNIT} metadata-proxy.socket metadata-proxy neutron-metadata-agent {STOCK}"
+    host.run(f"systemctl disable --now {units}; printf '[DEFAULT]\\ndhcp_mode = host\\n' >>{INI}")
+    host.write(DEFAULTS, manual.block("On a compute host", "ini"))
+    yield host
+    host.run(f"systemctl disable --now {UNIT}; rm {DEFAULTS}; sed -i '/^dhcp_mode/d' {INI}")
+
+
+def test_host_mode_serves_a_guest(compute_host, cloud):
+    host = compute_host
+    guest = cloud.port(cloud.network("10.44.0.0/24"), "local", host=host.name)
+    cloud.boot([guest])
+    host.follow("On a compute host")
+    with host.client(guest, tap_name({"id": guest.port_id})):
+        assert host.lease() == guest.ip
+        assert host.instance_of_client() == guest.instance_id
+        host.run(f"systemctl restart {UNIT}")
+        assert host.lease() == guest.ip
+        assert host.instance_of_client() == guest.instance_id
