@@ -94,7 +94,17 @@ def for_run(lab):
         return fresh(lab)
     if not all(services.pid_of(lab, name) for name in services.CORE):
         up(lab)
-    return contextlib.nullcontext(lab)
+    return _kept(lab)
+
+
+@contextlib.contextmanager
+def _kept(lab):
+    """Agents lead their own sessions, so a terminated run must unwind to stop them."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield lab
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 @contextlib.contextmanager

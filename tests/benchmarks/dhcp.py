@@ -1,0 +1,225 @@
+"""The DHCP agent's CPU, memory, restart and time to serve: ours and the stock one, in one lab."""
+
+import argparse
+import collections
+import contextlib
+import ipaddress
+import os
+import statistics
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import oslo_messaging
+from oslo_config import cfg
+
+from tests.lab import control, processes, ready, services
+from tests.lab.dhcp_node import DhcpNode
+from tests.lab.layout import Lab, LabError
+from tests.support import dhcp_probe, wait
+
+KINDS = ("stock", "ours")
+BURST = 50
+COLUMNS = ("Measure", "Stock", "Ours", "Our range", "To stock", "Target", "Verdict")
+
+CPU = f"Agent CPU per new port, burst of {BURST} (ms)"
+MEMORY = "Memory of all agent processes (PSS MiB)"
+SYNC = "Sync after a restart, {networks} networks (s)"
+RESTARTED = "dnsmasq processes that the sync restarted"
+SERVED = "Cast to served, at {ports:,} ports (ms)"
+# The most that ours may take, as a share of the stock agent's figure.
+TARGETS = {CPU: 0.1, MEMORY: 0.4, SYNC: 0.2, RESTARTED: 0, SERVED: 0.2}
+
+CROWDED = ipaddress.ip_network("10.64.0.0/16")
+
+
+def settle(node):
+    """Wait until the agent and Neutron have finished whatever came before."""
+    leaders = node.agent.pid, services.pid_of(node.lab, "neutron-rpc")
+
+    def idle():
+        before = sum(map(processes.cpu_seconds, leaders))
+        time.sleep(1)
+        return sum(map(processes.cpu_seconds, leaders)) - before < 0.15
+
+    wait.until(idle, 600, "the agent and Neutron to go idle")
+
+
+def burst(node, samples, kind):
+    network = node.cloud.network("10.50.0.0/24", **node.zone)
+    node.wait_until_plugged(network.network_id)
+    settle(node)
+    found = ready.measure(node.lab, network, BURST, node.agent.pid)
+    if found["never_active"]:
+        raise LabError(f"{kind} left {found['never_active']} ports DOWN")
+    samples[CPU, kind].append(found["cpu_ms_per_port"]["agent"])
+    samples[MEMORY, kind].append(found["agent_pss_mib"])
+
+
+def restart(node, samples, kind, network_ids):
+    """From the command's start to its log line that the first sync is done."""
+    before = [node.daemons(each) for each in network_ids]
+    node.kill()
+    began = time.monotonic()
+    node.launch(kind)
+    node.wait_until_synced(kind)
+    samples[SYNC, kind].append(time.monotonic() - began)
+    settle(node)
+    kept = sum(node.daemons(each) == pids for each, pids in zip(network_ids, before, strict=True))
+    samples[RESTARTED, kind].append(len(network_ids) - kept)
+
+
+def insert_ports(lab, network, numbers):
+    """In SQL, which is quicker than the API and sends no cast. Returns the ports' ids."""
+    ids, statements = [], []
+    for number in numbers:
+        ids.append(port_id := str(uuid.uuid4()))
+        mac = "fa:16:3f:00:" + number.to_bytes(2).hex(":")
+        statements.append(f"""
+            INSERT INTO standardattributes (resource_type, revision_number, created_at, updated_at)
+            VALUES ('ports', 1, NOW(), NOW());
+            INSERT INTO ports (id, project_id, name, network_id, mac_address, admin_state_up,
+                               status, device_id, device_owner, standard_attr_id)
+            VALUES ('{port_id}', '{network.project_id}', '', '{network.network_id}', '{mac}', 1,
+                    'ACTIVE', UUID(), 'compute:nova', LAST_INSERT_ID());
+            INSERT INTO ipallocations (port_id, ip_address, subnet_id, network_id)
+            VALUES ('{port_id}', '{CROWDED[number]}', '{network.subnet_ids[0]}',
+                    '{network.network_id}');
+            INSERT INTO ml2_port_bindings (port_id, host, vif_type)
+            VALUES ('{port_id}', 'vm', 'bridge');
+        """)
+    services.sql(lab, f"BEGIN; {''.join(statements)} COMMIT;")
+    return ids
+
+
+@contextlib.contextmanager
+def caster(node):
+    """Casts as Neutron's API does, so that the clock starts exactly at the broker."""
+    transport = oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), node.lab.transport_url)
+    target = oslo_messaging.Target("neutron", "dhcp_agent", server=node.host)
+    client = oslo_messaging.get_rpc_client(transport, target)
+    try:
+        client.cast({}, "port_delete_end", payload=_no_port())  # Opens the connection.
+        yield lambda port: client.cast({}, "port_create_end", payload={"port": port, "priority": 5})
+    finally:
+        transport.cleanup()
+
+
+def _no_port():
+    ids = {"port_id": str(uuid.uuid4()), "network_id": str(uuid.uuid4())}
+    return {**ids, "fixed_ips": [], "priority": 6}
+
+
+def cast_to_offer(node, network, cast, number):
+    [port_id] = insert_ports(node.lab, network, [number])
+    port = node.cloud.call("GET", f"ports/{port_id}")["port"]
+    wire = node.wire(network.network_id)
+    settle(node)
+    with wire.probe(port["mac_address"], seconds=60, resend=0.005) as probe:
+        began = time.monotonic()
+        cast(port)
+        offer = probe.ask4(dhcp_probe.DISCOVER)
+        seconds = time.monotonic() - began
+    if not offer or offer["address"] != str(CROWDED[number]):
+        raise LabError(f"port {port_id} was not served")
+    return seconds * 1000
+
+
+def progress(text):
+    print(f"{text}, load {os.getloadavg()[0]:.1f}", file=sys.stderr)
+
+
+def measure_bursts(lab, samples, rounds):
+    for _ in range(rounds):
+        for kind in KINDS:
+            progress(f"burst: {kind}")
+            with DhcpNode(lab) as node:
+                node.start(kind)
+                burst(node, samples, kind)
+
+
+def measure_restarts(lab, samples, rounds, networks):
+    with DhcpNode(lab) as node, ThreadPoolExecutor(2) as pool:
+        node.start()
+        made = pool.map(lambda _: node.cloud.network("10.51.0.0/24", **node.zone), range(networks))
+        network_ids = [network.network_id for network in made]
+        for network_id in network_ids:
+            node.wait_until_plugged(network_id)
+        settle(node)
+        for _ in range(rounds):
+            for kind in KINDS:
+                progress(f"restart: {kind}")
+                restart(node, samples, kind, network_ids)
+
+
+def measure_casts(lab, samples, casts, ports):
+    with DhcpNode(lab) as node:
+        node.start()
+        network = node.cloud.network(str(CROWDED), **node.zone)
+        node.wait_until_plugged(network.network_id)
+        insert_ports(lab, network, range(10, 10 + ports))
+        numbers = iter(range(10 + ports, CROWDED.num_addresses))
+        for kind in KINDS:
+            progress(f"casts: {kind}")
+            node.kill()
+            node.start(kind)
+            with caster(node) as cast:
+                for _ in range(casts):
+                    samples[SERVED, kind].append(cast_to_offer(node, network, cast, next(numbers)))
+
+
+def row(name, samples, **sizes):
+    stock, ours = (statistics.median(samples[name, kind]) for kind in KINDS)
+    mine = samples[name, "ours"]
+    return (
+        name.format(**sizes),
+        f"{stock:,.1f}",
+        f"{ours:,.1f}",
+        f"{min(mine):,.1f} to {max(mine):,.1f}",
+        f"{ours / stock:.0%}" if stock else "",
+        f"{TARGETS[name]:.0%}",
+        "met" if ours <= TARGETS[name] * stock else "missed",
+    )
+
+
+def measure(lab, rounds=3, networks=50, ports=1000):
+    """A row of COLUMNS for each measure. Figures are medians."""
+    samples = collections.defaultdict(list)
+    try:
+        measure_bursts(lab, samples, rounds)
+        measure_restarts(lab, samples, rounds, networks)
+        measure_casts(lab, samples, 5 * rounds, ports)
+    finally:  # An interrupted run still shows what it has.
+        for (name, kind), figures in samples.items():
+            title = name.format(networks=networks, ports=ports)
+            print(f"{title}, {kind}:", *(f"{each:.1f}" for each in figures), file=sys.stderr)
+    return [row(name, samples, networks=networks, ports=ports) for name in TARGETS]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.dhcp", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--networks", type=int, default=50, help="on the host that restarts")
+    parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
+    args = parser.parse_args()
+    if min(args.rounds, args.networks, args.ports) < 1 or args.ports > 60_000:
+        parser.error("each number must be at least 1, and --ports at most 60,000")
+    try:
+        # A closing agent prints its log, which does not belong in the table.
+        with (
+            control.for_run(Lab.from_environment()) as lab,
+            open(lab.log / "dhcp-agents.log", "w") as log,
+            contextlib.redirect_stdout(log),
+        ):
+            rows = measure(lab, args.rounds, args.networks, args.ports)
+    except LabError as error:
+        return str(error)
+    widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
+    for line in (COLUMNS, ["-" * width for width in widths], *rows):
+        print("|", " | ".join(map(str.ljust, line, widths)), "|")
+    return 0 if all(line[-1] == "met" for line in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
