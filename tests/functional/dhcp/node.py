@@ -86,7 +86,7 @@ class Node(Site):
         """Start an agent, without waiting. `sections` goes on where [AGENT] ends."""
         self.configure(**{"interface_driver": "linuxbridge", "resync_interval": 1} | options)
         with self.config.open("a") as file:
-            file.write(sections + "\n")
+            file.write(f"kill_scripts_path = {self.bin}\n{sections}\n")
         path = f"PATH={self.bin}:/usr/sbin:/usr/bin:/sbin:/bin"
         argv = ["--config-file", self.config, "--services", services]
         argv.append(f"--health-bind=127.0.0.1:{self.health_port}")

@@ -167,7 +167,7 @@ def test_kill_scripts_send_the_signals(node):
         script = node.bin / f"{program}-kill"
         script.write_text(f'#!/bin/bash\necho {program} "$@" >> {record}\nkill -$1 $2\n')
         script.chmod(0o755)
-    node.start(sections=f"kill_scripts_path = {node.bin}", enable_isolated_metadata=True)
+    node.start(enable_isolated_metadata=True)
     network = node.network(V4)
     node.port(network, "10.0.0.5")
     dnsmasq, haproxy = node.daemon(network), node.daemon(network, "haproxy")

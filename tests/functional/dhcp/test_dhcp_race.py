@@ -129,6 +129,21 @@ def test_a_failing_start_keeps_the_port_unready(running):
     running.assert_offered(port)
 
 
+def test_a_failing_reload_keeps_the_port_unready(running):
+    network = running.network("10.0.0.0/24")
+    running.port(network, "10.0.0.5")
+    dnsmasq = running.daemon(network)
+    (script := running.bin / "dnsmasq-kill").symlink_to("/bin/false")
+    port = running.neutron.create_port(network, "10.0.0.6")
+    wait.until(lambda: running.states()[network] == "failing")
+    assert running.ask(port, seconds=0.5) is None
+    assert port["id"] not in running.neutron.ready
+    script.unlink()
+    running.wait_ready(port)
+    running.assert_offered(port)
+    assert running.daemon(network) == dnsmasq
+
+
 def test_the_proof_works_with_dns_off_and_on_an_adopted_process(node):
     (config := node.folder / "dnsmasq.conf").write_text("port=0\n")
     node.start(dnsmasq_config_file=config)
