@@ -145,8 +145,9 @@ def test_only_a_reply_to_a_configured_client_counts_as_a_renewal():
 
 def test_what_the_guest_claims_to_be_changes_nothing():
     claims = {61: b"\1\xfa\x16\x3e\0\0\2", 12: b"other", 50: ip(OTHER)}
-    reply = ask(DISCOVER, claims, chaddr=b"\xfa\x16\x3e\0\0\2")
-    assert (reply["address"], reply[12], reply["mac"]) == (MINE, b"host-10-0-0-5", MAC)
+    offer = ask(DISCOVER, claims, chaddr=b"\xfa\x16\x3e\0\0\2")
+    assert (offer["address"], offer.get(12), offer["mac"]) == (MINE, None, MAC)
+    assert ask(REQUEST, claims | {50: ip(MINE)})[12] == b"host-10-0-0-5"
 
 
 def test_each_of_several_addresses_comes_with_its_own_subnet():

@@ -84,14 +84,19 @@ def _reply(
         _DOMAIN: rules.domain.removesuffix(".").encode(),
         _HOSTNAME: hostname.encode(),
     }
+    if kind == wire4.OFFER and _has_another_name(request, hostname):
+        del known[_HOSTNAME]
     known |= given
     next_server = known.pop(_NEXT_SERVER, SERVER_V4)[:4]
     for code in known.keys() & {policy.ROUTES, policy.WINDOWS_ROUTES}:
         known[code] = _last_routes(known[code], room(request, guest) - _BESIDE_ROUTES)
     unasked = (code for code in known if code not in (_SERVER_NAME, _BOOT_FILE))
-    wanted = dict.fromkeys([*always, *request.options.get(wire4.WANTED, unasked)])
-    # In the client's order, but a long one which does not fit must take no short one's place.
-    for code in sorted(filter(known.__contains__, wanted), key=lambda c: len(known[c]) > 64):
+    forced = (code for code in always if code not in given)
+    wanted = dict.fromkeys([*forced, *request.options.get(wire4.WANTED, unasked)])
+    # In the client's order, but the netmask comes before the router (RFC 2132), and a long one
+    # which does not fit must take no short one's place.
+    present = (code for code in wanted if code in known)
+    for code in sorted(present, key=lambda code: (code != _NETMASK, len(known[code]) > 64)):
         if known[code] or code not in _WITHHELD_IF_EMPTY:
             # Some boot ROMs read on until a zero.
             options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
@@ -110,6 +115,12 @@ def _reply(
         server_name=b"" if _SERVER_NAME in options else known.get(_SERVER_NAME, b""),
         boot_file=b"" if _BOOT_FILE in options else known.get(_BOOT_FILE, b""),
     )
+
+
+def _has_another_name(request: Request, hostname: str) -> bool:
+    """Such a client may turn down an offer that renames it, so only the ACK does."""
+    own = request.options.get(_HOSTNAME, b"").rstrip(b"\0").lower()
+    return _FQDN not in request.options and own not in (b"", hostname.encode())
 
 
 def _data(option: Option) -> bytes:

@@ -112,7 +112,8 @@ def _assignments(message: Message, guest: Guest) -> Options:
             [a for a in group if a in held] or [a for a in group if a not in taken]
             for group in free
         )
-        given = [some[0] for some in choices if some]
+        # Of several, dnsmasq gives the last.
+        given = [some[-1] for some in choices if some]
         free = [[address for address in group if address not in given] for group in free]
         inner = [_lifetime(address, seconds) for address in given]
         if renewing:
@@ -157,7 +158,8 @@ def _settings(message: Message, guest: Guest) -> Options:
         found = [(code, value) for code, value in found if code.to_bytes(2) in wanted]
     names = [name for _, name in guest.offer.leases if ":" in name.address]
     if names and (flags := (message.first(wire6.FQDN) or b"")[:1]):
-        found.append((wire6.FQDN, _fqdn(flags[0], names[0].fqdn, guest.rules.domain)))
+        name = names[0 if guest.rules.address_lists else -1]
+        found.append((wire6.FQDN, _fqdn(flags[0], name.fqdn, guest.rules.domain)))
     return found
 
 

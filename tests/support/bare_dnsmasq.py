@@ -1,0 +1,48 @@
+"""A real dnsmasq with the arguments and files that dnsmasq mode would give it, but no agent."""
+
+import contextlib
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+from metadata_proxy.dhcp import model, policy
+from metadata_proxy.dhcp.dnsmasq import render
+from metadata_proxy.dhcp.dnsmasq.layout import Segment
+from metadata_proxy.dhcp.settings import Dnsmasq
+from tests.support import wait
+
+PACKAGES = ("dnsmasq-base",)
+
+
+def own_address(subnet):
+    return str(subnet.cidr[2])
+
+
+@contextlib.contextmanager
+def serving(namespace, device, network, ports, rules):
+    """Gives the device its addresses, and yields the process once it has read its files."""
+    subnets = tuple(subnet for subnet in network.subnets if subnet.dhcp)
+    held = tuple(model.FixedIp(subnet.id, own_address(subnet)) for subnet in subnets)
+    own = model.Port(str(uuid.uuid4()), network.id, "", held, model.DHCP_OWNER)
+    segment, by_id = Segment(0, "", subnets, own), {each.id: each for each in network.subnets}
+    options = render.subnet_options(
+        network, segment, policy.surroundings(network, [*ports, own]), rules
+    )
+    files = render.files(options, [render.port_lines(port, by_id, rules) for port in ports])
+    namespace.ip(
+        *(f"address add {own_address(s)}/{s.cidr.prefixlen} dev {device}" for s in subnets)
+    )
+    with tempfile.TemporaryDirectory(prefix="mp-") as name:
+        folder, log = Path(name), Path(name, "log")
+        for file, text in (files.texts | {"log": ""}).items():
+            (folder / file).write_text(text)
+        argv = [*namespace.prefix, "dnsmasq", "--keep-in-foreground", "--user=root", "--quiet-dhcp"]
+        argv += render.arguments(network, segment, folder, rules, Dnsmasq())
+        process = subprocess.Popen([*argv, *render.confinement(device), f"--log-facility={log}"])
+        try:
+            wait.until(lambda: f"read {folder}/opts" in log.read_text(), what="dnsmasq to start")
+            yield process
+        finally:
+            process.kill()
+            process.wait()
