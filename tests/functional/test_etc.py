@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.functional.units import DROP_IN, ETC, MASTER_UNIT, REPORTER_UNIT, SOC
 from tests.lab import install
 from tests.support import guest, wait
 from tests.support.agent import COMMAND, WORKER
+from tests.vm import manual
 
 SAMPLE = ETC / "metadata-proxy.conf.sample"
 STOCK_UNIT = "neutron-metadata-agent.service"
@@ -152,3 +154,16 @@ def test_logrotate_loses_no_line_under_load(site):
             assert run("logrotate", "--force", "--state", site.folder / "state", rules) == ""
     assert len(list(site.folder.glob("*.gz"))) == 2
     wait.until(lambda: lines() == len(load.outcomes), what="one line per request")
+
+
+def test_the_manual_has_the_blocks_that_the_vm_tests_run():
+    """Those tests are outside CI, so they would not notice a renamed heading or file."""
+    source = "".join(path.read_text() for path in Path(manual.__file__).parent.glob("*.py"))
+    headings = set(re.findall(r'\.follow\("(.+?)"\)', source))
+    blocks = [manual.block(heading) for heading in headings]
+    assert len(blocks) == manual.PAGE.read_text().count("```sh\n")
+    for block in blocks:
+        run("sh", "-nc", block)
+    named = set(re.findall(r"(?<= )etc/(\S+)", "".join(blocks)))
+    assert "rootwrap.d/metadata-proxy.filters" in named
+    assert [name for name in named if not any(ETC.glob(name))] == []

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
-import tarfile
 import tempfile
 import uuid
 from pathlib import Path
@@ -15,7 +15,8 @@ from tests.support import wait
 from tests.support.compute_host import ComputeHost
 from tests.vm import machine, manual, wheels
 
-CONTROLLER = "192.0.2.1"
+CONTROLLER, MAC = "192.0.2.1", "02:00:00:00:00:01"
+NO_GUEST = "cloud-init=disabled systemd.mask=ssh.service"
 PACKAGES = ("neutron-common", "neutron-metadata-agent", "neutron-dhcp-agent")
 ASK = "/usr/bin/python3 -m tests.vm.inside.ask"
 PATIENCE = 240
@@ -142,19 +143,21 @@ def _write_config(lab, name, folder):
     config.write_ini(folder / "dhcp_agent.ini", dhcp)
 
 
-def _pack(lab, name, folder):
-    """All that the machine is handed, as one archive to unpack in /root."""
+def _files(lab, name, folder):
+    """All that the machine is handed, by its path there."""
     _write_config(lab, name, folder / "config")
     git = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
-    with tarfile.open(folder / "files.tar", "w") as archive:
-        for path in subprocess.check_output(git, cwd=wheels.CHECKOUT, text=True).splitlines():
-            if (wheels.CHECKOUT / path).exists():
-                archive.add(wheels.CHECKOUT / path, f"checkout/{path}")
-        for package in PACKAGES:
-            archive.add(install.unpack(lab, package), f"debian/{package}")
-        archive.add(wheels.wheelhouse(lab), "wheels")
-        archive.add(folder / "config", "config")
-    return folder / "files.tar"
+    for path in subprocess.check_output(git, cwd=wheels.CHECKOUT, text=True).splitlines():
+        (folder / "checkout" / path).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy(wheels.CHECKOUT / path, folder / "checkout" / path)
+    return {
+        "root/checkout": folder / "checkout",
+        "root/config": folder / "config",
+        "root/wheels": wheels.wheelhouse(lab),
+        "opt": wheels.preloaded_opt(lab),
+        **{f"root/debian/{package}": install.unpack(lab, package) for package in PACKAGES},
+    }
 
 
 def _lead_to_lab(lab, namespace):
@@ -180,21 +183,14 @@ def installed(lab):
     name, cloud = f"vm-{uuid.uuid4().hex[:8]}", Cloud(lab)
     with contextlib.ExitStack() as stack:
         stack.callback(remove_rows, cloud, name)
-        files = _pack(lab, name, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        files = _files(lab, name, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         namespace = stack.enter_context(ComputeHost())
         stack.enter_context(machine.tap(namespace, "tap0"))
         _lead_to_lab(lab, namespace)
-        drive = ("-drive", f"file={files},format=raw,if=virtio,readonly=on")
         booting = machine.booted(
-            lab,
-            namespace,
-            "tap0",
-            "02:00:00:00:00:01",
-            *drive,
-            kernel_arguments="cloud-init=disabled",
+            lab, namespace, "tap0", MAC, kernel_arguments=NO_GUEST, files=files
         )
         host = Host(stack.enter_context(booting).path, name, cloud)
-        host.run("tar -xf /dev/vdb -C /root --no-same-owner")
         host.run(f"HOST={name} bash -e /root/checkout/tests/vm/inside/prepare.sh", timeout=600)
         host.follow("Install")
         yield host

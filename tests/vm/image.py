@@ -4,7 +4,6 @@ import hashlib
 import os
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from tests.lab import install
@@ -60,22 +59,23 @@ def tree(lab):
     return root
 
 
-def disk(lab):
-    """Return a file system made of the tree, with the service that runs the tests' commands."""
-    root = tree(lab)
-    added = {"control.py": "usr/local/lib", "control.service": "etc/systemd/system"}
-    recipe = hashlib.sha256(b"".join((INSIDE / name).read_bytes() for name in added))
-    path = root.with_suffix(f".{recipe.hexdigest()[:8]}.ext4")
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
-            copy, unfinished = Path(scratch, "root"), Path(scratch, "disk")
-            subprocess.run(["cp", "--archive", "--link", root, copy], check=True)
-            for name, folder in added.items():
-                shutil.copy(INSIDE / name, copy / folder)
-            wanted = copy / "etc/systemd/system/multi-user.target.wants"
-            (wanted / "control.service").symlink_to("../control.service")
-            for name in "haproxy", "openvswitch-switch":
-                (wanted / f"{name}.service").unlink()
-            subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", copy, unfinished, "3G"], check=True)
-            unfinished.rename(path)
-    return path
+def write_disk(lab, folder, extra):
+    """Make a disk in `folder` from the tree. `extra` maps paths in it to files or folders here."""
+    copy, disk = folder / "root", folder / "disk"
+    subprocess.run(["cp", "--archive", "--link", tree(lab), copy], check=True)
+    control = {
+        "usr/local/lib/control.py": INSIDE / "control.py",
+        "etc/systemd/system/control.service": INSIDE / "control.service",
+    }
+    for path, source in (control | extra).items():
+        (copy / path).parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(
+            ["cp", "--archive", "--no-target-directory", source, copy / path], check=True
+        )
+    wanted = copy / "etc/systemd/system/multi-user.target.wants"
+    (wanted / "control.service").symlink_to("../control.service")
+    for name in "haproxy", "openvswitch-switch":
+        (wanted / f"{name}.service").unlink()
+    mke2fs = ["mke2fs", "-q", "-t", "ext4", "-d", copy, disk, "3G"]
+    subprocess.run(mke2fs, stdout=subprocess.DEVNULL, check=True)
+    return disk

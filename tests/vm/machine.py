@@ -16,7 +16,7 @@ from tests.vm import image
 BOOT_SECONDS = 600
 KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 net.ifnames=0 mitigations=off cryptomgr.notests quiet "
-    "systemd.mask=getty.target systemd.mask=timers.target"
+    "norandmaps init_on_alloc=0 systemd.mask=getty.target systemd.mask=timers.target"
 )
 
 
@@ -54,7 +54,7 @@ class Shell:
         before = restarts()
         self.run("systemd-run --on-active 1 --timer-property AccuracySec=1 systemctl reboot")
         wait.until(lambda: restarts() > before, BOOT_SECONDS, "the machine to go down", 0.5)
-        self.run("systemctl is-system-running --wait", BOOT_SECONDS)
+        self.attempt("systemctl is-system-running --wait", BOOT_SECONDS)
 
     def write(self, path, text):
         self.run(f"mkdir -p $(dirname {path})\ncat >{path} <<'END_OF_FILE'\n{text}\nEND_OF_FILE")
@@ -78,11 +78,12 @@ def _accelerators():
 
 
 @contextlib.contextmanager
-def booted(lab, namespace, device, mac, *options, kernel_arguments=""):
+def booted(lab, namespace, device, mac, *options, kernel_arguments="", files=None):
     """Yield a Shell once the machine is up, behind the tap `device`. `options` are qemu's."""
     install.apt("qemu-system-x86")
-    root, disk = image.tree(lab), image.disk(lab)
-    with tempfile.TemporaryDirectory(prefix="vm-") as folder:
+    root = image.tree(lab)
+    with tempfile.TemporaryDirectory(dir=root.parent) as folder:
+        disk = image.write_disk(lab, Path(folder), files or {})
         console, shell = Path(folder, "console"), Shell(Path(folder, "control"))
         command = [
             *namespace.prefix,
@@ -90,7 +91,7 @@ def booted(lab, namespace, device, mac, *options, kernel_arguments=""):
             *("-nodefaults", "-display", "none", "-serial", f"file:{console}"),
             *("-kernel", root / "vmlinuz", "-initrd", root / "initrd.img"),
             *("-append", f"{KERNEL_ARGUMENTS} {kernel_arguments}"),
-            *("-drive", f"file={disk},format=raw,if=virtio,snapshot=on"),
+            *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
             *("-netdev", f"tap,id=net,ifname={device},script=no,downscript=no"),
             *("-device", f"virtio-net-pci,netdev=net,mac={mac},romfile="),
             *("-device", "virtio-rng-pci", "-device", "virtio-serial-pci"),
