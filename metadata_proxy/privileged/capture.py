@@ -48,7 +48,8 @@ class Diversion:
     def __post_init__(self) -> None:
         checked(self.tap)
         numbers = [self.slot, self.index, *(slot for _, slot in self.addresses)]
-        if not _MAC.fullmatch(self.mac) or not all(type(number) is int for number in numbers):
+        is_a_guests = self.tap.startswith("tap") and _MAC.fullmatch(self.mac)
+        if not is_a_guests or not all(type(number) is int for number in numbers):
             raise ValueError("not a diversion")
         for address, _ in self.addresses:
             ipaddress.IPv4Address(address)
@@ -177,16 +178,24 @@ def remove(each: Diversion, serial: int) -> str:
 
 def switch_flows(each: Diversion) -> list[str]:
     """What a userspace switch must drop: it reads a tap before nftables has taken its frames."""
+
+    def in_v4(kind: str, port: int) -> list[str]:
+        return [f"{kind},nw_src={a},nw_dst={SERVER_V4},tp_dst={port}" for a, _ in each.addresses]
+
+    def in_v6(kind: str, server: str, port: int) -> str:
+        return f"{kind}6,ipv6_src=fe80::/64,ipv6_dst={server},tp_dst={port}"
+
     found = []
     if each.dhcp4 or each.metadata:
         found.append(f"arp,arp_op=1,arp_tpa={SERVER_V4}")
     if each.dhcp4:
         found += [f"udp,nw_dst={to},tp_src=68,tp_dst=67" for to in ("255.255.255.255", SERVER_V4)]
-        found += [f"{kind},nw_dst={SERVER_V4},tp_dst=53" for kind in ("udp", "tcp")]
+        found += in_v4("udp", 53) + in_v4("tcp", 53)
     if each.dhcp6:
-        found += ["udp6,ipv6_dst=ff02::1:2,tp_dst=547", f"ipv6,ipv6_dst={SERVER_V6}"]
+        found.append("udp6,ipv6_dst=ff02::1:2,tp_dst=547")
+        found += [in_v6(kind, SERVER_V6, 53) for kind in ("udp", "tcp")]
         found.append(f"icmp6,icmp_type=135,nd_target={SERVER_V6}")
     if each.metadata:
-        found += [f"tcp,nw_dst={SERVER_V4},tp_dst=80", f"tcp6,ipv6_dst={METADATA_V6},tp_dst=80"]
+        found += [*in_v4("tcp", 80), in_v6("tcp", METADATA_V6, 80)]
         found.append(f"icmp6,icmp_type=135,nd_target={METADATA_V6}")
     return [f"in_port={each.tap},dl_src={each.mac},vlan_tci=0,{match}" for match in found]

@@ -6,6 +6,7 @@ long as the worker holds the sockets, so a new worker inherits no connection.
 
 import contextlib
 import itertools
+import json
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,9 @@ _ETH_P_ALL = 3
 _SOL_PACKET, _PACKET_IGNORE_OUTGOING, _SO_RCVBUFFORCE = 263, 23, 33
 _BUFFER_BYTES = 8 * 2**20
 _COOKIE = "0x6d70726f7879"
+# Nobody has these. Without a next hop, every address that a guest uses would take an entry in
+# the neighbour table, which all namespaces share.
+_HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
 
 _serials = itertools.count()
 _diverted: dict[int, tuple[Diversion, int]] = {}
@@ -30,7 +34,7 @@ _diverted: dict[int, tuple[Diversion, int]] = {}
 def open_gate(address: str) -> None:
     """Send the sockets to whoever listens on this abstract unix address."""
     # The worker is about to read guests' packets, so from now on it may ask only for these.
-    allowed = (divert, is_open, silence_switch, close_gate)
+    allowed = (divert, edition, silence_switch, close_gate)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
     for device in FRAMES, STACK:
         plugs.delete_device(device)
@@ -56,12 +60,12 @@ def _furnish() -> list[socket.socket]:
         f"link set {FRAMES} arp off up",
         f"link set {STACK} address {capture.SERVER_MAC} arp off up",
         f"address add {capture.SERVER_V4}/32 dev {STACK}",
-        f"route add default dev {STACK}",
+        f"route add default via {_HOP_V4} dev {STACK} onlink",
     ]
     if has_v6:
         for address in capture.SERVER_V6, capture.METADATA_V6:
             commands.append(f"address add {address}/64 dev {STACK} nodad")
-        commands.append(f"route add fd00::/8 dev {STACK}")
+        commands.append(f"route add fd00::/8 via {_HOP_V6} dev {STACK}")
     system.ip(commands)
 
     frames = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
@@ -104,9 +108,14 @@ def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: b
 
 
 @CONTEXT.entrypoint
-def is_open() -> bool:
-    """Whether our table is still there."""
-    return f"table {capture.TABLE}\n" in system.run("nft", "list", "tables")
+def edition() -> int | None:
+    """A number that changes when our table is replaced. None if that is gone or was emptied."""
+    listing = json.loads(system.run("nft", "--json", "list", "tables"))["nftables"]
+    for table in (each["table"] for each in listing if "table" in each):
+        if f"{table['family']} {table['name']}" == capture.TABLE:
+            rules = system.run("nft", f"list chain {capture.TABLE} from_frames")
+            return int(table["handle"]) if "vmap" in rules else None
+    return None
 
 
 @CONTEXT.entrypoint
@@ -122,7 +131,7 @@ def silence_switch(bridge: str) -> list[str]:
         for flow in capture.switch_flows(each)
     ]
     system.run("ovs-ofctl", "--bundle", "add-flows", bridge, "-", text="\n".join([*lines, ""]))
-    return [each.tap for each, _ in _diverted.values() if each not in present]
+    return [each.tap for each, _ in _diverted.values() if f"({each.tap}):" not in listing]
 
 
 @CONTEXT.entrypoint

@@ -17,7 +17,7 @@ from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.dhcp.host.store import Store
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.neutron.client import Client
-from metadata_proxy.privileged import capture
+from metadata_proxy.privileged import capture, system
 from metadata_proxy.threads import Crew
 
 LOG = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class HostAgent:
         client: Client,
         folder: Path,
     ) -> None:
-        self._settings, self._crew = settings, Crew()
+        self._settings, self._crew, self._has_switch = settings, Crew(), bool(own.switch)
         self._store, self._taps = Store(folder, settings.host, taps.epoch()), taps.Taps()
         self._diverter = diverter.Diverter(self._diversions, own.switch)
         roster = self._roster = Roster(own.rules, self._changed, local_metadata=bool(local))
@@ -69,11 +69,18 @@ class HostAgent:
         resolver = Resolver(roster.guest_at, follower.names, own.forwarders)
         by_tap = metadata.ByTap(roster, follower.sync.soon)
         self.doors = metadata.doors(listeners, by_tap, local) if local else []
-        self._crew.start("responder", self._responder.run)
+        self._crew.start("responder", self._respond)
         self._crew.start("diverter", self._diverter.run)
         self._crew.start("resolver", functools.partial(resolver.run, datagrams, streams))
         self._crew.start("taps", self._follow_taps)
         follower.start(self._crew)
+
+    def _respond(self) -> None:
+        try:
+            self._responder.run()
+        except OSError:
+            if not self._diverter.closed:  # Closing deletes the device that it reads.
+                raise
 
     def _diversions(self) -> dict[int, capture.Diversion]:
         return {seat.diversion.slot: seat.diversion for seat in self._roster.seats.values()}
@@ -96,6 +103,8 @@ class HostAgent:
             self._taps.wait()
             time.sleep(0.005)  # Making a device takes several events.
             self._follower.taps_changed(self._taps.present())
+            if self._has_switch:  # A tap's joining the switch shows only as a change of its flags.
+                self._diverter.changed.set()
 
     def stop(self, for_good: bool) -> None:
         """In a reload the rules stay, and drop what they capture, until the next worker's come."""
@@ -118,7 +127,9 @@ class HostAgent:
     def trouble(self) -> str | None:
         if time.monotonic() - self._responder.turned_at > self._settings.child_timeout:
             return "its responder is stuck"
-        if self._roster.slots_used > capture.MAX_SLOT // 2:
+        if not system.has_device(capture.STACK):
+            return f"its device {capture.STACK} has been deleted"
+        if self._roster.last_slot > capture.MAX_SLOT // 8 * 7:
             return "its private addresses are running out"
         return self._crew.trouble()
 

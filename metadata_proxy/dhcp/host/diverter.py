@@ -15,7 +15,8 @@ from metadata_proxy.privileged.capture import Diversion
 
 LOG = logging.getLogger(__name__)
 
-# A firewall that reloads may flush every table, and an L2 agent that restarts every flow.
+# A firewall that reloads may flush every table or restore an old copy of ours, and an L2 agent
+# that restarts may flush every flow.
 _RESTATE_SECONDS = 10
 
 
@@ -40,40 +41,46 @@ class Diverter:
         self._wanted, self._switch = wanted, switch
         self.changed = threading.Event()
         self.applied: Mapping[int, Diversion] | None = None
-        self.error = ""
+        self.error, self.closed = "", False
+        self._edition: int | None = None
         self._lock = threading.Lock()
 
     def run(self) -> None:
-        failures = 0
+        failures = misses = 0
         while True:
             self.changed.clear()
             try:
                 with self._lock:
                     settled = self._apply()
-                self.error = ""
+                self.error, failures = "", 0
             except OSError as error:
                 # A tap that has just gone fails the transaction; the roster will soon know.
-                if failures == 2:
+                if (failures := failures + 1) == 3:
                     LOG.error("Cannot divert guests' frames: %s", error)
                 self.error, settled = str(error), False
-            failures = 0 if settled else failures + 1
-            self.changed.wait(pacing.back_off(failures or 99, 0.1, _RESTATE_SECONDS))
+            misses = 0 if settled else misses + 1
+            if self.changed.wait(pacing.back_off(misses or 99, 0.1, _RESTATE_SECONDS)):
+                misses = 0
             time.sleep(0.01)  # Taps often come in a burst.
 
     def _apply(self) -> bool:
         wanted = self._wanted()
-        afresh = self.applied is None or not gate.is_open()
+        afresh = self._edition is None or self._edition != gate.edition()
         old = {} if afresh else self.applied or {}
         added = [asdict(each) for slot, each in wanted.items() if old.get(slot) != each]
         removed = [*old.keys() - wanted.keys()]
         if afresh or added or removed:
+            # Should this fail, someone may have edited the table, so the next try replaces it.
+            edition, self._edition = self._edition, None
             gate.divert(added, removed, afresh)
+            self._edition = gate.edition() if afresh else edition
         self.applied = wanted
         return not (self._switch and gate.silence_switch(self._switch))
 
     def close(self) -> None:
         """For good: the lock is kept, so that no rule is added afterwards."""
-        self._lock.acquire(timeout=1)
+        self.closed = True
+        self._lock.acquire(timeout=5)
         try:
             gate.close_gate(self._switch)
         except OSError as error:

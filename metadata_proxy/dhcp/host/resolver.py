@@ -8,6 +8,7 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+import dns.asyncbackend
 import dns.asyncquery
 import dns.exception
 import dns.flags
@@ -15,6 +16,7 @@ import dns.message
 import dns.name
 import dns.opcode
 import dns.rcode
+import dns.rdata
 import dns.rdataclass
 import dns.reversename
 import dns.rrset
@@ -36,6 +38,12 @@ TCP_IDLE_SECONDS = 10
 _NAMES_SECONDS = 2
 _FORWARD_SECONDS = 2
 _FORWARD_ATTEMPTS = 3
+
+
+def preload() -> None:
+    """dnspython imports these on first use, when the worker may no longer be able to read them."""
+    dns.rdata.load_all_types()
+    dns.asyncbackend.set_default_backend("asyncio")
 
 
 def subject(name: dns.name.Name, guest: Guest) -> str | None:

@@ -1,5 +1,6 @@
 """The guests that are here now. Readers take no lock: each table is replaced whole."""
 
+import secrets
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -35,7 +36,8 @@ class Roster:
         self.seats: Mapping[Tap, Seat] = {}
         self.desks: Mapping[bytes, Desk] = {}
         self._by_slot: Mapping[int, Seat] = {}
-        self.slots_used = 0
+        # Should a firewall restore an earlier worker's rules, their slots must mean nobody.
+        self.last_slot = secrets.randbelow(capture.MAX_SLOT // 4 * 3)
 
     def seat_at(self, peer: str) -> Seat | None:
         return self._by_slot.get(capture.slot_of(peer))
@@ -102,5 +104,5 @@ class Roster:
         return Seat(tap, Desk(guest, capture.mark(diversion.slot)), diversion)
 
     def _new_slot(self) -> int:
-        self.slots_used += 1
-        return self.slots_used
+        self.last_slot += 1
+        return self.last_slot

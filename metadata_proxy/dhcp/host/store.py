@@ -33,7 +33,7 @@ class Store:
             return self._parse(json.loads(self._saved), taps)
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except Exception as error:  # Whatever is in it, it must not keep the worker from starting.
             LOG.error("Cannot use the saved guests.json (%r); rebuilding it from Neutron", error)
         return None, {}
 

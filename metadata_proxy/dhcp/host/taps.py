@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _NAME = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
-_RTMGRP_LINK, _RTM_DELLINK = 1, 17
+_RTMGRP_LINK, _RTM_DELLINK, _SO_NETNS_COOKIE = 1, 17, 71
 _LINK_MESSAGE = struct.Struct("=IH10xB3xi")
 
 
@@ -33,7 +33,12 @@ def name_for(port_id: str) -> str:
 def epoch() -> str:
     """Interface indexes are unique only within one boot and one namespace."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    try:
+        with socket.socket(socket.AF_UNIX) as any_socket:
+            return f"{boot}/{any_socket.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8).hex()}"
+    except OSError:
+        # Before Linux 5.14 there is only the inode, which a later namespace can get again.
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 class Taps:
