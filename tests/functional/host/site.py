@@ -41,6 +41,13 @@ class HostSite(Site):
 
         wait.until(is_ready, 60, "/readyz", interval=0.1)
 
+    def topics(self):
+        return {path.name.split(",")[1] for path in self.broker.glob("binding,neutron-vo-*")}
+
+    def wait_for_hints(self):
+        """The agent listens only once it has a port."""
+        wait.until(lambda: len(self.topics()) == 3, what="the three fanouts")
+
     def metric(self, *name):
         return metrics.parse(self.health("/metrics")[1]).get(name if name[1:] else name[0], 0)
 

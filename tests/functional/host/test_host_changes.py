@@ -1,0 +1,68 @@
+"""Changes in Neutron reach a guest's next answer, with the fanouts and without."""
+
+import socket
+
+import pytest
+
+from tests.functional.dhcp.node import option
+from tests.support import dhcp_probe, wait
+
+
+def offer(vm):
+    with vm.wire.probe(vm.mac) as probe:
+        return probe.ask4(dhcp_probe.DISCOVER)
+
+
+@pytest.fixture
+def vm(running):
+    vm = running.boot(running.network("10.0.0.0/24"), "10.0.0.5")
+    running.wait_for_hints()
+    return vm
+
+
+def subnet_of(site, vm):
+    return site.neutron.subnets[vm.port["fixed_ips"][0]["subnet_id"]]
+
+
+def test_port_changes(running, vm):
+    running.neutron.change_port(vm.port, **option("bootfile-name", "new.efi"))
+    wait.until(lambda: offer(vm).get(67) == b"new.efi\0", interval=0.05)
+
+
+def test_subnet_and_network_changes(running, vm):
+    servers = ["192.0.2.54", "192.0.2.53"]
+    routes = [{"destination": "198.51.100.0/24", "nexthop": "10.0.0.9"}]
+    subnet = subnet_of(running, vm)
+    running.neutron.change_subnet(subnet, dns_nameservers=servers, host_routes=routes)
+    wait.until(lambda: offer(vm)[6] == b"".join(map(socket.inet_aton, servers)), interval=0.05)
+    assert bytes([24, 198, 51, 100, 10, 0, 0, 9]) in offer(vm)[121]
+
+    running.neutron.change_network(vm.port["network_id"], mtu=1400)
+    wait.until(lambda: offer(vm)[26] == (1400).to_bytes(2), interval=0.05)
+
+    running.neutron.change_subnet(subnet, enable_dhcp=False)
+    wait.until(lambda: vm.wire.offered(vm.mac, seconds=0.5) is None, interval=0.05)
+
+
+def test_a_new_mac_takes_the_place_of_the_old(running, vm):
+    new = running.neutron.change_port(vm.port, mac_address="fa:16:3e:ee:ee:ee")["mac_address"]
+    assert vm.wire.offered(new, seconds=20, resend=0.1) == "10.0.0.5"
+    assert vm.wire.offered(vm.mac, seconds=0.3) is None
+
+
+def test_a_deleted_port_loses_its_rules(running, vm):
+    running.neutron.remove_port(vm.port)
+    wait.until(lambda: vm.outer not in running.host.rules(), interval=0.1)
+    assert vm.wire.offered(vm.mac, seconds=0.3) is None
+    vm.unplug()
+
+
+def test_without_hints_a_guests_request_fetches_the_change(site):
+    site.start("dhcp", host_fanout_hints=False)
+    vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
+    assert offer(vm)["address"] == "10.0.0.5"
+    site.neutron.change_port(vm.port, fixed_ips=site.neutron.fixed_ips(network, "10.0.0.6"))
+    site.neutron.change_subnet(subnet_of(site, vm), gateway_ip="10.0.0.254")
+    wait.until(lambda: offer(vm)["address"] == "10.0.0.6", interval=0.2)
+    assert offer(vm)[3] == socket.inet_aton("10.0.0.254")
+    assert site.topics() == set()

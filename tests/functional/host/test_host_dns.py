@@ -1,0 +1,147 @@
+"""A guest's resolver: its own network's names, nobody else's, and forwarding if allowed."""
+
+import socketserver
+import threading
+
+import dns.flags
+import dns.message
+import dns.query
+import dns.rcode
+import dns.reversename
+import dns.rrset
+import pytest
+
+from tests.support import wait
+from tests.support.compute_host import SERVER_V4, SERVER_V6
+from tests.support.dhcp_clients import DEVICE
+
+ELSEWHERE = {"binding:host_id": "node-2"}
+EVERY_WAY = pytest.mark.parametrize(
+    "way", [(server, over) for server in (SERVER_V4, SERVER_V6) for over in ("udp", "tcp")], ids=str
+)
+
+
+def ask(vm, name, kind="A", way=(SERVER_V4, "udp")):
+    """The records, or else the name of the error."""
+    server, over = way
+    name = dns.reversename.from_address(name) if kind == "PTR" else name
+    with vm.inside():
+        reply = getattr(dns.query, over)(dns.message.make_query(name, kind), server, timeout=10)
+    if reply.rcode() or reply.flags & dns.flags.TC:
+        return dns.rcode.to_text(reply.rcode()) if reply.rcode() else "truncated"
+    return sorted(record.to_text() for records in reply.answer for record in records)
+
+
+def named(name, *addresses):
+    fields = {"hostname": name, "fqdn": f"{name}.openstacklocal."}
+    return {"dns_assignment": [{"ip_address": each, **fields} for each in addresses]}
+
+
+def tenant(site, name):
+    """A guest, on a network where a port with this name is on another host."""
+    network, far = site.network("10.0.0.0/24", "2001:db8::/64"), ("10.0.0.6", "2001:db8::6")
+    site.port(network, *far, **named(name, *far), **ELSEWHERE)
+    return site.boot(network, "10.0.0.5", "2001:db8::5").configure()
+
+
+def fetches(site, vm):
+    return site.neutron.lookups.count({"network_id": [vm.port["network_id"]]})
+
+
+@pytest.fixture(scope="module")
+def red(running):
+    return tenant(running, "red")
+
+
+@pytest.fixture(scope="module")
+def blue(running):
+    vm = tenant(running, "blue")
+    vm.run("ethtool", "-K", DEVICE, "tx", "on")  # As virtio does: checksums are left unfinished.
+    return vm
+
+
+@EVERY_WAY
+def test_names_of_the_guests_own_network_and_no_other(red, blue, way):
+    for vm, own, other in (red, "red", "blue"), (blue, "blue", "red"):
+        assert ask(vm, f"{own}.openstacklocal", "A", way) == ["10.0.0.6"]
+        assert ask(vm, own.upper(), "AAAA", way) == ["2001:db8::6"]
+        assert ask(vm, own, "MX", way) == []
+        for address in "10.0.0.6", "2001:db8::6":
+            assert ask(vm, address, "PTR", way) == [f"{own}.openstacklocal."]
+        assert ask(vm, f"{other}.openstacklocal", "A", way) == "NXDOMAIN"
+        assert ask(vm, "www.example.org", "A", way) == "REFUSED"
+
+
+def test_names_are_fetched_at_the_first_query_and_misses_do_not_multiply_that(running):
+    vm = tenant(running, "green")
+    assert fetches(running, vm) == 0
+    assert {ask(vm, f"absent-{n}") for n in range(100)} == {"NXDOMAIN"}
+    assert 1 <= fetches(running, vm) <= 3
+
+
+def test_ports_that_come_and_go_on_other_hosts(running, red):
+    network = red.port["network_id"]
+    assert ask(red, "red") == ["10.0.0.6"]
+    new = running.port(network, "10.0.0.7", **named("new", "10.0.0.7"), **ELSEWHERE)
+    wait.until(lambda: ask(red, "new") == ["10.0.0.7"], interval=0.1)
+    running.neutron.remove_port(new)
+    wait.until(lambda: ask(red, "new") == "NXDOMAIN", interval=0.1)
+
+
+def test_without_neutron_unknown_is_not_called_absent(running):
+    vm = tenant(running, "grey")
+    with running.neutron.failing():
+        assert ask(vm, "grey") == "SERVFAIL"
+        assert ask(vm, "host-10-0-0-5") == ["10.0.0.5"]
+
+
+def serve_upstream(site, port, address):
+    """In the host's namespace, answer every name with `address`. Returns the names asked."""
+    asked = []
+
+    def answer(data, room):
+        reply = dns.message.make_response(dns.message.from_wire(data))
+        asked.append(name := reply.question[0].name.to_text())
+        many = [f"192.0.2.{n}" for n in range(100)] if name.startswith("many.") else [address]
+        reply.answer.append(dns.rrset.from_text_list(name, 60, "IN", "A", many))
+        return reply.to_wire(max_size=room, prefer_truncation=True)
+
+    class Datagram(socketserver.DatagramRequestHandler):
+        def handle(self):
+            self.wfile.write(answer(self.packet, 1232))
+
+    class Stream(socketserver.StreamRequestHandler):
+        def handle(self):
+            reply = answer(self.rfile.read(int.from_bytes(self.rfile.read(2))), 2**16 - 1)
+            self.wfile.write(len(reply).to_bytes(2) + reply)
+
+    for kind, handler in (socketserver.UDPServer, Datagram), (socketserver.TCPServer, Stream):
+        with site.host.inside():
+            server = site.enter_context(kind(("127.0.0.1", port), handler))
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        site.callback(server.shutdown)
+    return asked
+
+
+def test_forwarding(site):
+    general, special = (
+        serve_upstream(site, 5301, "192.0.2.1"),
+        serve_upstream(site, 53, "192.0.2.2"),
+    )
+    site.broker.chmod(0o777)
+    servers = "127.0.0.1#5301,/corp.example/127.0.0.1"
+    site.start("dhcp", dnsmasq_dns_servers=servers, metadata_proxy_user="nobody")
+    vm = tenant(site, "red")
+    for server in SERVER_V4, SERVER_V6:
+        for over in "udp", "tcp":
+            assert ask(vm, "www.example.org", "A", (server, over)) == ["192.0.2.1"]
+            assert ask(vm, "www.corp.example", "A", (server, over)) == ["192.0.2.2"]
+            assert ask(vm, "red", "A", (server, over)) == ["10.0.0.6"]
+    assert (set(general), set(special)) == ({"www.example.org."}, {"www.corp.example."})
+    assert ask(vm, "many.example.org") == "truncated"
+    assert len(ask(vm, "many.example.org", "A", (SERVER_V4, "tcp"))) == 100
+
+
+def test_nothing_is_forwarded_by_default(running, red):
+    asked = serve_upstream(running, 53, "192.0.2.1")
+    assert (ask(red, "www.example.org"), asked) == ("REFUSED", [])
