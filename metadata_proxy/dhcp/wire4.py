@@ -89,8 +89,10 @@ class Reply:
 def encode(reply: Reply, asked: Request, room: int) -> bytes:
     room -= _HEAD.size + 1
     name, file = reply.server_name[:63], reply.boot_file[:127]
-    body = _pack(reply.options, [2**16])[0]
-    if len(body) > room:
+    sizes = list(map(len, reply.options.values()))
+    if max(sizes) <= 255 and sum(sizes) + 2 * len(sizes) <= room:
+        body = b"".join([b"%c%c%b" % (c, len(value), value) for c, value in reply.options.items()])
+    elif len(body := _pack(reply.options, [2**16])[0]) > room:
         rooms = [room - 3, 0 if file else 127, 0 if name else 63]
         body, in_file, in_name = _pack(reply.options, rooms)
         if overload := bool(in_file) + 2 * bool(in_name):
