@@ -39,4 +39,7 @@ def record(exchange: Exchange, answer: Answer) -> None:
     metrics.REQUESTS.add(status if status in metrics.REQUESTS.columns else "other")
     if LOG.isEnabledFor(logging.INFO):
         text = line(exchange, answer, time.monotonic() - exchange.arrived)
-        LOG.info("%s", text, extra={"request_id": exchange.id})
+        # LOG.info would walk the stack for a caller that is always this.
+        made = logging.LogRecord(LOG.name, logging.INFO, __file__, 0, text, None, None, "record")
+        made.request_id = exchange.id
+        LOG.handle(made)

@@ -1,11 +1,8 @@
 """The DHCP agent's CPU, memory, restart and time to serve: ours and the stock one, in one lab."""
 
-import argparse
 import collections
 import contextlib
 import ipaddress
-import os
-import statistics
 import sys
 import time
 import uuid
@@ -14,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import oslo_messaging
 from oslo_config import cfg
 
-from tests.lab import control, processes, ready, services
+from tests.benchmarks import report
+from tests.lab import processes, ready, seed, services
 from tests.lab.dhcp_node import DhcpNode
-from tests.lab.layout import Lab, LabError
+from tests.lab.layout import LabError
 from tests.support import dhcp_probe, wait
 
 KINDS = ("stock", "ours")
 BURST = 50
-COLUMNS = ("Measure", "Stock", "Ours", "Our range", "To stock", "Target", "Verdict")
 
 CPU = f"Agent CPU per new port, burst of {BURST} (ms)"
 MEMORY = "Memory of all agent processes (PSS MiB)"
@@ -71,26 +68,8 @@ def restart(node, samples, kind, network_ids):
 
 
 def insert_ports(lab, network, numbers):
-    """In SQL, which is quicker than the API and sends no cast. Returns the ports' ids."""
-    ids, statements = [], []
-    for number in numbers:
-        ids.append(port_id := str(uuid.uuid4()))
-        mac = "fa:16:3f:00:" + number.to_bytes(2).hex(":")
-        statements.append(f"""
-            INSERT INTO standardattributes (resource_type, revision_number, created_at, updated_at)
-            VALUES ('ports', 1, NOW(), NOW());
-            INSERT INTO ports (id, project_id, name, network_id, mac_address, admin_state_up,
-                               status, device_id, device_owner, standard_attr_id)
-            VALUES ('{port_id}', '{network.project_id}', '', '{network.network_id}', '{mac}', 1,
-                    'ACTIVE', UUID(), 'compute:nova', LAST_INSERT_ID());
-            INSERT INTO ipallocations (port_id, ip_address, subnet_id, network_id)
-            VALUES ('{port_id}', '{CROWDED[number]}', '{network.subnet_ids[0]}',
-                    '{network.network_id}');
-            INSERT INTO ml2_port_bindings (port_id, host, vif_type)
-            VALUES ('{port_id}', 'vm', 'bridge');
-        """)
-    services.sql(lab, f"BEGIN; {''.join(statements)} COMMIT;")
-    return ids
+    rows = [(network, "vm", f"fa:16:3f:00:{n.to_bytes(2).hex(':')}", CROWDED[n]) for n in numbers]
+    return seed.insert_ports(lab, rows)
 
 
 @contextlib.contextmanager
@@ -126,14 +105,10 @@ def cast_to_offer(node, network, cast, number):
     return seconds * 1000
 
 
-def progress(text):
-    print(f"{text}, load {os.getloadavg()[0]:.1f}", file=sys.stderr)
-
-
 def measure_bursts(lab, samples, rounds):
     for _ in range(rounds):
         for kind in KINDS:
-            progress(f"burst: {kind}")
+            report.progress(f"burst: {kind}")
             with DhcpNode(lab) as node:
                 node.start(kind)
                 burst(node, samples, kind)
@@ -149,7 +124,7 @@ def measure_restarts(lab, samples, rounds, networks):
         settle(node)
         for _ in range(rounds):
             for kind in KINDS:
-                progress(f"restart: {kind}")
+                report.progress(f"restart: {kind}")
                 restart(node, samples, kind, network_ids)
 
 
@@ -161,7 +136,7 @@ def measure_casts(lab, samples, casts, ports):
         insert_ports(lab, network, range(10, 10 + ports))
         numbers = iter(range(10 + ports, CROWDED.num_addresses))
         for kind in KINDS:
-            progress(f"casts: {kind}")
+            report.progress(f"casts: {kind}")
             node.kill()
             node.start(kind)
             with caster(node) as cast:
@@ -170,21 +145,12 @@ def measure_casts(lab, samples, casts, ports):
 
 
 def row(name, samples, **sizes):
-    stock, ours = (statistics.median(samples[name, kind]) for kind in KINDS)
-    mine = samples[name, "ours"]
-    return (
-        name.format(**sizes),
-        f"{stock:,.1f}",
-        f"{ours:,.1f}",
-        f"{min(mine):,.1f} to {max(mine):,.1f}",
-        f"{ours / stock:.0%}" if stock else "",
-        f"{TARGETS[name]:.0%}",
-        "met" if ours <= TARGETS[name] * stock else "missed",
-    )
+    stock, ours = (samples[name, kind] for kind in KINDS)
+    return report.compare(name.format(**sizes), stock, ours, at_most=TARGETS[name])
 
 
 def measure(lab, rounds=3, networks=50, ports=1000):
-    """A row of COLUMNS for each measure. Figures are medians."""
+    """A row of report.COLUMNS for each measure. Figures are medians."""
     samples = collections.defaultdict(list)
     try:
         measure_bursts(lab, samples, rounds)
@@ -195,31 +161,3 @@ def measure(lab, rounds=3, networks=50, ports=1000):
             title = name.format(networks=networks, ports=ports)
             print(f"{title}, {kind}:", *(f"{each:.1f}" for each in figures), file=sys.stderr)
     return [row(name, samples, networks=networks, ports=ports) for name in TARGETS]
-
-
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.dhcp", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--networks", type=int, default=50, help="on the host that restarts")
-    parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
-    args = parser.parse_args()
-    if min(args.rounds, args.networks, args.ports) < 1 or args.ports > 60_000:
-        parser.error("each number must be at least 1, and --ports at most 60,000")
-    try:
-        # A closing agent prints its log, which does not belong in the table.
-        with (
-            control.for_run(Lab.from_environment()) as lab,
-            open(lab.log / "dhcp-agents.log", "w") as log,
-            contextlib.redirect_stdout(log),
-        ):
-            rows = measure(lab, args.rounds, args.networks, args.ports)
-    except LabError as error:
-        return str(error)
-    widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
-    for line in (COLUMNS, ["-" * width for width in widths], *rows):
-        print("|", " | ".join(map(str.ljust, line, widths)), "|")
-    return 0 if all(line[-1] == "met" for line in rows) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,9 +1,12 @@
-"""A closed-loop load on a unix socket: a thread for each guest, a connection for each request."""
+"""A closed-loop load: a thread for each guest, a connection for each request."""
 
 import collections
+import contextlib
+import itertools
 import socket
 import struct
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,39 +16,59 @@ TIMEOUT = struct.pack("ll", 60, 0)
 
 
 @dataclass(frozen=True)
+class Client:
+    """`server` is a unix socket's path, or an address and port as seen from inside `place`."""
+
+    server: str | tuple[str, int]
+    requests: list[bytes]
+    place: Callable = contextlib.nullcontext
+
+
+@dataclass(frozen=True)
 class Result:
     seconds: float  # Until the last answer, which comes after the load stops asking.
     statuses: collections.Counter
     latencies: list[float]
 
+    @property
+    def rate(self):
+        return self.statuses["200"] / self.seconds
 
-def _exchange(path, request):
+    @property
+    def failed(self):
+        return self.statuses.total() - self.statuses["200"]
+
+
+def _exchange(server, request):
     reply = b""
     try:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, TIMEOUT)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, TIMEOUT)
-            connection.connect(path)
-            connection.sendall(request)
-            while chunk := connection.recv(65536):
+        with socket.socket(socket.AF_UNIX if isinstance(server, str) else socket.AF_INET) as link:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, TIMEOUT)
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, TIMEOUT)
+            link.connect(server)
+            link.sendall(request)
+            while chunk := link.recv(65536):
                 reply += chunk
     except OSError as error:
         return type(error).__name__
     return reply[9:12].decode() or "no reply"
 
 
-def run(socket_path, requests, seconds):
-    """Repeat each of `requests` for `seconds`, all at once."""
-    began, path = time.monotonic(), str(socket_path)
+def run(clients, seconds=None):
+    """All at once, each sends its requests in turn: once, or over and over for `seconds`."""
+    began = time.monotonic()
 
-    def guest(request):
+    def guest(client):
         outcomes = []
-        while (sent := time.monotonic()) < began + seconds:
-            outcomes.append((_exchange(path, request), time.monotonic() - sent))
+        with client.place():
+            for request in itertools.cycle(client.requests) if seconds else client.requests:
+                if (sent := time.monotonic()) > began + (seconds or 600):
+                    break
+                outcomes.append((_exchange(client.server, request), time.monotonic() - sent))
         return outcomes
 
-    with ThreadPoolExecutor(len(requests)) as pool:
-        outcomes = [outcome for each in pool.map(guest, requests) for outcome in each]
+    with ThreadPoolExecutor(len(clients)) as pool:
+        outcomes = [outcome for each in pool.map(guest, clients) for outcome in each]
     return Result(
         time.monotonic() - began,
         collections.Counter(status for status, _ in outcomes),

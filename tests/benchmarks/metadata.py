@@ -1,176 +1,162 @@
-"""Metadata requests a second: ours, the stock agent and a bare haproxy, in turns, in one lab."""
+"""Metadata: ours, the stock agent and a bare haproxy, in turns, in one lab."""
 
-import argparse
 import collections
-import contextlib
 import functools
-import os
 import statistics
-import sys
+import time
 from dataclasses import dataclass
 
-from tests.benchmarks import load
-from tests.lab import config, control, processes, seed, services
-from tests.lab.layout import Lab, LabError
+from tests.benchmarks import load, proxies, report
+from tests.lab import processes, seed, services
 from tests.support import guest as guests
 from tests.support import wait
-from tests.support.agent import Agent
 
 GUESTS = 50
-SPREAD_NETWORKS = 25
-TARGET_CASE, TARGET_RATIO = "by network, 1 network", 10
-COLUMNS = (
-    "Case",
-    "Proxy",
-    "Requests/s",
-    "Range",
-    "To stock",
-    "p99 ms",
-    "Neutron CPU ms",
-    "PSS MiB",
-    "Failed",
-)
+CACHE = {"identity_cache_seconds": 2}
+MEMORY_MIB = 180
+_DOCUMENTS = ("meta_data.json", "user_data", "vendor_data.json", "vendor_data2.json")
+_EC2 = """/ ami-id ami-launch-index ami-manifest-path block-device-mapping/ block-device-mapping/ami
+    block-device-mapping/root hostname instance-action instance-id instance-type local-hostname
+    local-ipv4 placement/ placement/availability-zone public-hostname public-ipv4 public-keys/
+    public-keys/0/openssh-key reservation-id security-groups"""
+# What cloud-init's OpenStack reader asks for, in its order.
+BOOT = [
+    "/openstack",
+    "/openstack",
+    *(f"/openstack/2018-08-27/{name}" for name in (*_DOCUMENTS, "network_data.json")),
+    *(f"/latest/meta-data/{name.lstrip('/')}" for name in _EC2.split()),
+]
 
 
 @dataclass(frozen=True)
 class Sample:
     result: load.Result
-    neutron_cpu: float
+    neutron_seconds: float
     pss_mib: float
 
-    @property
-    def rate(self):
-        return self.result.statuses["200"] / self.result.seconds
 
-
-def agent_options(lab, workers):
-    return {"nova_metadata_port": lab.port("fake-nova"), "metadata_workers": workers}
-
-
-@contextlib.contextmanager
-def ours(lab):
-    overrides = config.write_ini(lab.etc / "benchmark.ini", agent_options(lab, 1))
-    files = services.config_args(lab, "neutron.conf", "metadata_agent.ini", overrides.name)
-    with Agent(*files, f"--log-file={lab.log / 'metadata-proxy.log'}") as agent:
-        yield lab.metadata_socket, agent.pid
-        agent.stop()
-
-
-@contextlib.contextmanager
-def stock(lab, workers):
-    try:
-        services.restart_stock(lab, "stock-metadata", agent_options(lab, workers))
-        yield lab.metadata_socket, services.pid_of(lab, "stock-metadata")
-    finally:
-        services.stop(lab, "stock-metadata")
-
-
-@contextlib.contextmanager
-def haproxy(lab):
-    yield lab.passthrough_socket, services.pid_of(lab, "fake-nova")
-
-
-PROXIES = {
-    "ours": ours,
-    "stock": functools.partial(stock, workers=1),
-    # The stock agent's workers are threads, so one worker means one request at a time.
-    "stock, 16 threads": functools.partial(stock, workers=16),
-    "bare haproxy": haproxy,
-}
-
-
-def seed_cases(lab):
-    """For each case, the request that each of its guests repeats."""
-    fleets = {
-        "1 network": seed.seed(lab, 1, GUESTS),
-        f"{SPREAD_NETWORKS} networks": seed.seed(lab, SPREAD_NETWORKS, GUESTS // SPREAD_NETWORKS),
-    }
-    return {
-        f"by {by}, {spread}": [guests.request(guest.ip, **guest.via(by)) for guest in fleet]
-        for spread, fleet in fleets.items()
-        for by in ("network", "router")
-    }
-
-
-def sample(lab, socket_path, leader, requests, seconds):
-    wait.until(lambda: guests.send(socket_path, requests[0]).status == 200, 60, "a first answer")
-    load.run(socket_path, requests[:8], 0.3)  # Warms up connections and Neutron's query cache.
+def sample(lab, running, fleet, by, seconds=None):
+    """One request repeated for `seconds`, or else one boot of each guest."""
+    clients = [
+        running.client(guest, by, [guests.META_DATA] if seconds else BOOT) for guest in fleet
+    ]
+    first = running.client(fleet[0], by, [guests.META_DATA])
+    wait.until(lambda: not load.run([first]).failed, 60, "a first answer", interval=0.2)
+    # Warms up connections and Neutron's query cache, and lets our cache start listening.
+    load.run([running.client(guest, by, ["/openstack"]) for guest in fleet[-4:]], 1)
+    if not seconds:
+        wait_out_caches()
     neutron = services.pid_of(lab, "neutron-rpc")
     before = processes.cpu_seconds(neutron)
-    result = load.run(socket_path, requests, seconds)
-    return Sample(result, processes.cpu_seconds(neutron) - before, processes.pss_mib(leader))
+    result = load.run(clients, seconds)
+    return Sample(
+        result, processes.cpu_seconds(neutron) - before, processes.pss_mib(running.leader)
+    )
 
 
-def measure(lab, cases, rounds, seconds):
+def wait_out_caches():
+    """A guest that boots is known neither to our cache nor to Nova's, which keeps it for 4 s."""
+    time.sleep(4.1)
+
+
+def fleet_of(lab):
+    return seed.inventory(lab)[1][:GUESTS] or seed.seed(lab, 1, GUESTS, hosts=1)
+
+
+def rates(lab, rounds, seconds):
+    fleet, both = fleet_of(lab), ("network", "router")
+    contenders = {
+        "stock": (proxies.stock, both),
+        "ours": (proxies.ours, both),
+        "cached": (functools.partial(proxies.ours, **CACHE), both[:1]),
+        "host": (functools.partial(proxies.on_host, fleet=fleet), both[:1]),
+        "two": (functools.partial(proxies.ours, workers=2), both[:1]),
+        "threads": (functools.partial(proxies.stock, workers=16), both[:1]),
+        "haproxy": (proxies.haproxy, both[:1]),
+    }
     samples = collections.defaultdict(list)
-    for number in range(1, rounds + 1):
-        for name, proxy in PROXIES.items():
-            print(f"round {number}: {name}, load {os.getloadavg()[0]:.1f}", file=sys.stderr)
-            with proxy(lab) as (socket_path, leader):
-                for case, requests in cases.items():
-                    samples[case, name].append(sample(lab, socket_path, leader, requests, seconds))
-    return samples
+    for number in range(rounds):
+        for name, (proxy, ways) in contenders.items():
+            report.progress(f"metadata, round {number + 1}: {name}")
+            with proxy(lab) as running:
+                for by in ways:
+                    samples[name, by].append(sample(lab, running, fleet, by, seconds))
 
+    def row(title, name, by="network", times=None):
+        figures = ([each.result.rate for each in samples[key, by]] for key in ("stock", name))
+        failed = any(each.result.failed for each in samples[name, by])
+        return report.compare(f"{title} (requests/s)", *figures, at_least=times, flawed=failed)
 
-def median_rate(samples):
-    return statistics.median(sample.rate for sample in samples)
-
-
-def failures(samples):
-    statuses = sum((sample.result.statuses for sample in samples), collections.Counter())
-    return {status: count for status, count in statuses.items() if status != "200"}
-
-
-def figures(samples, baseline):
-    rates = [sample.rate for sample in samples]
-    latencies = sorted(latency for sample in samples for latency in sample.result.latencies)
-    return (
-        f"{median_rate(samples):,.0f}",
-        f"{min(rates):,.0f} to {max(rates):,.0f}",
-        f"{median_rate(samples) / median_rate(baseline):.1f}",
-        f"{latencies[len(latencies) * 99 // 100] * 1000:,.0f}",
-        f"{sum(sample.neutron_cpu for sample in samples) * 1000 / len(latencies):.2f}",
-        f"{max(sample.pss_mib for sample in samples):.0f}",
-        ", ".join(f"{status}: {count}" for status, count in failures(samples).items()) or "0",
-    )
-
-
-def print_table(rows):
-    widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
-    for row in (COLUMNS, ["-" * width for width in widths], *rows):
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
-
-
-def main():
-    parser = argparse.ArgumentParser(
-        prog="python -m tests.benchmarks.metadata", description=__doc__
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=5, help="of load in each sample")
-    args = parser.parse_args()
-    if args.rounds < 1 or args.seconds < 1:
-        parser.error("--rounds and --seconds must be at least 1")
-    try:
-        with control.fresh(Lab.from_environment()) as lab:
-            cases = seed_cases(lab)
-            samples = measure(lab, cases, args.rounds, args.seconds)
-    except LabError as error:
-        return str(error)
-    print_table(
-        [
-            (case, name, *figures(samples[case, name], samples[case, "stock"]))
-            for case in cases
-            for name in PROXIES
+    def neutron_ms(name):
+        return [
+            1000 * s.neutron_seconds / len(s.result.latencies) for s in samples[name, "network"]
         ]
-    )
-    ratio = median_rate(samples[TARGET_CASE, "ours"]) / median_rate(samples[TARGET_CASE, "stock"])
-    met = ratio >= TARGET_RATIO and not any(failures(samples[case, "ours"]) for case in cases)
-    print(
-        f"\nTarget, {TARGET_RATIO} times stock {TARGET_CASE} and no failed request:",
-        "met" if met else "missed",
-    )
-    return 0 if met else 1
+
+    def memory(name):
+        return [each.pss_mib for each in samples[name, "network"]]
+
+    return [
+        row("By network", "ours", times=10),
+        row("By router", "ours", "router", times=15),
+        row("With the cache", "cached", times=40),
+        row("Host mode", "host", times=40),
+        row("By network, two workers", "two"),
+        row("Stock with 16 threads, in place of ours", "threads"),
+        row("Bare haproxy, in place of ours", "haproxy"),
+        report.compare("Neutron's CPU per request (ms)", neutron_ms("stock"), neutron_ms("ours")),
+        report.compare("The same in host mode", neutron_ms("stock"), neutron_ms("host")),
+        report.compare("Memory, two workers (PSS MiB)", memory("stock"), memory("two")),
+    ]
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def boots(lab, rounds):
+    """With the real Nova. Stock takes a minute over 50 boots, so those are run once."""
+    fleet = fleet_of(lab)
+    contenders = {
+        "stock": proxies.stock,
+        "ours": proxies.ours,
+        "cached": functools.partial(proxies.ours, **CACHE),
+    }
+    one, many = collections.defaultdict(list), {}
+    for name, proxy in contenders.items():
+        report.progress(f"boots: {name}")
+        with proxy(lab, nova="nova") as running:
+            one[name] = [sample(lab, running, fleet[:1], "router") for _ in range(rounds)]
+            many[name] = sample(lab, running, fleet, "router")
+
+    def single(title, name, share):
+        seconds = ([each.result.seconds for each in one[key]] for key in ("stock", name))
+        failed = any(each.result.failed for each in one[name])
+        return report.compare(title, *seconds, at_most=share, flawed=failed)
+
+    def crowd(title, name, figure, share=None):
+        figures = ([figure(many[key])] for key in ("stock", name))
+        return report.compare(title, *figures, at_most=share, flawed=many[name].result.failed)
+
+    return [
+        single("One boot (s)", "ours", 1),
+        single("One boot, with the cache (s)", "cached", 0.2),
+        crowd(f"{GUESTS} boots at once (s)", "ours", lambda s: s.result.seconds, 0.2),
+        crowd("Neutron's RPC CPU for those (s)", "ours", lambda s: s.neutron_seconds, 0.1),
+        crowd(f"{GUESTS} boots, with the cache (s)", "cached", lambda s: s.result.seconds),
+    ]
+
+
+def measure(lab, rounds, seconds):
+    return rates(lab, rounds, seconds) + boots(lab, rounds)
+
+
+def soak(lab, minutes):
+    """Two workers under 50 guests. Flat means that the last quarter is within 3% of the second."""
+    fleet, readings, failed = fleet_of(lab), [], 0
+    with proxies.ours(lab, workers=2) as running:
+        for step in range(20):
+            found = sample(lab, running, fleet, ("network", "router")[step % 2], minutes * 3)
+            readings.append(found.pss_mib)
+            failed += found.result.failed
+            report.progress(f"soak, {step + 1} of 20: {found.pss_mib:.1f} MiB")
+    early, late = statistics.mean(readings[5:10]), statistics.mean(readings[15:])
+    met = max(readings) < MEMORY_MIB and late < 1.03 * early and not failed
+    name, span = f"Memory over {minutes:g} minutes (PSS MiB)", f"{early:.0f} to {late:.0f}"
+    target = f"under {MEMORY_MIB}, flat"
+    return [(name, "", f"{max(readings):.0f}", span, "", target, report.verdict(met))]

@@ -81,6 +81,9 @@ def _neutron(lab):
         "ml2_type_vxlan.vni_ranges": "1:2000",
     }
     write_ini(lab.etc / "server.ini", options)
+    # Only Nova's service role may do these, and without Keystone nobody has that.
+    rules = ("create_port_binding", "activate", "delete_port_binding")
+    (lab.etc / "policy.yaml").write_text("".join(f'{rule}: "@"\n' for rule in rules))
     # So a DHCP agent in a zone of its own is not handed other tests' networks when it syncs.
     # The API must not see this: it would refuse routers, since no L3 agent is in that zone.
     write_ini(lab.etc / "rpc-only.ini", {"default_availability_zones": "nova"})

@@ -1,8 +1,10 @@
 """Fills a lab with numbered networks and guests, and keeps a list of them in its inventory."""
 
 import json
+import uuid
 from dataclasses import asdict
 
+from tests.lab import services
 from tests.lab.cloud import Cloud, Guest, Network
 
 
@@ -32,3 +34,25 @@ def seed(lab, network_count, ports_each, hosts=4):
     stored = {"networks": list(map(asdict, networks)), "ports": list(map(asdict, guests))}
     lab.inventory.write_text(json.dumps(stored, indent=1))
     return guests[known:]
+
+
+def insert_ports(lab, rows):
+    """In SQL, which is quicker than the API and sends no cast. Returns the ports' ids."""
+    ids, statements = [], []
+    for network, host, mac, address in rows:
+        ids.append(key := str(uuid.uuid4()))
+        network_id = network.network_id
+        statements.append(f"""
+            INSERT INTO standardattributes (resource_type, revision_number, created_at, updated_at)
+            VALUES ('ports', 1, NOW(), NOW());
+            INSERT INTO ports (id, project_id, name, network_id, mac_address, admin_state_up,
+                               status, device_id, device_owner, standard_attr_id)
+            VALUES ('{key}', '{network.project_id}', '', '{network_id}', '{mac}', 1,
+                    'ACTIVE', UUID(), 'compute:nova', LAST_INSERT_ID());
+            INSERT INTO ipallocations (port_id, ip_address, subnet_id, network_id)
+            VALUES ('{key}', '{address}', '{network.subnet_ids[0]}', '{network_id}');
+            INSERT INTO ml2_port_bindings (port_id, host, vif_type)
+            VALUES ('{key}', '{host}', 'bridge');
+        """)
+    services.sql(lab, f"BEGIN; {''.join(statements)} COMMIT;")
+    return ids

@@ -1,0 +1,72 @@
+"""Run the benchmarks in one lab, and write results.md and chart.svg. Exits 1 on a missed target."""
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+
+from tests.benchmarks import cloud, dhcp, host, metadata, report
+from tests.lab import control
+from tests.lab.layout import Lab, LabError
+
+SUITES = ("metadata", "dhcp", "host", "cloud", "soak")
+
+
+def tables(suite, lab, args):
+    """Each as its title, columns and rows."""
+    if suite == "metadata":
+        return [("Metadata", report.COLUMNS, metadata.measure(lab, args.rounds, args.seconds))]
+    if suite == "soak":
+        return [("Soak", report.COLUMNS, metadata.soak(lab, args.minutes))]
+    if suite == "dhcp":
+        rows = dhcp.measure(lab, args.rounds, args.networks, args.ports)
+        return [("DHCP with dnsmasq", report.COLUMNS, rows)]
+    if suite == "host":
+        return [("Host mode", host.COLUMNS, host.measure())]
+    storm, costs = cloud.measure(lab, args.hosts)
+    return [("A large cloud", cloud.COLUMNS, storm), ("Costs", cloud.COST_COLUMNS, costs)]
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="tox -e bench --", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=4, help="of load in each metadata sample")
+    parser.add_argument("--networks", type=int, default=50, help="on the host that restarts")
+    parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
+    parser.add_argument("--hosts", type=int, default=500, help="in the large cloud")
+    parser.add_argument("--minutes", type=float, default=20, help="of the soak")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+    if min(args.rounds, args.seconds, args.networks, args.ports, args.hosts, args.minutes) < 1:
+        parser.error("each number must be at least 1")
+    return args
+
+
+def main():
+    args, done, output = parse(), [], sys.stdout
+    args.output.mkdir(parents=True, exist_ok=True)
+    # A closing agent prints its log, which does not belong among the tables.
+    with (
+        control.for_run(Lab.from_environment()) as lab,
+        open(args.output / "agents.log", "w") as log,
+        contextlib.redirect_stdout(log),
+        open(args.output / "results.md", "w", buffering=1) as results,
+    ):
+        for suite in args.suites or SUITES:
+            for title, columns, rows in tables(suite, lab, args):
+                done.append((columns, rows))
+                for stream in output, results:
+                    print(f"## {title}\n\n{report.table(columns, rows)}", file=stream, flush=True)
+    if compared := [row for columns, rows in done if columns is report.COLUMNS for row in rows]:
+        report.chart(compared, args.output / "chart.svg")
+    return int(any(row[-1] == "missed" for _, rows in done for row in rows))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except LabError as error:
+        sys.exit(str(error))

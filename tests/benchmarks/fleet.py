@@ -1,0 +1,123 @@
+"""Many host-mode agents in one process: their real sync and heartbeat code, without devices.
+
+Run as a program by `cloud`. It prints its counts as a line of JSON each second.
+"""
+
+import asyncio
+import collections
+import functools
+import json
+import logging
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from metadata_proxy import pacing
+from metadata_proxy.config.settings import load
+from metadata_proxy.dhcp.host import agent, taps
+from metadata_proxy.dhcp.host import settings as host_settings
+from metadata_proxy.dhcp.host.follower import Follower
+from metadata_proxy.dhcp.host.inventory import Inventory
+from metadata_proxy.dhcp.host.roster import Roster
+from metadata_proxy.dhcp.model import FixedIp, Network, Port
+from metadata_proxy.health import status
+from metadata_proxy.neutron.client import Client
+from metadata_proxy.peers import Unavailable
+from metadata_proxy.threads import Crew
+from metadata_proxy.web.routes import json_reply
+from metadata_proxy.web.server import Server
+from reporter.heartbeat import Heartbeat
+
+# Each agent has at most two calls out, and a Client allows 48.
+AGENTS_PER_CLIENT = 20
+
+COUNTS = collections.Counter()
+
+
+class Counting(Client):
+    def call(self, method, *arguments):
+        kind = "heartbeats" if method.name == "report_state" else "calls"
+        COUNTS[kind] += 1
+        try:
+            return super().call(method, *arguments)
+        except Unavailable:
+            COUNTS["failed"] += 1
+            raise
+
+    def overdue_seconds(self):
+        return 0  # One agent's blocked call must not silence those that share its Client.
+
+
+class Host:
+    """As after a power cut: its ports are on disk, and its taps are new and not yet confirmed."""
+
+    def __init__(self, name, ports, client, settings, folder):
+        own = host_settings.parse(settings.conf)
+        self.name, self._accepted_at = name, None
+        self.roster = Roster(own.rules, lambda: None, local_metadata=True)
+        saved = {
+            key: Port(key, network, mac, (FixedIp("", address),), "compute:nova")
+            for key, network, mac, address in ports
+        }
+        networks = {port.network_id: Network(port.network_id, ()) for port in saved.values()}
+        present = frozenset(taps.Tap(taps.name_for(key), n) for n, key in enumerate(saved, 1))
+        self.roster.restore(present, Inventory(saved, networks), {})
+        self.follower = Follower(client, name, own, self.roster, lambda: None, local_metadata=True)
+        (folder := folder / name).mkdir()
+        listener = socket.create_server(str(folder / status.SOCKET), family=socket.AF_UNIX)
+        self.door = status.door(listener, {"GET /state": self._state, "POST /reported": self._took})
+        self.heartbeat = Heartbeat(
+            "dhcp", folder, settings.report_interval, client, own.timing.spread
+        )
+
+    def _state(self, _):
+        row = {"agent_type": "Host DHCP agent", "binary": "neutron-dhcp-agent", "host": self.name}
+        age = self._accepted_at and time.monotonic() - self._accepted_at
+        return json_reply(
+            {"agent_state": row | agent.description(self.roster), "heartbeat_age": age}
+        )
+
+    def _took(self, request):
+        self._accepted_at = time.monotonic()
+        COUNTS[request.json_body["reply"]] += 1
+        self.follower.reported(request.json_body["reply"])
+        return json_reply({})
+
+
+async def serve(hosts):
+    await Server([host.door for host in hosts]).open()
+    print("ready", flush=True)
+    await asyncio.to_thread(sys.stdin.readline)
+    crew = Crew()
+    for host in hosts:
+        host.follower.start(crew)
+        crew.start("heartbeat", functools.partial(host.heartbeat.run, threading.Event()))
+    # Ends with its parent: printing to a closed pipe raises.
+    while not (trouble := crew.trouble()):
+        now = {
+            "converged": sum(host.roster.is_complete() for host in hosts),
+            "failing": sum(bool(host.follower.sync.error) for host in hosts),
+        }
+        print(json.dumps({**COUNTS, **now}), flush=True)
+        await asyncio.sleep(1)
+    sys.exit(trouble)
+
+
+def main():
+    plan = json.loads(Path(sys.argv[1]).read_text())
+    logging.disable()
+    if plan["control"]:
+        pacing.back_off = lambda failures, first, ceiling: 0
+    hosts = []
+    for number, (name, ports) in enumerate(plan["hosts"].items()):
+        if number % AGENTS_PER_CLIENT == 0:
+            settings = load(sys.argv[2:], "metadata-proxy")
+            client = Counting(settings.conf, name)
+        hosts.append(Host(name, ports, client, settings, Path(sys.argv[1]).parent))
+    asyncio.run(serve(hosts))
+
+
+if __name__ == "__main__":
+    main()
