@@ -79,6 +79,7 @@ def queries():
     for name in "host-10-0-0-5", "host-fd00--5.openstacklocal", "example.org", *reverse:
         yield dns.message.make_query(name, "ANY", id=1).to_wire()
         query = dns.message.make_query(name, "A", id=1, use_edns=0, options=options)
+        yield query.to_wire()
         query.additional.append(dns.rrset.from_text(f"{name}.", 0, "IN", "TXT", "text"))
         yield query.to_wire()
 
