@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -16,12 +17,14 @@ from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Outcome, table
+from metadata_proxy.dhcp import settings as dhcp_settings
 from metadata_proxy.master import roles
 from metadata_proxy.metadata import settings as metadata_settings
 from metadata_proxy.metadata.nova import Endpoint, Nova, Question
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client, Method
 from metadata_proxy.peers import Unavailable
+from metadata_proxy.privileged import plugs, system
 
 GET_AGENTS = Method("get_agents", topic="q-reports-plugin", version="1.4")
 
@@ -60,6 +63,8 @@ def _findings(argv: Sequence[str], program: str) -> Iterator[Finding]:
     if not os.access(_nearest_existing(settings.state_path), os.W_OK):
         yield Finding("config", "warning", f"this user cannot write to {settings.state_path}")
     yield from _stock_agents(settings.services)
+    if "dhcp" in settings.services:
+        yield programs(settings)
     yield from _neutron(settings)
     if "metadata" in settings.services:
         yield from _nova(metadata_settings.parse(settings.conf).nova)
@@ -78,6 +83,22 @@ def _stock_agents(services: Sequence[str]) -> Iterator[Finding]:
         if found := names.intersection(word.rstrip(":") for word in program):
             message = f"{found.pop()} is running as pid {process.pid}; stop it before starting ours"
             yield Finding("stock", "warning", message)
+
+
+def programs(settings: Settings) -> Finding:
+    conf = settings.conf
+    if settings.host_mode:
+        needed = {"nft": True, "ovs-ofctl": conf.ovs.datapath_type == "netdev"}
+    else:
+        needed = {
+            "dnsmasq": True,
+            "haproxy": conf.force_metadata or conf.enable_isolated_metadata,
+            "ovs-vsctl": dhcp_settings.for_dnsmasq(conf).driver.kind == plugs.OPENVSWITCH,
+        }
+    names = ["ip", *(name for name, is_needed in needed.items() if is_needed)]
+    if missing := [name for name in names if not shutil.which(name, path=system.search_path())]:
+        return Finding("programs", "error", f"DHCP needs {', '.join(missing)}; install that")
+    return Finding("programs", "ok", f"found {', '.join(names)}")
 
 
 def _failed(error: Unavailable) -> Finding:

@@ -31,9 +31,12 @@ def checked(name: str) -> str:
     return name
 
 
+def search_path() -> str:
+    return f"{os.environ.get('PATH', '/usr/bin:/bin')}:/usr/local/sbin:/usr/sbin:/sbin"
+
+
 def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None) -> str:
     """Output goes to a file, since a daemon that the command starts would hold a pipe open."""
-    path = f"{os.environ.get('PATH', '/usr/bin:/bin')}:/usr/local/sbin:/usr/sbin:/sbin"
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
@@ -42,7 +45,7 @@ def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None
                 input=text.encode(),
                 stdout=output,
                 stderr=errors,
-                env={**inherited, "PATH": path, **(environment or {})},
+                env={**inherited, "PATH": search_path(), **(environment or {})},
                 umask=0o022,
                 timeout=COMMAND_SECONDS,
             ).returncode
