@@ -1,8 +1,8 @@
-/* Runs full DHCP exchanges for many guests in turn, and prints: done, resent, wrong, seconds.
+/* Runs full DHCP exchanges for many guests in turn, and prints: done, wrong, seconds.
  *
  * Usage: exchanges once|repeat|vary SECONDS, with a line "IFINDEX MAC ADDRESS" for each guest on
  * standard input. `once` ends as soon as every guest has had a lease. `vary` makes each request
- * differ from all before it.
+ * differ from all before it. Exchanges that have begun when the time is up are finished.
  */
 #include <arpa/inet.h>
 #include <linux/if_packet.h>
@@ -23,8 +23,9 @@ struct exchange { struct guest *guest; uint32_t xid; double asked; };
 
 static struct guest guests[MAX_GUESTS];
 static struct exchange exchanges[AT_ONCE];
-static int wire, count, once, vary;
-static long done, resent, wrong;
+static int wire, count, once, vary, in_flight;
+static double end;
+static long done, wrong;
 
 static double now(void) {
     struct timespec time;
@@ -59,7 +60,9 @@ static void ask(struct exchange *exchange, unsigned char kind, const unsigned ch
 
 static void begin(struct exchange *exchange) {
     static long turn;
-    exchange->guest = once && turn >= count ? NULL : &guests[turn++ % count];
+    int is_over = once ? turn >= count : now() > end;
+    exchange->guest = is_over ? NULL : &guests[turn++ % count];
+    in_flight += !is_over;
     exchange->xid += AT_ONCE;
     ask(exchange, DISCOVER, NULL);
 }
@@ -81,7 +84,7 @@ static void receive(const unsigned char *frame, int size) {
     } else if (*kind == OFFER) {
         ask(exchange, REQUEST, server);
     } else if (*kind == ACK) {
-        done++;
+        done++, in_flight--;
         begin(exchange);
     }
 }
@@ -95,16 +98,21 @@ int main(int argc, char **argv) {
     if (argc != 3 || !count) return 2;
     if ((wire = socket(AF_PACKET, SOCK_RAW, htons(ETHERTYPE_IP))) < 0) return perror("socket"), 1;
     once = !strcmp(argv[1], "once"), vary = !strcmp(argv[1], "vary");
-    double began = now(), time = began, end = began + atof(argv[2]);
-    for (int n = 0; n < AT_ONCE; n++) exchanges[n].xid = n, begin(&exchanges[n]);
-    for (; time < end && !(once && done == count); time = now()) {
+    double began = now(), time = began;
+    end = began + atof(argv[2]);
+    /* Asking again soon finds a server that is starting, but would bury a slow one. */
+    double patience = once ? 0.1 : 2, last = once ? end : end + 5;
+    /* No xid of an earlier run comes again, so neither does a request. */
+    uint32_t first = (uint64_t)(began * 1e6) * AT_ONCE;
+    for (int n = 0; n < AT_ONCE; n++) exchanges[n].xid = first + n, begin(&exchanges[n]);
+    for (; in_flight && time < last; time = now()) {
         unsigned char frame[1514] = {0};
         poll(&(struct pollfd){wire, POLLIN}, 1, 10);
         for (int n = 0, size; n < 256 && (size = recv(wire, frame, 1514, MSG_DONTWAIT)) > 0; n++)
             receive(frame, size);
         for (int n = 0; n < AT_ONCE; n++)
-            if (time > exchanges[n].asked + 0.1) resent++, ask(&exchanges[n], DISCOVER, NULL);
+            if (time > exchanges[n].asked + patience) ask(&exchanges[n], DISCOVER, NULL);
     }
-    printf("%ld %ld %ld %f\n", done, resent, wrong, time - began);
+    printf("%ld %ld %f\n", done, wrong, time - began);
     return 0;
 }

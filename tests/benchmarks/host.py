@@ -1,7 +1,7 @@
 """Host mode's exchanges a second, restart and memory, with Kea and dnsmasq in the same run.
 
 Ours answers through a tap and its rules for each guest. The others get all guests on one device,
-which spares them a bridge, and Kea keeps its leases in memory only.
+which spares them a bridge. Kea has its default threads, and keeps leases in memory only.
 """
 
 import argparse
@@ -55,12 +55,12 @@ class Load:
 
     def _run(self, mode, seconds):
         argv = [*self._argv, mode, str(seconds)]
-        done, _, wrong, took = subprocess.check_output(argv, input=self._lines, text=True).split()
+        done, wrong, took = subprocess.check_output(argv, input=self._lines, text=True).split()
         if int(wrong):
             raise LabError(f"{wrong} replies held the wrong address")
         return int(done), float(took)
 
-    def serve_all(self, seconds=100):
+    def serve_all(self, seconds=300):
         if (served := self._run("once", seconds)[0]) < self.count:
             raise LabError(f"only {served} of {self.count} guests had a lease after {seconds} s")
 
