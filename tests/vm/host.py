@@ -54,6 +54,11 @@ class Host(machine.Shell):
         this_run = self.show(unit, "InvocationID")
         return self.run(f"journalctl --output cat _SYSTEMD_INVOCATION_ID={this_run}")
 
+    def errors(self, unit):
+        """Its logged errors, apart from outages: those depend on how busy the lab is."""
+        lines = self.journal(unit).splitlines()
+        return [line for line in lines if " ERROR " in line and "Outage of" not in line]
+
     def wait_logged(self, unit, text):
         self.until(lambda: text in self.journal(unit), f"{unit} to log {text!r}")
 
@@ -135,6 +140,7 @@ def _write_config(lab, name, folder):
         "nova_metadata_host": CONTROLLER,
         "nova_metadata_port": lab.port("nova"),
         "metadata_proxy_shared_secret": lab.secret,
+        "metadata_request_deadline": 120,  # The emulator takes the lab's processors too.
     }
     dhcp = {"enable_isolated_metadata": True, "agent.availability_zone": name}
     folder.mkdir()

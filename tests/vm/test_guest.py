@@ -30,6 +30,7 @@ def new_guest(cloud, network, host):
     user_data = {
         "write_files": [{"path": "/root/mine", "content": guest.instance_id}],
         "ssh_genkeytypes": ["ed25519"],  # An RSA key takes an emulator minutes.
+        "locale": False,  # The image has none.
     }
     text = f"#cloud-config\n{json.dumps(user_data)}"
     cloud.boot([guest], {guest.hostname: gzip.compress(text.encode())})

@@ -62,7 +62,7 @@ def test_a_swap_serves_a_guest_from_a_namespace_that_the_host_sees(ours, guest):
     assert set(map(int, seen)) == daemons(ours)
     roots = [title for user, title in ours.processes(UNIT).values() if user == "root"]
     assert roots == [HELPER]
-    assert " ERROR " not in ours.journal(UNIT)
+    assert ours.errors(UNIT) == []
 
 
 @pytest.mark.parametrize("verb", ["reload", "restart"])

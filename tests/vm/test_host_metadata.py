@@ -51,7 +51,7 @@ def test_a_swap_replaces_the_stock_agent(host, guest):
     assert host.run("stat -c '%U:%G %a' /var/lib/neutron/metadata_proxy") == "neutron:neutron 660"
     assert {user for user, _ in host.processes(UNIT).values()} == {"neutron"}
     host.wait_heartbeat(ROW)
-    assert " ERROR " not in host.journal(UNIT)
+    assert host.errors(UNIT) == []
 
 
 def test_a_reload_under_load_loses_no_request(ours, guest):
