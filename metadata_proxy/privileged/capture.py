@@ -86,7 +86,6 @@ def new_table() -> str:
         map by_v6 {{ type ipv6_addr : verdict; }}
         chain from_frames {{
             type filter hook ingress device "{FRAMES}" priority 0; policy drop;
-            ether saddr vmap @by_mark
         }}
         chain from_stack {{
             type filter hook ingress device "{STACK}" priority 0; policy drop;
@@ -94,6 +93,12 @@ def new_table() -> str:
             ip6 daddr & ffff:ffff:ffff:ffff:: vmap @by_v6
         }}
     }}\n"""
+
+
+def sign(edition: str) -> str:
+    """Ends each transaction, so that one short chain tells whether the table is current."""
+    chain = f"{TABLE} from_frames"
+    return f'flush chain {chain}\nadd rule {chain} ether saddr vmap @by_mark comment "{edition}"\n'
 
 
 def _keys(each: Diversion) -> list[tuple[str, str]]:

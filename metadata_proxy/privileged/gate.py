@@ -6,8 +6,8 @@ long as the worker holds the sockets, so a new worker inherits no connection.
 
 import contextlib
 import itertools
-import json
 import os
+import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,13 +28,14 @@ _HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
 
 _serials = itertools.count()
 _diverted: dict[int, tuple[Diversion, int]] = {}
+_edition = ""
 
 
 @CONTEXT.entrypoint
 def open_gate(address: str) -> None:
     """Send the sockets to whoever listens on this abstract unix address."""
     # The worker is about to read guests' packets, so from now on it may ask only for these.
-    allowed = (divert, edition, silence_switch, close_gate)
+    allowed = (divert, is_intact, silence_switch, close_gate)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
     for device in FRAMES, STACK:
         plugs.delete_device(device)
@@ -96,26 +97,27 @@ def _bound(address: str, port: int, kind: int) -> socket.socket:
 @CONTEXT.entrypoint
 def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
     """One transaction: all of it takes effect, or none. `removed` are slots."""
+    global _edition
+    _edition = secrets.token_hex(8)
     indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
     new = {fields["slot"]: (Diversion(**fields), next(_serials)) for fields in added}
     gone = set(_diverted) if afresh else _diverted.keys() & {*removed, *new}
     parts = [capture.new_table()] if afresh else [capture.remove(*_diverted[n]) for n in gone]
     parts += [capture.add(each, serial, *indexes) for each, serial in new.values()]
-    system.run("nft", "-f", "-", text="".join(parts))
+    system.run("nft", "-f", "-", text="".join([*parts, capture.sign(_edition)]))
     for slot in gone:
         del _diverted[slot]
     _diverted.update(new)
 
 
 @CONTEXT.entrypoint
-def edition() -> int | None:
-    """A number that changes when our table is replaced. None if that is gone or was emptied."""
-    listing = json.loads(system.run("nft", "--json", "list", "tables"))["nftables"]
-    for table in (each["table"] for each in listing if "table" in each):
-        if f"{table['family']} {table['name']}" == capture.TABLE:
-            rules = system.run("nft", f"list chain {capture.TABLE} from_frames")
-            return int(table["handle"]) if "vmap" in rules else None
-    return None
+def is_intact() -> bool:
+    """Whether our table is as the last transaction left it, not flushed or an older copy."""
+    try:
+        # Listing the table, or even its name, would make nft read every tap's rules.
+        return f'"{_edition}"' in system.run("nft", f"list chain {capture.TABLE} from_frames")
+    except OSError:
+        return False
 
 
 @CONTEXT.entrypoint

@@ -18,6 +18,8 @@ LOG = logging.getLogger(__name__)
 # A firewall that reloads may flush every table or restore an old copy of ours, and an L2 agent
 # that restarts may flush every flow.
 _RESTATE_SECONDS = 10
+# nft takes over half a MiB of memory for each tap in a transaction.
+_TAPS_AT_ONCE = 500
 
 
 def open_gate() -> dict[str, socket.socket]:
@@ -42,7 +44,7 @@ class Diverter:
         self.changed = threading.Event()
         self.applied: Mapping[int, Diversion] | None = None
         self.error, self.closed = "", False
-        self._edition: int | None = None
+        self._in_step = False
         self._lock = threading.Lock()
 
     def run(self) -> None:
@@ -65,15 +67,17 @@ class Diverter:
 
     def _apply(self) -> bool:
         wanted = self._wanted()
-        afresh = self._edition is None or self._edition != gate.edition()
+        afresh = not (self._in_step and gate.is_intact())
         old = {} if afresh else self.applied or {}
         added = [asdict(each) for slot, each in wanted.items() if old.get(slot) != each]
         removed = [*old.keys() - wanted.keys()]
         if afresh or added or removed:
             # Should this fail, someone may have edited the table, so the next try replaces it.
-            edition, self._edition = self._edition, None
-            gate.divert(added, removed, afresh)
-            self._edition = gate.edition() if afresh else edition
+            self._in_step = False
+            gate.divert(added[:_TAPS_AT_ONCE], removed, afresh)
+            for at in range(_TAPS_AT_ONCE, len(added), _TAPS_AT_ONCE):
+                gate.divert(added[at : at + _TAPS_AT_ONCE], [], False)
+            self._in_step = True
         self.applied = wanted
         return not (self._switch and gate.silence_switch(self._switch))
 

@@ -42,7 +42,7 @@ _FORWARD_ATTEMPTS = 3
 
 def preload() -> None:
     """dnspython imports these on first use, when the worker may no longer be able to read them."""
-    dns.rdata.load_all_types()
+    dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
     dns.asyncbackend.set_default_backend("asyncio")
 
 
@@ -239,10 +239,21 @@ def _is_deep(key: str, guest: Guest) -> bool:
 
 
 def parse(data: bytes) -> Message | None:
-    """None for anything but one plain question."""
+    """None for anything but one plain question.
+
+    Nothing after it but the fixed part of an OPT record is read. Compressed names there could
+    take half a second to expand, and a request for padding could make the reply too long.
+    """
+    end = 12
+    while end < len(data) and 0 < data[end] < 64:
+        end += 1 + data[end]
+    question, opt = data[: end + 5], data[end + 5 : end + 14]
+    counts = b"\0\1\0\0\0\0\0" + bytes([bool(opt)])
+    if (data[4:12], data[end : end + 1]) != (counts, b"\0") or opt[:3] not in (b"", b"\0\0\x29"):
+        return None
     try:
-        query = dns.message.from_wire(data)
+        query = dns.message.from_wire(question + (opt and opt + bytes(2)))
     except (dns.exception.DNSException, ValueError):
         return None
     is_plain = query.opcode() == dns.opcode.QUERY and not query.flags & dns.flags.QR
-    return query if is_plain and len(query.question) == 1 and not query.had_tsig else None
+    return query if is_plain else None

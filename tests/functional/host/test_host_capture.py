@@ -57,12 +57,17 @@ def test_a_port_without_dhcp_loses_only_its_metadata_requests(running):
 def test_garbage_is_counted(running):
     vm, _ = boot(running)
     counts = [("host_frames_total", "malformed"), ("host_dns_queries_total", "dropped")]
-    before = [running.metric(*name) for name in counts]
+    before = {name: running.metric(*name) for name in counts}
+
+    def counted():
+        return [running.metric(*name) - before[name] for name in counts]
+
     with wire.raw(vm) as raw:
-        for junk in b"", b"\1", b"\xff" * 300, bytes(1400):
+        for sent, junk in enumerate([b"", b"\1", b"\xff" * 300, bytes(1400)], 1):
             raw.send(wire.to_dhcp(vm.mac, junk))
             raw.send(wire.ipv4(vm.mac, ADDRESS, SERVER_V4, wire.udp(4000, 53, junk)))
-    wait.until(lambda: [running.metric(*name) - 4 for name in counts] == before)
+            # One at a time: while a sync is out, only a guest's latest request is kept.
+            wait.until(lambda sent=sent: counted() == [sent, sent], what=f"{sent} of each")
     assert vm.wire.offered(vm.mac) == ADDRESS
     assert "Traceback" not in running.agent.output
 
@@ -101,6 +106,15 @@ def test_flushed_rules_return_when_a_tap_goes(running, pair, what):
     running.host.run("nft", f"flush {what}")
     leaving.unplug()
     assert pair[0].wire.offered(pair[0].mac, seconds=8, resend=0.1) == ADDRESS
+
+
+def test_an_older_copy_of_our_table_is_replaced(running, pair):
+    network = pair[0].port["network_id"]
+    saved = running.host.rules()
+    newer = running.boot(network, "10.0.0.7")
+    running.host.run("nft", "-f", "-", input=f"flush ruleset\n{saved}")
+    running.boot(network, "10.0.0.8")
+    assert newer.wire.offered(newer.mac) == "10.0.0.7"
 
 
 @pytest.mark.long

@@ -79,6 +79,7 @@ def test_names_are_fetched_at_the_first_query_and_misses_do_not_multiply_that(ru
     assert 1 <= fetches(running, vm) <= 3
 
 
+@pytest.mark.long
 def test_ports_that_come_and_go_on_other_hosts(running, red):
     network = red.port["network_id"]
     assert ask(red, "red") == ["10.0.0.6"]

@@ -51,10 +51,11 @@ def test_a_tap_is_served_and_its_tagged_frames_pass(running):
 
 
 @pytest.mark.long
-def test_300_taps_through_a_new_worker_and_the_loss_of_half(running):
+def test_520_taps_through_a_new_worker_and_the_loss_of_half(running):
+    """More than go into one transaction."""
     network = running.network("10.1.0.0/16")
     with running.neutron.quiet():
-        ports = [running.port(network, f"10.1.{n // 200}.{n % 200 + 2}") for n in range(300)]
+        ports = [running.port(network, f"10.1.{n // 200}.{n % 200 + 2}") for n in range(520)]
     taps = [Tap(running, port) for port in ports]
     for tap in taps:
         wait.until(tap.is_served)
@@ -64,9 +65,9 @@ def test_300_taps_through_a_new_worker_and_the_loss_of_half(running):
     for tap in taps:
         wait.until(tap.is_served)
 
-    for tap in taps[:150]:
+    for tap in taps[:260]:
         tap.file.close()
-    wait.until(lambda: running.host.rules().count("ether saddr != ") in (150, 151), interval=0.5)
-    for tap in taps[150:]:
+    wait.until(lambda: running.host.rules().count("ether saddr != ") in (260, 261), interval=0.5)
+    for tap in taps[260:]:
         wait.until(tap.is_served)
     assert "Cannot divert" not in running.agent.output
