@@ -3,14 +3,14 @@
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from metadata_proxy.dhcp.host import guests
 from metadata_proxy.dhcp.host.guests import Claim, Guest
 from metadata_proxy.dhcp.host.inventory import Inventory
 from metadata_proxy.dhcp.host.respond import Desk
 from metadata_proxy.dhcp.host.taps import Tap
-from metadata_proxy.dhcp.policy import Rules
+from metadata_proxy.dhcp.policy import PortOffer, Rules
 from metadata_proxy.privileged import capture
 from metadata_proxy.privileged.capture import Diversion
 
@@ -75,6 +75,9 @@ class Roster:
                 seats[tap] = old
                 continue
             guest = guests.make(port, inventory, self._rules, local_metadata=self._local_metadata)
+            if tap in claims and claims[tap] != guests.claim_of(port):
+                # The port's name and options are now another instance's.
+                guest = replace(guest, offer=PortOffer(), subnets={}, options={})
             seats[tap] = self._seat(
                 tap, guest, old if old and old.desk.guest.port.id == port.id else None
             )

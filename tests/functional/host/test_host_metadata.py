@@ -129,6 +129,7 @@ def test_the_old_tap_never_gets_the_new_instances_data(running):
     boot(running)  # One more lookup, which began after all that.
     assert old.fetch().status == old.fetch(server=METADATA_V6).status == 404
     assert running.nova.requests_of(heir) == []
+    assert old.wire.offered(old.mac, seconds=0.5) is None
 
 
 def test_a_reply_on_its_way_is_not_given_to_the_taps_next_guest(running):
