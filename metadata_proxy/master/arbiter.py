@@ -61,10 +61,10 @@ class Master(Arbiter):  # type: ignore[misc]
         self.pid = self._estate.master
         self.init_signals()
         self._adopt(self._blueprint)
-        LOG.info("metadata-proxy %s listens on %s", __version__, self._public_addresses())
-
-    def _public_addresses(self) -> str:
-        return ", ".join(str(each) for each in self._blueprint.addresses if each.mode != 0o600)
+        services = " and ".join(self._blueprint.settings.services)
+        public = ", ".join(str(each) for each in self._blueprint.addresses if each.mode != 0o600)
+        where = f", and listens on {public}" if public else ""
+        LOG.info("metadata-proxy %s runs %s%s", __version__, services, where)
 
     def _adopt(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint

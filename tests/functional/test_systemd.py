@@ -9,12 +9,14 @@ import time
 
 import pytest
 
+from metadata_proxy import __version__
 from tests.functional import units
 from tests.functional.site import new_id, owner
 from tests.functional.units import DROP_IN, MASTER_UNIT, REPORTER_UNIT, Notifications
 from tests.lab import install
 from tests.support import guest, wait
 from tests.support.agent import COMMAND, REPORTER, WORKER, Agent, title
+from tests.support.dhcp_clients import Namespace
 
 INTERVAL = 0.5
 RELOADED = ["READY=1", "RELOADING=1", "READY=1"]
@@ -215,3 +217,15 @@ def test_a_link_with_the_stock_name_is_that_agent(site):
     assert link.name in title(agent.child(WORKER))
     assert [log.name for log in site.folder.glob("*.log")] == [f"{link.name}.log"]
     assert not COMMAND.with_name(link.name).exists()
+
+
+@pytest.mark.parametrize(
+    ("services", "ending"), [("metadata", "metadata, and listens on {}"), ("dhcp", "dhcp")]
+)
+def test_the_first_line_names_a_socket_only_if_there_is_one(site, services, ending):
+    site.configure()
+    sealed = site.enter_context(Namespace())
+    argv = "--config-file", site.config, "--services", services
+    agent = site.enter_context(Agent(*argv, prefix=sealed.prefix))
+    wait.until(lambda: f"metadata-proxy {__version__} " in agent.output, what="the line")
+    assert f"{__version__} runs {ending.format(site.socket)}\n" in agent.output
