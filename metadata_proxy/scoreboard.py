@@ -11,6 +11,8 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
+from metadata_proxy import kernel
+
 ROWS = 1024
 _COLUMNS = 256
 _SIZE = ROWS * _COLUMNS * 8
@@ -39,7 +41,7 @@ _table = _Table()
 
 def create() -> int:
     """A descriptor of a new, zeroed table."""
-    descriptor = os.memfd_create("scoreboard")
+    descriptor = kernel.memory_file("scoreboard")
     os.ftruncate(descriptor, _SIZE)
     return descriptor
 

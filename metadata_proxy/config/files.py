@@ -16,6 +16,8 @@ from typing import NoReturn
 
 from oslo_config import cfg
 
+from metadata_proxy import kernel
+
 _SECTION = re.compile(r"\[\s*([^\]]*[^\]\s])\s*\]\s*([#;].*)?")
 _OPTION = re.compile(r"([^=:\[][^=:]*?)\s*[=:]\s*(.*)")
 _PLAIN_OPTION = re.compile(r"\w+\s*=")
@@ -139,7 +141,7 @@ def _continues(previous: str, line: str) -> bool:
 
 def in_memory(files: Iterable[ConfigFile]) -> int:
     """A descriptor of all the files' text. Later values win, as later files do."""
-    descriptor = os.memfd_create("config")
+    descriptor = kernel.memory_file("config")
     with open(descriptor, "w", encoding="utf-8", closefd=False) as memory:
         memory.writelines(file.text for file in files)
     return descriptor

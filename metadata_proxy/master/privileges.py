@@ -6,23 +6,16 @@ import signal
 from pathlib import Path
 
 from metadata_proxy.accounts import Account
+from metadata_proxy.kernel import checked, libc
 
 _PR_SET_PDEATHSIG = 1
 _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _checked(result: int) -> None:
-    if result < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
-
 
 def _prctl(option: int, value: int) -> None:
-    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+    checked(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
 def drop(account: Account | None) -> None:
@@ -38,7 +31,7 @@ def drop(account: Account | None) -> None:
             os.setgid(account.gid)
             os.setuid(account.uid)
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    _checked(_libc.capset(header, (ctypes.c_uint32 * 6)()))
+    checked(libc.capset(header, (ctypes.c_uint32 * 6)()))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 

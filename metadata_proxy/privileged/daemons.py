@@ -10,6 +10,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from metadata_proxy import kernel
 from metadata_proxy.privileged import CONTEXT, system
 from metadata_proxy.privileged.system import checked, inside
 
@@ -66,14 +67,14 @@ def search(program: str, mark: str) -> list[int]:
 def send(pid: int, program: str, mark: str, number: int, kill_scripts: str) -> None:
     """Where the daemon runs in a container of its own, the deployer's script does this."""
     with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
-        stack.callback(os.close, pidfd := os.pidfd_open(pid))
+        stack.callback(os.close, pidfd := kernel.open_process(pid))
         if not _is_ours(_arguments(pid), _program(program), mark):
             return
         script = Path(kill_scripts, f"{program}-kill")
         if kill_scripts and script.is_file():
             system.run(str(script), "HUP" if number == signal.SIGHUP else str(number), str(pid))
         else:
-            signal.pidfd_send_signal(pidfd, number)
+            kernel.signal_process(pidfd, number)
 
 
 @CONTEXT.entrypoint

@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import ctypes
 import fcntl
 import json
 import os
@@ -15,14 +14,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from metadata_proxy import kernel
+
 NAMESPACES = Path("/run/netns")
 COMMAND_SECONDS = 60
 
 _CLONE_NEWNET = 0x40000000
 _SIOCETHTOOL, _ETHTOOL_STXCSUM = 0x8946, 0x17
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*")
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def checked(name: str) -> str:
@@ -77,24 +76,19 @@ def has_device(name: str) -> bool:
         return False
 
 
-def _call(result: int) -> None:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
 @contextlib.contextmanager
 def inside(namespace: str | None) -> Iterator[None]:
     """Move this thread, and what it starts, into a named namespace or else a new, nameless one."""
     with open("/proc/thread-self/ns/net") as home:
         if namespace is None:
-            _call(_libc.unshare(_CLONE_NEWNET))
+            kernel.checked(kernel.libc.unshare(_CLONE_NEWNET))
         else:
             with open(NAMESPACES / checked(namespace)) as there:
-                _call(_libc.setns(there.fileno(), _CLONE_NEWNET))
+                kernel.checked(kernel.libc.setns(there.fileno(), _CLONE_NEWNET))
         try:
             yield
         finally:
-            if _libc.setns(home.fileno(), _CLONE_NEWNET) < 0:
+            if kernel.libc.setns(home.fileno(), _CLONE_NEWNET) < 0:
                 os._exit(1)  # The thread's next job would run in a tenant's network.
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from metadata_proxy import kernel
 from metadata_proxy.privileged import daemons
 
 START_SECONDS = 30
@@ -72,7 +73,7 @@ class Process:
         self._let_go()
         try:
             pid = int(who.pid_file.read_text())
-            pidfd = os.pidfd_open(pid)
+            pidfd = kernel.open_process(pid)
         except (OSError, ValueError, OverflowError):
             return False
         self._pidfd = pidfd
@@ -132,7 +133,7 @@ class Process:
 
 @contextlib.contextmanager
 def _pidfd_of(pid: int) -> Iterator[int]:
-    pidfd = os.pidfd_open(pid)
+    pidfd = kernel.open_process(pid)
     try:
         yield pidfd
     finally:

@@ -1,0 +1,30 @@
+"""System calls by way of libc. Portable builds of Python, such as conda's, leave these out."""
+
+import ctypes
+import os
+
+# The same on every architecture that OpenStack runs on.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MFD_CLOEXEC = 1
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def memory_file(name: str) -> int:
+    return checked(libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def open_process(pid: int) -> int:
+    """A pidfd: it stands for this process even after its pid is reused."""
+    return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def signal_process(pidfd: int, number: int) -> None:
+    checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))))
