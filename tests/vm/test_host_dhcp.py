@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(900)
 
 UNIT, STOCK = "metadata-proxy-dhcp", "neutron-dhcp-agent"
 WORKER, HELPER = "metadata-proxy: dhcp worker", "metadata-proxy: privileged helper"
-DNSMASQ, HAPROXY = "dnsmasq --", "haproxy -f"
+OURS = "metadata-proxy"
 SYNCED = "First sync: done"
 INI, DEFAULTS = "/etc/neutron/dhcp_agent.ini", f"/etc/default/{UNIT}"
 
@@ -21,7 +21,8 @@ INI, DEFAULTS = "/etc/neutron/dhcp_agent.ini", f"/etc/default/{UNIT}"
 def guest(installed_host, lab, cloud):
     """Neutron knows the host's zone only once the agent has run."""
     host = installed_host
-    host.follow("Swap DHCP in")
+    if host.state(UNIT) != "active":
+        host.follow("Swap DHCP in")
     host.wait_heartbeat("DHCP agent")
     network = cloud.network("10.43.0.0/24", availability_zone_hints=[host.name])
     guest = cloud.port(network, "client", host=host.name)
@@ -50,16 +51,18 @@ def plug(host):
     )
 
 
-def daemons(host):
-    [dnsmasq], [haproxy] = host.pids(UNIT, DNSMASQ), host.pids(UNIT, HAPROXY)
-    return {dnsmasq, haproxy}
+def daemons(host, guest):
+    """Those of the guest's network. Neutron may schedule others here as well."""
+    found = {pid: t for pid, (_, t) in host.processes(UNIT).items() if guest.network_id in t}
+    assert sorted(title.split()[0] for title in found.values()) == ["dnsmasq", "haproxy"]
+    return set(found)
 
 
 def test_a_swap_serves_a_guest_from_a_namespace_that_the_host_sees(ours, guest):
     assert ours.state(STOCK) == "inactive"
     assert ours.lease() == guest.ip
     seen = ours.run(f"ip netns pids qdhcp-{guest.network_id}").split()
-    assert set(map(int, seen)) == daemons(ours)
+    assert set(map(int, seen)) == daemons(ours, guest)
     roots = [title for user, title in ours.processes(UNIT).values() if user == "root"]
     assert roots == [HELPER]
     assert ours.errors(UNIT) == []
@@ -67,30 +70,32 @@ def test_a_swap_serves_a_guest_from_a_namespace_that_the_host_sees(ours, guest):
 
 @pytest.mark.parametrize("verb", ["reload", "restart"])
 def test_dnsmasq_outlives(ours, guest, verb):
-    before, old = daemons(ours), ours.pids(UNIT, WORKER) | ours.pids(UNIT, HELPER)
+    before, old = daemons(ours, guest), ours.pids(UNIT, WORKER) | ours.pids(UNIT, HELPER)
     syncs = ours.journal(UNIT).count(SYNCED) if verb == "reload" else 0
     ours.run(f"systemctl {verb} {UNIT}")
     ours.until(lambda: ours.journal(UNIT).count(SYNCED) > syncs, "the new worker to sync")
-    assert daemons(ours) == before
+    assert daemons(ours, guest) == before
     assert not old & ours.processes(UNIT).keys()
     assert ours.lease() == guest.ip
 
 
 def test_the_watchdog_replaces_a_frozen_master_and_spares_dnsmasq(ours, guest):
-    kept, [master] = daemons(ours), ours.pids(UNIT, MASTER)
-    before = ours.processes(UNIT).keys()
+    kept, [master] = daemons(ours, guest), ours.pids(UNIT, MASTER)
+    old = ours.pids(UNIT, OURS)
     ours.run(f"kill -STOP {master}")
     ours.until(lambda: ours.pids(UNIT, MASTER) - {master}, "a new master")
     ours.wait_logged(UNIT, SYNCED)
-    assert before & ours.processes(UNIT).keys() == kept
+    assert daemons(ours, guest) == kept
+    assert not old & ours.processes(UNIT).keys()
     assert ours.lease() == guest.ip
 
 
 def test_a_stop_leaves_only_the_daemons_and_they_serve(ours, guest):
-    kept = daemons(ours)
+    kept = daemons(ours, guest)
     ours.run(f"systemctl stop {UNIT}")
     assert (ours.state(UNIT), ours.show(UNIT, "Result")) == ("inactive", "success")
-    ours.until(lambda: ours.processes(UNIT).keys() == kept, "the helper to end")
+    ours.until(lambda: not ours.pids(UNIT, OURS), "the helper to end")
+    assert daemons(ours, guest) == kept
     assert ours.lease() == guest.ip
 
 
@@ -107,12 +112,12 @@ def test_both_services_come_back_after_a_reboot(host, guest):
     host.run("ovs-vsctl del-port outer")
 
 
-def test_a_roll_back_hands_the_running_daemons_to_the_stock_agent(ours):
-    kept = daemons(ours)
+def test_a_roll_back_hands_the_running_daemons_to_the_stock_agent(ours, guest):
+    kept = daemons(ours, guest)
     ours.follow("Roll DHCP back")
     assert ours.state(STOCK) == "active"
     assert (ours.state(UNIT), ours.show(UNIT, "UnitFileState")) == ("inactive", "disabled")
-    assert daemons(ours) == kept
+    assert daemons(ours, guest) == kept
 
 
 @pytest.fixture
