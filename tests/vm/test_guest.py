@@ -78,20 +78,19 @@ def test_a_guest_boots_in_dnsmasq_mode(lab):
 
 def test_a_guest_boots_while_workers_are_being_killed(lab):
     with on_network_node(lab) as (agent, boot):
+        kills = []
 
-        def kill_oldest(role):
-            with contextlib.suppress(IndexError, psutil.NoSuchProcess):
-                agent.children(role)[0].kill()
-                return True
-            return False
+        def kill_once_the_guest_has_advanced():
+            """A fixed rate would leave a slow machine no worker that lives long enough."""
+            if agent.output.count(" status=") > 3 * len(kills):
+                kills.append(agent.children(WORKER)[:1] + agent.children(DHCP_WORKER))
+                for worker in kills[-1]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        worker.kill()
 
-        with (
-            Load(lambda: kill_oldest(WORKER), threads=1, pause=1, limit=900) as metadata,
-            Load(lambda: kill_oldest(DHCP_WORKER), threads=1, pause=5, limit=900) as dhcp,
-        ):
+        with Load(kill_once_the_guest_has_advanced, threads=1, pause=0.2, limit=900):
             boot()
-        assert sum(metadata.outcomes) > 5
-        assert sum(dhcp.outcomes) > 1
+        assert sum(map(len, kills)) > 5
 
 
 def test_a_guest_boots_in_host_mode(lab, cloud):
