@@ -51,7 +51,10 @@ def assert_boots(lab, guest, namespace, bridge):
         assert result["errors"] == []
         assert result["datasource"].startswith("DataSourceOpenStack")
         assert shell.run("cat /var/lib/cloud/data/instance-id") == guest.instance_id
-        [link] = json.loads(shell.run("ip -json -4 address show eth0 dynamic"))
+        # The lease is for reaching us. Nova's network data may then set the address statically.
+        leases = shell.run("grep 'Received dhcp lease' /var/log/cloud-init.log")
+        assert f"on eth0 for {guest.ip}/" in leases
+        [link] = json.loads(shell.run("ip -json -4 address show eth0"))
         assert [each["local"] for each in link["addr_info"]] == [guest.ip]
         assert shell.run("hostname") == guest.hostname
         assert shell.run("cat /home/debian/.ssh/authorized_keys") == PUBLIC_KEY
