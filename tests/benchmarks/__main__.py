@@ -9,20 +9,23 @@ from tests.benchmarks import cloud, dhcp, host, metadata, report
 from tests.lab import control
 from tests.lab.layout import Lab, LabError
 
-SUITES = ("metadata", "dhcp", "host", "cloud", "soak")
+SUITES = ("metadata", "workers", "dhcp", "host", "cloud", "soak")
 
 
 def tables(suite, lab, args):
     """Each as its title, columns and rows."""
     if suite == "metadata":
         return [("Metadata", report.COLUMNS, metadata.measure(lab, args.rounds, args.seconds))]
+    if suite == "workers":
+        rows = metadata.pools(lab, args.rounds, args.seconds)
+        return [("Workers and threads", metadata.POOL_COLUMNS, rows)]
     if suite == "soak":
         return [("Soak", report.COLUMNS, metadata.soak(lab, args.minutes))]
     if suite == "dhcp":
         rows = dhcp.measure(lab, args.rounds, args.networks, args.ports)
         return [("DHCP with dnsmasq", report.COLUMNS, rows)]
     if suite == "host":
-        return [("Host mode", host.COLUMNS, host.measure())]
+        return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
     storm, costs = cloud.measure(lab, args.hosts)
     return [("A large cloud", cloud.COLUMNS, storm), ("Costs", cloud.COST_COLUMNS, costs)]
 
@@ -34,6 +37,7 @@ def parse():
     parser.add_argument("--seconds", type=float, default=4, help="of load in each metadata sample")
     parser.add_argument("--networks", type=int, default=50, help="on the host that restarts")
     parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
+    parser.add_argument("--taps", type=int, default=10_000, help="on the largest compute host")
     parser.add_argument("--hosts", type=int, default=500, help="in the large cloud")
     parser.add_argument("--minutes", type=float, default=20, help="of the soak")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
@@ -42,6 +46,8 @@ def parse():
         parser.error(f"there is no suite {unknown.pop()}")
     if min(args.rounds, args.seconds, args.networks, args.ports, args.hosts, args.minutes) < 1:
         parser.error("each number must be at least 1")
+    if not 1000 < args.taps <= 60_000:
+        parser.error("--taps must be above 1,000 and at most 60,000")
     return args
 
 

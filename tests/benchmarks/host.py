@@ -4,23 +4,21 @@ Ours answers through a tap and its rules for each guest. The others get all gues
 which spares them a bridge. Kea has its default threads, and keeps leases in memory only.
 """
 
-import argparse
 import collections
 import contextlib
-import io
 import ipaddress
 import json
 import os
 import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from metadata_proxy.dhcp import model
 from metadata_proxy.dhcp.policy import Rules
+from tests.benchmarks import report
 from tests.functional.host.site import HostSite
 from tests.functional.site import new_id
 from tests.lab import install, processes
@@ -150,7 +148,7 @@ def timed_start(site, load):
 
 
 def measure_size(program, samples, count, rounds, seconds):
-    print(f"{count:,} guests, load {os.getloadavg()[0]:.1f}", file=sys.stderr)
+    report.progress(f"host mode: {count:,} guests")
     with contextlib.ExitStack() as stack:
         site, guests = stack.enter_context(HostSite()), stack.enter_context(Namespace())
         ports = populate(site, count)
@@ -178,13 +176,13 @@ def row(samples, name, count, least=None, most=None):
     ours, target, verdict = statistics.median(found[-1]), "", ""
     if least or most:
         target = f"at least {least:,.0f}" if least else f"at most {most}"
-        verdict = "met" if (ours >= least if least else ours <= most) else "missed"
+        verdict = report.verdict(ours >= least if least else ours <= most)
     medians = [f"{statistics.median(each):,.{places}f}" if each else "" for each in found]
     spread = f"{min(found[-1]):,.{places}f} to {max(found[-1]):,.{places}f}"
     return (name.format(count), *medians, spread if found[-1][1:] else "", target, verdict)
 
 
-def measure(rounds=3, seconds=2, ports=1000, many=10_000):
+def measure(rounds, many, seconds=2, ports=1000):
     """A row of COLUMNS for each measure. Figures are medians. Not every row has a target."""
     install.apt(*PACKAGES)
     samples, sizes = collections.defaultdict(list), (FEW, ports, many)
@@ -202,28 +200,3 @@ def measure(rounds=3, seconds=2, ports=1000, many=10_000):
         row(samples, RESTART, FEW, most=3),
         *(row(samples, name, count) for name in (START, MEMORY) for count in sizes),
     ]
-
-
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.host", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=2, help="of load in each round")
-    parser.add_argument("--ports", type=int, default=1000)
-    parser.add_argument("--many", type=int, default=10_000, help="ports on the larger host")
-    args = parser.parse_args()
-    if min(args.rounds, args.seconds) < 1 or not FEW < args.ports < args.many <= 60_000:
-        parser.error(f"each number must be at least 1, and {FEW} < --ports < --many <= 60,000")
-    # A closing agent prints its log, which does not belong in the table.
-    with contextlib.redirect_stdout(io.StringIO()) as log:
-        try:
-            rows = measure(args.rounds, args.seconds, args.ports, args.many)
-        except LabError as error:
-            return f"{log.getvalue()[-4000:]}{error}"
-    widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
-    for line in (COLUMNS, ["-" * width for width in widths], *rows):
-        print("|", " | ".join(map(str.ljust, line, widths)), "|")
-    return 1 if any(line[-1] == "missed" for line in rows) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

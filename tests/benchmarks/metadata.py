@@ -14,6 +14,8 @@ from tests.support import wait
 GUESTS = 50
 CACHE = {"identity_cache_seconds": 2}
 MEMORY_MIB = 180
+POOLS = ((1, 16), (1, 32), (1, 128), (1, 256), (2, 128), (4, 128))
+POOL_COLUMNS = ("Workers", "Threads", "Requests/s", "With the cache", "Memory (PSS MiB)")
 _DOCUMENTS = ("meta_data.json", "user_data", "vendor_data.json", "vendor_data2.json")
 _EC2 = """/ ami-id ami-launch-index ami-manifest-path block-device-mapping/ block-device-mapping/ami
     block-device-mapping/root hostname instance-action instance-id instance-type local-hostname
@@ -95,6 +97,13 @@ def rates(lab, rounds, seconds):
     def memory(name):
         return [each.pss_mib for each in samples[name, "network"]]
 
+    def share(title, name):
+        ours, limit = (
+            statistics.median(each.result.rate for each in samples[key, "network"])
+            for key in (name, "haproxy")
+        )
+        return f"{title}, as a share of haproxy's rate", "", f"{ours / limit:.1%}", "", "", "", ""
+
     return [
         row("By network", "ours", times=10),
         row("By router", "ours", "router", times=15),
@@ -103,6 +112,8 @@ def rates(lab, rounds, seconds):
         row("By network, two workers", "two"),
         row("Stock with 16 threads, in place of ours", "threads"),
         row("Bare haproxy, in place of ours", "haproxy"),
+        share("One worker", "ours"),
+        share("One worker with the cache", "cached"),
         report.compare("Neutron's CPU per request (ms)", neutron_ms("stock"), neutron_ms("ours")),
         report.compare("The same in host mode", neutron_ms("stock"), neutron_ms("host")),
         report.compare("Memory, two workers (PSS MiB)", memory("stock"), memory("two")),
@@ -144,6 +155,20 @@ def boots(lab, rounds):
 
 def measure(lab, rounds, seconds):
     return rates(lab, rounds, seconds) + boots(lab, rounds)
+
+
+def pools(lab, rounds, seconds):
+    """Rows of POOL_COLUMNS, from which the default counts are chosen."""
+    fleet, rows = fleet_of(lab), []
+    for workers, threads in POOLS:
+        report.progress(f"{workers} workers of {threads} threads")
+        medians = []
+        for options in {}, CACHE:
+            with proxies.ours(lab, workers=workers, metadata_threads=threads, **options) as running:
+                found = [sample(lab, running, fleet, "network", seconds) for _ in range(rounds)]
+            medians.append(statistics.median(each.result.rate for each in found))
+        rows.append((workers, threads, *map(report.number, (*medians, found[-1].pss_mib))))
+    return rows
 
 
 def soak(lab, minutes):
