@@ -1,6 +1,6 @@
 """The service manager's side of things: sd_notify(3) and sd_listen_fds(3)."""
 
-import contextlib
+import collections
 import os
 import socket
 import time
@@ -28,20 +28,30 @@ class Notifier:
         self._watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6
         os.environ.pop("WATCHDOG_PID", None)
         self._next_pat = 0.0
+        self._unsent: collections.deque[bytes] = collections.deque(maxlen=64)
 
     def send(self, *lines: str) -> None:
         if self._address:
-            with (
-                contextlib.suppress(OSError),
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
-            ):
-                message = "\n".join(lines).encode(errors="backslashreplace")
-                s.sendto(message, socket.MSG_DONTWAIT, self._address)
+            self._unsent.append("\n".join(lines).encode(errors="backslashreplace"))
+            self.flush()
+
+    def flush(self) -> None:
+        """A busy manager's queue can be full. We must not wait for it, or lose READY=1."""
+        while self._unsent:
+            try:
+                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                    sender.sendto(self._unsent[0], socket.MSG_DONTWAIT, self._address)
+            except BlockingIOError:
+                return
+            except OSError:
+                pass  # Nobody listens.
+            self._unsent.popleft()
 
     def reloading(self) -> None:
         self.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
     def pat_watchdog(self) -> None:
-        if self._watchdog_seconds and time.monotonic() >= self._next_pat:
+        self.flush()
+        if self._watchdog_seconds and time.monotonic() >= self._next_pat and not self._unsent:
             self._next_pat = time.monotonic() + min(_PAT_SECONDS, self._watchdog_seconds / 4)
             self.send("WATCHDOG=1")

@@ -29,6 +29,7 @@ class Progress:
 
     def update(self, blueprint: Blueprint, children: Sequence[Child]) -> bool:
         """Returns whether every role has all its children, under the present config."""
+        self._notifier.flush()
         ready = [child for child in children if child.phase is Phase.READY]
         lacking = [r for r in blueprint.roles if sum(c.role is r for c in ready) < r.count]
         if self._owes_ready and not any(role.kind is WsgiWorker for role in lacking):

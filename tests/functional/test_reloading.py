@@ -61,7 +61,7 @@ def test_a_reload_whose_workers_cannot_start_is_rolled_back(site, singleton):
     wait.until(lambda: "Reloaded the config" in agent.output, what="the reload to end")
     counts = scrape(site)
     assert [counts["config_reloads_total", result] for result in ("applied", "refused")] == [1, 1]
-    assert "refused" not in notes.status()
+    wait.until(lambda: "refused" not in notes.status(), what="the refusal to be withdrawn")
 
 
 def test_broker_options_that_the_driver_refuses_stop_a_reload_a_start_and_a_check(site):
