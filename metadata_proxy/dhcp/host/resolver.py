@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import ipaddress
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import dns.asyncbackend
-import dns.asyncquery
 import dns.exception
 import dns.flags
 import dns.message
@@ -25,19 +23,17 @@ from dns.rdatatype import AAAA, ANY, PTR, A
 
 from metadata_proxy import metrics
 from metadata_proxy.dhcp.host import names as zones
+from metadata_proxy.dhcp.host.forwarding import MAX_QUERY_BYTES, Forwarders
 from metadata_proxy.dhcp.host.guests import Guest
 from metadata_proxy.dhcp.host.names import Names, Zone
 from metadata_proxy.dhcp.host.settings import Forwarder
 from metadata_proxy.peers import Unavailable
 
-MAX_QUERY_BYTES = 1232
 OPEN_PER_GUEST = 64
 OPEN_IN_ALL = 4096
 TCP_IDLE_SECONDS = 10
 
 _NAMES_SECONDS = 2
-_FORWARD_SECONDS = 2
-_FORWARD_ATTEMPTS = 3
 
 
 def preload() -> None:
@@ -77,15 +73,18 @@ def from_zone(query: Message, key: str, zone: Zone) -> Message | None:
 def _reply(query: Message, code: dns.rcode.Rcode) -> Message:
     reply = dns.message.make_response(query, recursion_available=True, our_payload=MAX_QUERY_BYTES)
     reply.set_rcode(code)
+    # Without these, a validating guest takes us to know no DNSSEC (RFC 3225 and 4035).
+    reply.flags |= query.flags & dns.flags.CD
+    if query.ednsflags & dns.flags.DO:
+        reply.want_dnssec()
     return reply
 
 
-def forwarders_for(name: dns.name.Name, all_of_them: Sequence[Forwarder]) -> list[Forwarder]:
-    """Those of the longest domain that matches."""
-    text = f".{name.to_text().lower()}"
-    fitting = [each for each in all_of_them if text.endswith(f".{each.domain}")]
-    longest = max((len(each.domain) for each in fitting), default=0)
-    return [each for each in fitting if len(each.domain) == longest]
+def _relayed(query: Message, got: Message) -> Message:
+    reply = _reply(query, dns.rcode.from_flags(got.flags, 0))
+    reply.flags |= got.flags & (dns.flags.TC | dns.flags.AD)
+    reply.answer, reply.authority, reply.additional = got.answer, got.authority, got.additional
+    return reply
 
 
 class Resolver:
@@ -94,7 +93,7 @@ class Resolver:
     def __init__(
         self, guest_at: Callable[[str], Guest | None], names: Names, forwarders: Sequence[Forwarder]
     ) -> None:
-        self._guest_at, self._names, self._forwarders = guest_at, names, list(forwarders)
+        self._guest_at, self._names, self._forwarders = guest_at, names, Forwarders(forwarders)
         self._open: Counter[str | None] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -157,6 +156,8 @@ class Resolver:
         with self._room_for(guest) as has_room:
             if not has_room or query.question[0].rdclass != dns.rdataclass.IN:
                 reply, result = _reply(query, dns.rcode.REFUSED), "refused"
+            elif query.edns > 0:
+                reply, result = _reply(query, dns.rcode.BADVERS), "refused"
             else:
                 reply, result = await self._resolve(query, guest, over_tcp=over_tcp)
         metrics.QUERIES.add(result)
@@ -174,9 +175,9 @@ class Resolver:
                 return reply, "local"
             if zone is None:
                 return _reply(query, dns.rcode.SERVFAIL), "failed"
-        if chosen := forwarders_for(name, self._forwarders):
-            if reply := await self._forward(query, chosen, over_tcp=over_tcp):
-                return reply, "forwarded"
+        if self._forwarders.chosen_for(name):
+            if got := await self._forwarders.ask(query, over_tcp=over_tcp):
+                return _relayed(query, got), "forwarded"
             return _reply(query, dns.rcode.SERVFAIL), "failed"
         if key:
             return _reply(query, dns.rcode.NXDOMAIN), "local"
@@ -199,38 +200,6 @@ class Resolver:
                 waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
                 await asyncio.wait_for(asyncio.shield(waiting), _NAMES_SECONDS)
         return self._names.held(guest.network.id)[0]
-
-    async def _forward(
-        self, query: Message, chosen: Sequence[Forwarder], *, over_tcp: bool
-    ) -> Message | None:
-        """Only the question and a few flags go out, under an id of our own."""
-        question = query.question[0]
-        outgoing = dns.message.make_query(
-            question.name,
-            question.rdtype,
-            use_edns=0,
-            payload=MAX_QUERY_BYTES,
-            want_dnssec=bool(query.ednsflags & dns.flags.DO),
-            flags=dns.flags.RD | query.flags & (dns.flags.CD | dns.flags.AD),
-        )
-        udp = functools.partial(dns.asyncquery.udp, ignore_unexpected=True, ignore_errors=True)
-        for server in chosen[:_FORWARD_ATTEMPTS]:
-            try:
-                ask = dns.asyncquery.tcp if over_tcp else udp
-                got = await ask(outgoing, server.address, _FORWARD_SECONDS, server.port)
-            except (OSError, EOFError, dns.exception.DNSException):
-                # Others are tried first from now on.
-                self._forwarders.sort(key=lambda each: each == server)
-                continue
-            reply = _reply(query, dns.rcode.from_flags(got.flags, 0))
-            reply.flags |= got.flags & (dns.flags.TC | dns.flags.AD)
-            reply.answer, reply.authority, reply.additional = (
-                got.answer,
-                got.authority,
-                got.additional,
-            )
-            return reply
-        return None
 
 
 def _is_deep(key: str, guest: Guest) -> bool:

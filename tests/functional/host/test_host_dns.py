@@ -72,6 +72,17 @@ def test_names_of_the_guests_own_network_and_no_other(red, blue, way):
         assert ask(vm, "www.example.org", "A", way) == "REFUSED"
 
 
+def test_replies_keep_the_dnssec_flags_and_refuse_a_later_edns(red):
+    def reply_to(**how):
+        with red.inside():
+            return dns.query.udp(dns.message.make_query("red", "A", **how), SERVER_V4, timeout=10)
+
+    plain, validating = reply_to(use_edns=0), reply_to(want_dnssec=True, flags=dns.flags.CD)
+    assert (plain.flags & dns.flags.CD, plain.ednsflags) == (0, 0)
+    assert (validating.flags & dns.flags.CD, validating.ednsflags) == (dns.flags.CD, dns.flags.DO)
+    assert reply_to(use_edns=1).rcode() == dns.rcode.BADVERS
+
+
 def test_names_are_fetched_at_the_first_query_and_misses_do_not_multiply_that(running):
     vm = tenant(running, "green")
     assert fetches(running, vm) == 0
@@ -97,14 +108,17 @@ def test_without_neutron_unknown_is_not_called_absent(running):
 
 
 def serve_upstream(site, port, address):
-    """In the host's namespace, answer every name with `address`. Returns the names asked."""
+    """On the host, answer every name with `address`, or else REFUSED. Returns the names asked."""
     asked = []
 
     def answer(data, room):
         reply = dns.message.make_response(dns.message.from_wire(data))
         asked.append(name := reply.question[0].name.to_text())
         many = [f"192.0.2.{n}" for n in range(100)] if name.startswith("many.") else [address]
-        reply.answer.append(dns.rrset.from_text_list(name, 60, "IN", "A", many))
+        if address:
+            reply.answer.append(dns.rrset.from_text_list(name, 60, "IN", "A", many))
+        else:
+            reply.set_rcode(dns.rcode.REFUSED)
         return reply.to_wire(max_size=room, prefer_truncation=True)
 
     class Datagram(socketserver.DatagramRequestHandler):
@@ -129,8 +143,9 @@ def test_forwarding(site):
         serve_upstream(site, 5301, "192.0.2.1"),
         serve_upstream(site, 53, "192.0.2.2"),
     )
+    refusing = serve_upstream(site, 5302, None)
     site.broker.chmod(0o777)
-    servers = "127.0.0.1#5301,/corp.example/127.0.0.1"
+    servers = "127.0.0.1#5302,127.0.0.1#5301,/corp.example/127.0.0.1"
     site.start("dhcp", dnsmasq_dns_servers=servers, metadata_proxy_user="nobody")
     vm = tenant(site, "red")
     for server in SERVER_V4, SERVER_V6:
@@ -139,6 +154,7 @@ def test_forwarding(site):
             assert ask(vm, "www.corp.example", "A", (server, over)) == ["192.0.2.2"]
             assert ask(vm, "red", "A", (server, over)) == ["10.0.0.6"]
     assert (set(general), set(special)) == ({"www.example.org."}, {"www.corp.example."})
+    assert len(refusing) == 1, "a forwarder that refuses goes to the back"
     assert ask(vm, "many.example.org") == "truncated"
     assert len(ask(vm, "many.example.org", "A", (SERVER_V4, "tcp"))) == 100
 
