@@ -10,10 +10,11 @@ from metadata_proxy.dhcp.model import Port, TenantOption
 MAX_OPTIONS = 100
 MAX_NAME = 64
 MAX_VALUE = 255
+# Spelled in hex, it must share one line of dnsmasq's with the longest name and addresses.
+MAX_CLIENT_ID = 100
 
 _NAME = re.compile(r"((?:tag:!?[A-Za-z0-9_.-]+,)*)([A-Za-z0-9+-]+)")
 _CLIENT_ID_NAMES = ("client-id", "61")
-_HEX_ID = re.compile(r"[0-9a-fA-F]{1,2}(:[0-9a-fA-F]{1,2})+")
 _TEXT_ID = re.compile(r"[A-Za-z0-9_.+=/@-]+")
 # These fill fields of the reply, or its timers, which cannot be left empty.
 _NEED_A_VALUE = {(4, 58), (4, 59), (4, 66), (4, 67), (4, 255), (6, 32)}
@@ -75,10 +76,13 @@ def _option(given: TenantOption) -> Option:
 
 def _client_id(text: str, mac: str) -> bytes:
     if _TEXT_ID.fullmatch(text):
-        return text.encode()
-    if not _HEX_ID.fullmatch(text):
+        data = text.encode()
+    elif values.HEX.fullmatch(text):
+        data = bytes(int(byte, 16) for byte in text.split(":"))
+    else:
         raise ValueError("a client id is hex bytes with colons, or one plain word")
-    data = bytes(int(byte, 16) for byte in text.split(":"))
+    if len(data) > MAX_CLIENT_ID:
+        raise ValueError(f"a client id has at most {MAX_CLIENT_ID} bytes")
     # An id outranks a MAC, and this is the one that most guests send.
     if len(data) == 7 and data[0] == 1 and data[1:].hex(":") != mac:
         raise ValueError("this client id belongs to another MAC")

@@ -13,7 +13,7 @@ from metadata_proxy.dhcp.codes import KINDS, Kind
 _SIP_SERVER, _NTP_SERVER = (4, 120), (6, 56)
 
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
-_HEX = re.compile(r"[0-9a-fA-F]{1,2}(:[0-9a-fA-F]{1,2})+")
+HEX = re.compile(r"[0-9a-fA-F]{1,2}(:[0-9a-fA-F]{1,2})+")
 _NUMBER = re.compile(r"(-?[0-9]+)([bsi]?)")
 _DURATION = re.compile(r"([0-9]+)([smhdw]?)")
 _LIKE_IPV4 = re.compile(r"(?=.*[0-9])[0-9.,][0-9./, ]*")
@@ -54,7 +54,7 @@ def read(version: int, code: int, text: str) -> Value:
 
 
 def _guess(option: tuple[int, int], kind: Kind, text: str) -> Value:
-    if _HEX.fullmatch(text):
+    if HEX.fullmatch(text):
         data = bytes(int(byte, 16) for byte in text.split(":"))
         return Value(data.hex(":"), data)
     if option == _NTP_SERVER:
