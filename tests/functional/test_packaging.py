@@ -39,7 +39,7 @@ def copy_checkout(target):
 
 def install(venv, requirement):
     run("/usr/bin/python3", "-m", "venv", "--without-pip", venv)
-    run(*PIP, "--python", venv / "bin/python", "install", requirement)
+    run(*PIP, "--python", venv / "bin/python", "install", "--no-compile", requirement)
     return venv / "bin"
 
 
@@ -84,6 +84,7 @@ def test_workers_change_to_the_configured_user(from_wheel, site):
     wait.until(lambda: not agent.session(), 5, "the children to end")
 
 
+@pytest.mark.long
 def test_the_demo_passes_when_installed_from_a_git_url(tmp_path):
     source = copy_checkout(tmp_path / "source")
     git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.org"]

@@ -101,13 +101,16 @@ def test_replies_are_those_of_the_stock_agent(site, profile, request):
     request.addfinalizer(node.wipe)
     request.addfinalizer(node.kill)
     node.start("stock", PROFILES[profile])
-    stock, started_by_stock = survey(node, networks), pids(node, networks)
+    stock = survey(node, networks)
     leased = {key[:2] for key in stock if key[2] in ("ack", "reply")}
     assert leased == set(GUESTS) - UNSERVED
     node.kill()
 
+    # Stock restarts a dnsmasq at each sync, so its end can fall between a stop and a start.
+    left_running = {case: found for case, found in pids(node, networks).items() if found}
+    assert left_running
     node.start("ours", PROFILES[profile])
-    assert pids(node, networks) == started_by_stock
+    assert pids(node, {case: networks[case] for case in left_running}) == left_running
     node.kill()
 
     node.wipe()

@@ -18,6 +18,7 @@ from tests.support import wait
 ADDRESS = "192.168.2.10"
 CIDR = "192.168.2.0/24"
 NOBODY = 404
+LAPS = pytest.mark.parametrize("laps", [1, pytest.param(6, marks=pytest.mark.long)])
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,12 @@ def both_proxies(guest):
     return [guest.via("network"), guest.via("router")]
 
 
-def test_an_address_moves_between_ports(serving, cloud, trios):
+@LAPS
+def test_an_address_moves_between_ports(serving, cloud, trios, laps):
     trio = trios["address"]
 
     def moves():
-        for old, new in itertools.islice(itertools.pairwise(itertools.cycle(trio)), 12):
+        for old, new in itertools.islice(itertools.pairwise(itertools.cycle(trio)), 3 * laps):
             cloud.update("port", old.port_id, fixed_ips=[])
             yield NOBODY
             cloud.update("port", new.port_id, fixed_ips=[{"ip_address": ADDRESS}])
@@ -86,11 +88,12 @@ def test_an_address_moves_between_ports(serving, cloud, trios):
     check_under_load(serving.socket, both_proxies(trio[0]), trio[0].instance_id, moves())
 
 
-def test_a_port_moves_between_instances(serving, cloud, trios):
+@LAPS
+def test_a_port_moves_between_instances(serving, cloud, trios, laps):
     trio = trios["port"]
 
     def moves():
-        for new in (trio[1], trio[2], None, trio[0]) * 6:
+        for new in (trio[1], trio[2], None, trio[0]) * laps:
             cloud.update("port", trio[0].port_id, device_id=new.instance_id if new else "")
             yield new.instance_id if new else NOBODY
 

@@ -102,8 +102,9 @@ def _pip(venv, wanted, *options):
         }
         if not present.issuperset(wanted.items()):
             pins = [f"{name}=={version}" for name, version in wanted.items()]
-            command = [venv / "bin/python", "-m", "pip", "install", "-q", *options, *pins]
-            subprocess.run(command, check=True, timeout=900)
+            # Compiling every module takes longer than all the rest, and few are ever imported.
+            command = [venv / "bin/python", "-m", "pip", "install", "-q", "--no-compile"]
+            subprocess.run([*command, *options, *pins], check=True, timeout=900)
 
 
 def openstack(lab):

@@ -120,7 +120,7 @@ class Lab:
             "TMPDIR": self.run,
             "LANG": "C.UTF-8",
             "PYTHONPATH": f"{INSIDE}:{self.site}",
-            "PYTHONDONTWRITEBYTECODE": 1,
+            "PYTHONPYCACHEPREFIX": self.dir / "bytecode",
             "LAB_FABRIC": self.fabric,
             "OS_NEUTRON_CONFIG_DIR": self.etc,
             "OS_NEUTRON_CONFIG_FILES": "neutron.conf;server.ini",

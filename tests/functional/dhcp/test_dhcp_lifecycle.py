@@ -34,7 +34,8 @@ def test_a_restart_and_a_reload_keep_the_daemons(node):
     assert node.metric("dhcp_dnsmasq_total", "start") == 3
 
     def daemons():
-        return [set(qdhcp(network).processes()) for network, _ in pairs]
+        """The helper's commands visit the namespaces too."""
+        return [{p for name in DAEMONS for p in qdhcp(n).processes(name)} for n, _ in pairs]
 
     before = daemons()
     assert [len(each) for each in before] == [2, 2, 2]
