@@ -38,6 +38,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class ConfigFile:
+    source: str
     text: str
     entries: tuple[Entry, ...]
 
@@ -132,7 +133,7 @@ def tidy(text: str, source: str, only: Collection[str] | None = None) -> ConfigF
             lines.append(f"{option[1].lower()} = {option[2]}")
             option_indent, skipping = indent, False
         previous = line
-    return ConfigFile("\n".join([*lines, ""]), tuple(entries))
+    return ConfigFile(source, "\n".join([*lines, ""]), tuple(entries))
 
 
 def _continues(previous: str, line: str) -> bool:

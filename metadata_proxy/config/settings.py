@@ -24,6 +24,8 @@ from metadata_proxy.config.files import ConfigError, ConfigFile
 # oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
 _RECONNECT_CEILING = 2
 
+HOST_AGENT = "Host DHCP agent"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -49,7 +51,7 @@ class Settings:
         """With `host`, the key of the service's row in Neutron."""
         if service == "metadata":
             return "Metadata agent"
-        return "Host DHCP agent" if self.host_mode else "DHCP agent"
+        return HOST_AGENT if self.host_mode else "DHCP agent"
 
 
 def load(

@@ -22,7 +22,7 @@ def ask_agent(path: Path, route: str, timeout: float, post: object = None) -> An
             "--config-file and --services"
         ) from None
     except OSError as error:
-        raise Failure(f"the agent did not answer on {path}: {error}") from None
+        raise Failure(f"the agent did not answer on {path}: {error}; see its log") from None
 
 
 def connect(settings: Settings) -> Client:

@@ -14,17 +14,18 @@ import psutil
 
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.options import STOCK_NAMES
-from metadata_proxy.config.settings import Settings
+from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Outcome, table
-from metadata_proxy.dhcp import settings as dhcp_settings
+from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
 from metadata_proxy.master import roles
 from metadata_proxy.metadata import settings as metadata_settings
 from metadata_proxy.metadata.nova import Endpoint, Nova, Question
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client, Method
+from metadata_proxy.neutron.pushes import DATA
 from metadata_proxy.peers import Unavailable
-from metadata_proxy.privileged import plugs, system
+from metadata_proxy.privileged import helper, plugs, system
 
 GET_AGENTS = Method("get_agents", topic="q-reports-plugin", version="1.4")
 
@@ -58,13 +59,16 @@ def _findings(argv: Sequence[str], program: str) -> Iterator[Finding]:
     except ConfigError as error:
         yield Finding("config", "error", str(error))
         return
-    yield Finding("config", "ok", f"read {len(settings.files)} files")
+    sources = ", ".join(each.source for each in settings.files)
+    yield Finding("config", "ok", f"read {sources or 'no file'}")
     yield from (Finding("config", "warning", warning) for warning in settings.warnings)
     if not os.access(_nearest_existing(settings.state_path), os.W_OK):
-        yield Finding("config", "warning", f"this user cannot write to {settings.state_path}")
+        message = f"this user cannot write to {settings.state_path}; run this as the agent's user"
+        yield Finding("config", "warning", message)
     yield from _stock_agents(settings.services)
     if "dhcp" in settings.services:
         yield programs(settings)
+        yield _helper(settings.conf.agent.root_helper or "")
     yield from _neutron(settings)
     if "metadata" in settings.services:
         yield from _nova(metadata_settings.parse(settings.conf).nova)
@@ -81,7 +85,8 @@ def _stock_agents(services: Sequence[str]) -> Iterator[Finding]:
         words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
         program = words[-1:] if words and words[0].startswith("python") else words[:1]
         if found := names.intersection(word.rstrip(":") for word in program):
-            message = f"{found.pop()} is running as pid {process.pid}; stop it before starting ours"
+            names -= found
+            message = f"{found.pop()} is running as pid {process.pid}; starting our unit stops it"
             yield Finding("stock", "warning", message)
 
 
@@ -93,12 +98,22 @@ def programs(settings: Settings) -> Finding:
         needed = {
             "dnsmasq": True,
             "haproxy": conf.force_metadata or conf.enable_isolated_metadata,
-            "ovs-vsctl": dhcp_settings.for_dnsmasq(conf).driver.kind == plugs.OPENVSWITCH,
+            "ovs-vsctl": dnsmasq_settings.parse(conf).driver.kind == plugs.OPENVSWITCH,
         }
     names = ["ip", *(name for name, is_needed in needed.items() if is_needed)]
     if missing := [name for name in names if not shutil.which(name, path=system.search_path())]:
         return Finding("programs", "error", f"DHCP needs {', '.join(missing)}; install that")
     return Finding("programs", "ok", f"found {', '.join(names)}")
+
+
+def _helper(root_helper: str) -> Finding:
+    if os.geteuid() == 0:
+        return Finding("helper", "note", "root needs no root_helper; run this as the agent's user")
+    try:
+        helper.launch(root_helper, ()).close()
+    except helper.CannotStart as error:
+        return Finding("helper", "error", str(error))
+    return Finding("helper", "ok", f"starts through {root_helper}")
 
 
 def _failed(error: Unavailable) -> Finding:
@@ -128,7 +143,7 @@ def _host(client: Client, agent_type: str, host: str) -> Finding:
             f"this Neutron cannot list agents; see that `openstack network agent list` has {host}"
         )
         return Finding("host", "note", message)
-    hosts = [row.get("versioned_object.data", row)["host"] for row in rows]
+    hosts = [row.get(DATA, row)["host"] for row in rows]
     return compare_host(host, hosts, agent_type)
 
 
@@ -138,6 +153,8 @@ def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
     short = host.partition(".")[0].lower()
     if alike := [other for other in listed if other.partition(".")[0].lower() == short]:
         message = f"Neutron has a {agent_type} on {alike[0]}, not {host}; set host = {alike[0]}"
+    elif agent_type == HOST_AGENT:
+        return Finding("host", "note", f"see that this node's ports have binding:host_id {host}")
     else:
         message = f"Neutron has no {agent_type} on {host}; unless this node is new, correct host"
     return Finding("host", "warning", message)

@@ -129,6 +129,3 @@ class _Endpoint:
     def report_state(self, context: object, agent_state: Mapping[str, Any], time: str) -> str:
         sent = datetime.strptime(time, "%Y-%m-%dT%H:%M:%S.%f")
         return self._neutron.report_state(Report(sent, agent_state["agent_state"]))
-
-    def has_alive_neutron_server(self, context: object) -> bool:
-        return True

@@ -1,14 +1,11 @@
 """Neutron's networks, subnets and ports, as far as DHCP needs them. No I/O."""
 
-import contextlib
 import ipaddress
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
-
-from metadata_proxy.neutron.client import Rejected
 
 LOG = logging.getLogger(__name__)
 
@@ -98,14 +95,6 @@ class Network:
 class Snapshot:
     network: Network
     ports: Mapping[str, Port]
-
-
-@contextlib.contextmanager
-def parsing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise Rejected("BadReply", f"{what} is not usable: {error!r}") from None
 
 
 def is_id(text: str) -> bool:

@@ -1,8 +1,4 @@
-"""The DHCP service's options, checked and frozen."""
-
-import os
-from dataclasses import dataclass
-from pathlib import Path
+"""The options that both DHCP modes read, checked and frozen."""
 
 from oslo_config import cfg
 
@@ -10,68 +6,14 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required
 from metadata_proxy.dhcp import values
 from metadata_proxy.dhcp.policy import FOREVER, Rules
-from metadata_proxy.privileged import plugs
-
-_STOCK_DRIVER = "neutron.agent.linux.dhcp.Dnsmasq"
-_INTERFACE_DRIVERS = {
-    "neutron.agent.linux.interface.OVSInterfaceDriver": plugs.OPENVSWITCH,
-    "neutron.agent.linux.interface.BridgeInterfaceDriver": plugs.LINUXBRIDGE,
-    "neutron.agent.linux.interface.NullDriver": plugs.NULL,
-}
-_TIMEOUTS = ("connect", "client", "server", "http_request", "http_keep_alive")
 
 
-@dataclass(frozen=True)
-class Dnsmasq:
-    config_file: str = ""
-    forwarders: tuple[str, ...] = ()
-    local_resolv: bool = False
-    log_folder: str = ""
-    txt_record: str = ""
-    lease_max: int = 2**24
-
-
-@dataclass(frozen=True)
-class RateLimit:
-    """Each window is its seconds and the requests it allows."""
-
-    version: int
-    base: tuple[int, int]
-    burst: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Haproxy:
-    folder: Path
-    pid_folder: Path
-    socket: str
-    user: str
-    group: str
-    timeouts: tuple[tuple[str, int], ...]
-    rate_limit: RateLimit | None
-
-
-@dataclass(frozen=True)
-class DnsmasqSettings:
-    rules: Rules
-    folder: Path
-    driver: plugs.Driver
-    dnsmasq: Dnsmasq
-    haproxy: Haproxy
-    kill_scripts: str
-    calls_at_once: int
-    call_seconds: float
-    longest_call_seconds: float
-    retry_seconds: float
-    audit_seconds: float
-
-
-def _whole(conf: cfg.ConfigOpts, name: str) -> int:
+def whole(conf: cfg.ConfigOpts, name: str) -> int:
     return int(required(conf, name))
 
 
 def call_seconds(conf: cfg.ConfigOpts) -> int:
-    if (seconds := _whole(conf, "rpc_response_timeout")) < 1:
+    if (seconds := whole(conf, "rpc_response_timeout")) < 1:
         raise ConfigError("rpc_response_timeout must be at least 1")
     return seconds
 
@@ -79,95 +21,16 @@ def call_seconds(conf: cfg.ConfigOpts) -> int:
 def rules(conf: cfg.ConfigOpts) -> Rules:
     if (domain := conf.dns_domain or "") and not values.is_domain(domain):
         raise ConfigError(f"dns_domain {domain} is not a domain name")
-    if (lease := _whole(conf, "dhcp_lease_duration")) == 0:
+    if (lease := whole(conf, "dhcp_lease_duration")) == 0:
         raise ConfigError(f"dhcp_lease_duration must be seconds above 0, or {FOREVER} for ever")
     return Rules(
         domain=domain,
         lease=lease,
-        renewal=_whole(conf, "dhcp_renewal_time"),
-        rebinding=_whole(conf, "dhcp_rebinding_time"),
+        renewal=whole(conf, "dhcp_renewal_time"),
+        rebinding=whole(conf, "dhcp_rebinding_time"),
         broadcast=bool(conf.dhcp_broadcast_reply),
         address_lists=bool(conf.dnsmasq_enable_addr6_list),
         force_metadata=bool(conf.force_metadata),
         isolated_metadata=bool(conf.enable_isolated_metadata),
         metadata_network=bool(conf.enable_metadata_network),
-    )
-
-
-def for_dnsmasq(conf: cfg.ConfigOpts) -> DnsmasqSettings:
-    if conf.dhcp_driver != _STOCK_DRIVER:
-        raise ConfigError(f"dhcp_driver {conf.dhcp_driver} is not supported; only {_STOCK_DRIVER}")
-    return DnsmasqSettings(
-        rules=rules(conf),
-        folder=Path(os.path.abspath(required(conf, "dhcp_confs"))),
-        driver=_driver(conf),
-        dnsmasq=Dnsmasq(
-            config_file=(conf.dnsmasq_config_file or "").strip(),
-            forwarders=tuple(filter(None, conf.dnsmasq_dns_servers)),
-            local_resolv=bool(conf.dnsmasq_local_resolv),
-            log_folder=conf.dnsmasq_base_log_dir or "",
-            txt_record=conf.dnsmasq_txt_record or "",
-            lease_max=_whole(conf, "dnsmasq_lease_max"),
-        ),
-        haproxy=_haproxy(conf),
-        kill_scripts=conf.agent.kill_scripts_path or "",
-        calls_at_once=_whole(conf, "num_sync_threads"),
-        call_seconds=call_seconds(conf),
-        longest_call_seconds=_whole(conf, "rpc_response_max_timeout"),
-        retry_seconds=max(1, _whole(conf, "resync_interval")),
-        audit_seconds=_whole(conf.agent, "check_child_processes_interval"),
-    )
-
-
-def _driver(conf: cfg.ConfigOpts) -> plugs.Driver:
-    name = required(conf, "interface_driver")
-    kind = _INTERFACE_DRIVERS.get(name, name)
-    if kind not in _INTERFACE_DRIVERS.values():
-        raise ConfigError(
-            f"interface_driver {name} is not supported; choose from "
-            f"{', '.join(_INTERFACE_DRIVERS.values())}"
-        )
-    if kind != plugs.OPENVSWITCH:
-        return plugs.Driver(kind, veth=kind == plugs.LINUXBRIDGE)
-    ovs = conf.ovs
-    vsctl = [
-        f"--db={required(ovs, 'ovsdb_connection')}",
-        f"--timeout={_whole(ovs, 'ovsdb_timeout')}",
-    ]
-    if ovs.ovsdb_connection.startswith("ssl:"):
-        files = {
-            "private-key": ovs.ssl_key_file,
-            "certificate": ovs.ssl_cert_file,
-            "ca-cert": ovs.ssl_ca_cert_file,
-        }
-        if not all(files.values()):
-            raise ConfigError(
-                "an ssl: ovsdb_connection needs ssl_key_file, ssl_cert_file and ssl_ca_cert_file"
-            )
-        vsctl += [f"--{flag}={path}" for flag, path in files.items()]
-    bridge = required(ovs, "integration_bridge")
-    return plugs.Driver(kind, bool(conf.ovs_use_veth), bridge, tuple(vsctl))
-
-
-def _haproxy(conf: cfg.ConfigOpts) -> Haproxy:
-    limits, rate_limit = conf.metadata_rate_limiting, None
-    if limits.rate_limit_enabled:
-        if len(set(limits.ip_versions)) != 1:
-            raise ConfigError("[metadata_rate_limiting] ip_versions must be either 4 or 6")
-        base, burst = (
-            (_whole(limits, f"{kind}_window_duration"), _whole(limits, f"{kind}_query_rate_limit"))
-            for kind in ("base", "burst")
-        )
-        rate_limit = RateLimit(limits.ip_versions[0], base, burst)
-    return Haproxy(
-        folder=Path(os.path.abspath(required(conf, "state_path")), "ns-metadata-proxy"),
-        pid_folder=Path(os.path.abspath(required(conf, "external_pids"))),
-        socket=os.path.abspath(required(conf, "metadata_proxy_socket")),
-        user=conf.metadata_proxy_user or str(os.geteuid()),
-        group=conf.metadata_proxy_group or str(os.getegid()),
-        timeouts=tuple(
-            (name.replace("_", "-"), _whole(conf.metadata_haproxy, f"timeout_{name}"))
-            for name in _TIMEOUTS
-        ),
-        rate_limit=rate_limit,
     )

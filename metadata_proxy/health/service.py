@@ -55,7 +55,7 @@ def build(
         "GET /healthcheck": healthcheck.handler(checks.ready),
         "GET /metrics": Exporter(list(folders), processes).handle,
     }
-    for_ctl = public | {
+    for_ctl: dict[str, Handler] = {
         "GET /overview": overview,
         "GET /live": lambda _: json_reply(checks.live()),
         "GET /ready": lambda _: json_reply(checks.ready()),

@@ -21,6 +21,10 @@ class _Log(Logger):  # type: ignore[misc]
     def info(self, *args: object, **kwargs: object) -> None:
         pass
 
+    def error(self, message: str, *args: object, **kwargs: object) -> None:
+        # The master kills frozen children too, so this guess would mislead.
+        super().error(message.removesuffix(" Perhaps out of memory?"), *args, **kwargs)
+
     debug = reopen_files = close_on_exec = info
 
 

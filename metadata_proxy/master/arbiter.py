@@ -133,7 +133,7 @@ class Master(Arbiter):  # type: ignore[misc]
 
     def _spawn(self, role: Role) -> None:
         if hazard := forkcheck.hazard():
-            raise HaltServer(f"The master refuses to fork, because {hazard}", 1)
+            raise HaltServer(f"The master refuses to fork, because {hazard}; report this", 1)
         self.worker_class, self._spawning = role.kind, role
         # Until the child has its own handlers, a signal would land in its copy of our queue.
         unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -182,6 +182,10 @@ class Master(Arbiter):  # type: ignore[misc]
                     "a change of services, state_path, metadata_proxy_socket or health_bind "
                     "needs a restart"
                 )
+            # Only a stop removes host mode's rules.
+            new, old = blueprint.settings, self._blueprint.settings
+            if "dhcp" in new.services and new.host_mode != old.host_mode:
+                raise ConfigError("a change of dhcp_mode needs a restart")
             self._listeners.adjust(blueprint.addresses)
         except Exception as error:
             self._refuse(str(error), trace=not isinstance(error, ConfigError))

@@ -9,7 +9,7 @@ import stevedore
 from metadata_proxy import accounts
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.dhcp import service
-from metadata_proxy.dhcp import settings as dhcp_settings
+from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
 from metadata_proxy.dhcp.dnsmasq.agent import DnsmasqAgent
 from metadata_proxy.health import status
 from metadata_proxy.master.children import Child, Role, WsgiWorker
@@ -54,7 +54,7 @@ def role(settings: Settings, title: str) -> Role:
 
 
 def _for_dnsmasq(settings: Settings) -> Prepare:
-    own = dhcp_settings.for_dnsmasq(settings.conf)
+    own = dnsmasq_settings.parse(settings.conf)
 
     def assemble(child: Child, client: Client) -> Service:
         agent = DnsmasqAgent(settings, own, client)

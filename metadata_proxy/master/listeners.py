@@ -70,7 +70,10 @@ class Listeners:
             try:
                 self.sockets[address] = self._take_inherited(address) or self._bind(address)
             except OSError as error:
-                raise ConfigError(f"cannot listen on {address}: {error.strerror}") from None
+                raise ConfigError(
+                    f"cannot listen on {address}: {error.strerror}; check state_path, "
+                    "metadata_proxy_socket and health_bind"
+                ) from None
         if self._inherited:
             raise ConfigError(
                 f"systemd passed the socket {self._inherited[0].getsockname()}, which no option "

@@ -23,7 +23,7 @@ class Remembering:
     def __init__(self, client: Client, identifier: Identifier, lifetime: float, name: str) -> None:
         self._identifier = identifier
         self._cache: Cache[Identity] = Cache(lifetime)
-        self._pushes = Pushes(client, name, self._heard)
+        self.pushes = Pushes(client, name, self._heard)
         self._example: Identity | None = None
 
     def identify(self, asker: Asker, request_id: str, deadline: float) -> Identity:
@@ -42,7 +42,7 @@ class Remembering:
         """The topics can be learnt only from real objects, so this waits for a first guest."""
         due = -math.inf
         while True:
-            if self._pushes.wait_for_reconnect(_LOOK_SECONDS):
+            if self.pushes.wait_for_reconnect(_LOOK_SECONDS):
                 self._cache.flush(time.monotonic())
             if (example := self._example) and time.monotonic() > due:
                 self._example, due = None, time.monotonic() + _RETRY_SECONDS
@@ -52,7 +52,7 @@ class Remembering:
 
     def _follow(self, example: Identity) -> bool:
         ids = {"Port": example.port_id, "Network": example.network_id, "Subnet": example.subnet_id}
-        any_new = self._pushes.follow(ids, _CALL_SECONDS)
-        if (complete := self._pushes.kinds() == ids.keys()) and any_new:
+        any_new = self.pushes.follow(ids, _CALL_SECONDS)
+        if (complete := self.pushes.kinds() == ids.keys()) and any_new:
             self._cache.flush(time.monotonic())
         return complete

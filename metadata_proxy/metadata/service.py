@@ -38,6 +38,18 @@ def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
     }
 
 
+def guests_door(listener: socket.socket, app: App, own: MetadataSettings) -> Door:
+    return Door(
+        listener,
+        app,
+        threads=own.threads,
+        deadline=own.deadline,
+        backlog=own.backlog,
+        lane=lambda request: asker.lane(request.headers),
+        record=access.record,
+    )
+
+
 def build(
     settings: Settings, own: MetadataSettings, listeners: Mapping[str, socket.socket], slot: int
 ) -> Service:
@@ -50,20 +62,13 @@ def build(
     threading.Thread(target=neutron_probe.problems, name="connect", daemon=True).start()
     crew, identifier = Crew(), Identifier(client)
     identify: Identify = identifier.identify
+    cached = None
     if own.cache_seconds:
         cached = Remembering(client, identifier, own.cache_seconds, f"{settings.host}.{NAME}{slot}")
         crew.start("pushes", cached.listen)
         identify = cached.identify
     wedge = status.WedgeDetector(NAME, client.overdue_seconds)
-    guests = Door(
-        listeners["guests"],
-        App(identify, nova),
-        threads=own.threads,
-        deadline=own.deadline,
-        backlog=own.backlog,
-        lane=lambda request: asker.lane(request.headers),
-        record=access.record,
-    )
+    guests = guests_door(listeners["guests"], App(identify, nova), own)
     routes = status.routes(
         NAME,
         agent_state=lambda: agent_state(settings, own),
@@ -72,4 +77,5 @@ def build(
     return Service(
         doors=[guests, status.door(listeners["status"], routes)],
         trouble=lambda: wedge.trouble() or crew.trouble(),
+        stop=lambda for_good: cached.pushes.close() if cached else None,
     )

@@ -99,9 +99,9 @@ class SharedLookup(Generic[Question, Result]):
             result = self._fetch([ask.question for ask in asks], timeout, request_id)
         except Unavailable as error:
             self._fail(flight, error)
-        except Exception as error:
+        except Exception:
             LOG.exception("A lookup failed")
-            self._fail(flight, Rejected(type(error).__name__, "the lookup failed"))
+            self._fail(flight, Rejected("the lookup failed"))
         else:
             with self._changed:
                 self._schedule.landed(flight)

@@ -6,11 +6,12 @@ number of such threads is bounded. Never make a Client in a process that will fo
 """
 
 import concurrent.futures
+import contextlib
 import os
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,11 +45,18 @@ class Method:
 
 
 class Rejected(Unavailable):
-    """Neutron ran the method, which raised the exception named `kind`."""
+    """Neutron ran the method, which raised or gave a reply that is of no use."""
 
-    def __init__(self, kind: str, reason: str) -> None:
+    def __init__(self, reason: str) -> None:
         super().__init__("neutron", reason)
-        self.kind = kind
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise Rejected(f"{what} is not usable: {error!r}") from None
 
 
 def _own_queue_names(conf: cfg.ConfigOpts, process: str) -> None:
@@ -70,7 +78,10 @@ class Client:
         _own_queue_names(conf, process)
         self.transport = oslo_messaging.get_rpc_transport(conf)
         self.broker, self.server = Peer("broker"), Peer("neutron")
-        self._rpc = oslo_messaging.get_rpc_client(self.transport, oslo_messaging.Target(), retry=0)
+        # Only a retry moves a connection to another member of the cluster.
+        others = len(oslo_messaging.TransportURL.parse(conf).hosts[1:])
+        target = oslo_messaging.Target()
+        self._rpc = oslo_messaging.get_rpc_client(self.transport, target, retry=others)
         self._permits = threading.BoundedSemaphore(MAX_CALLS)
         self._due: dict[object, float] = {}
 
@@ -146,7 +157,7 @@ class Client:
             self.server.answered()
         else:
             self.server.failed(reason, started)
-        return Rejected(kind, reason)
+        return Rejected(reason)
 
 
 def _first_line(error: object) -> str:

@@ -21,10 +21,16 @@ class Listener:
     def start(self) -> None:
         """Blocks until the broker has our queues."""
         self._server.start(override_pool_size=1)
+        self._context = self._server.listener._poll_style_listener.conn
         while (channel := self._current_channel()) is None:
             time.sleep(0.01)
         self._channel = channel
         self.listening.set()
+
+    def close(self) -> None:
+        """Can block for as long as the broker is away."""
+        self._server.stop()
+        self._server.wait()
 
     def wait_for_reconnect(self, seconds: float) -> bool:
         """Whether we listen on a new connection since last asked, so casts may have been lost."""
@@ -38,6 +44,7 @@ class Listener:
 
     def _current_channel(self) -> Any:
         """oslo.messaging tells nobody of a reconnect. None until the queues are consumed again."""
-        connection = self._server.listener._poll_style_listener.conn.connection
+        if not (connection := self._context.connection):  # Closed.
+            return None
         channel = connection.channel
         return None if connection._new_tags else channel

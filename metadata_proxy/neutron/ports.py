@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from metadata_proxy.neutron.client import Client, Method, Rejected
+from metadata_proxy.neutron.client import Client, Method, parsing
 
 GET_PORTS = Method("get_ports")
 ROUTER_INTERFACES = (
@@ -51,10 +51,8 @@ def get_ports(
 ) -> list[Port]:
     """Neutron ignores filters it does not know, so callers must check each port again."""
     reply = client.call(GET_PORTS, {"filters": filters}, timeout, request_id)
-    try:
+    with parsing("the list of ports"):
         return [parse(raw) for raw in reply]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise Rejected("BadReply", f"get_ports gave an unusable reply: {error!r}") from None
 
 
 def ping(client: Client, timeout: float) -> None:

@@ -1,18 +1,22 @@
 """Neutron's fanouts of changed objects. They can be lost or late, so they are only ever hints."""
 
+import contextlib
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import oslo_messaging
 
-from metadata_proxy.neutron.client import Client, Method, Rejected
+from metadata_proxy.neutron.client import Client, Method, parsing
 from metadata_proxy.neutron.listener import Listener
+from metadata_proxy.peers import Unavailable
 
 BULK_PULL = Method("bulk_pull", version="1.1")
 DATA = "versioned_object.data"
 # An upgraded Neutron pushes on new topics, and the old ones just fall silent.
 ASK_AGAIN_SECONDS = 3600
+_CLOSE_SECONDS = 1
 
 # Told the kind of object and its fields. Those of a deleted one are only its id.
 Heard = Callable[[str, Mapping[str, Any]], None]
@@ -25,10 +29,8 @@ def topic(client: Client, kind: str, example_id: str, seconds: float) -> str | N
     """
     arguments = {"resource_type": kind, "version": None, "filter_kwargs": {"id": [example_id]}}
     reply = client.call(BULK_PULL, arguments, seconds)
-    try:
+    with parsing(f"the {kind} that was pulled"):
         return f"neutron-vo-{kind}-{reply[0]['versioned_object.version']}" if reply else None
-    except (KeyError, TypeError) as error:
-        raise Rejected("BadReply", f"bulk_pull gave an unusable reply: {error!r}") from None
 
 
 class _Endpoint:
@@ -53,11 +55,23 @@ class Pushes:
         """Listen for each kind, given an id of each. Returns whether any topic is new."""
         topics = {topic(self._client, kind, each, seconds) for kind, each in examples.items()}
         new = {each for each in topics if each and each not in self._listeners}
-        for name in new:
+        for name in sorted(new):  # The queue manager numbers queues in this order.
             listener = Listener(self._client, name, self._server, self._endpoint)
             listener.start()
             self._listeners[name] = listener
         return bool(new)
+
+    def close(self) -> None:
+        """Delete our queues, which would collect the whole cloud's events until they expire."""
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for name, listener in list(self._listeners.items()):
+            (closing := threading.Thread(target=listener.close, daemon=True)).start()
+            # An idle listener takes up to 5 s to notice a stop, so an empty push wakes it.
+            wake = Method("push", name, "1.1", server=self._server, cast=True)
+            while closing.is_alive() and (left := deadline - time.monotonic()) > 0:
+                with contextlib.suppress(Unavailable):
+                    self._client.call(wake, {"resource_list": [], "event_type": "updated"}, left)
+                closing.join(0.02)
 
     def kinds(self) -> set[str]:
         return {name.split("-")[2] for name in list(self._listeners)}

@@ -112,4 +112,7 @@ def _refuse(method: object = None) -> None:
 
 
 def trouble() -> str | None:
-    return None if CONTEXT.channel and CONTEXT.channel.running else "its privileged helper ended"
+    # If the helper dies with a request unread, the reader ends and leaves `running` set.
+    channel = CONTEXT.channel
+    is_open = channel and channel.running and channel.reader_thread.is_alive()
+    return None if is_open else "its privileged helper ended"

@@ -77,13 +77,24 @@ def has_device(name: str) -> bool:
 
 
 @contextlib.contextmanager
+def _naming_files() -> Iterator[None]:
+    """oslo.privsep carries only an exception's arguments, and a file's name is not among them."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename:
+            error.args = error.errno, f"{error.strerror}: {error.filename}"
+        raise
+
+
+@contextlib.contextmanager
 def inside(namespace: str | None) -> Iterator[None]:
     """Move this thread, and what it starts, into a named namespace or else a new, nameless one."""
     with open("/proc/thread-self/ns/net") as home:
         if namespace is None:
             kernel.checked(kernel.libc.unshare(_CLONE_NEWNET))
         else:
-            with open(NAMESPACES / checked(namespace)) as there:
+            with _naming_files(), open(NAMESPACES / checked(namespace)) as there:
                 kernel.checked(kernel.libc.setns(there.fileno(), _CLONE_NEWNET))
         try:
             yield
@@ -97,7 +108,8 @@ def sysctl(settings: Mapping[str, int]) -> None:
     for name, value in settings.items():
         path = Path("/proc/sys/net", name)
         if path.exists() or not name.startswith("ipv6/"):
-            path.write_text(str(value))
+            with _naming_files():
+                path.write_text(str(value))
 
 
 def fill_checksums(device: str) -> None:

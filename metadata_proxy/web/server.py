@@ -130,20 +130,24 @@ class _Connection(asyncio.Protocol):
         if hall.admission.add(self, self.lane):
             hall.dispatch()
         else:
-            self.answer(wsgi.plain(503, "Too many requests are waiting; try again."))
+            self._turn_away("Too many requests are waiting")
 
     def expire(self) -> None:
         if self._answered:
             self._transport.abort()
         elif self.exchange.request:
-            self.answer(wsgi.plain(503, "The answer is not available in time; try again."))
+            self._turn_away("The answer is not available in time")
         else:
             self.answer(wsgi.plain(408, "The request did not arrive in time."))
 
     def evict(self) -> None:
-        self.answer(wsgi.plain(503, "Too many connections are open; try again."))
+        self._turn_away("Too many connections are open")
         del self._hall.idle[self]
         self._transport.abort()
+
+    def _turn_away(self, reason: str) -> None:
+        self.exchange.notes.setdefault("why", f'"{reason}"')
+        self.answer(wsgi.plain(503, f"{reason}; try again."))
 
     def answer(self, answer: Answer) -> None:
         if self._answered:

@@ -88,6 +88,9 @@ def test_neutron_silent(shared):
         assert not failing(shared, "/livez")
     wait_until_ready(shared)
     vm.assert_served()
+    assert [
+        line for line in shared.log().splitlines() if "=503" in line and "why=" not in line
+    ] == []
 
 
 @pytest.mark.parametrize("failures", [2, 1000])

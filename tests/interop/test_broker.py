@@ -1,11 +1,16 @@
 """The agent's processes against real RabbitMQ."""
 
+import socket
 from pathlib import Path
 
 import pytest
 
+from metadata_proxy.config.settings import load
+from metadata_proxy.neutron import ports
+from metadata_proxy.neutron.client import Client
 from tests.interop.node import instance_of
-from tests.lab import broker, services
+from tests.lab import broker, config, services
+from tests.lab.layout import LOOPBACK
 from tests.support import guest as guests
 from tests.support import wait
 from tests.support.agent import REPORTER, running
@@ -89,3 +94,21 @@ def test_it_starts_while_the_broker_is_down_and_serves_once_it_is_up(lab, cloud,
     [row] = wait.until(lambda: cloud.agents(host=node.host), 60, "our row", interval=0.2)
     assert row["alive"] is True
     assert all(map(running, children)), "they recover without being replaced"
+
+
+def test_a_dead_member_of_the_cluster_fails_no_call(lab, tmp_path):
+    """Each new connection starts at a random member."""
+    with socket.socket() as unused:
+        unused.bind((LOOPBACK, 0))
+        dead = f"lab:x@{LOOPBACK}:{unused.getsockname()[1]},"
+        options = {
+            "transport_url": lab.transport_url.replace("//", f"//{dead}"),
+            "oslo_messaging_rabbit.kombu_reconnect_delay": 0,
+        }
+        argv = [f"--config-file={config.write_ini(tmp_path / 'a.ini', options)}"]
+        for _ in range(8):
+            client = Client(load(argv, "metadata-proxy").conf, "test")
+            try:
+                assert ports.get_ports(client, {"name": ["absent"]}, 30) == []
+            finally:
+                client.transport.cleanup()

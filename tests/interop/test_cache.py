@@ -3,6 +3,7 @@
 import re
 
 from tests.interop.node import instance_of
+from tests.lab import broker
 from tests.support import guest as guests
 from tests.support import wait
 
@@ -14,7 +15,7 @@ def hits(node):
     return float(re.search(r"^metadata_proxy_identity_cache_hits_total (\S+)", text, re.M)[1])
 
 
-def test_a_push_ends_a_cached_identity(cloud, node):
+def test_a_push_ends_a_cached_identity(lab, cloud, node):
     network = cloud.network("10.77.0.0/24", router=cloud.router())
     first, second = cloud.port(network, "first"), cloud.port(network, "second")
     cloud.boot([first, second])
@@ -44,3 +45,10 @@ def test_a_push_ends_a_cached_identity(cloud, node):
     wait.until(lambda: is_cached("network"), what="a hit")
     cloud.call("DELETE", f"ports/{first.port_id}")
     changes_to(404, "network")
+
+    def fanout_queues():
+        return [name for name in broker.consumers(lab) if re.match("neutron-vo-.*fanout", name)]
+
+    listening = fanout_queues()
+    assert node.agent.stop() == 0
+    assert len(set(listening) - set(fanout_queues())) == 3, "they would collect every event"

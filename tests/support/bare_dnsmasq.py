@@ -9,7 +9,7 @@ from pathlib import Path
 from metadata_proxy.dhcp import model, policy
 from metadata_proxy.dhcp.dnsmasq import render
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
-from metadata_proxy.dhcp.settings import Dnsmasq
+from metadata_proxy.dhcp.dnsmasq.settings import Dnsmasq
 from tests.support import wait
 
 PACKAGES = ("dnsmasq-base",)

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from metadata_proxy.dhcp import model, policy
+from metadata_proxy.dhcp import extras, model, policy
 from metadata_proxy.dhcp.dnsmasq import layout, render
+from metadata_proxy.dhcp.dnsmasq.settings import Dnsmasq
 from metadata_proxy.dhcp.policy import Rules
-from metadata_proxy.dhcp.settings import Dnsmasq
 from tests.unit.dhcp_samples import (
     DUAL,
     MAC,
@@ -122,3 +122,20 @@ def test_a_range_waits_for_our_address_in_its_subnet():
         f"--dhcp-range=set:subnet-{V4.id},10.0.0.0,static,255.255.255.0,86400s",
         f"--dhcp-range=set:subnet-{V6.id},fd00::,static,64,86400s",
     ]
+
+
+@pytest.mark.parametrize("size", [extras.MAX_CLIENT_ID, extras.MAX_CLIENT_ID + 1, 255])
+def test_the_longest_host_line_is_not_left_out(size):
+    """Its port would be called ready without being served."""
+    wide = subnet(2, "fd00:1111:2222:3333::/64", address_mode=model.STATEFUL)
+    placed = [(wide, f"fd00:1111:2222:3333:4444:5555:6666:777{n}") for n in range(8)]
+    fqdn = ".".join(["a" * 63] * 3 + ["a" * 60, ""])
+    options = [("client-id", "x" * size, 6), ("ntp-server", "[fd00::9]", 6)]
+    guest = port(*placed, options=options, names=("a" * 63, fqdn))
+    found = lines(guest, Rules(address_lists=True), [wide])
+    assert fqdn in found.hosts
+    assert (
+        (",id:" in found.hosts)
+        == (size <= extras.MAX_CLIENT_ID)
+        != bool(found.offer.extras.skipped)
+    )

@@ -14,10 +14,10 @@ from metadata_proxy.dhcp.dnsmasq.dealings import Dealings
 from metadata_proxy.dhcp.dnsmasq.process import Watch
 from metadata_proxy.dhcp.dnsmasq.ready import Reports
 from metadata_proxy.dhcp.dnsmasq.reconcile import Reconciler
+from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.dnsmasq.state import State
 from metadata_proxy.dhcp.dnsmasq.workqueue import Urgency, WorkQueue
 from metadata_proxy.dhcp.extras import Option
-from metadata_proxy.dhcp.settings import DnsmasqSettings
 from metadata_proxy.health import status
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.threads import Crew

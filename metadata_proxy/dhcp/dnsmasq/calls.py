@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from metadata_proxy.dhcp import model
 from metadata_proxy.dhcp.model import Network, Port, Snapshot
-from metadata_proxy.neutron.client import Client, Method
+from metadata_proxy.neutron.client import Client, Method, parsing
 
 _ABOUT_A_NETWORK = ("IpAddressGenerationFailure", "NetworkNotFound", "PortNotFound", "InvalidInput")
 
@@ -23,13 +23,13 @@ class Calls:
     def active_networks(self, seconds: float) -> list[Snapshot]:
         arguments = {"host": self._host, "enable_dhcp_filter": False}
         reply = self._client.call(_ACTIVE_NETWORKS, arguments, seconds)
-        with model.parsing("the list of networks"):
+        with parsing("the list of networks"):
             return [model.parse_snapshot(each) for each in reply]
 
     def network(self, network_id: str) -> Snapshot | None:
         """With the subnets that have no DHCP too, as a sync gives them."""
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
-        with model.parsing("the network"):
+        with parsing("the network"):
             return model.parse_snapshot(reply) if reply else None
 
     def create_port(
@@ -62,5 +62,5 @@ class Calls:
 
 
 def _port(reply: model.Raw | None) -> Port | None:
-    with model.parsing("the DHCP port"):
+    with parsing("the DHCP port"):
         return model.parse_port(reply) if reply else None

@@ -10,7 +10,7 @@ import oslo_messaging
 from metadata_proxy.dhcp import model
 from metadata_proxy.dhcp.dnsmasq.state import State
 from metadata_proxy.dhcp.model import Raw, checked_id
-from metadata_proxy.neutron.client import Client, Method, Rejected
+from metadata_proxy.neutron.client import Client, Method, Rejected, parsing
 from metadata_proxy.neutron.listener import Listener
 from metadata_proxy.peers import Unavailable
 
@@ -34,7 +34,7 @@ class Endpoint:
     def _apply(self, change: Callable[[], None]) -> None:
         self._heard()
         try:
-            with model.parsing("a cast"):
+            with parsing("a cast"):
                 change()
         except Rejected as error:
             LOG.warning("%s; syncing instead", error.reason)

@@ -56,10 +56,10 @@ class Dealings:
             if (wanted := layout.new_addresses(segment, network)) is not None:
                 port = self._acquire(network, segment, wanted, ports)
                 if port is None:
-                    raise Rejected("NoPort", "Neutron gave no DHCP port; a subnet may have changed")
+                    raise Rejected("Neutron gave no DHCP port; a subnet may have changed")
                 self._state.port_changed(port, cast=False)
                 if layout.new_addresses(replace(segment, port=port), network) is not None:
-                    raise Rejected("NoAddress", "the DHCP port did not get the addresses asked for")
+                    raise Rejected("the DHCP port did not get the addresses asked for")
 
     def _release(self, port: Port, with_that_id: list[Port]) -> None:
         self._calls.release_port(port.network_id, port.device_id)

@@ -7,8 +7,8 @@ from pathlib import Path
 from metadata_proxy.dhcp import disk
 from metadata_proxy.dhcp.dnsmasq import layout
 from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
+from metadata_proxy.dhcp.dnsmasq.settings import Haproxy, RateLimit
 from metadata_proxy.dhcp.policy import METADATA_V4, METADATA_V6
-from metadata_proxy.dhcp.settings import Haproxy, RateLimit
 from metadata_proxy.privileged import daemons
 
 _PORT = 80
@@ -94,7 +94,7 @@ class Proxy:
         while not daemons.accepts(self._namespace, METADATA_V4, _PORT):
             if time.monotonic() > deadline or not self.process.runs():
                 self.remove()
-                raise OSError("haproxy was started but does not listen")
+                raise OSError("haproxy was started but does not listen; see its log in syslog")
             time.sleep(0.05)
         self._serving = text
 

@@ -99,7 +99,7 @@ class Process:
         deadline, pause = time.monotonic() + START_SECONDS, 0.002
         while not self.find():
             if time.monotonic() > deadline:
-                raise OSError(f"{who.program} wrote no {who.pid_file} within {START_SECONDS} s")
+                raise OSError(f"{who.program} wrote no {who.pid_file}; see its log in syslog")
             time.sleep(pause := min(0.1, 2 * pause))
 
     def signal(self, number: int) -> None:
@@ -128,7 +128,7 @@ class Process:
                 failure = f": {error}"
             if _has_ended(pidfd, _STOP_SECONDS):
                 return
-        raise OSError(f"{self._who.program} {pid} does not exit{failure}")
+        raise OSError(f"{self._who.program} {pid} does not exit{failure}; check kill_scripts_path")
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from metadata_proxy.dhcp.dnsmasq import dealings, layout
 from metadata_proxy.dhcp.dnsmasq.process import Watch
+from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.dnsmasq.state import State
 from metadata_proxy.dhcp.dnsmasq.station import Station
-from metadata_proxy.dhcp.settings import DnsmasqSettings
 
 LOG = logging.getLogger(__name__)
 

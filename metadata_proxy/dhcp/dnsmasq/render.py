@@ -12,10 +12,10 @@ from pathlib import Path
 
 from metadata_proxy.dhcp import policy
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
+from metadata_proxy.dhcp.dnsmasq.settings import Dnsmasq
 from metadata_proxy.dhcp.extras import Option
 from metadata_proxy.dhcp.model import Network, Port, Subnet
 from metadata_proxy.dhcp.policy import PortOffer, Rules, Surroundings
-from metadata_proxy.dhcp.settings import Dnsmasq
 
 LOG = logging.getLogger(__name__)
 

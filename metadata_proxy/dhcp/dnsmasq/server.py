@@ -17,7 +17,7 @@ from metadata_proxy.dhcp.model import Cidr
 
 LOG = logging.getLogger(__name__)
 
-# Reloading takes dnsmasq a time that grows with the square of its hosts: 4 s for 10,000.
+# Reloading takes dnsmasq a time that grows with the square of its hosts.
 _ANSWER_SECONDS = 10
 _ANSWER_SECONDS_PER_HOST = 0.003
 _RELEASE_ATTEMPTS = 3
@@ -106,7 +106,10 @@ class Server:
         self.process.start(wanted.arguments[0])
         metrics.DNSMASQ.add("start")
         if not self._await_proof(wanted):
-            raise OSError("dnsmasq was started but does not answer; see its log in syslog")
+            raise OSError(
+                "dnsmasq was started but does not answer; see its log in syslog, and that "
+                "dnsmasq_config_file does not have both port=0 and dhcp-ignore"
+            )
 
     def _await_proof(self, wanted: Wanted) -> bool:
         allowed = _ANSWER_SECONDS + _ANSWER_SECONDS_PER_HOST * len(wanted.owners)

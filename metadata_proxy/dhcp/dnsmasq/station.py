@@ -17,8 +17,8 @@ from metadata_proxy.dhcp.dnsmasq.haproxy import Proxy
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
 from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
 from metadata_proxy.dhcp.dnsmasq.server import Server, Wanted
+from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.model import Network, Port
-from metadata_proxy.dhcp.settings import DnsmasqSettings
 from metadata_proxy.privileged import wiring
 from metadata_proxy.privileged.wiring import Wiring
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from metadata_proxy import metrics, pacing
 from metadata_proxy.dhcp.dnsmasq.calls import Calls
+from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.dnsmasq.state import State
-from metadata_proxy.dhcp.settings import DnsmasqSettings
 from metadata_proxy.peers import Unavailable
 
 LOG = logging.getLogger(__name__)
@@ -51,9 +51,10 @@ class Sync:
         while self._wanted.wait():
             self._wanted.clear()
             own = self._own
-            seconds = min(own.call_seconds * 2 ** min(failures, 16), own.longest_call_seconds)
             try:
-                self._once(max(seconds, own.call_seconds))
+                self._once(
+                    pacing.call_timeout(failures, own.call_seconds, own.longest_call_seconds)
+                )
             except Unavailable as error:
                 metrics.SYNCS.add("failed")
                 if not failures:

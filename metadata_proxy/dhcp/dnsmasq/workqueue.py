@@ -15,8 +15,6 @@ from metadata_proxy.threads import Crew
 
 LOG = logging.getLogger(__name__)
 
-# A key that asks again at once rests longer each time, so that a burst shares a few runs.
-_FIRST_REST, _LONGEST_REST = 0.05, 0.5
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 60
 
 
@@ -140,8 +138,7 @@ class WorkQueue:
     def _finish(self, key: str, error: str) -> None:
         record, now = self._records[key], time.monotonic()
         began = record.running_since or now
-        in_burst = began < record.not_before + _LONGEST_REST
-        record.rest = min(_LONGEST_REST, max(_FIRST_REST, 2 * record.rest * in_burst))
+        record.rest = pacing.rest(record.rest, began - record.not_before)
         record.not_before, record.running_since = now + record.rest, None
         record.error, record.failures = error, record.failures + 1 if error else 0
         del self._running[key]

@@ -110,6 +110,7 @@ class HostAgent:
         """In a reload the rules stay, and drop what they capture, until the next worker's come."""
         if for_good:
             self._diverter.close()
+        self._follower.hints.pushes.close()
 
     def describe(self) -> dict[str, object]:
         return description(self._roster)
@@ -127,6 +128,8 @@ class HostAgent:
     def trouble(self) -> str | None:
         if time.monotonic() - self._responder.turned_at > self._settings.child_timeout:
             return "its responder is stuck"
+        if self._diverter.is_stuck():
+            return "its privileged helper does not answer"
         if not system.has_device(capture.STACK):
             return f"its device {capture.STACK} has been deleted"
         if self._roster.last_slot > capture.MAX_SLOT // 8 * 7:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
 from metadata_proxy import pacing
-from metadata_proxy.privileged import gate
+from metadata_proxy.privileged import capture, gate, system
 from metadata_proxy.privileged.capture import Diversion
 
 LOG = logging.getLogger(__name__)
@@ -46,11 +46,17 @@ class Diverter:
         self.error, self.closed = "", False
         self._in_step = False
         self._lock = threading.Lock()
+        self._advanced_at = time.monotonic()
+
+    def is_stuck(self) -> bool:
+        """Each of the helper's commands has a limit, and at most four come between two steps."""
+        return time.monotonic() - self._advanced_at > 4 * system.COMMAND_SECONDS + _RESTATE_SECONDS
 
     def run(self) -> None:
         failures = misses = 0
         while True:
             self.changed.clear()
+            self._advanced_at = time.monotonic()
             try:
                 with self._lock:
                     settled = self._apply()
@@ -58,7 +64,7 @@ class Diverter:
             except OSError as error:
                 # A tap that has just gone fails the transaction; the roster will soon know.
                 if (failures := failures + 1) == 3:
-                    LOG.error("Cannot divert guests' frames: %s", error)
+                    LOG.error("Cannot divert guests' frames, and will keep trying: %s", error)
                 self.error, settled = str(error), False
             misses = 0 if settled else misses + 1
             if self.changed.wait(pacing.back_off(misses or 99, 0.1, _RESTATE_SECONDS)):
@@ -76,6 +82,7 @@ class Diverter:
             self._in_step = False
             gate.divert(added[:_TAPS_AT_ONCE], removed, afresh)
             for at in range(_TAPS_AT_ONCE, len(added), _TAPS_AT_ONCE):
+                self._advanced_at = time.monotonic()
                 gate.divert(added[at : at + _TAPS_AT_ONCE], [], False)
             self._in_step = True
         self.applied = wanted
@@ -88,4 +95,5 @@ class Diverter:
         try:
             gate.close_gate(self._switch)
         except OSError as error:
-            LOG.error("Cannot remove our rules: %s", error)
+            remedy = f"nft delete table {capture.TABLE}"
+            LOG.error("Cannot remove our rules: %s; until `%s`, guests get no DHCP", error, remedy)

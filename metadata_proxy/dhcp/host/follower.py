@@ -36,7 +36,7 @@ class Follower:
         self._roster, self._fetched, self._local_metadata = roster, fetched, local_metadata
         self.sync = Sync(self._fetch, own.timing)
         self.names = Names(self._ports_of, own.rules.domain)
-        self._hints = Hints(client, host, lambda: roster.inventory, self.sync, self.names)
+        self.hints = Hints(client, host, lambda: roster.inventory, self.sync, self.names)
 
     def start(self, crew: Crew) -> None:
         # What the disk knows can be served meanwhile, so after a power cut hosts take turns.
@@ -44,7 +44,7 @@ class Follower:
             self.sync.now()
         crew.start("sync", self.sync.run)
         if self._own.hints:
-            crew.start("hints", functools.partial(self._hints.run, self._own.timing.call))
+            crew.start("hints", functools.partial(self.hints.run, self._own.timing.call))
 
     def _fetch(self, seconds: float) -> bool:
         there_before = self._roster.taps
@@ -72,6 +72,6 @@ class Follower:
     def news_is_due(self) -> bool:
         """A guest is asking. Returns whether its answer should wait for a sync."""
         is_old = time.monotonic() > self.sync.fetched_at + UNHINTED_SECONDS
-        if is_old and not self._hints.listening() and not self.sync.is_pending():
+        if is_old and not self.hints.listening() and not self.sync.is_pending():
             self.sync.soon()
         return self.sync.worth_waiting()

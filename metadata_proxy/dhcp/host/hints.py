@@ -51,7 +51,7 @@ class Hints:
         names: Names,
     ) -> None:
         self._host, self._inventory, self._sync, self._names = host, inventory, sync, names
-        self._pushes = Pushes(client, f"{host}.metadata-proxy", self._heard)
+        self.pushes = Pushes(client, f"{host}.metadata-proxy", self._heard)
 
     def _heard(self, kind: str, data: Mapping[str, Any]) -> None:
         if concerns(kind, data, self._inventory(), self._host):
@@ -60,19 +60,19 @@ class Hints:
             self._names.expire(data.get("network_id"), data["id"])
 
     def listening(self) -> bool:
-        return len(self._pushes.kinds()) == 3
+        return len(self.pushes.kinds()) == 3
 
     def run(self, seconds: float) -> None:
         """A host with no port listens to nothing: its first guest's tap is hint enough."""
         asked = -math.inf
         while True:
-            if self._pushes.wait_for_reconnect(0.5):
+            if self.pushes.wait_for_reconnect(0.5):
                 self._sync.eventually()
             known = examples(self._inventory())
-            pause = ASK_AGAIN_SECONDS if self._pushes.kinds() >= known.keys() else _RETRY_SECONDS
+            pause = ASK_AGAIN_SECONDS if self.pushes.kinds() >= known.keys() else _RETRY_SECONDS
             # Only a Neutron that has just answered is asked, so an outage adds no calls.
             if known and self._sync.fetched_at > asked and time.monotonic() > asked + pause:
                 with contextlib.suppress(Unavailable):
-                    if self._pushes.follow(known, seconds):
+                    if self.pushes.follow(known, seconds):
                         self._sync.soon()  # For whatever changed before we listened.
                 asked = time.monotonic()

@@ -6,7 +6,7 @@ from typing import Any
 
 from metadata_proxy.dhcp import model
 from metadata_proxy.dhcp.model import Network, Port, Raw, Subnet
-from metadata_proxy.neutron.client import Client, Method
+from metadata_proxy.neutron.client import Client, Method, parsing
 from metadata_proxy.neutron.ports import GET_PORTS, ROUTER_INTERFACES
 from metadata_proxy.neutron.pushes import BULK_PULL, DATA
 
@@ -25,7 +25,7 @@ class Inventory:
 
 def get_ports(client: Client, filters: Mapping[str, list[str]], seconds: float) -> list[Port]:
     reply = client.call(GET_PORTS, {"filters": filters}, seconds)
-    with model.parsing("the list of ports"):
+    with parsing("the list of ports"):
         return [model.parse_port(each) for each in reply]
 
 
@@ -42,7 +42,7 @@ def fetch(client: Client, host: str, seconds: float, *, with_gateways: bool) -> 
     owners = [*ROUTER_INTERFACES, model.OVN_METADATA_OWNER]
     filters = {"network_id": ids, "device_owner": owners}
     gateways = get_ports(client, filters, seconds) if with_gateways else []
-    with model.parsing("the list of networks"):
+    with parsing("the list of networks"):
         by_network: dict[str, list[Subnet]] = {}
         for each in subnets:
             by_network.setdefault(each[DATA]["network_id"], []).append(_subnet(each[DATA]))

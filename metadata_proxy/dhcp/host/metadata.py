@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from metadata_proxy.dhcp.host import guests
 from metadata_proxy.dhcp.host.roster import Roster
-from metadata_proxy.metadata import access, asker, identity
+from metadata_proxy.metadata import asker, identity
 from metadata_proxy.metadata.app import App
 from metadata_proxy.metadata.asker import Asker, Unknown
 from metadata_proxy.metadata.identity import Identity
 from metadata_proxy.metadata.nova import Nova
+from metadata_proxy.metadata.service import guests_door
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.peers import Unavailable
 from metadata_proxy.privileged import capture
@@ -59,15 +60,5 @@ class ByTap:
 def doors(listeners: Sequence[socket.socket], by_tap: ByTap, own: MetadataSettings) -> list[Door]:
     app = App(by_tap.identify, Nova(own.nova), by_tap.parse)
     return [
-        Door(
-            listener,
-            app,
-            threads=own.threads,
-            deadline=own.deadline,
-            backlog=own.backlog,
-            lane=lambda request: asker.lane(request.headers),
-            record=access.record,
-            stamp=by_tap.stamp,
-        )
-        for listener in listeners
+        dataclasses.replace(guests_door(each, app, own), stamp=by_tap.stamp) for each in listeners
     ]

@@ -24,11 +24,11 @@ class Forwarder:
 
 @dataclass(frozen=True)
 class Timing:
-    call: float = 60
-    longest_call: float = 600
-    retry: float = 5
-    interval: float = 300
-    spread: float = 30
+    call: float
+    longest_call: float
+    retry: float
+    interval: float
+    spread: float
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,6 @@ LOG = logging.getLogger(__name__)
 # How long an answer waits for a fetch that is due, before it goes out from what we have.
 PATIENCE_SECONDS = 1
 
-# Fetches that follow each other rest ever longer, up to this, so no tenant can make them a flood.
-_FIRST_REST, _LONGEST_REST = 0.05, 0.5
 _LONGEST_RETRY = 120
 _FIRST_LOOK_AGAIN = 0.5
 
@@ -75,8 +73,7 @@ class Sync:
             began = time.monotonic()
             pause = self._attempt(began)
             with self._changed:
-                now, in_burst = time.monotonic(), began < self._rested + _LONGEST_REST
-                self._rest = min(_LONGEST_REST, max(_FIRST_REST, 2 * self._rest * in_burst))
+                now, self._rest = time.monotonic(), pacing.rest(self._rest, began - self._rested)
                 self._rested = now + (self._timing.retry / 2 if self._failures else self._rest)
                 self._backed_off = now + pause if self._failures else 0
                 self._due = max(min(self._due, now + pause), self._backed_off)
@@ -85,10 +82,9 @@ class Sync:
     def _attempt(self, began: float) -> float:
         """Returns the seconds until the next."""
         timing = self._timing
-        # A call that is given up still costs Neutron its work, so waiting longer is kinder.
-        seconds = min(timing.call * 2 ** min(self._failures, 16), timing.longest_call)
+        seconds = pacing.call_timeout(self._failures, timing.call, timing.longest_call)
         try:
-            complete = self._fetch(max(seconds, timing.call))
+            complete = self._fetch(seconds)
         except Unavailable as error:
             metrics.SYNCS.add("failed")
             if not self._failures:

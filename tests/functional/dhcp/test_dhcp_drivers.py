@@ -1,5 +1,6 @@
 """Open vSwitch, the null driver, and running as an ordinary user."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -95,7 +96,7 @@ def private_installation(node):
     """Returns a prefix that runs a command as USER, with a /opt and a sudoers of its own."""
     copy, config = node.folder / "copy", node.folder / "rootwrap.conf"
     installation.copy_to(copy)
-    for name in "metadata-proxy", "metadata-proxy-privsep", "oslo-rootwrap":
+    for name in "metadata-proxy", "metadata-proxy-ctl", "metadata-proxy-privsep", "oslo-rootwrap":
         script = Path(sys.executable).with_name(name).read_text().partition("\n")[2]
         (copy / "bin" / name).write_text(f"#!{PREFIX}/bin/python\n{script}")
         (copy / "bin" / name).chmod(0o755)
@@ -131,6 +132,17 @@ def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
     node.wait_synced()
     network = node.network(V4)
     node.assert_offered(node.port(network, "10.0.0.5"))
+
+    def check_helper():
+        command = [*prefix, PREFIX / "bin/metadata-proxy-ctl", "check", "--json", "--services=dhcp"]
+        report = subprocess.run([*command, f"--config-file={node.config}"], capture_output=True)
+        return next(f for f in json.loads(report.stdout)["findings"] if f["part"] == "helper")
+
+    assert check_helper()["level"] == "ok"
+    (filters := node.folder / "rootwrap.d").rename(aside := node.folder / "aside")
+    assert "metadata-proxy.filters" in check_helper()["message"]
+    aside.rename(filters)
+
     worker = node.agent.child(WORKER)
     assert_unprivileged(worker)
     daemons = node.daemon(network), node.daemon(network, "haproxy")

@@ -1,10 +1,13 @@
 """Changes in Neutron reach a guest's next answer, with the fanouts and without."""
 
+import re
+import signal
 import socket
 
 import pytest
 
 from tests.functional.dhcp.node import option
+from tests.functional.host.site import WORKER
 from tests.support import dhcp_probe, wait
 
 
@@ -66,3 +69,27 @@ def test_without_hints_a_guests_request_fetches_the_change(site):
     wait.until(lambda: offer(vm)["address"] == "10.0.0.6", interval=0.2)
     assert offer(vm)[3] == socket.inet_aton("10.0.0.254")
     assert site.topics() == set()
+
+
+def test_a_reload_refuses_another_mode_and_keeps_serving(site):
+    site.start("dhcp")
+    vm = site.boot(site.network("10.0.0.0/24"), "10.0.0.5")
+    site.configure(dhcp_mode="dnsmasq")
+    site.agent.signal(signal.SIGHUP)
+    wait.until(lambda: "a change of dhcp_mode needs a restart" in site.agent.output)
+    assert offer(vm)["address"] == "10.0.0.5"
+
+
+def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
+    """The worker then reads a reset, not the end of the stream."""
+    worker = running.agent.child(WORKER)
+    [helper] = [each for each in worker.children() if "helper" in each.cmdline()[0]]
+    helper.suspend()
+    try:
+        new = running.host.plug(running.port(vm.port["network_id"], "10.0.0.6"))
+        unread = rf"^u_str +ESTAB +[1-9].*pid={helper.pid},"
+        wait.until(lambda: re.search(unread, running.host.run("ss", "-xp"), re.M), what="a call")
+    finally:
+        helper.kill()
+    running.agent.child(WORKER, other_than=[worker])
+    assert new.wire.offered(new.mac, seconds=30, resend=0.1) == "10.0.0.6"
