@@ -30,7 +30,7 @@ class Listener:
     def close(self) -> None:
         """Can block for as long as the broker is away."""
         self._server.stop()
-        self._server.wait()
+        self._server.listener.cleanup()  # As wait() would, after a second spent on idle threads.
 
     def wait_for_reconnect(self, seconds: float) -> bool:
         """Whether we listen on a new connection since last asked, so casts may have been lost."""

@@ -9,13 +9,15 @@ from tests.benchmarks import cloud, dhcp, host, metadata, report
 from tests.lab import control
 from tests.lab.layout import Lab, LabError
 
-SUITES = ("metadata", "workers", "dhcp", "host", "cloud", "soak")
+SUITES = ("metadata", "boots", "workers", "dhcp", "host", "cloud", "soak")
 
 
 def tables(suite, lab, args):
     """Each as its title, columns and rows."""
     if suite == "metadata":
-        return [("Metadata", report.COLUMNS, metadata.measure(lab, args.rounds, args.seconds))]
+        return [("Metadata", report.COLUMNS, metadata.rates(lab, args.rounds, args.seconds))]
+    if suite == "boots":
+        return [("Boots", report.COLUMNS, metadata.boots(lab, args.rounds))]
     if suite == "workers":
         rows = metadata.pools(lab, args.rounds, args.seconds)
         return [("Workers and threads", metadata.POOL_COLUMNS, rows)]

@@ -1,7 +1,10 @@
 """Metadata: ours, the stock agent and a bare haproxy, in turns, in one lab."""
 
 import collections
+import contextlib
 import functools
+import itertools
+import re
 import statistics
 import time
 from dataclasses import dataclass
@@ -14,6 +17,7 @@ from tests.support import wait
 GUESTS = 50
 CACHE = {"identity_cache_seconds": 2}
 MEMORY_MIB = 180
+NOVA_CACHE_SECONDS = 15
 POOLS = ((1, 16), (1, 32), (1, 128), (1, 256), (2, 128), (4, 128))
 POOL_COLUMNS = ("Workers", "Threads", "Requests/s", "With the cache", "Memory (PSS MiB)")
 _DOCUMENTS = ("meta_data.json", "user_data", "vendor_data.json", "vendor_data2.json")
@@ -42,12 +46,13 @@ def sample(lab, running, fleet, by, seconds=None):
     clients = [
         running.client(guest, by, [guests.META_DATA] if seconds else BOOT) for guest in fleet
     ]
-    first = running.client(fleet[0], by, [guests.META_DATA])
+    others = fleet_of(lab)[-4:]
+    first = running.client(others[0], by, [guests.META_DATA])
     wait.until(lambda: not load.run([first]).failed, 60, "a first answer", interval=0.2)
     # Warms up connections and Neutron's query cache, and lets our cache start listening.
-    load.run([running.client(guest, by, ["/openstack"]) for guest in fleet[-4:]], 1)
-    if not seconds:
-        wait_out_caches()
+    load.run([running.client(guest, by, ["/openstack"]) for guest in others], 1)
+    if not seconds and len(fleet) > 1:
+        time.sleep(NOVA_CACHE_SECONDS)  # Nova must not know a guest that boots.
     neutron = services.pid_of(lab, "neutron-rpc")
     before = processes.cpu_seconds(neutron)
     result = load.run(clients, seconds)
@@ -56,9 +61,21 @@ def sample(lab, running, fleet, by, seconds=None):
     )
 
 
-def wait_out_caches():
-    """A guest that boots is known neither to our cache nor to Nova's, which keeps it for 4 s."""
-    time.sleep(4.1)
+@contextlib.contextmanager
+def novas_usual_cache(lab):
+    """The lab's is shorter than a crowd's first requests take, so Nova would never catch up."""
+
+    def restart_with(text):
+        path.write_text(text)
+        services.stop(lab, "nova")
+        services.start(lab, "nova")
+
+    before = (path := lab.etc / "nova.conf").read_text()
+    restart_with(re.sub("metadata_cache_expiration.*", "", before))
+    try:
+        yield
+    finally:
+        restart_with(before)
 
 
 def fleet_of(lab):
@@ -127,13 +144,18 @@ def boots(lab, rounds):
         "stock": proxies.stock,
         "ours": proxies.ours,
         "cached": functools.partial(proxies.ours, **CACHE),
+        "no proxy": proxies.none,
     }
     one, many = collections.defaultdict(list), {}
-    for name, proxy in contenders.items():
-        report.progress(f"boots: {name}")
-        with proxy(lab, nova="nova") as running:
-            one[name] = [sample(lab, running, fleet[:1], "router") for _ in range(rounds)]
-            many[name] = sample(lab, running, fleet, "router")
+    unknown_to_nova = itertools.cycle(fleet[:-4])
+    with novas_usual_cache(lab):
+        for name, proxy in contenders.items():
+            report.progress(f"boots: {name}")
+            with proxy(lab, nova="nova") as running:
+                alone = itertools.islice(unknown_to_nova, rounds)
+                one[name] = [sample(lab, running, [guest], "router") for guest in alone]
+                many[name] = sample(lab, running, fleet, "router")
+            time.sleep(NOVA_CACHE_SECONDS)
 
     def single(title, name, share):
         seconds = ([each.result.seconds for each in one[key]] for key in ("stock", name))
@@ -144,17 +166,19 @@ def boots(lab, rounds):
         figures = ([figure(many[key])] for key in ("stock", name))
         return report.compare(title, *figures, at_most=share, flawed=many[name].result.failed)
 
+    def failures(*names):
+        return (many[name].result.failed for name in names)
+
     return [
         single("One boot (s)", "ours", 1),
         single("One boot, with the cache (s)", "cached", 0.2),
+        single("One boot, straight to Nova (s)", "no proxy", None),
         crowd(f"{GUESTS} boots at once (s)", "ours", lambda s: s.result.seconds, 0.2),
         crowd("Neutron's RPC CPU for those (s)", "ours", lambda s: s.neutron_seconds, 0.1),
+        ("Failed requests among those", *failures("stock", "ours"), "", "", "", ""),
         crowd(f"{GUESTS} boots, with the cache (s)", "cached", lambda s: s.result.seconds),
+        crowd(f"{GUESTS} boots, straight to Nova (s)", "no proxy", lambda s: s.result.seconds),
     ]
-
-
-def measure(lab, rounds, seconds):
-    return rates(lab, rounds, seconds) + boots(lab, rounds)
 
 
 def pools(lab, rounds, seconds):

@@ -1,6 +1,7 @@
 """The metadata proxies that are compared. Each yields a Running."""
 
 import contextlib
+import hmac
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from tests.benchmarks.load import Client
 from tests.lab import config, install, services
+from tests.lab.layout import LOOPBACK
 from tests.support import compute_host
 from tests.support import guest as guests
 from tests.support.agent import Agent
@@ -68,6 +70,21 @@ def stock(lab, nova="fake-nova", workers=1):
 @contextlib.contextmanager
 def haproxy(lab):
     yield _on_socket(lab.passthrough_socket, services.pid_of(lab, "fake-nova"))
+
+
+@contextlib.contextmanager
+def none(lab, nova):
+    """The guests sign their own requests, which shows how much of a boot is Nova's."""
+
+    def client(guest, by, paths):
+        signature = hmac.new(lab.secret.encode(), guest.instance_id.encode(), "sha256").hexdigest()
+        head = (
+            f"HTTP/1.0\r\nX-Instance-ID: {guest.instance_id}\r\nX-Tenant-ID: {guest.project_id}\r\n"
+            f"X-Instance-ID-Signature: {signature}\r\nX-Forwarded-For: {guest.ip}\r\n\r\n"
+        )
+        return Client((LOOPBACK, lab.port(nova)), [f"GET {path} {head}".encode() for path in paths])
+
+    yield Running(services.pid_of(lab, nova), client)
 
 
 @contextlib.contextmanager
