@@ -1,5 +1,6 @@
 """Who is asking, according to the headers that haproxy adds. No I/O."""
 
+import functools
 import ipaddress
 import re
 from collections.abc import Mapping
@@ -37,11 +38,14 @@ class Asker:
 
 def parse(headers: Mapping[str, str]) -> Asker:
     """Raises Malformed, or Unknown where no lookup could succeed."""
-    network, router = headers.get(NETWORK), headers.get(ROUTER)
+    return _parse(headers.get(NETWORK), headers.get(ROUTER), _last_forwarded(headers))
+
+
+@functools.lru_cache(4096)  # A boot is some thirty requests with the same headers.
+def _parse(network: str | None, router: str | None, text: str) -> Asker:
     via_id = (network or router or "").lower()
     if (network is None) == (router is None) or not via_id or "," in via_id:
         raise Malformed("exactly one network id or router id is needed")
-    text = _last_forwarded(headers)
     try:
         address = ipaddress.ip_address(text)
     except ValueError:

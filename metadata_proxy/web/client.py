@@ -39,6 +39,12 @@ def remaining(deadline: float) -> float:
     return seconds
 
 
+def _limit(connection: socket.socket, deadline: float) -> None:
+    """Setting a timeout hands the interpreter to another thread, so a near one is kept."""
+    if abs((seconds := remaining(deadline)) - (connection.gettimeout() or 0)) > seconds / 100:
+        connection.settimeout(seconds)
+
+
 def encode(method: str, target: str, headers: Mapping[str, str], body: bytes = b"") -> bytes:
     lines = [f"{method} {target} HTTP/1.1", *(f"{n}: {value}" for n, value in headers.items())]
     if body or method != "GET":
@@ -85,10 +91,10 @@ def exchange(connection: socket.socket, request: bytes, deadline: float) -> Repl
     """Raises OSError. The request must not be a HEAD."""
     reading, received = _ReplyParser(), 0
     try:
-        connection.settimeout(remaining(deadline))
+        _limit(connection, deadline)
         connection.sendall(request)
         while reading.reply is None:
-            connection.settimeout(remaining(deadline))
+            _limit(connection, deadline)
             data = connection.recv(2**16)
             if not data:
                 if not received:

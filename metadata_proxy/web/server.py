@@ -6,12 +6,14 @@ request: haproxy opens a new one each time, and a second could only have been sm
 """
 
 import asyncio
+import collections
 import contextlib
 import logging
+import queue
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import cast
 
@@ -61,14 +63,25 @@ class _Hall:
         self.idle: dict[_Connection, None] = {}  # Waiting for the client; oldest first.
         self.running: dict[_Connection, float] = {}  # With the time its thread should be done.
         self.admission: Admission[_Connection] = Admission(door.threads)
-        self._threads = ThreadPoolExecutor(door.threads, "request")
+        self._threads = 0
+        self._to_do: queue.SimpleQueue[_Connection] = queue.SimpleQueue()
+        self._done: collections.deque[tuple[_Connection, Answer]] = collections.deque()
+        self._called = False
 
     def dispatch(self) -> None:
         while connection := self.admission.start_next():
             self.running[connection] = connection.exchange.deadline
-            # If no new thread can be started, the work stays queued for an existing one.
-            with contextlib.suppress(RuntimeError):
-                self._threads.submit(self._work, connection)
+            # A ThreadPoolExecutor's futures would add a tenth to the cost of a request.
+            self._to_do.put(connection)
+            if self._threads < len(self.running):
+                # If no new thread can be started, the work stays queued for an existing one.
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(target=self._keep_working, name="request", daemon=True).start()
+                    self._threads += 1
+
+    def _keep_working(self) -> None:
+        while True:
+            self._work(self._to_do.get())
 
     def _work(self, connection: "_Connection") -> None:
         exchange = connection.exchange
@@ -77,12 +90,18 @@ class _Hall:
         except Exception:
             LOG.exception("A request failed", extra={"request_id": exchange.id})
             answer = wsgi.plain(503, "The request failed; try again.")
-        self.loop.call_soon_threadsafe(self._finish, connection, answer)
+        self._done.append((connection, answer))
+        if not self._called:  # Waking the loop takes system calls, so answers share one.
+            self._called = True
+            self.loop.call_soon_threadsafe(self._finish)
 
-    def _finish(self, connection: "_Connection", answer: Answer) -> None:
-        del self.running[connection]
-        self.admission.finish(connection.lane)
-        connection.answer(answer)
+    def _finish(self) -> None:
+        self._called = False
+        while self._done:
+            connection, answer = self._done.popleft()
+            del self.running[connection]
+            self.admission.finish(connection.lane)
+            connection.answer(answer)
         self.dispatch()
 
 
@@ -160,8 +179,9 @@ class _Connection(asyncio.Protocol):
             return
         hall.idle[self] = None
         self._timer.cancel()
-        self._timer = hall.loop.call_later(_PARTING_SECONDS, self.expire)
         self._transport.write(answer.encode(request.method if request else ""))
+        if not request or self._transport.get_write_buffer_size():
+            self._timer = hall.loop.call_later(_PARTING_SECONDS, self.expire)
         if request:
             self._transport.close()
             return

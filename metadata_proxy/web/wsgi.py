@@ -1,6 +1,7 @@
 """Between a parsed request, a WSGI app and the bytes of its answer."""
 
 import io
+import random
 import sys
 import time
 import uuid
@@ -18,13 +19,18 @@ App = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 EXCHANGE = "metadata_proxy.exchange"
 
 
+def _request_id() -> str:
+    """No secret, so it needs no system call. Python seeds each forked process afresh."""
+    return f"req-{uuid.UUID(int=random.getrandbits(128), version=4)}"
+
+
 @dataclass
 class Exchange:
     """One request's passage. Times are by time.monotonic(); `notes` are for the access line."""
 
     deadline: float
     arrived: float = field(default_factory=time.monotonic)
-    id: str = field(default_factory=lambda: f"req-{uuid.uuid4()}")
+    id: str = field(default_factory=_request_id)
     request: Request | None = None
     notes: dict[str, str] = field(default_factory=dict)
 
