@@ -21,6 +21,7 @@ ASK_AGAIN_SECONDS = 2.0
 @dataclass(frozen=True, eq=False)
 class Flight(Generic[Ask]):
     asks: tuple[Ask, ...]
+    began: float
 
 
 class Schedule(Generic[Ask]):
@@ -33,6 +34,7 @@ class Schedule(Generic[Ask]):
         self._flights: set[Flight[Ask]] = set()
         self._last_start = self._next_retry = float("-inf")
         self._failures = 0
+        self._usual_seconds = 0.0  # The longest of the recent calls.
 
     def add(self, ask: Ask, now: float) -> None:
         self._due[ask] = now
@@ -47,7 +49,9 @@ class Schedule(Generic[Ask]):
             return None
         first = min(map(self._when, self._due) if self._retries else self._due.values())
         awaited = sum(any(ask in self._due for ask in flight.asks) for flight in self._flights)
-        return max(first, self._last_start + _gap(awaited)) if awaited else first
+        # A call is not late while it takes about as long as recent ones did.
+        gap = max(_gap(awaited), min(_LONGEST_GAP_SECONDS, 2 * self._usual_seconds))
+        return max(first, self._last_start + gap) if awaited else first
 
     def start(self, now: float) -> Flight[Ask] | None:
         when = self.next_start()
@@ -57,14 +61,15 @@ class Schedule(Generic[Ask]):
         # Retries travel apart from new asks, in case one of them is what made the call fail.
         limit = self._retries.get(ready[0])
         alike = [ask for ask in ready if self._retries.get(ask) == limit][: limit or MAX_BATCH]
-        flight = Flight(tuple(alike[: self._room(alike)]))
+        flight = Flight(tuple(alike[: self._room(alike)]), now)
         self._due.update(dict.fromkeys(flight.asks, now + ASK_AGAIN_SECONDS))
         self._flights.add(flight)
         self._last_start = now
         return flight
 
-    def landed(self, flight: Flight[Ask]) -> None:
+    def landed(self, flight: Flight[Ask], now: float) -> None:
         self._flights.remove(flight)
+        self._usual_seconds = max(now - flight.began, 0.9 * self._usual_seconds)
         self._failures, self._next_retry = 0, float("-inf")
         for ask in flight.asks:
             self.remove(ask)

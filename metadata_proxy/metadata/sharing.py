@@ -104,7 +104,7 @@ class SharedLookup(Generic[Question, Result]):
             self._fail(flight, Rejected("the lookup failed"))
         else:
             with self._changed:
-                self._schedule.landed(flight)
+                self._schedule.landed(flight, time.monotonic())
                 self._wake_if_sooner()
             for ask in asks:
                 ask.answer = result, request_id

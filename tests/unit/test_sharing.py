@@ -43,7 +43,7 @@ class Scheduling(RuleBasedStateMachine):
     def a_call_ends(self, data, succeeds):
         flight = self.flights.pop(data.draw(st.integers(0, len(self.flights) - 1)))
         if succeeds:
-            self.schedule.landed(flight)
+            self.schedule.landed(flight, self.now)
             self.open -= set(flight.asks)
         else:
             self.schedule.failed(flight, self.now, split=data.draw(st.booleans()))
@@ -73,8 +73,19 @@ def test_an_idle_lookup_starts_at_once_and_arrivals_share_the_next():
     for ask in range(50):
         plan.add(ask, 0.01)
     assert plan.start(0.02) is None
-    plan.landed(first)
+    plan.landed(first, 0.02)
     assert (first.asks, plan.start(0.02).asks) == (("first",), tuple(range(50)))
+
+
+@pytest.mark.parametrize(("usual", "overlap"), [(0.01, 0.1), (0.3, 0.6), (5, 1)])
+def test_a_call_is_overtaken_only_once_it_is_later_than_usual(usual, overlap):
+    plan = Schedule()
+    plan.add("earlier", 0)
+    plan.landed(plan.start(0), usual)
+    plan.add("slow", 10)
+    plan.start(10)
+    plan.add("next", 10)
+    assert plan.next_start() == pytest.approx(10 + overlap)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -113,7 +124,7 @@ def test_a_question_that_breaks_its_call_holds_up_no_other():
         if 17 in flight.asks:
             plan.failed(flight, now, split=True)
         else:
-            plan.landed(flight)
+            plan.landed(flight, now)
             answered.update(flight.asks)
     assert now < 2
     plan.add("new", now)
