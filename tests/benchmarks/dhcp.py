@@ -3,6 +3,9 @@
 import collections
 import contextlib
 import ipaddress
+import os
+import signal
+import statistics
 import sys
 import time
 import uuid
@@ -19,14 +22,17 @@ from tests.support import dhcp_probe, wait
 
 KINDS = ("stock", "ours")
 BURST = 50
+ALONE_COLUMNS = ("Measure", "Ours")
 
 CPU = f"Agent CPU per new port, burst of {BURST} (ms)"
 MEMORY = "Memory of all agent processes (PSS MiB)"
 SYNC = "Sync after a restart, {networks} networks (s)"
+HOLDING = "Memory with {networks} networks (PSS MiB)"
 RESTARTED = "dnsmasq processes that the sync restarted"
 SERVED = "Cast to served, at {ports:,} ports (ms)"
+RELOAD = "Of which dnsmasq's own reload (ms)"
 # The most that ours may take, as a share of the stock agent's figure.
-TARGETS = {CPU: 0.1, MEMORY: 0.4, SYNC: 0.2, RESTARTED: 0, SERVED: 0.2}
+TARGETS = {CPU: 0.1, MEMORY: 0.4, SYNC: 0.2, RESTARTED: 0, SERVED: 0.2, RELOAD: None}
 
 CROWDED = ipaddress.ip_network("10.64.0.0/16")
 
@@ -67,8 +73,12 @@ def restart(node, samples, kind, network_ids):
     samples[RESTARTED, kind].append(len(network_ids) - kept)
 
 
+def mac(number):
+    return f"fa:16:3f:00:{number.to_bytes(2).hex(':')}"
+
+
 def insert_ports(lab, network, numbers):
-    rows = [(network, "vm", f"fa:16:3f:00:{n.to_bytes(2).hex(':')}", CROWDED[n]) for n in numbers]
+    rows = [(network, "vm", mac(n), CROWDED[n]) for n in numbers]
     return seed.insert_ports(lab, rows)
 
 
@@ -105,6 +115,17 @@ def cast_to_offer(node, network, cast, number):
     return seconds * 1000
 
 
+def bare_reload(node, network):
+    """The limit for any agent: dnsmasq answers nobody while it rereads its files."""
+    [pid] = node.daemons(network.network_id)
+    with node.wire(network.network_id).probe(mac(10), seconds=60, resend=60) as probe:
+        began = time.monotonic()
+        os.kill(pid, signal.SIGHUP)
+        if not probe.ask4(dhcp_probe.DISCOVER):
+            raise LabError("dnsmasq did not answer after a reload")
+        return (time.monotonic() - began) * 1000
+
+
 def measure_bursts(lab, samples, rounds):
     for _ in range(rounds):
         for kind in KINDS:
@@ -114,7 +135,7 @@ def measure_bursts(lab, samples, rounds):
                 burst(node, samples, kind)
 
 
-def measure_restarts(lab, samples, rounds, networks):
+def measure_restarts(lab, samples, rounds, networks, kinds=KINDS):
     with DhcpNode(lab) as node, ThreadPoolExecutor(2) as pool:
         node.start()
         made = pool.map(lambda _: node.cloud.network("10.51.0.0/24", **node.zone), range(networks))
@@ -123,25 +144,27 @@ def measure_restarts(lab, samples, rounds, networks):
             node.wait_until_plugged(network_id)
         settle(node)
         for _ in range(rounds):
-            for kind in KINDS:
+            for kind in kinds:
                 report.progress(f"restart: {kind}")
                 restart(node, samples, kind, network_ids)
+        samples[HOLDING, kind].append(processes.pss_mib(node.agent.pid))
 
 
-def measure_casts(lab, samples, casts, ports):
+def measure_casts(lab, samples, casts, ports, kinds=KINDS):
     with DhcpNode(lab) as node:
         node.start()
         network = node.cloud.network(str(CROWDED), **node.zone)
         node.wait_until_plugged(network.network_id)
         insert_ports(lab, network, range(10, 10 + ports))
         numbers = iter(range(10 + ports, CROWDED.num_addresses))
-        for kind in KINDS:
+        for kind in kinds:
             report.progress(f"casts: {kind}")
             node.kill()
             node.start(kind)
             with caster(node) as cast:
                 for _ in range(casts):
                     samples[SERVED, kind].append(cast_to_offer(node, network, cast, next(numbers)))
+            samples[RELOAD, kind] += [bare_reload(node, network) for _ in range(casts)]
 
 
 def row(name, samples, **sizes):
@@ -149,13 +172,24 @@ def row(name, samples, **sizes):
     return report.compare(name.format(**sizes), stock, ours, at_most=TARGETS[name])
 
 
-def measure(lab, rounds=3, networks=50, ports=1000):
+def tenfold(lab, rounds, networks, ports):
+    """Rows of ALONE_COLUMNS. The stock agent is left out, as it would take most of an hour."""
+    samples = collections.defaultdict(list)
+    measure_restarts(lab, samples, rounds, networks, ["ours"])
+    measure_casts(lab, samples, rounds, ports, ["ours"])
+    return [
+        (name.format(networks=networks, ports=ports), report.number(statistics.median(figures)))
+        for (name, _), figures in samples.items()
+    ]
+
+
+def measure(lab, rounds, networks, ports):
     """A row of report.COLUMNS for each measure. Figures are medians."""
     samples = collections.defaultdict(list)
     try:
         measure_bursts(lab, samples, rounds)
         measure_restarts(lab, samples, rounds, networks)
-        measure_casts(lab, samples, 5 * rounds, ports)
+        measure_casts(lab, samples, 3 * rounds, ports)
     finally:  # An interrupted run still shows what it has.
         for (name, kind), figures in samples.items():
             title = name.format(networks=networks, ports=ports)
