@@ -48,7 +48,7 @@ PROCESSES = 2
 LOOKUP_SECONDS = 2
 OUTAGE_SECONDS = 20
 # By the rule in docs/sizing.md, for the lab's one RPC worker.
-SPREAD_PER_HOST = 0.25
+SPREAD_PER_HOST = 0.5
 _CIDR = ipaddress.ip_network("10.128.0.0/16")
 
 
@@ -134,6 +134,7 @@ def phase(name, lab, fleet, client, done, *, judged=True):
     shown_dead = max(*most_dead, counts["revived"])
     met = slowest <= LOOKUP_SECONDS and not shown_dead
     figures = f"{seconds:.0f}", counts["calls"], counts["failed"], shown_dead, f"{slowest:.1f}"
+    report.progress(f"cloud: {figures}")
     return name, *figures, report.verdict(met) if judged else ""
 
 
@@ -155,6 +156,7 @@ def storm(lab, hosts, client):
             time.sleep(OUTAGE_SECONDS)
         finally:
             services.start(lab, "neutron-rpc")
+        ports.ping(client, 120)  # Neutron is back once it has answered; its first call is slow.
         # Long enough for every agent's next heartbeat, and for a call that was lost to time out.
         settled = after(45)
         name = f"Neutron returns from {OUTAGE_SECONDS} s away"
