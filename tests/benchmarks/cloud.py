@@ -46,6 +46,7 @@ GUESTS_PER_HOST = 5
 NETWORKS = 20
 PROCESSES = 2
 LOOKUP_SECONDS = 2
+OUTAGE_SECONDS = 20  # And the time that Neutron takes to start.
 # By the rule in docs/sizing.md, for the lab's one RPC worker.
 SPREAD_PER_HOST = 0.5
 _CIDR = ipaddress.ip_network("10.128.0.0/16")
@@ -74,6 +75,7 @@ class Fleet(contextlib.ExitStack):
     def __init__(self, lab, hosts, *, control):
         super().__init__()
         self._lab, self._hosts, self._control, self._latest = lab, hosts, control, {}
+        self.prefix = next(iter(hosts)).rpartition("-")[0]
 
     def start(self):
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fleet-")))
@@ -120,7 +122,7 @@ def phase(name, lab, fleet, client, done, *, judged=True):
         return time.monotonic() - began
 
     def dead():
-        rows = "FROM agents WHERE host LIKE 'fleet-%'"
+        rows = f"FROM agents WHERE host LIKE '{fleet.prefix}-%'"
         late = "heartbeat_timestamp < UTC_TIMESTAMP() - INTERVAL 75 SECOND"
         return int(services.sql(lab, f"SELECT COUNT(*) {rows} AND {late};"))
 
@@ -150,10 +152,12 @@ def storm(lab, hosts, client):
     with Fleet(lab, hosts, control=False) as fleet:
         fleet.start()
         rows = [phase(f"{len(hosts)} agents start at once", lab, fleet, client, converged)]
-        # Any agent is shown dead once it has had no heartbeat for 75 s, so the outage is shorter.
         stopped = time.monotonic()
         services.stop(lab, "neutron-rpc")
-        services.start(lab, "neutron-rpc")
+        try:
+            time.sleep(OUTAGE_SECONDS)
+        finally:
+            services.start(lab, "neutron-rpc")
         ports.ping(client, 120)  # Neutron is back once it has answered; its first call is slow.
         # Long enough for every agent's next heartbeat, and for a call that was lost to time out.
         settled = after(45)
