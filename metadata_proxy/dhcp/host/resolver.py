@@ -187,10 +187,8 @@ class Resolver:
         zone, is_fresh = self._names.held(guest.network.id)
         # A search list makes every lookup begin with a miss. Only a name of one label, with or
         # without the domain, could be a port that is new.
-        if (
-            is_fresh
-            and zone
-            and (key in zone.addresses or key in zone.names or _is_deep(key, guest))
+        if zone and (
+            is_fresh if key in zone.addresses or key in zone.names else _is_deep(key, guest)
         ):
             return zone
         fetch = self._names.refresh(guest.network.id)

@@ -2,6 +2,7 @@
 
 import socketserver
 import threading
+import time
 
 import dns.flags
 import dns.message
@@ -11,6 +12,7 @@ import dns.reversename
 import dns.rrset
 import pytest
 
+from metadata_proxy.dhcp.host.names import REFETCH_SECONDS
 from tests.support import wait
 from tests.support.compute_host import SERVER_V4, SERVER_V6
 from tests.support.dhcp_clients import DEVICE
@@ -88,6 +90,20 @@ def test_names_are_fetched_at_the_first_query_and_misses_do_not_multiply_that(ru
     assert fetches(running, vm) == 0
     assert {ask(vm, f"absent-{n}") for n in range(100)} == {"NXDOMAIN"}
     assert 1 <= fetches(running, vm) <= 3
+
+
+@pytest.mark.long
+def test_a_search_lists_misses_fetch_no_names_again(running):
+    vm = tenant(running, "white")
+    assert ask(vm, "www.example.org.openstacklocal") == "NXDOMAIN"
+    running.wait_for_hints()
+    running.port(vm.port["network_id"], "10.0.0.7", **named("new", "10.0.0.7"), **ELSEWHERE)
+    past_the_rate_limit = time.monotonic() + REFETCH_SECONDS + 1
+    while time.monotonic() < past_the_rate_limit:
+        assert ask(vm, "www.example.org.openstacklocal") == "NXDOMAIN"
+        time.sleep(0.1)
+    assert fetches(running, vm) == 1
+    assert ask(vm, "new") == ["10.0.0.7"]
 
 
 @pytest.mark.long
