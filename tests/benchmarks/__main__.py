@@ -5,11 +5,11 @@ import contextlib
 import sys
 from pathlib import Path
 
-from tests.benchmarks import cloud, dhcp, host, metadata, report
+from tests.benchmarks import cloud, dhcp, growth, host, metadata, report
 from tests.lab import control
 from tests.lab.layout import Lab, LabError
 
-SUITES = ("metadata", "boots", "workers", "dhcp", "tenfold", "host", "cloud", "soak")
+SUITES = ("metadata", "boots", "workers", "dhcp", "growth", "host", "cloud", "soak")
 
 
 def tables(suite, lab, args):
@@ -26,9 +26,8 @@ def tables(suite, lab, args):
     if suite == "dhcp":
         rows = dhcp.measure(lab, args.rounds, args.networks, args.ports)
         return [("DHCP with dnsmasq", report.COLUMNS, rows)]
-    if suite == "tenfold":
-        rows = dhcp.tenfold(lab, args.rounds, 10 * args.networks, 10 * args.ports)
-        return [("Ten times that size", dhcp.ALONE_COLUMNS, rows)]
+    if suite == "growth":
+        return [("Growth", growth.COLUMNS, growth.measure(args.rounds, args.networks, args.ports))]
     if suite == "host":
         return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
     storm, costs = cloud.measure(lab, args.hosts)

@@ -5,7 +5,6 @@ import contextlib
 import ipaddress
 import os
 import signal
-import statistics
 import sys
 import time
 import uuid
@@ -22,12 +21,10 @@ from tests.support import dhcp_probe, wait
 
 KINDS = ("stock", "ours")
 BURST = 50
-ALONE_COLUMNS = ("Measure", "Ours")
 
 CPU = f"Agent CPU per new port, burst of {BURST} (ms)"
 MEMORY = "Memory of all agent processes (PSS MiB)"
 SYNC = "Sync after a restart, {networks} networks (s)"
-HOLDING = "Memory with {networks} networks (PSS MiB)"
 RESTARTED = "dnsmasq processes that the sync restarted"
 SERVED = "Cast to served, at {ports:,} ports (ms)"
 RELOAD = "Of which dnsmasq's own reload (ms)"
@@ -135,7 +132,7 @@ def measure_bursts(lab, samples, rounds):
                 burst(node, samples, kind)
 
 
-def measure_restarts(lab, samples, rounds, networks, kinds=KINDS):
+def measure_restarts(lab, samples, rounds, networks):
     with DhcpNode(lab) as node, ThreadPoolExecutor(2) as pool:
         node.start()
         made = pool.map(lambda _: node.cloud.network("10.51.0.0/24", **node.zone), range(networks))
@@ -144,20 +141,19 @@ def measure_restarts(lab, samples, rounds, networks, kinds=KINDS):
             node.wait_until_plugged(network_id)
         settle(node)
         for _ in range(rounds):
-            for kind in kinds:
+            for kind in KINDS:
                 report.progress(f"restart: {kind}")
                 restart(node, samples, kind, network_ids)
-        samples[HOLDING, kind].append(processes.pss_mib(node.agent.pid))
 
 
-def measure_casts(lab, samples, casts, ports, kinds=KINDS):
+def measure_casts(lab, samples, casts, ports):
     with DhcpNode(lab) as node:
         node.start()
         network = node.cloud.network(str(CROWDED), **node.zone)
         node.wait_until_plugged(network.network_id)
         insert_ports(lab, network, range(10, 10 + ports))
         numbers = iter(range(10 + ports, CROWDED.num_addresses))
-        for kind in kinds:
+        for kind in KINDS:
             report.progress(f"casts: {kind}")
             node.kill()
             node.start(kind)
@@ -170,17 +166,6 @@ def measure_casts(lab, samples, casts, ports, kinds=KINDS):
 def row(name, samples, **sizes):
     stock, ours = (samples[name, kind] for kind in KINDS)
     return report.compare(name.format(**sizes), stock, ours, at_most=TARGETS[name])
-
-
-def tenfold(lab, rounds, networks, ports):
-    """Rows of ALONE_COLUMNS. The stock agent is left out, as it would take most of an hour."""
-    samples = collections.defaultdict(list)
-    measure_restarts(lab, samples, rounds, networks, ["ours"])
-    measure_casts(lab, samples, rounds, ports, ["ours"])
-    return [
-        (name.format(networks=networks, ports=ports), report.number(statistics.median(figures)))
-        for (name, _), figures in samples.items()
-    ]
 
 
 def measure(lab, rounds, networks, ports):
