@@ -23,6 +23,9 @@ def timed_start(node):
     began = time.monotonic()
     node.start(report_interval=30)
     wait.until(lambda: "First sync: done" in node.agent.output, 1800, "the first sync", 0.05)
+    # Until it has had a heartbeat, Neutron lists no network.
+    served = ["served"] * len(node.made)
+    wait.until(lambda: [*node.states().values()] == served, 600, "all to be served", 0.2)
     return time.monotonic() - began
 
 
@@ -34,7 +37,6 @@ def many_networks(count, rounds):
                 node.neutron.create_port(node.network("10.51.0.0/24"), "10.51.0.9")
         first = timed_start(node)
         again = statistics.median(timed_start(node) for _ in range(rounds))
-        wait.until(lambda: set(node.states().values()) == {"served"}, what="all to be served")
         return {
             "First start, by networks (s)": first,
             "Sync after a restart, by networks (s)": again,
