@@ -32,9 +32,6 @@ from metadata_proxy.pulse import Phase
 
 LOG = logging.getLogger(__name__)
 
-# Starting takes longer than a turn of a child's loop, above all on a machine that is booting.
-_STARTING_ALLOWANCE = 3
-
 
 class Master(Arbiter):  # type: ignore[misc]
     WORKERS: dict[int, Child]
@@ -86,7 +83,8 @@ class Master(Arbiter):  # type: ignore[misc]
             self._awake_since = now  # We were paused ourselves, and the children with us.
         self._last_turn = now
         for pid, child in self.WORKERS.items():
-            allowed = self.timeout * (1 if child.was_ready else _STARTING_ALLOWANCE)
+            to_start = self._back_off[child.role.name].starting_allowance()
+            allowed = self.timeout * (1 if child.was_ready else to_start)
             silent = now - max(pulse.read(child.tmp.fileno())[1], self._awake_since)
             if silent > allowed and not child.aborted:
                 LOG.error(

@@ -46,8 +46,14 @@ class BackOff:
     def __init__(self) -> None:
         self.until = float("-inf")
         self._delay = 0.0
+        self._failed_starts = 0
+
+    def starting_allowance(self) -> int:
+        """In child_timeouts. It grows, or a machine too busy to start in time would never start."""
+        return 3 << min(self._failed_starts, 2)
 
     def died(self, now: float, lived: float, *, was_ready: bool) -> None:
+        self._failed_starts = 0 if was_ready else self._failed_starts + 1
         if was_ready and lived >= self.HEALTHY_LIFE:
             self._delay = 0.0
         else:

@@ -22,7 +22,7 @@ from setproctitle import setproctitle
 from metadata_proxy.privileged import CONTEXT
 
 _THREADS = 64
-_START_SECONDS = 25
+_START_SECONDS = 110
 
 
 class CannotStart(Exception):

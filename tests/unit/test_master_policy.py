@@ -70,3 +70,11 @@ def test_a_master_with_a_thread_refuses_to_fork(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     assert "refuses to fork, because it has 2 threads" in result.stderr
+
+
+def test_each_failed_start_gives_the_next_more_time():
+    back_off, allowances = plan.BackOff(), []
+    for was_ready in False, False, False, True:
+        back_off.died(0, 30, was_ready=was_ready)
+        allowances.append(back_off.starting_allowance())
+    assert allowances == [6, 12, 12, 3]

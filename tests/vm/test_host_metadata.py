@@ -97,7 +97,7 @@ def test_the_reporter_runs_as_its_own_unit(ours, separate_reporter):
 
     ours.run(f"kill -STOP {frozen}")
     ours.until(lambda: ours.processes(REPORTER_UNIT).keys() - {frozen}, "its watchdog")
-    ours.wait_logged(REPORTER_UNIT, "Neutron accepts the heartbeats")
+    ours.wait_heartbeat(ROW)
 
     ours.run(f"systemctl reload {UNIT}")
     ours.wait_logged(REPORTER_UNIT, "Reloading the config")
