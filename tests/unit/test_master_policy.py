@@ -73,7 +73,7 @@ def test_a_master_with_a_thread_refuses_to_fork(tmp_path):
 
 
 def test_each_failed_start_gives_the_next_more_time():
-    back_off, allowances = plan.BackOff(), []
+    back_off, allowances = BackOff(), []
     for was_ready in False, False, False, True:
         back_off.died(0, 30, was_ready=was_ready)
         allowances.append(back_off.starting_allowance())
