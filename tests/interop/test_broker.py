@@ -46,6 +46,7 @@ def test_workers_forked_between_reports_all_answer(node, twins, forks):
     assert agent.children(REPORTER) == [reporter]
 
 
+@pytest.mark.long
 def test_with_the_queue_manager_every_process_has_its_own_reply_queue(lab, node, twins, request):
     def remove_counters():
         for path in Path("/dev/shm").glob(f"{node.host}_*"):
@@ -79,6 +80,7 @@ def test_with_the_queue_manager_every_process_has_its_own_reply_queue(lab, node,
     assert len(before.keys() & after.keys()) >= WORKERS, "the survivors keep their queues"
 
 
+@pytest.mark.long
 def test_it_starts_while_the_broker_is_down_and_serves_once_it_is_up(lab, cloud, node, twins):
     options = {"metadata_workers": 1, "metadata_request_deadline": 2, "agent.report_interval": 1}
     services.stop(lab, "rabbitmq")

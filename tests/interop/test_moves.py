@@ -100,6 +100,7 @@ def test_a_port_moves_between_instances(serving, cloud, trios, laps):
     check_under_load(serving.socket, both_proxies(trio[0]), trio[0].instance_id, moves())
 
 
+@pytest.mark.long
 def test_a_router_swaps_a_network_for_one_with_the_same_addresses(serving, cloud):
     router = cloud.router()
     subnets, owners = [], []
