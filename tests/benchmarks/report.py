@@ -49,8 +49,10 @@ def chart(rows, path):
 
     bars = {}
     for name, stock, ours, *_, target, outcome in rows:
-        low, high = (float(str(text).replace(",", "") or 0) for text in (stock, ours))
-        if target and low and high:
+        if not (target and stock):
+            continue
+        low, high = (float(text.replace(",", "")) for text in (stock, ours))
+        if high:
             bars[name] = (high / low if "times" in target else low / high), outcome
     figure = matplotlib.figure.Figure(figsize=(10, 1 + 0.35 * len(bars)), layout="constrained")
     axes = figure.subplots()
