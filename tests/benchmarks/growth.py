@@ -3,18 +3,17 @@
 Neutron is a stand-in, so that only the agent's and dnsmasq's own growth shows.
 """
 
-import ipaddress
 import statistics
 import time
 
 from tests.benchmarks import report
+from tests.benchmarks.dhcp import CROWDED
 from tests.functional.dhcp.node import Node, bridge
 from tests.lab import install, processes
 from tests.lab.layout import LabError
 from tests.support import bare_dnsmasq, dhcp_probe, wait
 
 COLUMNS = ("Measure", "Usual size", "Ten times that", "Growth")
-CROWDED = ipaddress.ip_network("10.64.0.0/16")
 
 
 def timed_start(node):

@@ -31,7 +31,9 @@ class Forwarders:
         longest = max((len(each.domain) for each in fitting), default=0)
         return [each for each in fitting if len(each.domain) == longest]
 
-    async def ask(self, query: Message, *, over_tcp: bool) -> Message | None:
+    async def ask(
+        self, query: Message, chosen: Sequence[Forwarder], *, over_tcp: bool
+    ) -> Message | None:
         """Only the question and a few flags go out, under an id of our own."""
         question = query.question[0]
         outgoing = dns.message.make_query(
@@ -45,8 +47,7 @@ class Forwarders:
         udp = functools.partial(dns.asyncquery.udp, ignore_unexpected=True, ignore_errors=True)
         send = dns.asyncquery.tcp if over_tcp else udp
         got, declined = None, set()
-        servers = itertools.cycle(self.chosen_for(question.name))
-        for server, seconds in zip(servers, _TRY_SECONDS, strict=False):
+        for server, seconds in zip(itertools.cycle(chosen), _TRY_SECONDS, strict=False):
             if server in declined:
                 continue
             try:

@@ -175,8 +175,8 @@ class Resolver:
                 return reply, "local"
             if zone is None:
                 return _reply(query, dns.rcode.SERVFAIL), "failed"
-        if self._forwarders.chosen_for(name):
-            if got := await self._forwarders.ask(query, over_tcp=over_tcp):
+        if chosen := self._forwarders.chosen_for(name):
+            if got := await self._forwarders.ask(query, chosen, over_tcp=over_tcp):
                 return _relayed(query, got), "forwarded"
             return _reply(query, dns.rcode.SERVFAIL), "failed"
         if key:
