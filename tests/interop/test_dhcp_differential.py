@@ -9,7 +9,7 @@ import pytest
 
 from metadata_proxy.dhcp.dnsmasq.render import PROOF_OPTION
 from tests.lab.dhcp_node import DhcpNode, namespace
-from tests.support import dhcp_cases, wait
+from tests.support import dhcp_cases, dhcp_probe, wait
 from tests.support.dhcp_cases import CASES, PROFILES
 
 SERVER_DUID = 2  # Each new dnsmasq makes its own.
@@ -33,6 +33,8 @@ NO_V6_LINE = {
 }
 # And where several agents are the resolvers, we list them by port id, and stock as it met them.
 TWO_AGENTS = {("subnets", "gateway by route"), ("subnets", "two subnets")}
+# And we always offer the route to a subnet without DHCP. Stock does until it refetches the network.
+TO_DHCP_OFF = bytes([24, 10, 2, 3, 0, 0, 0, 0])
 UNSERVED = {
     ("routed", "floating"),
     ("subnets", "dhcp off"),
@@ -63,7 +65,8 @@ def survey(node, networks):
     def ask(guest):
         case, name = guest
         mac = networks[case][1][name]["mac_address"]
-        return dhcp_cases.replies(wires[case], mac, CASES[case], CASES[case].ports[name])
+        port = CASES[case].ports[name]
+        return dhcp_cases.replies(wires[case], mac, CASES[case], port, guest not in UNSERVED)
 
     with ThreadPoolExecutor(len(GUESTS)) as pool:
         found = pool.map(ask, GUESTS)
@@ -121,6 +124,10 @@ def test_replies_are_those_of_the_stock_agent(site, profile, request):
     for found, guest, exchange in itertools.product((ours, expected), TWO_AGENTS, ("offer", "ack")):
         first, second = struct.unpack("4s4s", found[*guest, exchange, 6])
         found[*guest, exchange, 6] = {first, second}
+    for key in [key for key in expected if key[0] == "subnets" and key[3] in (121, 249)]:
+        assert TO_DHCP_OFF in dhcp_probe.routes(ours[key])
+        if TO_DHCP_OFF not in dhcp_probe.routes(expected[key]):
+            ours[key] = ours[key].replace(TO_DHCP_OFF, b"")
     differing = [key for key in {*expected, *ours} if expected.get(key) != ours.get(key)]
     assert not differing, "\n".join(
         sorted(f"{key}: expected {expected.get(key)}, got {ours.get(key)}" for key in differing)

@@ -7,7 +7,7 @@ import ipaddress
 import uuid
 from dataclasses import dataclass, field
 
-from tests.support import dhcp_probe
+from tests.support import dhcp_probe, wait
 
 PROFILES = {
     "default": {},
@@ -247,10 +247,27 @@ def create(cloud, case, **network_fields):
     }
 
 
-def replies(wire, mac, case, guest, seconds=3):
-    """All that the guest is told, by exchange. One that gets no reply is left out."""
+def replies(wire, mac, case, guest, is_served):
+    """All that the guest is told, by exchange. One that gets no reply is left out.
+
+    A server that is busy or restarting is silent too, so a silence counts only once it repeats,
+    and never in place of a served guest's lease.
+    """
+    silences = []
+
+    def settled():
+        found = _ask_everything(wire, mac, case, guest)
+        silences.append({exchange for exchange, reply in found.items() if not reply})
+        is_certain = not silences[-1] or silences[-2:-1] == silences[-1:]
+        return is_certain and (not is_served or found.get("ack") or found.get("reply")) and found
+
+    found = wait.until(settled, 90, f"a lease for {mac}")
+    return {exchange: reply for exchange, reply in found.items() if reply}
+
+
+def _ask_everything(wire, mac, case, guest):
     found = {}
-    with wire.probe(mac, seconds) as probe:
+    with wire.probe(mac, seconds=3) as probe:
         versions = {each["ip_version"] for each in case.subnets}
         if 4 in versions:
             sent = guest.sends | (dhcp_probe.IPXE_V4 if guest.ipxe else {})
@@ -259,11 +276,7 @@ def replies(wire, mac, case, guest, seconds=3):
             sent = dhcp_probe.IPXE_V6 if guest.ipxe else {}
             # A server that has only just met the guest may answer before it knows the MAC.
             if not probe.ask6(dhcp_probe.INFORMATION_REQUEST, sent):
-                return _answered(found)
+                return found | {"information": None}
             found["advertise"], found["reply"] = probe.lease6(sent)
             found["information"] = probe.ask6(dhcp_probe.INFORMATION_REQUEST, sent)
-    return _answered(found)
-
-
-def _answered(found):
-    return {exchange: reply for exchange, reply in found.items() if reply}
+    return found

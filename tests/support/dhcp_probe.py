@@ -165,6 +165,14 @@ def decode4(frame):
     return found
 
 
+def routes(data):
+    """Each route of option 121 or 249. Its last four bytes are the next hop."""
+    while data:
+        size = 5 + (data[0] + 7) // 8
+        yield data[:size]
+        data = data[size:]
+
+
 def _option6(code, value):
     return struct.pack("!HH", code, len(value)) + value
 

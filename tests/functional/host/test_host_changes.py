@@ -1,5 +1,6 @@
 """Changes in Neutron reach a guest's next answer, with the fanouts and without."""
 
+import contextlib
 import re
 import signal
 import socket
@@ -84,11 +85,19 @@ def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
     """The worker then reads a reset, not the end of the stream."""
     worker = running.agent.child(WORKER)
     [helper] = [each for each in worker.children() if "helper" in each.cmdline()[0]]
-    helper.suspend()
+    unread = rf"^u_str +ESTAB +[1-9].*pid={helper.pid},"
+
+    def is_stopped_with_a_call_unread():
+        # Stopped in the middle of a call, it would never be sent another.
+        helper.resume()
+        wait.until(lambda: not helper.children(), what="the helper's commands to end")
+        helper.suspend()
+        with contextlib.suppress(AssertionError):
+            return wait.until(lambda: re.search(unread, running.host.run("ss", "-xp"), re.M), 12)
+
     try:
+        wait.until(is_stopped_with_a_call_unread, 120, "a call")
         new = running.host.plug(running.port(vm.port["network_id"], "10.0.0.6"))
-        unread = rf"^u_str +ESTAB +[1-9].*pid={helper.pid},"
-        wait.until(lambda: re.search(unread, running.host.run("ss", "-xp"), re.M), what="a call")
     finally:
         helper.kill()
     running.agent.child(WORKER, other_than=[worker])

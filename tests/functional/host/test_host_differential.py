@@ -80,7 +80,7 @@ class DeskWire(queue.SimpleQueue):
     def __init__(self, desk):
         self._desk = desk
 
-    def probe(self, mac, _):
+    def probe(self, mac, seconds):
         return contextlib.nullcontext(dhcp_probe.Probe(self, mac, seconds=1, resend=1))
 
     def send(self, frame):
@@ -97,9 +97,9 @@ class DeskWire(queue.SimpleQueue):
             raise TimeoutError from None
 
 
-def exchanges(wire, mac, case, guest):
-    found = dhcp_cases.replies(wire, mac, case, guest)
-    with wire.probe(mac, 3) as probe:
+def exchanges(wire, mac, case, guest, is_served):
+    found = dhcp_cases.replies(wire, mac, case, guest, is_served)
+    with wire.probe(mac, seconds=30) as probe:
         if ack := found.get("ack"):
             sent = guest.sends | (dhcp_probe.IPXE_V4 if guest.ipxe else {})
             mine = sent | {50: ip(ack["address"])}
@@ -125,7 +125,8 @@ def survey(networks, wire_for):
     def ask(guest):
         case, name = guest
         port = networks[case][1][name]
-        return exchanges(wire_for(case, port), port.mac, CASES[case], CASES[case].ports[name])
+        wire, wishes = wire_for(case, port), CASES[case].ports[name]
+        return exchanges(wire, port.mac, CASES[case], wishes, guest not in UNSERVED)
 
     with ThreadPoolExecutor(len(GUESTS)) as pool:
         return dict(zip(GUESTS, pool.map(ask, GUESTS), strict=True))
@@ -157,13 +158,6 @@ def by_host_mode(networks, rules, local_metadata):
     return survey(networks, wire_for)
 
 
-def routes(data):
-    while data:
-        size = 5 + (data[0] + 7) // 8
-        yield data[:size]
-        data = data[size:]
-
-
 def domains(data):
     at = 0
     while at < len(data):
@@ -184,7 +178,8 @@ def comparable(reply, own_addresses, gateways):
         if found["next server"] in own_addresses:
             found["next server"] = "the server"
         for code in found.keys() & {121, 249}:
-            found[code] = [r for r in routes(found[code]) if not r.startswith(METADATA_ROUTE)]
+            routes = dhcp_probe.routes(found[code])
+            found[code] = [each for each in routes if not each.startswith(METADATA_ROUTE)]
             # This one is there only because a client that takes routes ignores the router option.
             if found[code] in ([], *([b"\0" + ip(each)] for each in gateways)):
                 del found[code]
