@@ -65,7 +65,7 @@ def _findings(argv: Sequence[str], program: str) -> Iterator[Finding]:
     if not os.access(_nearest_existing(settings.state_path), os.W_OK):
         message = f"this user cannot write to {settings.state_path}; run this as the agent's user"
         yield Finding("config", "warning", message)
-    yield from _stock_agents(settings.services)
+    yield from _stock_agents(settings)
     if "dhcp" in settings.services:
         yield programs(settings)
         yield _helper(settings.conf.agent.root_helper or "")
@@ -78,16 +78,24 @@ def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.path.exists(each))
 
 
-def _stock_agents(services: Sequence[str]) -> Iterator[Finding]:
-    names = {STOCK_NAMES[service] for service in services}
+def _stock_agents(settings: Settings) -> Iterator[Finding]:
+    names = {STOCK_NAMES[service] for service in settings.services}
     for process in psutil.process_iter(["cmdline"]):
         # The program is the first word, or the second after an interpreter.
         words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
         program = words[-1:] if words and words[0].startswith("python") else words[:1]
         if found := names.intersection(word.rstrip(":") for word in program):
             names -= found
-            message = f"{found.pop()} is running as pid {process.pid}; starting our unit stops it"
-            yield Finding("stock", "warning", message)
+            name = found.pop()
+            remedy = stock_remedy(name, settings.services)
+            yield Finding("stock", "warning", f"{name} is running as pid {process.pid}; {remedy}")
+
+
+def stock_remedy(name: str, services: Sequence[str]) -> str:
+    """Both services in one master run as the DHCP unit, which conflicts only with its own agent."""
+    if name == STOCK_NAMES["metadata"] and "dhcp" in services:
+        return f"first run `systemctl disable --now {name}`"
+    return "starting our unit stops it"
 
 
 def programs(settings: Settings) -> Finding:

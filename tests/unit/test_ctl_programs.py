@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
 
+from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import load
 from metadata_proxy.ctl import check
 from metadata_proxy.privileged import system
+
+DHCP_UNIT = "metadata-proxy-dhcp"
 
 
 @pytest.mark.parametrize(
@@ -21,3 +26,14 @@ def test_check_names_the_programs_that_dhcp_lacks(tmp_path, monkeypatch, options
     for name in needed:
         (tmp_path / name).touch(0o755)
     assert check.programs(settings).level == "ok"
+
+
+@pytest.mark.parametrize(
+    ("services", "unit"),
+    [("metadata", "metadata-proxy"), ("dhcp", DHCP_UNIT), ("metadata,dhcp", DHCP_UNIT)],
+)
+def test_check_promises_a_stop_only_of_agents_that_the_unit_conflicts_with(services, unit):
+    text = (Path(__file__).parents[2] / f"etc/systemd/{unit}.service").read_text()
+    for name in map(STOCK_NAMES.get, services.split(",")):
+        remedy = check.stock_remedy(name, services.split(","))
+        assert ("our unit stops it" in remedy) == (f"Conflicts={name}.service" in text)
