@@ -22,13 +22,16 @@ _NUMBERS = (
 )
 
 
+def driver_name(conf: cfg.ConfigOpts) -> str:
+    return str(oslo_messaging.TransportURL.parse(conf).transport.split("+")[0])
+
+
 def check(conf: cfg.ConfigOpts, known: Known) -> None:
     """Raises ConfigError. Connects to nothing."""
-    url = oslo_messaging.TransportURL.parse(conf)
-    if url.transport.split("+")[0] not in ("rabbit", "kombu"):
+    if driver_name(conf) not in ("rabbit", "kombu"):
         return
     values = dict(conf[_GROUP])
-    for name, text in url.query.items():
+    for name, text in oslo_messaging.TransportURL.parse(conf).query.items():
         try:
             values[name] = known[_GROUP, name].type(text)
         except (KeyError, ValueError):

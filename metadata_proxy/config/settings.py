@@ -169,7 +169,7 @@ def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str
 
 def _check_transport_url(conf: cfg.ConfigOpts) -> None:
     try:
-        scheme = oslo_messaging.TransportURL.parse(conf).transport.split("+")[0]
+        scheme = broker.driver_name(conf)
     except (oslo_messaging.InvalidTransportURL, ValueError, AttributeError):
         # The library's own message would quote the password.
         raise ConfigError(

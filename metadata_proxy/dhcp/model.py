@@ -2,10 +2,11 @@
 
 import ipaddress
 import logging
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from metadata_proxy.forms import MAC, UUID
 
 LOG = logging.getLogger(__name__)
 
@@ -16,9 +17,6 @@ Cidr = ipaddress.IPv4Network | ipaddress.IPv6Network
 STATEFUL, STATELESS, SLAAC = "dhcpv6-stateful", "dhcpv6-stateless", "slaac"
 DHCP_OWNER = "network:dhcp"
 OVN_METADATA_OWNER = "network:distributed"
-
-_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +96,7 @@ class Snapshot:
 
 
 def is_id(text: str) -> bool:
-    return bool(_ID.fullmatch(text))
+    return bool(UUID.fullmatch(text))
 
 
 def checked_id(text: str) -> str:
@@ -140,7 +138,7 @@ def _usable(
 
 
 def parse_port(raw: Raw) -> Port:
-    if not _MAC.fullmatch(mac := raw["mac_address"].lower()):
+    if not MAC.fullmatch(mac := raw["mac_address"].lower()):
         raise ValueError(f"{mac!r} is not a MAC")
     names = {
         each["ip_address"]: (each["hostname"], each["fqdn"])

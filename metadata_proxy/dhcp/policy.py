@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from metadata_proxy.dhcp import extras, model, values
 from metadata_proxy.dhcp.extras import Extras, Option
 from metadata_proxy.dhcp.model import Network, Port, Route, Subnet
+from metadata_proxy.forms import METADATA_V4
 from metadata_proxy.neutron.ports import ROUTER_INTERFACES
 
-METADATA_V4, METADATA_V6 = "169.254.169.254", "fe80::a9fe:a9fe"
 ON_LINK = "0.0.0.0"
 FOREVER = -1
 

@@ -2,18 +2,16 @@
 
 import functools
 import ipaddress
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from metadata_proxy.forms import UUID
 from metadata_proxy.web.admission import Lane
 
 NETWORK = "x-neutron-network-id"
 ROUTER = "x-neutron-router-id"
 FORWARDED = "x-forwarded-for"
-
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Malformed(Exception):
@@ -52,7 +50,7 @@ def _parse(network: str | None, router: str | None, text: str) -> Asker:
         raise Malformed("the forwarded address is missing or not valid") from None
     if "%" in text:
         raise Malformed("the forwarded address has a scope")
-    if not _UUID.fullmatch(via_id):
+    if not UUID.fullmatch(via_id):
         raise Unknown("the id is not a UUID")
     via: Literal["network", "router"] = "network" if network else "router"
     if isinstance(address, ipaddress.IPv6Address):

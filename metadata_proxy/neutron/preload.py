@@ -6,9 +6,10 @@ once they have changed user. Nothing here connects or starts a thread.
 
 import importlib
 
-import oslo_messaging
 import stevedore
 from oslo_config import cfg
+
+from metadata_proxy.config import broker
 
 _LATE_IMPORTS = (
     "concurrent.futures.thread",
@@ -21,7 +22,6 @@ _LATE_IMPORTS = (
 
 
 def driver(conf: cfg.ConfigOpts) -> None:
-    scheme = oslo_messaging.TransportURL.parse(conf).transport.split("+")[0]
-    stevedore.DriverManager("oslo.messaging.drivers", scheme)
+    stevedore.DriverManager("oslo.messaging.drivers", broker.driver_name(conf))
     for module in _LATE_IMPORTS:
         importlib.import_module(module)

@@ -5,10 +5,10 @@ frame, as a MAC for the responder, or as a private source address for the gate's
 """
 
 import ipaddress
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from metadata_proxy.forms import MAC, METADATA_V4, METADATA_V6
 from metadata_proxy.privileged.system import checked
 
 TABLE = "netdev metadata_proxy"
@@ -16,8 +16,7 @@ FRAMES, STACK = "mp-frames", "mp-stack"
 
 # The same on every host, so that a guest which moves finds its server and caches still valid.
 SERVER_MAC = "02:00:a9:fe:a9:fe"
-SERVER_V4 = "169.254.169.254"
-SERVER_V6, METADATA_V6 = "fe80::a9fe:a9fd", "fe80::a9fe:a9fe"
+SERVER_V4, SERVER_V6 = METADATA_V4, "fe80::a9fe:a9fd"
 
 MAX_SLOT = 2**24 - 2
 MARK_PREFIX = b"\x06\0\0"
@@ -29,7 +28,6 @@ PACKETS_PER_SECOND = 10_000
 
 _PRIVATE_V4, _PRIVATE_V6 = 10 << 24, 0xFD << 120
 _INTERFACE_ID = "::ffff:ffff:ffff:ffff"
-_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Diversion:
     def __post_init__(self) -> None:
         checked(self.tap)
         numbers = [self.slot, self.index, *(slot for _, slot in self.addresses)]
-        is_a_guests = self.tap.startswith("tap") and _MAC.fullmatch(self.mac)
+        is_a_guests = self.tap.startswith("tap") and MAC.fullmatch(self.mac)
         if not is_a_guests or not all(type(number) is int for number in numbers):
             raise ValueError("not a diversion")
         for address, _ in self.addresses:

@@ -12,6 +12,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from metadata_proxy.forms import METADATA_V6
 from metadata_proxy.privileged import CONTEXT, capture, plugs, system
 from metadata_proxy.privileged.capture import FRAMES, STACK, Diversion
 
@@ -64,7 +65,7 @@ def _furnish() -> list[socket.socket]:
         f"route add default via {_HOP_V4} dev {STACK} onlink",
     ]
     if has_v6:
-        for address in capture.SERVER_V6, capture.METADATA_V6:
+        for address in capture.SERVER_V6, METADATA_V6:
             commands.append(f"address add {address}/64 dev {STACK} nodad")
         commands.append(f"route add fd00::/8 via {_HOP_V6} dev {STACK}")
     system.ip(commands)
@@ -75,7 +76,7 @@ def _furnish() -> list[socket.socket]:
     frames.bind((FRAMES, _ETH_P_ALL))
     found = [frames]
     pairs = [(capture.SERVER_V4, capture.SERVER_V4)]
-    pairs += [(f"{capture.SERVER_V6}%{STACK}", f"{capture.METADATA_V6}%{STACK}")] * has_v6
+    pairs += [(f"{capture.SERVER_V6}%{STACK}", f"{METADATA_V6}%{STACK}")] * has_v6
     for resolver, metadata in pairs:
         found.append(_bound(resolver, 53, socket.SOCK_DGRAM))
         found.append(_bound(resolver, 53, socket.SOCK_STREAM))

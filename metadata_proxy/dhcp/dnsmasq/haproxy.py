@@ -8,7 +8,7 @@ from metadata_proxy.dhcp import disk
 from metadata_proxy.dhcp.dnsmasq import layout
 from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
 from metadata_proxy.dhcp.dnsmasq.settings import Haproxy, RateLimit
-from metadata_proxy.dhcp.policy import METADATA_V4, METADATA_V6
+from metadata_proxy.forms import METADATA_V4, METADATA_V6
 from metadata_proxy.privileged import daemons
 
 _PORT = 80

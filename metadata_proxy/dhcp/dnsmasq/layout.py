@@ -8,6 +8,7 @@ from pathlib import Path
 from metadata_proxy.dhcp import model, policy
 from metadata_proxy.dhcp.model import Network, Port, Subnet
 from metadata_proxy.dhcp.policy import Rules, Surroundings
+from metadata_proxy.forms import METADATA_V4
 from metadata_proxy.privileged.plugs import Driver
 from metadata_proxy.privileged.wiring import Wiring
 
@@ -112,7 +113,7 @@ def wirings(
         first, port = segment is plugged[0], ports[segment.number]
         addresses = [f"{segment.address_in(s)}/{s.cidr.prefixlen}" for s in segment.served]
         if first and (rules.force_metadata or rules.isolated_metadata):
-            addresses.append(f"{policy.METADATA_V4}/32")
+            addresses.append(f"{METADATA_V4}/32")
         found[segment.number] = Wiring(
             namespace=namespace(network.id),
             device=device,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from oslo_config import cfg
 
+from metadata_proxy.config import dhcp_options
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required
 from metadata_proxy.dhcp.policy import Rules
@@ -18,7 +19,6 @@ _INTERFACE_DRIVERS = {
     "neutron.agent.linux.interface.BridgeInterfaceDriver": plugs.LINUXBRIDGE,
     "neutron.agent.linux.interface.NullDriver": plugs.NULL,
 }
-_TIMEOUTS = ("connect", "client", "server", "http_request", "http_keep_alive")
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,8 @@ def _haproxy(conf: cfg.ConfigOpts) -> Haproxy:
         user=conf.metadata_proxy_user or str(os.geteuid()),
         group=conf.metadata_proxy_group or str(os.getegid()),
         timeouts=tuple(
-            (name.replace("_", "-"), whole(conf.metadata_haproxy, f"timeout_{name}"))
-            for name in _TIMEOUTS
+            (name.removeprefix("timeout_").replace("_", "-"), whole(conf.metadata_haproxy, name))
+            for name in (option.dest for option in dhcp_options.HAPROXY)
         ),
         rate_limit=rate_limit,
     )

@@ -19,6 +19,7 @@ from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
 from metadata_proxy.dhcp.dnsmasq.server import Server, Wanted
 from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.model import Network, Port
+from metadata_proxy.forms import METADATA_V6
 from metadata_proxy.privileged import wiring
 from metadata_proxy.privileged.wiring import Wiring
 
@@ -157,12 +158,12 @@ class Station:
         """The address is on the guests' link, so keeping it unused would hide a router's."""
         if self._v6_settled_for == (device, wanted):
             return
-        place = self._namespace, device, policy.METADATA_V6
+        place = self._namespace, device, METADATA_V6
         self._has_v6_metadata = wanted and wiring.claim_address(*place)
         if not wanted:
             wiring.drop_address(*place)
         elif not self._has_v6_metadata:
-            LOG.info("Network %s: another agent has %s", self._id, policy.METADATA_V6)
+            LOG.info("Network %s: another agent has %s", self._id, METADATA_V6)
         self._v6_settled_for = device, wanted
 
     def answers(self) -> bool:

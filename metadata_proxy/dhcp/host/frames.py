@@ -8,6 +8,7 @@ import struct
 
 from metadata_proxy.dhcp import wire4, wire6
 from metadata_proxy.dhcp.wire4 import Malformed
+from metadata_proxy.forms import METADATA_V6
 from metadata_proxy.privileged import capture
 
 IPV4, ARP, IPV6 = b"\x08\x00", b"\x08\x06", b"\x86\xdd"
@@ -22,7 +23,7 @@ DHCP4_START = 42
 
 _ARP_REQUEST, _ARP_REPLY = (b"\0\1" + IPV4 + b"\6\4\0" + bytes([op]) for op in (1, 2))
 _SOLICITATION, _ADVERTISEMENT = b"\x87\0", b"\x88\0"
-_OURS_V6 = (SERVER_V6, socket.inet_pton(socket.AF_INET6, capture.METADATA_V6))
+_OURS_V6 = (SERVER_V6, socket.inet_pton(socket.AF_INET6, METADATA_V6))
 _NOT_FORWARDED = 255
 _SOLICITED_OVERRIDE = b"\x60\0\0\0"
 
