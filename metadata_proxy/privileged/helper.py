@@ -4,6 +4,7 @@ oslo.privsep's own ways to start it also start threads, which would keep the pri
 worker is about to give up. So `launch` only makes the process, and `attach` comes afterwards.
 """
 
+import contextlib
 import logging
 import os
 import shlex
@@ -15,12 +16,16 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
 from oslo_config import cfg
 from oslo_privsep import comm, daemon
 from setproctitle import setproctitle
 
 from metadata_proxy.privileged import CONTEXT
 
+LOG = logging.getLogger(__name__)
+
+_TITLE = "metadata-proxy: privileged helper"
 _THREADS = 64
 _START_SECONDS = 110
 
@@ -92,13 +97,23 @@ def main() -> None:
 
 
 def _serve(connection: socket.socket) -> None:
-    setproctitle("metadata-proxy: privileged helper")
+    setproctitle(_TITLE)
     # It must outlast a signal to the whole group: the worker still needs it in order to stop.
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda *_: None)
     logging.disable()  # Failures travel back as exceptions.
     cfg.CONF.set_override("thread_pool_size", _THREADS, CONTEXT.cfg_section)
     daemon.Daemon(comm.ServerChannel(connection), CONTEXT).run()
+
+
+def kill_those_holding(path: Path) -> None:
+    """A helper ends with its worker, unless it is frozen."""
+    for process in psutil.process_iter(["cmdline"]):
+        if " ".join(process.info["cmdline"] or ()).strip() == _TITLE:
+            with contextlib.suppress(psutil.Error):
+                if any(Path(each.path) == path.resolve() for each in process.open_files()):
+                    LOG.error("Killing the helper %d: it has outlived its worker", process.pid)
+                    process.kill()
 
 
 def attach(connection: socket.socket) -> None:

@@ -16,6 +16,7 @@ from tests.functional.cloud import Neutron, Nova
 from tests.support import guest, wait
 from tests.support.agent import COMMAND, Agent
 
+IMPATIENT = Path(__file__).with_name("impatient.py")
 USER_DATA = "/openstack/latest/user_data"
 PASSWORD = "/openstack/2013-04-04/password"
 

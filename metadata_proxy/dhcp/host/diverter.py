@@ -18,6 +18,8 @@ LOG = logging.getLogger(__name__)
 # A firewall that reloads may flush every table or restore an old copy of ours, and an L2 agent
 # that restarts may flush every flow.
 _RESTATE_SECONDS = 10
+# Each of the helper's commands has a limit, and at most four come between two steps.
+_STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RESTATE_SECONDS
 # nft takes over half a MiB of memory for each tap in a transaction.
 _TAPS_AT_ONCE = 500
 
@@ -49,8 +51,7 @@ class Diverter:
         self._advanced_at = time.monotonic()
 
     def is_stuck(self) -> bool:
-        """Each of the helper's commands has a limit, and at most four come between two steps."""
-        return time.monotonic() - self._advanced_at > 4 * system.COMMAND_SECONDS + _RESTATE_SECONDS
+        return time.monotonic() - self._advanced_at > _STUCK_SECONDS
 
     def run(self) -> None:
         failures = misses = 0

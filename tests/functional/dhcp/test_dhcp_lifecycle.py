@@ -2,6 +2,7 @@
 
 import random
 import signal
+import sys
 import time
 
 import psutil
@@ -9,7 +10,9 @@ import pytest
 
 from tests.functional.dhcp.neutron import DHCP_OWNER
 from tests.functional.dhcp.node import WORKER, bridge, qdhcp
+from tests.functional.site import IMPATIENT
 from tests.support import wait
+from tests.support.agent import HELPER
 from tests.support.agent import running as is_running
 
 V4 = "10.0.0.0/24"
@@ -122,6 +125,19 @@ def test_a_deaf_worker_is_replaced(running):
     assert not is_running(old), "two workers at once"
     running.wait_ready(port)
     assert "hears no casts" in running.agent.output
+
+
+def test_a_frozen_helper_is_replaced_with_its_worker(node):
+    node.start(prefix=[sys.executable], command=IMPATIENT, **OPTIONS)
+    network, _ = served(node)
+    dnsmasq, [helper] = node.daemon(network), node.namespace.processes(HELPER)
+    helper.suspend()
+    port = node.neutron.create_port(network, "10.0.0.6")
+    node.wait_ready(port, timeout=90)
+    node.assert_offered(port)
+    assert "a reconciler is stuck" in node.agent.output
+    assert not is_running(helper)
+    assert node.daemon(network) == dnsmasq
 
 
 def test_nothing_is_removed_on_a_failed_sync_or_before_registration(node):

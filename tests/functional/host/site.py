@@ -20,7 +20,9 @@ class HostSite(Site):
         self.saved = self.folder / "metadata-proxy.dhcp" / "host" / "guests.json"
         self.agent = None
 
-    def start(self, services="metadata,dhcp", *, sections="", command=COMMAND, **options):
+    def start(
+        self, services="metadata,dhcp", *, sections="", command=COMMAND, prefix=(), **options
+    ):
         """Start an agent, without waiting. `sections` goes on where [AGENT] ends."""
         usual = {"dhcp_mode": "host", "resync_interval": 1, "host_start_spread": 0}
         self.configure(**usual | options)
@@ -28,7 +30,8 @@ class HostSite(Site):
             file.write(sections + "\n")
         argv = ["--config-file", self.config, "--services", services]
         argv.append(f"--health-bind=127.0.0.1:{self.health_port}")
-        self.agent = self.enter_context(Agent(*argv, prefix=self.host.prefix, command=command))
+        prefix = [*self.host.prefix, *prefix]
+        self.agent = self.enter_context(Agent(*argv, prefix=prefix, command=command))
         return self.agent
 
     def health(self, path, method="GET"):
