@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab import ready
-from tests.support.agent import MASTER
+from tests.support.agent import HELPER, MASTER
 from tests.support.compute_host import tap_name
 from tests.vm import manual
 from tests.vm.host import PATIENCE
@@ -11,8 +11,7 @@ from tests.vm.host import PATIENCE
 pytestmark = pytest.mark.timeout(900)
 
 UNIT, STOCK = "metadata-proxy-dhcp", "neutron-dhcp-agent"
-WORKER, HELPER = "metadata-proxy: dhcp worker", "metadata-proxy: privileged helper"
-OURS = "metadata-proxy"
+WORKER = "metadata-proxy: dhcp worker"
 SYNCED = "First sync: done"
 INI, DEFAULTS = "/etc/neutron/dhcp_agent.ini", f"/etc/default/{UNIT}"
 
@@ -58,6 +57,11 @@ def daemons(host, guest):
     return set(found)
 
 
+def own_processes(host):
+    titles = {pid: title for pid, (_, title) in host.processes(UNIT).items()}
+    return {pid for pid, title in titles.items() if title.split()[0] not in ("dnsmasq", "haproxy")}
+
+
 def test_a_swap_serves_a_guest_from_a_namespace_that_the_host_sees(ours, guest):
     assert ours.state(STOCK) == "inactive"
     assert ours.lease() == guest.ip
@@ -81,7 +85,7 @@ def test_dnsmasq_outlives(ours, guest, verb):
 
 def test_the_watchdog_replaces_a_frozen_master_and_spares_dnsmasq(ours, guest):
     kept, [master] = daemons(ours, guest), ours.pids(UNIT, MASTER)
-    old = ours.pids(UNIT, OURS)
+    old = own_processes(ours)
     ours.run(f"kill -STOP {master}")
     ours.until(lambda: ours.pids(UNIT, MASTER) - {master}, "a new master")
     ours.wait_logged(UNIT, SYNCED)
@@ -94,7 +98,7 @@ def test_a_stop_leaves_only_the_daemons_and_they_serve(ours, guest):
     kept = daemons(ours, guest)
     ours.run(f"systemctl stop {UNIT}")
     assert (ours.state(UNIT), ours.show(UNIT, "Result")) == ("inactive", "success")
-    ours.until(lambda: not ours.pids(UNIT, OURS), "the helper to end")
+    ours.until(lambda: not own_processes(ours), "the helper to end")
     assert daemons(ours, guest) == kept
     assert ours.lease() == guest.ip
 
