@@ -1,9 +1,12 @@
 """identity_cache_seconds, with a lifetime so long that only Neutron's pushes can end an entry."""
 
 import re
+import time
+
+import pytest
 
 from tests.interop.node import instance_of
-from tests.lab import broker
+from tests.lab import broker, services
 from tests.support import guest as guests
 from tests.support import wait
 
@@ -15,13 +18,18 @@ def hits(node):
     return float(re.search(r"^metadata_proxy_identity_cache_hits_total (\S+)", text, re.M)[1])
 
 
-def test_a_push_ends_a_cached_identity(lab, cloud, node):
+def start(cloud, node):
     network = cloud.network("10.77.0.0/24", router=cloud.router())
     first, second = cloud.port(network, "first"), cloud.port(network, "second")
     cloud.boot([first, second])
     options = {"identity_cache_seconds": LIFETIME, "metadata_workers": 1}
     node.start(options | {"health_bind": f"unix:{node.dir / 'health'}"})
     node.wait_until_served(first)
+    return network, first, second
+
+
+def test_a_push_ends_a_cached_identity(lab, cloud, node):
+    network, first, second = start(cloud, node)
 
     def is_cached(by):
         before = hits(node)
@@ -52,3 +60,23 @@ def test_a_push_ends_a_cached_identity(lab, cloud, node):
     listening = fanout_queues()
     assert node.agent.stop() == 0
     assert len(set(listening) - set(fanout_queues())) == 3, "they would collect every event"
+
+
+@pytest.mark.long
+def test_a_reconnect_ends_every_cached_identity(lab, cloud, node):
+    _, first, second = start(cloud, node)
+
+    def lookup_and_hit():
+        """When an entry that is now cached was made."""
+        asked, before = time.monotonic(), hits(node)
+        node.fetch(first), node.fetch(first)
+        return hits(node) == before + 1 and asked
+
+    cached_at = wait.until(lookup_and_hit, 2 * LIFETIME, "a new entry")
+    # Behind Neutron's back, as if its push had been lost.
+    moved = f"device_id = '{second.instance_id}'"
+    services.sql(lab, f"UPDATE ports SET {moved} WHERE id = '{first.port_id}'")
+    assert instance_of(node.fetch(first)) == first.instance_id
+    broker.cut_connections(lab)
+    wait.until(lambda: instance_of(node.fetch(first)) == second.instance_id, what="a lookup")
+    assert time.monotonic() < cached_at + LIFETIME, "the entry has merely expired"

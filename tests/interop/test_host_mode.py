@@ -11,7 +11,7 @@ import pytest
 
 from tests.interop import wiring
 from tests.interop.node import Node, instance_of
-from tests.lab import config, install
+from tests.lab import broker, config, install, services
 from tests.support import compute_host, dhcp_probe, wait
 from tests.support.agent import Agent
 from tests.support.compute_host import METADATA_V6, SERVER_V4, ComputeHost
@@ -137,6 +137,22 @@ def test_changes_reach_the_next_offer(cloud, tenants):
     cloud.update("port", guest.port_id, extra_dhcp_opts=[option])
     wait.until(lambda: offered(42) != before[1], what="the new option", interval=0.1)
     cloud.update("subnet", subnet_id, dns_nameservers=[])
+
+
+@pytest.mark.long
+def test_a_reconnect_brings_a_sync(lab, cloud, computes):
+    compute, network = computes[0], cloud.network("192.168.8.0/24")
+    guest = cloud.port(network, "quiet", host=compute.name)
+    vm, changed = compute.plug(cloud, guest), "fa:16:3e:00:00:98"
+
+    def hint_queues():
+        return [name for name in broker.consumers(lab) if f".{compute.name}." in name]
+
+    wait.until(lambda: len(hint_queues()) == 3, what="the agent to listen for hints")
+    # Behind Neutron's back, so that no hint can tell of it.
+    services.sql(lab, f"UPDATE ports SET mac_address = '{changed}' WHERE id = '{guest.port_id}'")
+    broker.cut_connections(lab)
+    assert vm.wire.offered(changed, seconds=90) == guest.ip
 
 
 def test_a_guest_migrates_and_renews(cloud, computes, tenants):

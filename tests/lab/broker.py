@@ -26,6 +26,10 @@ def add_vhost(lab, name):
     _control(lab, "set_permissions", "--vhost", name, "lab", ".*", ".*", ".*")
 
 
+def cut_connections(lab):
+    _control(lab, "close_all_connections", "a test")
+
+
 def is_consumed(lab, queue, vhost="/"):
     with contextlib.suppress(OSError, amqp.AMQPError), _connection(lab, vhost) as connection:
         return connection.channel().queue_declare(queue, passive=True).consumer_count > 0

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import trustme
 
 from tests.functional import units
 from tests.functional.dhcp.neutron import DHCP_OWNER
@@ -16,6 +17,7 @@ from tests.functional.privileges import assert_unprivileged
 from tests.interop import installation
 from tests.lab import install
 from tests.support import wait
+from tests.support.agent import HELPER
 from tests.support.dhcp_clients import DEVICE, offered
 
 V4 = "10.0.0.0/24"
@@ -24,7 +26,7 @@ PREFIX = Path("/opt/metadata-proxy")
 USER = "daemon"
 
 
-def start_switch(node):
+def start_switch(node, *arguments):
     """Returns the database's address and an ovs-vsctl. The daemons end with the namespace."""
     install.apt("openvswitch-switch")
     (folder := node.folder / "ovs").mkdir()
@@ -35,7 +37,8 @@ def start_switch(node):
         return node.namespace.run(*argv, env=os.environ | places).strip()
 
     run("ovsdb-tool", "create", folder / "conf.db")
-    run("ovsdb-server", folder / "conf.db", f"--remote=p{database}", "--detach", "--pidfile")
+    server = ["ovsdb-server", folder / "conf.db", f"--remote=p{database}", *arguments]
+    run(*server, "--detach", "--pidfile")
     run("ovs-vsctl", "--no-wait", "init")
     run("ovs-vswitchd", "--disable-system", "--detach", "--pidfile")
     run("ovs-vsctl", "add-br", "br-int", "--", "set", "Bridge", "br-int", "datapath_type=netdev")
@@ -77,6 +80,24 @@ def test_open_vswitch(node, veth):
     node.wait_gone(network)
     assert vsctl("list-ports", "br-int") == guest.outer
     assert tap not in node.namespace.devices()
+
+
+@pytest.mark.long
+def test_open_vswitch_over_tls(node):
+    node.uses_bridges = False
+    authority, pem, ca = trustme.CA(), node.folder / "own.pem", node.folder / "ca.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    files = f"--private-key={pem}", f"--certificate={pem}", f"--ca-cert={ca}"
+    _, vsctl = start_switch(node, "--remote=pssl:6640:127.0.0.1", *files)
+    options = f"ssl_key_file = {pem}\nssl_cert_file = {pem}\nssl_ca_cert_file = {ca}"
+    node.start(
+        interface_driver="openvswitch",
+        sections=f"[OVS]\novsdb_connection = ssl:127.0.0.1:6640\n{options}",
+    )
+    node.port(network := node.network(V4), "10.0.0.5")
+    [own] = node.neutron.ports(network, DHCP_OWNER)
+    assert vsctl("list-ports", "br-int") == f"tap{own['id'][:11]}"
 
 
 def test_the_null_driver_serves_a_device_that_others_plug(node):
@@ -150,7 +171,7 @@ def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
     worker.kill()
     node.assert_offered(node.port(network, "10.0.0.6"))
     assert set(qdhcp(network).processes()) == set(daemons)
-    assert len(node.namespace.processes("metadata-proxy: privileged helper")) == 1
+    assert len(node.namespace.processes(HELPER)) == 1
     daemons[0].kill()
     node.daemon(network, other_than=daemons[0])
     node.assert_offered(node.port(network, "10.0.0.7"))

@@ -3,6 +3,8 @@
 import http.client
 import json
 
+import pytest
+
 from tests.functional.dhcp.neutron import DHCP_OWNER
 from tests.functional.dhcp.node import bridge, qdhcp
 from tests.functional.site import new_id
@@ -14,6 +16,7 @@ V4, V6 = "169.254.169.254", "fe80::a9fe:a9fe"
 OPTIONS = {
     "services": "metadata,dhcp",
     "enable_isolated_metadata": True,
+    "enable_metadata_network": True,
     "sections": """
 [metadata_rate_limiting]
 rate_limit_enabled = true
@@ -114,3 +117,30 @@ def test_a_taken_ipv6_address_leaves_the_rest_working(running):
     running.sync()
     running.daemon(network, "haproxy", other_than=haproxy)
     assert fetch(guest, f"{V6}%{DEVICE}") == instance_id
+
+
+def test_a_metadata_network_answers_for_its_routers_other_networks(running):
+    router = {"device_owner": "network:router_interface", "device_id": new_id()}
+    tenants, special = running.network("10.0.0.0/24"), running.network("169.254.169.240/28")
+    instance = running.nova.add_instance("vm")
+    running.port(tenants, "10.0.0.1", **router)
+    running.port(tenants, "10.0.0.5", device_id=instance.id, project_id=instance.project_id)
+    # This stands in for the router, and the guest behind it.
+    gateway = running.guest(running.port(special, "169.254.169.241", **router))
+    gateway.use("169.254.169.241/28")
+    gateway.ip("address add 10.0.0.5/32 dev lo", f"route add {V4} dev {DEVICE} src 10.0.0.5")
+    assert fetch(gateway) == instance.id
+
+
+@pytest.mark.long
+def test_the_rate_limit_can_apply_to_ipv6(node):
+    sections = OPTIONS["sections"].replace(
+        "[metadata_haproxy]", "ip_versions = 6\n[metadata_haproxy]"
+    )
+    node.start(**OPTIONS | {"sections": sections})
+    network = node.network("10.0.0.0/24", "fd00:1::/64")
+    (eager, eager_id), (calm, calm_id) = (
+        boot(node, network, f"10.0.0.{n}", f"fd00:1::{n}") for n in (5, 6)
+    )
+    assert [fetch(eager, f"{V6}%{DEVICE}") for _ in range(5)] == [*[eager_id] * 4, 429]
+    assert fetch(calm, f"{V6}%{DEVICE}") == calm_id
