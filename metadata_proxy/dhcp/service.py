@@ -5,11 +5,10 @@ GET /offer?port=ID   what that port is offered
 POST /resync         fetch everything again
 """
 
-import contextlib
 import fcntl
+import functools
 import os
 import socket
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -45,27 +44,17 @@ class Agent(Protocol):
     def resync(self, *, confirm_removal: bool) -> None: ...
 
 
-def take_charge(settings: Settings, listeners: Sequence[socket.socket]) -> socket.socket:
+def take_charge(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
     """Wait until no earlier worker is left, then launch the privileged helper.
 
-    A forked helper shares its worker's lock, so that it can finish the commands that it has begun.
+    Call the result, which connects to it, once our own privileges are given up.
     """
-    path = settings.private_folder(NAME) / "worker.lock"
-    lock = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    if not _locks_within(lock, settings.child_timeout):
-        helper.kill_those_holding(path)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-    return helper.launch(settings.conf.agent.root_helper or "", listeners)
-
-
-def _locks_within(lock: int, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        time.sleep(0.01)
-    return False
+    folder, flags = settings.private_folder(NAME), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    # A forked helper would share a lock made with flock.
+    fcntl.lockf(os.open(folder / "worker.lock", flags, 0o600), fcntl.LOCK_EX)
+    os.close(os.open(helpers_lock := folder / "helper.lock", flags, 0o600))
+    connection = helper.launch(settings.conf.agent.root_helper or "", listeners)
+    return functools.partial(helper.attach, connection, helpers_lock)
 
 
 def agent_state(settings: Settings, own: dict[str, Any]) -> dict[str, object]:

@@ -16,7 +16,6 @@ from metadata_proxy.master.children import Child, Role, WsgiWorker
 from metadata_proxy.master.listeners import Address
 from metadata_proxy.metadata import settings as metadata_settings
 from metadata_proxy.neutron.client import Client
-from metadata_proxy.privileged import helper
 from metadata_proxy.web.server import Service
 
 # Runs with the master's privileges. The function that it returns runs without.
@@ -31,11 +30,11 @@ def role(settings: Settings, title: str) -> Role:
 
     def prepare(child: Child) -> Callable[[], Service]:
         child.estate.processes.close()
-        connection = service.take_charge(settings, list(child.listeners.values()))
+        attach_helper = service.take_charge(settings, list(child.listeners.values()))
         assemble = for_mode(child)
 
         def build() -> Service:
-            helper.attach(connection)
+            attach_helper()
             return assemble(Client(conf, service.NAME))
 
         return build

@@ -15,17 +15,16 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
-import psutil
 from oslo_config import cfg
 from oslo_privsep import comm, daemon
 from setproctitle import setproctitle
 
-from metadata_proxy.privileged import CONTEXT
+from metadata_proxy.privileged import CONTEXT, succession
 
 LOG = logging.getLogger(__name__)
 
-_TITLE = "metadata-proxy: privileged helper"
 _THREADS = 64
 _START_SECONDS = 110
 
@@ -37,8 +36,7 @@ class CannotStart(Exception):
 def command(root_helper: str, socket_path: str) -> list[str]:
     """What etc/rootwrap.d/metadata-proxy.filters must admit."""
     program = Path(sys.executable).with_name("metadata-proxy-privsep")
-    context = ["--privsep_context", str(CONTEXT.pypath), "--privsep_sock_path", socket_path]
-    return [*shlex.split(root_helper), str(program), *context]
+    return [*shlex.split(root_helper), str(program), "--socket", socket_path]
 
 
 def launch(root_helper: str, not_for_it: Iterable[socket.socket]) -> socket.socket:
@@ -67,17 +65,10 @@ def _through(root_helper: str) -> socket.socket:
     ):
         argv = command(root_helper, listener.getsockname())
         try:
-            subprocess.run(
-                argv,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                timeout=_START_SECONDS,
-                check=True,
-            )
+            _run(argv, output)
             listener.settimeout(1)
             return listener.accept()[0]
-        except (OSError, subprocess.SubprocessError) as error:
+        except OSError as error:
             output.seek(0)
             raise CannotStart(
                 f"`{shlex.join(argv)}` failed: {output.read().strip()[-300:] or error}; check "
@@ -85,9 +76,21 @@ def _through(root_helper: str) -> socket.socket:
             ) from None
 
 
+def _run(argv: list[str], output: IO[str]) -> None:
+    """On a timeout, subprocess.run would wait for ever for a sudo that it may not kill."""
+    process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    try:
+        if status := process.wait(_START_SECONDS):
+            raise OSError(f"exit status {status}")
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(PermissionError):
+            process.kill()
+        raise OSError(f"pid {process.pid} did not end within {_START_SECONDS} s") from None
+
+
 def main() -> None:
-    """The `metadata-proxy-privsep` command. It reads no file that its caller could choose."""
-    if sys.argv[1:-1] != ["--privsep_context", CONTEXT.pypath, "--privsep_sock_path"]:
+    """The `metadata-proxy-privsep` command. It reads no config that its caller could choose."""
+    if sys.argv[1:-1] != ["--socket"]:
         sys.exit("metadata-proxy-privsep is started by the DHCP worker, not by hand")
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(sys.argv[-1])
@@ -97,29 +100,27 @@ def main() -> None:
 
 
 def _serve(connection: socket.socket) -> None:
-    setproctitle(_TITLE)
+    setproctitle(succession.TITLE)
     # It must outlast a signal to the whole group: the worker still needs it in order to stop.
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda *_: None)
     logging.disable()  # Failures travel back as exceptions.
     cfg.CONF.set_override("thread_pool_size", _THREADS, CONTEXT.cfg_section)
-    daemon.Daemon(comm.ServerChannel(connection), CONTEXT).run()
+    server = daemon.Daemon(comm.ServerChannel(connection), CONTEXT)
+    try:
+        server.run()
+    finally:
+        # Commands that we left behind would have no time limit, and race our successor's.
+        server.thread_pool.shutdown(cancel_futures=True)
 
 
-def kill_those_holding(path: Path) -> None:
-    """A helper ends with its worker, unless it is frozen."""
-    for process in psutil.process_iter(["cmdline"]):
-        if " ".join(process.info["cmdline"] or ()).strip() == _TITLE:
-            with contextlib.suppress(psutil.Error):
-                if any(Path(each.path) == path.resolve() for each in process.open_files()):
-                    LOG.error("Killing the helper %d: it has outlived its worker", process.pid)
-                    process.kill()
-
-
-def attach(connection: socket.socket) -> None:
+def attach(connection: socket.socket, lock: Path) -> None:
+    """Returns once no earlier helper that was given this lock is left."""
     CONTEXT.channel = daemon._ClientChannel(connection, CONTEXT)
     # Left to itself the library would start another helper, by its own means, on the next call.
     CONTEXT.start = _refuse  # type: ignore[method-assign]
+    for pid in succession.take_over(str(lock)):
+        LOG.warning("Killed the helper %d, which had outlived its worker", pid)
 
 
 def _refuse(method: object = None) -> None:
