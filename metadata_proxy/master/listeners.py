@@ -1,6 +1,7 @@
 """The listening sockets and the per-service locks, which the master holds for its whole life."""
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -13,6 +14,10 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.web import unix
 
 LOG = logging.getLogger(__name__)
+
+
+class InUse(ConfigError):
+    """It may be held by our own last run, which a stalled disk can keep from ending."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ def claim(folder: Path) -> int:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(lock)
-        raise ConfigError(f"another metadata-proxy is using {folder}; stop it first") from None
+        raise InUse(f"another metadata-proxy is using {folder}; stop it first") from None
     return lock
 
 
@@ -70,7 +75,7 @@ class Listeners:
             try:
                 self.sockets[address] = self._take_inherited(address) or self._bind(address)
             except OSError as error:
-                raise ConfigError(
+                raise (InUse if error.errno == errno.EADDRINUSE else ConfigError)(
                     f"cannot listen on {address}: {error.strerror}; check state_path, "
                     "metadata_proxy_socket and health_bind"
                 ) from None
@@ -141,7 +146,7 @@ class Listeners:
         listener = socket.socket(socket.AF_UNIX)
         with unix.short_name(path) as name:
             if _answers(name):
-                raise ConfigError(
+                raise InUse(
                     f"another agent is listening on {path}; stop it first, or change the path"
                 )
             path.unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from metadata_proxy.logs import channel
 from metadata_proxy.master import roles
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import Estate
-from metadata_proxy.master.listeners import Listeners, claim
+from metadata_proxy.master.listeners import InUse, Listeners, claim
 
 
 def main() -> None:
@@ -35,7 +35,8 @@ def main() -> None:
     except ConfigError as error:
         listeners.close()
         print(f"{program}: {error}", file=sys.stderr)
-        sys.exit(os.EX_CONFIG)
+        # systemd tries again after any status but that of a bad config.
+        sys.exit(1 if isinstance(error, InUse) else os.EX_CONFIG)
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
