@@ -64,6 +64,17 @@ def search(program: str, mark: str) -> list[int]:
 
 
 @CONTEXT.entrypoint
+def strangers(namespace: str, marks: Sequence[str]) -> list[tuple[int, str, str]]:
+    """The namespace's daemons that have none of these marks: each one's pid, program and mark."""
+    found = []
+    for pid in map(int, system.run("ip", "netns", "pids", checked(namespace)).split()):
+        words = _arguments(pid)
+        if words and (program := Path(words[0]).name) in _PROGRAMS and not {*marks} & {*words}:
+            found.append((pid, program, max(words, key=len)))
+    return found
+
+
+@CONTEXT.entrypoint
 def send(pid: int, program: str, mark: str, number: int, kill_scripts: str) -> None:
     """Where the daemon runs in a container of its own, the deployer's script does this."""
     with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
@@ -98,7 +109,11 @@ def exchange(
 
 
 @CONTEXT.entrypoint
-def accepts(namespace: str, address: str, port: int) -> bool:
-    with inside(namespace), socket.socket() as client:
-        client.settimeout(1)
-        return client.connect_ex((address, port)) == 0
+def answers_http(namespace: str, address: str, port: int, path: str, seconds: float) -> bool:
+    """The kernel accepts connections even for a frozen process, so this waits for a reply."""
+    with inside(namespace), socket.socket() as client, contextlib.suppress(OSError):
+        client.settimeout(seconds)
+        client.connect((address, port))
+        client.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+        return bool(client.recv(4096))
+    return False

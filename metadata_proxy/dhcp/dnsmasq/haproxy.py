@@ -1,5 +1,6 @@
 """A namespace's haproxy, which tells the metadata agent where a guest's request came from."""
 
+import logging
 import shlex
 import time
 from pathlib import Path
@@ -11,8 +12,12 @@ from metadata_proxy.dhcp.dnsmasq.settings import Haproxy, RateLimit
 from metadata_proxy.forms import METADATA_V4, METADATA_V6
 from metadata_proxy.privileged import daemons
 
+LOG = logging.getLogger(__name__)
+
 _PORT = 80
-_LISTEN_SECONDS = 10
+_LISTEN_SECONDS, _ANSWER_SECONDS = 10, 5
+# haproxy answers this itself, and neither logs nor counts it.
+_PROBE = "/metadata-proxy-probe"
 
 
 def config(
@@ -41,6 +46,7 @@ def config(
         "listen guests": [
             f"bind {METADATA_V4}:{_PORT}",
             *([f"bind {METADATA_V6}:{_PORT} interface {v6_device}"] if v6_device else []),
+            f"monitor-uri {_PROBE}",
             *(_limit_rules(own.rate_limit) if own.rate_limit else []),
             f"http-request del-header X-Neutron-{other}-ID",
             f"http-request set-header X-Neutron-{kind}-ID {value}",
@@ -68,7 +74,10 @@ def _limit_rules(limit: RateLimit) -> list[str]:
 
 
 class Proxy:
-    """Its files have the stock agent's names, so that either agent can stop the other's."""
+    """Its files have the stock agent's names, so that either agent can stop the other's.
+
+    Only on a metadata network do they differ: stock uses the router's id, as the L3 agent does.
+    """
 
     def __init__(self, own: Haproxy, network_id: str, kill_scripts: str, watch: Watch) -> None:
         self._own, self._network_id = own, network_id
@@ -82,7 +91,10 @@ class Proxy:
     def ensure(self, asks_as: tuple[str, str], v6_device: str | None, *, restart: bool) -> None:
         text = config(self._own, self._network_id, asks_as, self._pid_file, v6_device)
         if not restart and self._serving == text and self.process.runs():
-            return
+            if self._answers():
+                return
+            LOG.warning("Network %s: haproxy does not answer; restarting it", self._network_id)
+            restart = True
         self._serving = ""
         if restart or disk.read(self._file) != text or not self.process.find():
             self.remove()
@@ -91,12 +103,15 @@ class Proxy:
             disk.write(self._file, text)
             self.process.start(["-f", str(self._file)])
         deadline = time.monotonic() + _LISTEN_SECONDS
-        while not daemons.accepts(self._namespace, METADATA_V4, _PORT):
+        while not self._answers():
             if time.monotonic() > deadline or not self.process.runs():
                 self.remove()
-                raise OSError("haproxy was started but does not listen; see its log in syslog")
+                raise OSError("haproxy was started but does not answer; see its log in syslog")
             time.sleep(0.05)
         self._serving = text
+
+    def _answers(self) -> bool:
+        return daemons.answers_http(self._namespace, METADATA_V4, _PORT, _PROBE, _ANSWER_SECONDS)
 
     def remove(self) -> None:
         """The config is written before a start and removed after a stop, so it marks both."""

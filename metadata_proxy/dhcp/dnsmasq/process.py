@@ -60,6 +60,7 @@ def _has_ended(pidfd: int, seconds: float = 0) -> bool:
 class Process:
     def __init__(self, identity: Identity, kill_scripts: str, watch: Watch) -> None:
         self._who, self._kill_scripts, self._watch = identity, kill_scripts, watch
+        self.mark = identity.mark
         self.pid: int | None = None
         self.arguments: Sequence[str] = ()
         self._pidfd: int | None = None
@@ -104,10 +105,7 @@ class Process:
 
     def signal(self, number: int) -> None:
         if self.pid:
-            self._send(self.pid, number)
-
-    def _send(self, pid: int, number: int) -> None:
-        daemons.send(pid, self._who.program, self._who.mark, int(number), self._kill_scripts)
+            daemons.send(self.pid, self._who.program, self.mark, int(number), self._kill_scripts)
 
     def stop(self) -> None:
         """Returns once it has exited, and so has any stray twin or unfinished start."""
@@ -115,20 +113,21 @@ class Process:
         self._let_go()
         while pids := daemons.search(who.program, who.mark):
             for pid in pids:
-                with contextlib.suppress(ProcessLookupError), _pidfd_of(pid) as pidfd:
-                    self._end(pid, pidfd)
+                end(pid, who.program, who.mark, self._kill_scripts)
         who.pid_file.unlink(missing_ok=True)
 
-    def _end(self, pid: int, pidfd: int) -> None:
+
+def end(pid: int, program: str, mark: str, kill_scripts: str) -> None:
+    with contextlib.suppress(ProcessLookupError), _pidfd_of(pid) as pidfd:
         failure = ""
         for number in signal.SIGTERM, signal.SIGKILL:
             try:
-                self._send(pid, number)
+                daemons.send(pid, program, mark, int(number), kill_scripts)
             except OSError as error:  # Some kill scripts know only one of the two.
                 failure = f": {error}"
             if _has_ended(pidfd, _STOP_SECONDS):
                 return
-        raise OSError(f"{self._who.program} {pid} does not exit{failure}; check kill_scripts_path")
+        raise OSError(f"{program} {pid} does not exit{failure}; check kill_scripts_path")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from metadata_proxy.dhcp import disk, model, policy
-from metadata_proxy.dhcp.dnsmasq import layout, leases, render, talk
+from metadata_proxy.dhcp.dnsmasq import layout, leases, process, render, talk
 from metadata_proxy.dhcp.dnsmasq.haproxy import Proxy
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
 from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
@@ -20,7 +20,7 @@ from metadata_proxy.dhcp.dnsmasq.server import Server, Wanted
 from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.model import Network, Port
 from metadata_proxy.forms import METADATA_V6
-from metadata_proxy.privileged import wiring
+from metadata_proxy.privileged import daemons, plugs, wiring
 from metadata_proxy.privileged.wiring import Wiring
 
 LOG = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ class Station:
         self._v6_settled_for: tuple[str, bool] | None = None
         self._has_v6_metadata = False
         self._replugged = False
+        # Their files are elsewhere: dhcp_confs has changed, or stock named them after a router.
+        self._may_have_strangers = not self.servers or own.rules.metadata_network
 
     def _server(self, number: int) -> Server:
         folder = layout.folder(self._own.folder, self._id, number)
@@ -67,6 +69,8 @@ class Station:
             self.close()
             self.erase()
             return set()
+        if self._may_have_strangers:
+            self._end_strangers()
         for number in self.servers.keys() - {segment.number for segment in needed}:
             self._stop(number)
             self._erase(number)
@@ -91,6 +95,15 @@ class Station:
             self.servers[segment.number].ensure(wanted, verify=verify)
         self._serve_metadata(network, around, plugged[0], wirings[plugged[0].number].device)
         return {subnet.id for segment in plugged for subnet in segment.served}
+
+    def _end_strangers(self) -> None:
+        """They would go on answering beside ours, from files that nobody keeps up to date."""
+        marks = [self.proxy.process.mark, *(each.process.mark for each in self.servers.values())]
+        if plugs.exists(self._namespace):
+            for pid, program, mark in daemons.strangers(self._namespace, marks):
+                LOG.warning("Network %s: ending %s %d, which is not ours", self._id, program, pid)
+                process.end(pid, program, mark, self._own.kill_scripts)
+        self._may_have_strangers = False
 
     def _port_lines(self, network: Network, ports: Mapping[str, Port]) -> list[render.Lines]:
         subnets = {subnet.id: subnet for subnet in network.subnets}
@@ -190,6 +203,7 @@ class Station:
         for number in self.servers:
             self._stop(number)
         if self.servers:
+            self._end_strangers()
             wiring.remove_namespace(self._driver, self._namespace)
 
     def erase(self) -> None:
