@@ -107,6 +107,7 @@ class DnsmasqAgent:
         }
 
     def reported(self, reply: str) -> None:
+        self._ear.broker_works()
         self._sync.reported(reply)
 
     def unreadiness(self) -> str | None:

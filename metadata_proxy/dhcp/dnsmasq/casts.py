@@ -92,6 +92,7 @@ class Ear:
 
     def run(self) -> None:
         self.listener.start()
+        self._unheard_since = None
         while True:
             if self.listener.wait_for_reconnect(self._period):
                 LOG.info("Reconnected to the broker; syncing")
@@ -105,6 +106,11 @@ class Ear:
                 self._unheard_since = self._unheard_since or time.monotonic()
             except Unavailable:
                 self._unheard_since = None  # Silence in an outage is not our fault.
+
+    def broker_works(self) -> None:
+        """A heartbeat got through, so a listener that has still not started is stuck."""
+        if not self.listener.listening.is_set():
+            self._unheard_since = self._unheard_since or time.monotonic()
 
     def deaf_seconds(self) -> float:
         """How long the broker has taken our casts without our hearing any."""
