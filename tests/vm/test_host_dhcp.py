@@ -144,3 +144,6 @@ def test_host_mode_serves_a_guest(compute_host, cloud):
         host.run(f"systemctl restart {UNIT}")
         assert host.lease() == guest.ip
         assert host.instance_of_client() == guest.instance_id
+    [worker] = host.pids(UNIT, WORKER)
+    host.run(f"kill -STOP {worker}; systemctl stop {UNIT}")
+    assert "metadata_proxy" not in host.run("nft list tables")
