@@ -29,7 +29,7 @@ from metadata_proxy.demo.nova import Instance, Nova
 
 _ADDRESS = "10.0.0.5"
 _META_DATA = "/openstack/latest/meta_data.json"
-_STEP_SECONDS = 20
+_STEP_SECONDS = 60
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 

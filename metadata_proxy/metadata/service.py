@@ -1,5 +1,6 @@
 """One metadata worker, assembled after the fork."""
 
+import contextlib
 import socket
 import threading
 from collections.abc import Mapping
@@ -15,11 +16,14 @@ from metadata_proxy.metadata.remembering import Remembering
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client
-from metadata_proxy.peers import Probe
+from metadata_proxy.peers import Probe, Unavailable
 from metadata_proxy.threads import Crew
 from metadata_proxy.web.server import Door, Service
 
 NAME = "metadata"
+
+# On a busy node, TLS and a quorum queue can take longer than a probe waits.
+_CONNECT_SECONDS = 20
 
 
 def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
@@ -50,6 +54,12 @@ def guests_door(listener: socket.socket, app: App, own: MetadataSettings) -> Doo
     )
 
 
+def _connect(client: Client) -> None:
+    """The first guest should not wait for the connection, and deployers' probes look for it."""
+    with contextlib.suppress(Unavailable):
+        ports.ping(client, _CONNECT_SECONDS)
+
+
 def build(
     settings: Settings, own: MetadataSettings, listeners: Mapping[str, socket.socket], slot: int
 ) -> Service:
@@ -58,8 +68,7 @@ def build(
         [client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS)
     )
     nova_probe = Probe([nova.peer], lambda: nova.ping(status.PROBE_SECONDS))
-    # Connect now: the first guest should not wait for it, and deployers' probes look for it.
-    threading.Thread(target=neutron_probe.problems, name="connect", daemon=True).start()
+    threading.Thread(target=_connect, args=(client,), name="connect", daemon=True).start()
     crew, identifier = Crew(), Identifier(client)
     identify: Identify = identifier.identify
     cached = None

@@ -1,6 +1,5 @@
 """Neutron's fanouts of changed objects. They can be lost or late, so they are only ever hints."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ BULK_PULL = Method("bulk_pull", version="1.1")
 DATA = "versioned_object.data"
 # An upgraded Neutron pushes on new topics, and the old ones just fall silent.
 ASK_AGAIN_SECONDS = 3600
-_CLOSE_SECONDS = 1
+_CLOSE_SECONDS = 3
 
 # Told the kind of object and its fields. Those of a deleted one are only its id.
 Heard = Callable[[str, Mapping[str, Any]], None]
@@ -69,8 +68,10 @@ class Pushes:
             # An idle listener takes up to 5 s to notice a stop, so an empty push wakes it.
             wake = Method("push", name, "1.1", server=self._server, cast=True)
             while closing.is_alive() and (left := deadline - time.monotonic()) > 0:
-                with contextlib.suppress(Unavailable):
+                try:
                     self._client.call(wake, {"resource_list": [], "event_type": "updated"}, left)
+                except Unavailable:
+                    return
                 closing.join(0.02)
 
     def kinds(self) -> set[str]:
