@@ -65,7 +65,7 @@ def _findings(argv: Sequence[str], program: str) -> Iterator[Finding]:
     if not os.access(_nearest_existing(settings.state_path), os.W_OK):
         message = f"this user cannot write to {settings.state_path}; run this as the agent's user"
         yield Finding("config", "warning", message)
-    yield from _stock_agents(settings)
+    yield from _stock_agents(settings.services)
     if "dhcp" in settings.services:
         yield programs(settings)
         yield _helper(settings.conf.agent.root_helper or "")
@@ -78,17 +78,18 @@ def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.path.exists(each))
 
 
-def _stock_agents(settings: Settings) -> Iterator[Finding]:
-    names = {STOCK_NAMES[service] for service in settings.services}
+def _stock_agents(services: Sequence[str]) -> Iterator[Finding]:
+    pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in services}
     for process in psutil.process_iter(["cmdline"]):
         # The program is the first word, or the second after an interpreter.
         words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
         program = words[-1:] if words and words[0].startswith("python") else words[:1]
-        if found := names.intersection(word.rstrip(":") for word in program):
-            names -= found
-            name = found.pop()
-            remedy = stock_remedy(name, settings.services)
-            yield Finding("stock", "warning", f"{name} is running as pid {process.pid}; {remedy}")
+        for name in pids.keys() & (word.rstrip(":") for word in program):
+            pids[name].append(str(process.pid))
+    for name, found in pids.items():
+        if found:
+            message = f"{name} is running as pid {', '.join(found)}; {stock_remedy(name, services)}"
+            yield Finding("stock", "warning", message)
 
 
 def stock_remedy(name: str, services: Sequence[str]) -> str:
