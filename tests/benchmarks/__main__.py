@@ -5,11 +5,11 @@ import contextlib
 import sys
 from pathlib import Path
 
-from tests.benchmarks import cloud, dhcp, growth, host, metadata, report
+from tests.benchmarks import cloud, dhcp, growth, host, metadata, recovery, report
 from tests.lab import control
 from tests.lab.layout import Lab, LabError
 
-SUITES = ("metadata", "boots", "workers", "dhcp", "growth", "host", "cloud", "soak")
+SUITES = ("metadata", "boots", "workers", "dhcp", "growth", "host", "recovery", "cloud", "soak")
 
 
 def tables(suite, lab, args):
@@ -30,6 +30,8 @@ def tables(suite, lab, args):
         return [("Growth", growth.COLUMNS, growth.measure(args.rounds, args.networks, args.ports))]
     if suite == "host":
         return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
+    if suite == "recovery":
+        return [("Recovery", recovery.COLUMNS, recovery.measure(lab, args.rounds))]
     storm, costs = cloud.measure(lab, args.hosts)
     return [("A large cloud", cloud.COLUMNS, storm), ("Costs", cloud.COST_COLUMNS, costs)]
 

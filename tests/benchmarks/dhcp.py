@@ -13,11 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 import oslo_messaging
 from oslo_config import cfg
 
-from tests.benchmarks import report
+from tests.benchmarks import offers, report
 from tests.lab import processes, ready, seed, services
 from tests.lab.dhcp_node import DhcpNode
 from tests.lab.layout import LabError
-from tests.support import dhcp_probe, wait
+from tests.support import wait
 
 KINDS = ("stock", "ours")
 BURST = 50
@@ -102,25 +102,14 @@ def cast_to_offer(node, network, cast, number):
     port = node.cloud.call("GET", f"ports/{port_id}")["port"]
     wire = node.wire(network.network_id)
     settle(node)
-    with wire.probe(port["mac_address"], seconds=60, resend=0.005) as probe:
-        began = time.monotonic()
-        cast(port)
-        offer = probe.ask4(dhcp_probe.DISCOVER)
-        seconds = time.monotonic() - began
-    if not offer or offer["address"] != str(CROWDED[number]):
-        raise LabError(f"port {port_id} was not served")
-    return seconds * 1000
+    return offers.milliseconds_after(lambda: cast(port), wire, port, resend=0.005)
 
 
-def bare_reload(node, network):
+def bare_reload(node, network, port):
     """The limit for any agent: dnsmasq answers nobody while it rereads its files."""
     [pid] = node.daemons(network.network_id)
-    with node.wire(network.network_id).probe(mac(10), seconds=60, resend=60) as probe:
-        began = time.monotonic()
-        os.kill(pid, signal.SIGHUP)
-        if not probe.ask4(dhcp_probe.DISCOVER):
-            raise LabError("dnsmasq did not answer after a reload")
-        return (time.monotonic() - began) * 1000
+    wire = node.wire(network.network_id)
+    return offers.milliseconds_after(lambda: os.kill(pid, signal.SIGHUP), wire, port, resend=60)
 
 
 def measure_bursts(lab, samples, rounds):
@@ -151,7 +140,8 @@ def measure_casts(lab, samples, casts, ports):
         node.start()
         network = node.cloud.network(str(CROWDED), **node.zone)
         node.wait_until_plugged(network.network_id)
-        insert_ports(lab, network, range(10, 10 + ports))
+        port_ids = insert_ports(lab, network, range(10, 10 + ports))
+        first = node.cloud.call("GET", f"ports/{port_ids[0]}")["port"]
         numbers = iter(range(10 + ports, CROWDED.num_addresses))
         for kind in KINDS:
             report.progress(f"casts: {kind}")
@@ -160,7 +150,7 @@ def measure_casts(lab, samples, casts, ports):
             with caster(node) as cast:
                 for _ in range(casts):
                     samples[SERVED, kind].append(cast_to_offer(node, network, cast, next(numbers)))
-            samples[RELOAD, kind] += [bare_reload(node, network) for _ in range(casts)]
+            samples[RELOAD, kind] += [bare_reload(node, network, first) for _ in range(casts)]
 
 
 def row(name, samples, **sizes):

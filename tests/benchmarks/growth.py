@@ -3,14 +3,14 @@
 Neutron is a stand-in, so that only the agent's and dnsmasq's own growth shows.
 """
 
+import functools
 import statistics
 import time
 
-from tests.benchmarks import report
+from tests.benchmarks import offers, report
 from tests.benchmarks.dhcp import CROWDED
 from tests.functional.dhcp.node import Node, bridge
 from tests.lab import install, processes
-from tests.lab.layout import LabError
 from tests.support import bare_dnsmasq, dhcp_probe, wait
 
 COLUMNS = ("Measure", "Usual size", "Ten times that", "Growth")
@@ -49,15 +49,10 @@ def cast_to_offer(node, network_id, address):
         port = node.neutron.create_port(network_id, address)
     wire = dhcp_probe.Wire(node.namespace.name, bridge(network_id))
     before = processes.cpu_seconds(node.agent.pid)
-    with wire.probe(port["mac_address"], seconds=60, resend=0.02) as probe:
-        began = time.monotonic()
-        node.neutron.cast("port_create_end", port=port)
-        offer = probe.ask4(dhcp_probe.DISCOVER)
-        seconds = time.monotonic() - began
-    if not offer or offer["address"] != address:
-        raise LabError(f"port {port['id']} was not served")
+    cast = functools.partial(node.neutron.cast, "port_create_end", port=port)
+    served = offers.milliseconds_after(cast, wire, port, resend=0.02)
     node.wait_ready(port)
-    return 1000 * seconds, 1000 * (processes.cpu_seconds(node.agent.pid) - before)
+    return served, 1000 * (processes.cpu_seconds(node.agent.pid) - before)
 
 
 def many_ports(count, rounds):

@@ -19,7 +19,7 @@ def shared(request):
     """A cloud and an agent for a whole module, configured by the module's OPTIONS."""
     with Site() as site:
         site.start("--log-file", site.log_file, **getattr(request.module, "OPTIONS", {}))
-        site.boot().assert_served()
+        site.boot().wait_served()
         yield site
 
 

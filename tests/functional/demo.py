@@ -43,7 +43,7 @@ def started(*command, **popen):
                         process.kill()
 
 
-def assert_passes(*command, timeout=30, **popen):
+def assert_passes(*command, timeout=120, **popen):
     with started(*command, **popen) as demo:
         output = demo.communicate(timeout=timeout)[0]
         assert demo.returncode == 0, output

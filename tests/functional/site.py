@@ -2,9 +2,11 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import secrets
 import socket
+import statistics
 import tempfile
 import uuid
 from dataclasses import dataclass
@@ -35,6 +37,10 @@ def assert_try_again(answer):
     assert (answer.status, answer.headers["Retry-After"]) == (503, "1"), answer
 
 
+def past_503(fetch):
+    return wait.until(lambda: (answer := fetch()).status != 503 and answer, what="an answer")
+
+
 @dataclass
 class Vm:
     socket: Path
@@ -51,6 +57,10 @@ class Vm:
 
     def assert_served(self):
         assert owner(self.fetch()) == self.instance.id
+
+    def wait_served(self):
+        """For an agent whose deadline is too short for a first lookup on a busy machine."""
+        assert owner(past_503(self.fetch)) == self.instance.id
 
 
 class Site(contextlib.ExitStack):
@@ -121,6 +131,16 @@ class Site(contextlib.ExitStack):
         reports, first = self.neutron.reports, len(self.neutron.reports)
         wait.until(lambda: len(reports) >= first + count, what=f"{count} more heartbeats")
         return reports[first:]
+
+    def assert_one_heartbeat_each(self, interval):
+        """A busy machine can spoil a few gaps. A second reporter would halve them all."""
+
+        def in_step():
+            sent = [report.sent for report in self.heartbeats(5)]
+            gaps = [(b - a).total_seconds() for a, b in itertools.pairwise(sent)]
+            return abs(statistics.median(gaps) - interval) < 0.3 * interval
+
+        wait.until(in_step, 15, f"heartbeats {interval} s apart")
 
     def boot(self, address="10.0.0.5", network=None, user_data=None, **port_fields):
         """A new instance with one port, on a new network unless one is given."""

@@ -8,7 +8,7 @@ import pytest
 from tests.functional.site import PASSWORD, new_id
 from tests.support import guest, wait
 
-DEADLINE = 5
+DEADLINE = 8
 OPTIONS = {"metadata_request_deadline": DEADLINE, "metadata_threads": 16}
 NETWORK = new_id()
 

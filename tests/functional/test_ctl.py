@@ -1,3 +1,4 @@
+import re
 import socket
 import subprocess
 import sys
@@ -56,11 +57,13 @@ def test_check_says_what_to_fix(site):
     said = [(each["level"], each["message"]) for each in everything]
     for level, text in (
         ("warning", "did you mean metadata_workers?"),
-        ("warning", f"neutron-metadata-agent is running as pid {other.pid}"),
         ("error", "Nova refuses it"),
         ("ok", "answers a lookup"),
     ):
         assert any(level == found and text in message for found, message in said), said
+    assert re.search(
+        rf"neutron-metadata-agent is running as pid [0-9, ]*\b{other.pid}\b", str(said)
+    )
     assert "not-novas" not in str(said)
 
 

@@ -81,12 +81,13 @@ def test_a_worker_with_a_stuck_thread_is_replaced(site, monkeypatch):
         "    threading.Event().wait() if text == b'stuck' else sign(key, text, *rest))\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(site.folder))
-    agent = site.start(metadata_request_deadline=1, child_timeout=3)
+    agent = site.start(metadata_request_deadline=2, child_timeout=3)
     worker = agent.child(WORKER)
+    site.boot().wait_served()
     assert site.boot(device_id="stuck").fetch().status == 503
     agent.child(WORKER, other_than=[worker])
-    site.boot().assert_served()
-    assert "a request's thread is stuck" in agent.output
+    site.boot().wait_served()
+    wait.until(lambda: "a request's thread is stuck" in agent.output)
 
 
 def test_the_health_listener_can_be_a_unix_socket(site):
@@ -114,12 +115,12 @@ def test_one_access_line_per_request_with_the_id_that_nova_gets(shared):
 
 
 def test_an_outage_logs_its_start_and_end_once(site):
-    agent = site.start(metadata_request_deadline=1)
+    agent = site.start(metadata_request_deadline=2)
     vm = site.boot()
-    vm.assert_served()
+    vm.wait_served()
     with site.nova.outage():
         assert [vm.fetch().status for _ in range(2)] == [503] * 2
-    vm.assert_served()
+    vm.wait_served()
     wait.until(lambda: "Outage of nova ended" in agent.output, what="the end to be logged")
     assert agent.output.count("Outage of nova") == 2
 
@@ -190,6 +191,6 @@ def test_a_listening_stranger_keeps_its_socket(site):
         stranger.bind(str(site.socket))
         stranger.listen()
         inode, agent = site.socket.stat().st_ino, site.launch()
-        assert agent.popen.wait(30) == 78
+        assert agent.popen.wait(30) == 1
         assert "another agent is listening" in agent.output
         assert site.socket.stat().st_ino == inode

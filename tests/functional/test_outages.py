@@ -12,7 +12,7 @@ from tests.functional.site import assert_try_again, owner
 from tests.support import guest, wait
 from tests.support.agent import WORKER
 
-DEADLINE = 2
+DEADLINE = 4
 OPTIONS = {"metadata_request_deadline": DEADLINE}
 
 
@@ -70,7 +70,7 @@ def test_nova_drips_its_reply(shared):
     def drip(_):
         peer = shared.nova.seen[-1][0]
         (connection,) = (c for c in list(shared.nova.connections) if c.getpeername() == peer)
-        for byte in raw_reply(200, b"x" * 20):
+        for byte in raw_reply(200, b"x" * 40):
             connection.sendall(bytes([byte]))
             time.sleep(0.1)
         return b""

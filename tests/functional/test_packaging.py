@@ -51,7 +51,11 @@ def from_wheel():
         run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, copy_checkout(folder / "source"))
         shutil.rmtree(folder / "source")
         (wheel,) = folder.glob("*.whl")
-        yield install(folder / "venv", wheel)
+        scripts = install(folder / "venv", wheel)
+        # Other users cannot save bytecode there, and compiling all of it takes a minute.
+        modules = "metadata_proxy.demo.main, metadata_proxy.master.main, reporter.main"
+        run(scripts / "python", "-I", "-c", f"import {modules}")
+        yield scripts
 
 
 def test_the_wheels_demo_passes_without_root(from_wheel):
@@ -97,3 +101,15 @@ def test_the_demo_passes_when_installed_from_a_git_url(tmp_path):
 
 def test_the_demo_script_sets_itself_up(tmp_path):
     demo.assert_passes(copy_checkout(tmp_path / "source") / "tools/demo", timeout=240)
+
+
+@pytest.mark.parametrize("script", [["demo"], ["test", "-e", "unit"]], ids=" ".join)
+def test_the_scripts_say_what_to_do_about_folders_that_root_left(script):
+    with tempfile.TemporaryDirectory(prefix="mp-") as name:
+        Path(name).chmod(0o755)
+        source = copy_checkout(Path(name, "source"))
+        (source / "metadata_proxy.egg-info").mkdir()
+        command = [source / "tools" / script[0], *script[1:]]
+        as_nobody = {"user": NOBODY.pw_uid, "env": {"PATH": "/usr/bin:/bin"}, "cwd": "/"}
+        done = subprocess.run(command, capture_output=True, text=True, **as_nobody)
+    assert (done.returncode, f"sudo chown -R nobody {source}" in done.stderr) == (1, True), done

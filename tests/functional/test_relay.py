@@ -11,8 +11,6 @@ from tests.functional.cloud import raw_reply
 from tests.functional.site import PASSWORD, USER_DATA, assert_try_again, owner
 from tests.support import guest, wait
 
-OPTIONS = {"metadata_request_deadline": 3}
-
 
 @pytest.mark.parametrize(
     "data",

@@ -1,8 +1,6 @@
 """Heartbeats: one per interval, for as long as the workers answer."""
 
-import itertools
 import json
-import statistics
 import time
 
 import pytest
@@ -13,21 +11,15 @@ from tests.support.agent import REPORTER, WORKER
 INTERVAL = 0.5
 
 
-def assert_one_per_interval(site):
-    reports = site.heartbeats(5)
-    gaps = [(b.sent - a.sent).total_seconds() for a, b in itertools.pairwise(reports)]
-    assert statistics.median(gaps) == pytest.approx(INTERVAL, rel=0.3), gaps
-
-
 @pytest.mark.parametrize(("configured", "workers"), [(0, 1), (1, 1), (4, 4)])
 def test_one_heartbeat_per_interval_whatever_dies(site, configured, workers):
     agent = site.start(metadata_workers=configured, report_interval=INTERVAL)
-    assert_one_per_interval(site)
+    site.assert_one_heartbeat_each(INTERVAL)
     for role in WORKER, REPORTER:
         before = agent.children(role)
         before[0].kill()
         agent.child(role, other_than=before)
-        assert_one_per_interval(site)
+        site.assert_one_heartbeat_each(INTERVAL)
     assert (len(agent.children(WORKER)), len(agent.children(REPORTER))) == (workers, 1)
     site.boot().assert_served()
 

@@ -1,10 +1,8 @@
 """The units' commands against systemd's protocols: readiness, watchdog, sockets and reloads."""
 
-import itertools
 import os
 import signal
 import socket
-import statistics
 import time
 
 import pytest
@@ -39,13 +37,6 @@ def activate(site, listener, notes):
     prefix = ["bash", "-c", script, "-", "systemd-socket-activate", f"-ENOTIFY_SOCKET={notes.name}"]
     agent = Agent("--config-file", site.config, prefix=prefix, pass_fds=[number])
     return site.enter_context(agent)
-
-
-def assert_one_per_interval(site, interval=INTERVAL):
-    site.heartbeats(1)
-    gaps = [(b.sent - a.sent).total_seconds() for a, b in itertools.pairwise(site.heartbeats(5))]
-    # Two reporters would put two gaps, not one, in each interval.
-    assert statistics.median(gaps) == pytest.approx(interval, rel=0.3), gaps
 
 
 def test_a_restart_under_load_refuses_no_connection(site, notes):
@@ -152,7 +143,7 @@ def test_the_reporter_as_a_unit_of_its_own(site, notes):
     master = units.start(site, MASTER_UNIT, DROP_IN)
     reporter = units.start(site, REPORTER_UNIT, prefix=notes.prefix)
     notes.wait_ready()
-    assert_one_per_interval(site)
+    site.assert_one_heartbeat_each(INTERVAL)
     assert master.children(REPORTER) == []
     notes.wait_pat()
 
@@ -162,7 +153,7 @@ def test_the_reporter_as_a_unit_of_its_own(site, notes):
         reporter.signal(signal.SIGHUP)
         notes.wait_ready(times)
         assert next(iter(bad)) in notes.status()
-    assert_one_per_interval(site)
+    site.assert_one_heartbeat_each(INTERVAL)
 
     site.configure(report_interval=2 * INTERVAL)
     for process in master, reporter:
@@ -170,7 +161,7 @@ def test_the_reporter_as_a_unit_of_its_own(site, notes):
     notes.wait_ready(4)
     assert notes.states() == ["READY=1"] + 3 * RELOADED[1:]
     assert "refused" not in notes.status()
-    assert_one_per_interval(site, 2 * INTERVAL)
+    site.assert_one_heartbeat_each(2 * INTERVAL)
     notes.wait_pat()
     assert sum("start_flag" in report.state for report in site.neutron.reports) == 1
     assert reporter.stop() == 0
@@ -179,16 +170,16 @@ def test_the_reporter_as_a_unit_of_its_own(site, notes):
 def test_of_two_reporters_one_reports_and_the_other_takes_over(site):
     site.configure(report_interval=INTERVAL)
     master = units.start(site, MASTER_UNIT)
-    assert_one_per_interval(site)
+    site.assert_one_heartbeat_each(INTERVAL)
     alone = units.start(site, REPORTER_UNIT)
     wait.until(lambda: "another reporter" in alone.output, 60, "the second reporter to stand by")
-    assert_one_per_interval(site)
+    site.assert_one_heartbeat_each(INTERVAL)
     master.master.suspend()  # So that it starts no replacement yet.
     master.child(REPORTER).kill()
     wait.until(lambda: "Neutron accepts" in alone.output, what="the second reporter to take over")
     master.master.resume()
     wait.until(lambda: "another reporter" in master.output, 60, "the new child to stand by")
-    assert_one_per_interval(site)
+    site.assert_one_heartbeat_each(INTERVAL)
 
 
 def test_a_lone_reporter_finds_the_masters_unnamed_files(site):

@@ -33,7 +33,7 @@ def options(site):
 def test_only_the_right_ca_and_name_are_trusted(site, options):
     serve_tls(site)
     site.start(**options)
-    site.boot().assert_served()
+    site.boot().wait_served()
     for refused in ({"ca": OTHER_CA}, {"name": "nova.example"}, {"client_ca": CA}):
         serve_tls(site, **refused)
         vm = site.boot()
@@ -52,10 +52,10 @@ def test_client_certificate(site, options):
         nova_client_priv_key=site.folder / "client.key",
         **options,
     )
-    site.boot().assert_served()
+    site.boot().wait_served()
 
 
 def test_insecure_overrides_the_ca(site, options):
     serve_tls(site, OTHER_CA, "nova.example")
     site.start(nova_metadata_insecure=True, **options)
-    site.boot().assert_served()
+    site.boot().wait_served()

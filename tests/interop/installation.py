@@ -14,9 +14,10 @@ _TOOLS = shutil.ignore_patterns("__editable__*", "mypy*", "pip*", "hypothesis*")
 
 
 def copy_to(target):
-    """Returns the `metadata-proxy` command. It runs on the system's Python of our version."""
+    """Returns the `metadata-proxy` command. It runs on the system's Python, if of our version."""
     python = "python{}.{}".format(*sys.version_info)
-    subprocess.run([f"/usr/bin/{python}", "-m", "venv", "--without-pip", target], check=True)
+    base = shutil.which(python, path="/usr/bin") or Path(sys.executable).resolve()
+    subprocess.run([base, "-m", "venv", "--without-pip", target], check=True)
     site = target / "lib" / python / "site-packages"
     shutil.copytree(sysconfig.get_path("purelib"), site, ignore=_TOOLS, dirs_exist_ok=True)
     for package in metadata_proxy, reporter:

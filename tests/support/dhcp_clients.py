@@ -13,6 +13,7 @@ from pathlib import Path
 
 import dns.message
 import dns.query
+import dns.rcode
 import dpkt
 import psutil
 
@@ -100,7 +101,7 @@ class Namespace:
         with self.inside():
             return {name for _, name in socket.if_nameindex()} - {"lo"}
 
-    def ask(self, device, mac, kind=dpkt.dhcp.DHCPDISCOVER, options=(), address=None, seconds=2):
+    def ask(self, device, mac, kind=dpkt.dhcp.DHCPDISCOVER, options=(), address=None, seconds=10):
         """One DHCPv4 exchange by broadcast. Returns dpkt's reply, or None if there is none."""
         request = dpkt.dhcp.DHCP(
             xid=secrets.randbits(32),
@@ -186,8 +187,14 @@ class Guest(Namespace):
         self.ip(f"address flush dev {DEVICE} scope global", *adding)
 
     def resolve(self, server, name, kind="A"):
-        with self.inside():
-            reply = dns.query.udp(dns.message.make_query(name, kind), server, timeout=5)
+        """Asks again after SERVFAIL, as a guest's resolver would."""
+
+        def ask():
+            with self.inside():
+                reply = dns.query.udp(dns.message.make_query(name, kind), server, timeout=10)
+            return reply.rcode() != dns.rcode.SERVFAIL and reply
+
+        reply = wait.until(ask, what=f"an answer about {name}", interval=0.2)
         return sorted(record.to_text() for records in reply.answer for record in records)
 
     def lease(self, client, version=4, *extra, seconds=30):

@@ -1,6 +1,7 @@
 """A network node in a sealed namespace: a real DHCP agent, an L2 agent of sorts, and guests."""
 
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from tests.support.agent import COMMAND, Agent, running
 from tests.support.dhcp_clients import Guest, Namespace, offered
 
 WORKER = "metadata-proxy: dhcp worker"
+DAEMONS = ["dnsmasq", "haproxy"]
 
 
 def bridge(network_id):
@@ -196,9 +198,15 @@ class Node(Site):
         (dnsmasq := self.daemon(network_id)).suspend()
         return dnsmasq
 
+    def daemons(self, network_id):
+        """All in its namespace but the helper's commands, which visit it at each sync."""
+        return {each for name in DAEMONS for each in qdhcp(network_id).processes(name)}
+
     def wait_gone(self, network_id):
-        folders = self.folder / "dhcp"
-        wait.until(lambda: not [*folders.glob(f"**/{network_id}")], what="the folders to go")
+        def has_folder():
+            return any(network_id in names for _, names, _ in os.walk(self.folder / "dhcp"))
+
+        wait.until(lambda: not has_folder(), what="the folders to go")
         assert not qdhcp(network_id).path.exists()
         everyone = psutil.process_iter(["cmdline"])
         assert [p.info for p in everyone if network_id in str(p.info["cmdline"])] == []

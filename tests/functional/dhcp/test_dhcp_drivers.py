@@ -18,6 +18,7 @@ from tests.interop import installation
 from tests.lab import install
 from tests.support import wait
 from tests.support.agent import HELPER
+from tests.support.agent import running as is_running
 from tests.support.dhcp_clients import DEVICE, offered
 
 V4 = "10.0.0.0/24"
@@ -168,10 +169,12 @@ def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
     assert_unprivileged(worker)
     daemons = node.daemon(network), node.daemon(network, "haproxy")
     assert [each.username() for each in (worker, *daemons)] == [USER, "nobody", USER]
+    [helper] = wait.until(lambda: len(found := node.namespace.processes(HELPER)) == 1 and found)
+    helper.suspend()
     worker.kill()
     node.assert_offered(node.port(network, "10.0.0.6"))
-    assert set(qdhcp(network).processes()) == set(daemons)
-    assert len(node.namespace.processes(HELPER)) == 1
+    assert node.daemons(network) == set(daemons)
+    assert not is_running(helper), "a frozen one could wake up and run stale requests"
     daemons[0].kill()
     node.daemon(network, other_than=daemons[0])
     node.assert_offered(node.port(network, "10.0.0.7"))

@@ -150,7 +150,7 @@ def test_a_line_break_in_an_option_reaches_no_file(running, dual, name, value):
     running.assert_offered(port)
     for file in "host", "opts", "addn_hosts":
         assert "6.6.6.6" not in running.file(dual, file).read_text()
-    assert f"Port {port['id']}: skipped" in running.agent.output
+    wait.until(lambda: f"Port {port['id']}: skipped" in running.agent.output)
     running.neutron.remove_port(port)
 
 

@@ -9,15 +9,13 @@ import psutil
 import pytest
 
 from tests.functional.dhcp.neutron import DHCP_OWNER
-from tests.functional.dhcp.node import WORKER, bridge, qdhcp
+from tests.functional.dhcp.node import DAEMONS, WORKER, bridge, qdhcp
 from tests.functional.site import IMPATIENT
 from tests.support import wait
-from tests.support.agent import HELPER
 from tests.support.agent import running as is_running
 
 V4 = "10.0.0.0/24"
 OPTIONS = {"enable_isolated_metadata": True, "child_timeout": 3}
-DAEMONS = ["dnsmasq", "haproxy"]
 
 
 def fail(**_):
@@ -37,8 +35,7 @@ def test_a_restart_and_a_reload_keep_the_daemons(node):
     assert node.metric("dhcp_dnsmasq_total", "start") == 3
 
     def daemons():
-        """The helper's commands visit the namespaces too."""
-        return [{p for name in DAEMONS for p in qdhcp(n).processes(name)} for n, _ in pairs]
+        return [node.daemons(network) for network, _ in pairs]
 
     before = daemons()
     assert [len(each) for each in before] == [2, 2, 2]
@@ -67,6 +64,26 @@ def test_a_dead_daemon_comes_back(running, program):
     wait.until(lambda: running.states()[network] == "served")
     running.assert_offered(port)
     assert len(qdhcp(network).processes(program)) == 1
+
+
+def test_a_frozen_haproxy_is_replaced_before_a_port_is_reported(running):
+    network, _ = served(running)
+    (frozen := running.daemon(network, "haproxy")).suspend()
+    running.port(network, "10.0.0.6")
+    assert not is_running(frozen)
+    assert len(qdhcp(network).processes("haproxy")) == 1
+
+
+def test_daemons_with_their_files_elsewhere_are_ended(node):
+    node.start(**OPTIONS)
+    network, _ = served(node)
+    old = node.daemons(network)
+    assert node.agent.stop() == 0
+    (elsewhere := node.folder / "elsewhere").mkdir()
+    node.start(**OPTIONS, state_path=elsewhere)
+    node.assert_offered(node.port(network, "10.0.0.6"))
+    assert sorted(map(psutil.Process.name, node.daemons(network))) == DAEMONS
+    assert not any(map(is_running, old))
 
 
 def test_a_sync_repairs_a_deleted_namespace(running):
@@ -130,7 +147,7 @@ def test_a_deaf_worker_is_replaced(running):
 def test_a_frozen_helper_is_replaced_with_its_worker(node):
     node.start(prefix=[sys.executable], command=IMPATIENT, **OPTIONS)
     network, _ = served(node)
-    dnsmasq, [helper] = node.daemon(network), node.namespace.processes(HELPER)
+    dnsmasq, [helper] = node.daemon(network), node.agent.child(WORKER).children()
     helper.suspend()
     port = node.neutron.create_port(network, "10.0.0.6")
     node.wait_ready(port, timeout=90)
@@ -204,7 +221,8 @@ def test_killing_the_worker_at_any_step_leaks_nothing(node, rounds):
     for network in kept:
         [own] = node.neutron.ports(network, DHCP_OWNER)
         taps.add(f"tap{own['id'][:11]}")
-        assert sorted(map(psutil.Process.name, qdhcp(network).processes())) == DAEMONS
+        wait.until(lambda key=network: len(qdhcp(key).processes()) == 2, what="no other process")
+        assert sorted(map(psutil.Process.name, node.daemons(network))) == DAEMONS
     assert node.namespace.devices() - set(map(bridge, node.made)) == taps
     for network in set(node.made) - set(kept):
         node.wait_gone(network)

@@ -144,3 +144,18 @@ def test_the_rate_limit_can_apply_to_ipv6(node):
     )
     assert [fetch(eager, f"{V6}%{DEVICE}") for _ in range(5)] == [*[eager_id] * 4, 429]
     assert fetch(calm, f"{V6}%{DEVICE}") == calm_id
+
+
+def test_a_haproxy_named_after_a_router_is_ended(node):
+    """As the stock agent names it on a metadata network. It would ask as that router for ever."""
+    node.start(**OPTIONS)
+    node.port(network := node.network("169.254.169.240/28"), "169.254.169.250")
+    assert node.agent.stop() == 0
+    ours = node.folder / f"ns-metadata-proxy/{network}.conf"
+    theirs = ours.with_stem(new_id())
+    theirs.write_text(ours.read_text().replace(f"{network}.pid", f"{theirs.stem}.pid"))
+    qdhcp(network).run("haproxy", "-f", theirs)
+    assert len(qdhcp(network).processes("haproxy")) == 2
+    node.start(**OPTIONS)
+    node.port(network, "169.254.169.251")
+    assert qdhcp(network).processes("haproxy") == [node.daemon(network, "haproxy")]

@@ -7,7 +7,7 @@ import pytest
 from metadata_proxy.dhcp.dnsmasq import layout
 from tests.functional.cloud import Gate
 from tests.functional.dhcp.neutron import DHCP_OWNER, HOST
-from tests.functional.dhcp.node import address, option, qdhcp
+from tests.functional.dhcp.node import address, option
 from tests.functional.site import new_id
 from tests.support import ctl, wait
 from tests.support.agent import running as is_running
@@ -86,11 +86,11 @@ def test_two_local_segments_get_a_port_and_a_dnsmasq_each(running):
     for port in far, ports[0]:
         running.neutron.remove_port(port)
     running.assert_offered(running.port(network, "10.0.0.5"))
-    assert set(qdhcp(network).processes()) == set(both)
+    assert running.daemons(network) == set(both)
     running.neutron.delete_subnet(subnets[0])
     wait.until(lambda: len(running.neutron.ports(network, DHCP_OWNER)) == 1)
     running.assert_offered(running.port(network, "10.0.1.6"), ports[1])
-    assert qdhcp(network).processes() == both[1:]
+    assert running.daemons(network) == {both[1]}
     running.neutron.delete_network(network)
     running.wait_gone(network)
 

@@ -57,7 +57,7 @@ def test_three_subnets_back_to_back_are_all_served(node, count):
     networks, unserved = race(node, count, delay=1)
     assert unserved == []
     for network in networks:
-        [dnsmasq] = qdhcp(network).processes()
+        [dnsmasq] = node.daemons(network)
         assert sum(word.startswith("--dhcp-range") for word in dnsmasq.cmdline()) == 3
 
 

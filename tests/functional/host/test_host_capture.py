@@ -8,12 +8,14 @@ import sys
 
 import pytest
 
+from metadata_proxy.privileged import capture
+from tests.functional import units
 from tests.functional.host import wire
 from tests.functional.host.site import WORKER
 from tests.functional.privileges import assert_unprivileged
-from tests.functional.site import assert_try_again, owner
+from tests.functional.site import assert_try_again, owner, past_503
 from tests.support import wait
-from tests.support.compute_host import SERVER_V4
+from tests.support.compute_host import SERVER_V4, ComputeHost
 from tests.support.dhcp_clients import Guest
 from tests.support.guest import Load
 
@@ -139,7 +141,7 @@ def test_rules_restored_from_an_earlier_workers_time_give_no_guest_anothers_data
         assert_try_again(gone.fetch(timeout=2))
     site.boot(first.port["network_id"], "10.0.0.6")
     assert gone.outer not in site.host.rules()
-    assert owner(first.fetch()) == first.port["device_id"]
+    assert owner(past_503(first.fetch)) == first.port["device_id"]
 
 
 def test_a_deleted_device_is_made_again(running, pair):
@@ -183,11 +185,12 @@ def test_as_nobody_it_serves_reloads_and_leaves_only_what_is_not_its_own(site):
 
 
 _ASK_THE_HELPER = """
+import sys
 from oslo_config import cfg
 from metadata_proxy.dhcp.host import diverter
 from metadata_proxy.privileged import daemons, gate, helper
 cfg.CONF([])
-helper.attach(helper.launch("", []))
+helper.attach(helper.launch("", []), sys.argv[1])
 def attempt(function, *arguments):
     try:
         function(*arguments)
@@ -204,5 +207,16 @@ attempt(gate.close_gate, "")
 
 
 def test_once_the_gate_is_open_the_helper_does_nothing_else(site):
-    said = site.host.run(sys.executable, "-c", _ASK_THE_HELPER)
+    (lock := site.folder / "lock").touch()
+    said = site.host.run(sys.executable, "-c", _ASK_THE_HELPER, lock)
     assert said.split() == ["done", "refused", "refused", "done"]
+
+
+@pytest.mark.parametrize(("result", "rules_stay"), [("success", False), ("watchdog", True)])
+def test_after_a_stop_the_unit_removes_rules_that_the_worker_left(result, rules_stay):
+    command = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
+    argv = [word.removeprefix("-+").replace("$$", "$") for word in command]
+    with ComputeHost() as host:
+        host.run("nft", "-f", "-", input=capture.new_table())
+        host.run("env", f"SERVICE_RESULT={result}", *argv)
+        assert bool(host.rules()) == rules_stay

@@ -12,7 +12,6 @@ from tests.functional.dhcp.node import option
 from tests.functional.host.site import WORKER
 from tests.functional.site import IMPATIENT
 from tests.support import dhcp_probe, wait
-from tests.support.agent import HELPER
 from tests.support.agent import running as is_running
 
 
@@ -88,7 +87,7 @@ def test_a_reload_refuses_another_mode_and_keeps_serving(site):
 def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
     """The worker then reads a reset, not the end of the stream."""
     worker = running.agent.child(WORKER)
-    [helper] = running.host.processes(HELPER)
+    [helper] = worker.children()
     unread = rf"^u_str +ESTAB +[1-9].*pid={helper.pid},"
 
     def is_stopped_with_a_call_unread():
@@ -112,7 +111,7 @@ def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
 def test_a_frozen_helper_is_replaced_with_its_worker(site):
     site.start("dhcp", prefix=[sys.executable], command=IMPATIENT, child_timeout=3)
     site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
-    [helper] = site.host.processes(HELPER)
+    [helper] = site.agent.child(WORKER).children()
     helper.suspend()
     new = site.host.plug(site.port(network, "10.0.0.6"))
     assert new.wire.offered(new.mac, seconds=90, resend=0.1) == "10.0.0.6"

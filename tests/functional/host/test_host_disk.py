@@ -9,7 +9,7 @@ import pytest
 from metadata_proxy.demo import transport
 from metadata_proxy.dhcp.host import taps
 from tests.functional.host.site import WORKER
-from tests.functional.site import assert_try_again, new_id, owner
+from tests.functional.site import assert_try_again, new_id, owner, past_503
 from tests.support import dhcp_probe, wait
 from tests.support.compute_host import SERVER_V4
 from tests.support.dhcp_clients import Namespace
@@ -42,7 +42,7 @@ def test_known_guests_are_served_after_a_restart_without_neutron(site):
 
     start_alone(site)
     assert kept.lease("udhcpc").address == "10.0.0.5"
-    assert owner(kept.configure().fetch()) == kept.port["device_id"]
+    assert owner(past_503(kept.configure().fetch)) == kept.port["device_id"]
     assert remade.wire.offered(remade.mac) == "10.0.0.6"
     assert_try_again(remade.configure().fetch())
     assert kept.resolve(SERVER_V4, "host-10-0-0-5") == ["10.0.0.5"]

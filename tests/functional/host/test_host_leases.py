@@ -58,7 +58,7 @@ def test_udhcpc_renews_by_unicast_and_starts_over_after_a_nak(running, network, 
     def wait_for(event):
         wait.until(lambda: event in events.read_text(), what=event)
 
-    argv = [*vm.prefix, "udhcpc", "-f", "-T1", "-A1", "-i", DEVICE, "-s", script]
+    argv = [*vm.prefix, "udhcpc", "-f", "-T3", "-A1", "-i", DEVICE, "-s", script]
     with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as client:
         try:
             wait_for("bound 10.0.0.6")

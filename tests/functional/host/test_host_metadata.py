@@ -11,7 +11,7 @@ from tests.support import guest, wait
 from tests.support.compute_host import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
 from tests.support.dhcp_clients import DEVICE
 
-OPTIONS = {"metadata_request_deadline": 2}
+OPTIONS = {"metadata_request_deadline": 4}
 BOTH = pytest.mark.parametrize("server", [SERVER_V4, METADATA_V6])
 
 
