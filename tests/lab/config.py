@@ -91,9 +91,6 @@ def _neutron(lab):
     # Neutron logs nothing of its own about a lookup, and `debug` leaves the library at INFO.
     verbose = {"debug": True, "default_log_levels": "amqp=WARN,oslo_messaging=DEBUG"}
     write_ini(lab.etc / "quorum.ini", quorum | verbose)
-    # For releases whose API is a program rather than a WSGI module.
-    api = {"bind_host": LOOPBACK, "bind_port": lab.port("neutron-api"), "api_workers": 1}
-    write_ini(lab.etc / "api-only.ini", api | {"rpc_workers": 0, "rpc_state_report_workers": 0})
     # ML2 finds mechanism drivers by entry point only.
     info = lab.site / "lab_drivers-0.dist-info"
     info.mkdir(exist_ok=True)

@@ -60,7 +60,9 @@ def _command(lab, name):
         case "fake-nova":
             return ["haproxy", "-db", "-f", lab.etc / "haproxy.cfg"]
         case "neutron-api" if (lab.venv / "bin/neutron-server").exists():
-            return neutron("neutron-server", "server.ini", "api-only.ini")
+            # neutron-server would answer RPC too or, told not to, send no casts.
+            where = f"--host={LOOPBACK}", f"--port={lab.port(name)}"
+            return ["neutron-api", *where, "--", *config_args(lab, "neutron.conf", "server.ini")]
         case "neutron-api":
             return gunicorn("neutron.wsgi.api")
         case "nova":
