@@ -1,6 +1,6 @@
 """RabbitMQ, Neutron's RPC server and Nova go away under load, and come back.
 
-The times are printed (`pytest -rP`), not judged: they depend on the machine's load.
+The times are printed (`pytest -rP`), not judged; the `recovery` benchmark does that.
 """
 
 import contextlib
