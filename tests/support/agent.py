@@ -18,6 +18,7 @@ MASTER = "metadata-proxy: master"
 WORKER = "metadata-proxy: metadata worker"
 HEALTH = "metadata-proxy: health"
 LOG_WRITER = "metadata-proxy: log writer"
+DHCP_WORKER = "metadata-proxy: dhcp worker"
 HELPER = "metadata-proxy: privileged helper"
 REPORTER = "metadata-proxy-reporter ("
 

@@ -14,15 +14,13 @@ from tests.lab import config, fabric, install
 from tests.lab.cloud import PUBLIC_KEY
 from tests.lab.dhcp_node import DhcpNode
 from tests.support import compute_host, wait
-from tests.support.agent import WORKER, Agent
+from tests.support.agent import DHCP_WORKER, WORKER, Agent
 from tests.support.dhcp_clients import Namespace
 from tests.support.guest import Load
 from tests.vm import machine
 from tests.vm.host import remove_rows
 
 pytestmark = pytest.mark.timeout(1200)
-
-DHCP_WORKER = "metadata-proxy: dhcp worker"
 
 
 def new_guest(cloud, network, host):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab import ready
-from tests.support.agent import HELPER, MASTER
+from tests.support.agent import DHCP_WORKER, HELPER, MASTER
 from tests.support.compute_host import tap_name
 from tests.vm import manual
 from tests.vm.host import PATIENCE
@@ -11,7 +11,6 @@ from tests.vm.host import PATIENCE
 pytestmark = pytest.mark.timeout(900)
 
 UNIT, STOCK = "metadata-proxy-dhcp", "neutron-dhcp-agent"
-WORKER = "metadata-proxy: dhcp worker"
 SYNCED = "First sync: done"
 INI, DEFAULTS = "/etc/neutron/dhcp_agent.ini", f"/etc/default/{UNIT}"
 
@@ -74,7 +73,7 @@ def test_a_swap_serves_a_guest_from_a_namespace_that_the_host_sees(ours, guest):
 
 @pytest.mark.parametrize("verb", ["reload", "restart"])
 def test_dnsmasq_outlives(ours, guest, verb):
-    before, old = daemons(ours, guest), ours.pids(UNIT, WORKER) | ours.pids(UNIT, HELPER)
+    before, old = daemons(ours, guest), ours.pids(UNIT, DHCP_WORKER) | ours.pids(UNIT, HELPER)
     syncs = ours.journal(UNIT).count(SYNCED) if verb == "reload" else 0
     ours.run(f"systemctl {verb} {UNIT}")
     ours.until(lambda: ours.journal(UNIT).count(SYNCED) > syncs, "the new worker to sync")
@@ -144,6 +143,6 @@ def test_host_mode_serves_a_guest(compute_host, cloud):
         host.run(f"systemctl restart {UNIT}")
         assert host.lease() == guest.ip
         assert host.instance_of_client() == guest.instance_id
-    [worker] = host.pids(UNIT, WORKER)
+    [worker] = host.pids(UNIT, DHCP_WORKER)
     host.run(f"kill -STOP {worker}; systemctl stop {UNIT}")
     assert "metadata_proxy" not in host.run("nft list tables")

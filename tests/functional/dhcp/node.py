@@ -18,7 +18,6 @@ from tests.support import ctl, metrics, wait
 from tests.support.agent import COMMAND, Agent, running
 from tests.support.dhcp_clients import Guest, Namespace, offered
 
-WORKER = "metadata-proxy: dhcp worker"
 DAEMONS = ["dnsmasq", "haproxy"]
 
 

@@ -12,12 +12,12 @@ import trustme
 
 from tests.functional import units
 from tests.functional.dhcp.neutron import DHCP_OWNER
-from tests.functional.dhcp.node import WORKER, bridge, qdhcp
+from tests.functional.dhcp.node import bridge, qdhcp
 from tests.functional.privileges import assert_unprivileged
 from tests.interop import installation
 from tests.lab import install
 from tests.support import wait
-from tests.support.agent import HELPER
+from tests.support.agent import DHCP_WORKER, HELPER
 from tests.support.agent import running as is_running
 from tests.support.dhcp_clients import DEVICE, offered
 
@@ -165,7 +165,7 @@ def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
     assert "metadata-proxy.filters" in check_helper()["message"]
     aside.rename(filters)
 
-    worker = node.agent.child(WORKER)
+    worker = node.agent.child(DHCP_WORKER)
     assert_unprivileged(worker)
     daemons = node.daemon(network), node.daemon(network, "haproxy")
     assert [each.username() for each in (worker, *daemons)] == [USER, "nobody", USER]

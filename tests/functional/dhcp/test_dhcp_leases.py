@@ -5,8 +5,9 @@ import socket
 import pytest
 from dpkt import dhcp
 
-from tests.functional.dhcp.node import WORKER, address, option, qdhcp
+from tests.functional.dhcp.node import address, option, qdhcp
 from tests.support import wait
+from tests.support.agent import DHCP_WORKER
 from tests.support.dhcp_clients import CLIENTS, DEVICE, offered
 
 V4, V6 = "10.0.0.0/24", "fd00:1::/64"
@@ -105,7 +106,7 @@ def test_a_crash_before_the_release_does_not_leave_the_old_lease(running):
     dnsmasq = running.freeze(network)
     running.neutron.change_port(first, mac_address=(mac := "fa:16:3e:bb:bb:bb"))
     wait.until(lambda: mac in running.file(network, "host").read_text())
-    running.agent.child(WORKER).kill()
+    running.agent.child(DHCP_WORKER).kill()
     running.neutron.ready.clear()
     dnsmasq.resume()
     running.wait_ready(first)

@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 from tests.functional.dhcp.neutron import DHCP_OWNER
-from tests.functional.dhcp.node import DAEMONS, WORKER, bridge, qdhcp
+from tests.functional.dhcp.node import DAEMONS, bridge, qdhcp
 from tests.functional.site import IMPATIENT
 from tests.support import wait
+from tests.support.agent import DHCP_WORKER
 from tests.support.agent import running as is_running
 
 V4 = "10.0.0.0/24"
@@ -45,13 +46,13 @@ def test_a_restart_and_a_reload_keep_the_daemons(node):
     node.start(**OPTIONS)
     node.wait_ready(missed)
     node.wait_synced()
-    old = node.agent.child(WORKER)
+    old = node.agent.child(DHCP_WORKER)
     node.agent.signal(signal.SIGHUP)
-    new = node.agent.child(WORKER, other_than=[old])
+    new = node.agent.child(DHCP_WORKER, other_than=[old])
     assert not is_running(old), "two workers at once"
     node.assert_offered(missed, node.port(pairs[1][0], "10.0.0.6"))
     node.wait_synced()
-    assert node.agent.children(WORKER) == [new]
+    assert node.agent.children(DHCP_WORKER) == [new]
     assert daemons() == before
     assert node.neutron.count("create_dhcp_port") == 3
 
@@ -133,12 +134,12 @@ def test_a_deleted_dhcp_port_is_replaced(running):
 
 def test_a_deaf_worker_is_replaced(running):
     network, _ = served(running)
-    old = running.agent.child(WORKER)
+    old = running.agent.child(DHCP_WORKER)
     # The queue loses its binding: the broker takes casts, and delivers none.
     [binding] = running.broker.glob("binding,neutron,dhcp_agent.node-1,*")
     binding.unlink()
     port = running.neutron.create_port(network, "10.0.0.6")
-    running.agent.child(WORKER, other_than=[old])
+    running.agent.child(DHCP_WORKER, other_than=[old])
     assert not is_running(old), "two workers at once"
     running.wait_ready(port)
     assert "hears no casts" in running.agent.output
@@ -147,7 +148,7 @@ def test_a_deaf_worker_is_replaced(running):
 def test_a_frozen_helper_is_replaced_with_its_worker(node):
     node.start(prefix=[sys.executable], command=IMPATIENT, **OPTIONS)
     network, _ = served(node)
-    dnsmasq, [helper] = node.daemon(network), node.agent.child(WORKER).children()
+    dnsmasq, [helper] = node.daemon(network), node.agent.child(DHCP_WORKER).children()
     helper.suspend()
     port = node.neutron.create_port(network, "10.0.0.6")
     node.wait_ready(port, timeout=90)
@@ -199,7 +200,7 @@ def test_killing_the_worker_at_any_step_leaks_nothing(node, rounds):
     anchor, _ = served(node)
     for _ in range(rounds):
         node.wait_synced()
-        worker = node.agent.child(WORKER)
+        worker = node.agent.child(DHCP_WORKER)
         victims = [worker, *chance.choice([[], worker.children(recursive=True)])]
         for network in chance.sample(list(ports), len(ports) * 2 // 3):
             del ports[network]
@@ -210,7 +211,7 @@ def test_killing_the_worker_at_any_step_leaks_nothing(node, rounds):
         time.sleep(chance.uniform(0, 0.4))  # This picks the step.
         for victim in filter(is_running, victims):
             victim.kill()
-        node.agent.child(WORKER, other_than=[worker])
+        node.agent.child(DHCP_WORKER, other_than=[worker])
     node.wait_ready(*ports.values())
     node.wait_synced()
     kept = [anchor, *ports]

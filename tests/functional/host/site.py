@@ -8,8 +8,6 @@ from tests.support import ctl, metrics, wait
 from tests.support.agent import COMMAND, Agent
 from tests.support.compute_host import ComputeHost
 
-WORKER = "metadata-proxy: dhcp worker"
-
 
 class HostSite(Site):
     def __init__(self):

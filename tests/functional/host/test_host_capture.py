@@ -11,10 +11,10 @@ import pytest
 from metadata_proxy.privileged import capture
 from tests.functional import units
 from tests.functional.host import wire
-from tests.functional.host.site import WORKER
 from tests.functional.privileges import assert_unprivileged
 from tests.functional.site import assert_try_again, owner, past_503
 from tests.support import wait
+from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import SERVER_V4, ComputeHost
 from tests.support.dhcp_clients import Guest
 from tests.support.guest import Load
@@ -131,8 +131,8 @@ def test_rules_restored_from_an_earlier_workers_time_give_no_guest_anothers_data
     saved = site.host.rules()
     site.neutron.remove_port(gone.port)
     wait.until(lambda: gone.mac not in site.saved.read_text())
-    (worker := site.agent.child(WORKER)).kill()
-    site.agent.child(WORKER, other_than=[worker])
+    (worker := site.agent.child(DHCP_WORKER)).kill()
+    site.agent.child(DHCP_WORKER, other_than=[worker])
     assert first.wire.offered(first.mac, seconds=30, resend=0.1) == ADDRESS
 
     # What a firewall does at each reload, once its operator has saved the whole ruleset.
@@ -145,14 +145,14 @@ def test_rules_restored_from_an_earlier_workers_time_give_no_guest_anothers_data
 
 
 def test_a_deleted_device_is_made_again(running, pair):
-    vm, worker = pair[0].configure(), running.agent.child(WORKER)
+    vm, worker = pair[0].configure(), running.agent.child(DHCP_WORKER)
     running.host.ip("link delete mp-stack")
-    running.agent.child(WORKER, other_than=[worker])
+    running.agent.child(DHCP_WORKER, other_than=[worker])
     assert owner(vm.fetch()) == vm.port["device_id"]
 
 
 def test_the_worker_holds_no_capabilities(running, pair):
-    assert_unprivileged(running.agent.child(WORKER))
+    assert_unprivileged(running.agent.child(DHCP_WORKER))
 
 
 def test_as_nobody_it_serves_reloads_and_leaves_only_what_is_not_its_own(site):
@@ -162,7 +162,7 @@ def test_as_nobody_it_serves_reloads_and_leaves_only_what_is_not_its_own(site):
     rules = site.host.rules()
     agent = site.start(metadata_proxy_user="nobody")
     vm, neighbour = boot(site)
-    worker = agent.child(WORKER)
+    worker = agent.child(DHCP_WORKER)
     assert_unprivileged(worker)
     assert set(worker.uids()) == {pwd.getpwnam("nobody").pw_uid}
     assert owner(vm.configure().fetch()) == vm.port["device_id"]

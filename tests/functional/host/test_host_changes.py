@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from tests.functional.dhcp.node import option
-from tests.functional.host.site import WORKER
 from tests.functional.site import IMPATIENT
 from tests.support import dhcp_probe, wait
+from tests.support.agent import DHCP_WORKER
 from tests.support.agent import running as is_running
 
 
@@ -86,7 +86,7 @@ def test_a_reload_refuses_another_mode_and_keeps_serving(site):
 
 def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
     """The worker then reads a reset, not the end of the stream."""
-    worker = running.agent.child(WORKER)
+    worker = running.agent.child(DHCP_WORKER)
     [helper] = worker.children()
     unread = rf"^u_str +ESTAB +[1-9].*pid={helper.pid},"
 
@@ -103,7 +103,7 @@ def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
         new = running.host.plug(running.port(vm.port["network_id"], "10.0.0.6"))
     finally:
         helper.kill()
-    running.agent.child(WORKER, other_than=[worker])
+    running.agent.child(DHCP_WORKER, other_than=[worker])
     assert new.wire.offered(new.mac, seconds=30, resend=0.1) == "10.0.0.6"
 
 
@@ -111,7 +111,7 @@ def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
 def test_a_frozen_helper_is_replaced_with_its_worker(site):
     site.start("dhcp", prefix=[sys.executable], command=IMPATIENT, child_timeout=3)
     site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
-    [helper] = site.agent.child(WORKER).children()
+    [helper] = site.agent.child(DHCP_WORKER).children()
     helper.suspend()
     new = site.host.plug(site.port(network, "10.0.0.6"))
     assert new.wire.offered(new.mac, seconds=90, resend=0.1) == "10.0.0.6"

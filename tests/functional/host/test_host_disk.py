@@ -8,9 +8,9 @@ import pytest
 
 from metadata_proxy.demo import transport
 from metadata_proxy.dhcp.host import taps
-from tests.functional.host.site import WORKER
 from tests.functional.site import assert_try_again, new_id, owner, past_503
 from tests.support import dhcp_probe, wait
+from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import SERVER_V4
 from tests.support.dhcp_clients import Namespace
 
@@ -24,10 +24,10 @@ def start_alone(site):
 
 
 def restart_worker(site, saved):
-    (worker := site.agent.child(WORKER)).suspend()
+    (worker := site.agent.child(DHCP_WORKER)).suspend()
     site.saved.write_text(saved)
     worker.kill()
-    site.agent.child(WORKER, other_than=[worker])
+    site.agent.child(DHCP_WORKER, other_than=[worker])
 
 
 def test_known_guests_are_served_after_a_restart_without_neutron(site):

@@ -9,8 +9,8 @@ import dpkt
 import pytest
 
 from tests.functional.host import wire
-from tests.functional.host.site import WORKER
 from tests.support import dhcp_probe, wait
+from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import tap_name
 from tests.support.dhcp_clients import Guest
 
@@ -60,8 +60,8 @@ def test_520_taps_through_a_new_worker_and_the_loss_of_half(running):
     for tap in taps:
         wait.until(tap.is_served)
 
-    (worker := running.agent.child(WORKER)).kill()
-    running.agent.child(WORKER, other_than=[worker])
+    (worker := running.agent.child(DHCP_WORKER)).kill()
+    running.agent.child(DHCP_WORKER, other_than=[worker])
     for tap in taps:
         wait.until(tap.is_served)
 
