@@ -175,6 +175,7 @@ def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
     node.assert_offered(node.port(network, "10.0.0.6"))
     assert node.daemons(network) == set(daemons)
     assert not is_running(helper), "a frozen one could wake up and run stale requests"
+    wait.until(lambda: len(node.namespace.processes(HELPER)) == 1, what="one helper")
     daemons[0].kill()
     node.daemon(network, other_than=daemons[0])
     node.assert_offered(node.port(network, "10.0.0.7"))
