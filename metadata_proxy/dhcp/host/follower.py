@@ -66,6 +66,7 @@ class Follower:
                 self.sync.now()
 
     def reported(self, reply: str) -> None:
+        self.sync.heartbeat_at = time.monotonic()
         if reply == "revived":
             self.sync.eventually()
 

@@ -29,6 +29,7 @@ class Timing:
     retry: float
     interval: float
     spread: float
+    heartbeat: float
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
             retry=max(1, required_number(conf, "resync_interval")),
             interval=required_number(conf, "host_sync_interval"),
             spread=required_number(conf, "host_start_spread"),
+            heartbeat=required_number(conf.agent, "report_interval"),
         ),
         hints=bool(conf.host_fanout_hints),
         forwarders=_forwarders(conf),

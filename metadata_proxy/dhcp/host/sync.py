@@ -18,6 +18,14 @@ PATIENCE_SECONDS = 1
 
 _LONGEST_RETRY = 120
 _FIRST_LOOK_AGAIN = 0.5
+# Heartbeats can also be missing because the reporter is, so syncs must not wait for ever.
+_MOST_INTERVALS = 4
+
+
+def should_put_off(timing: Timing, since_heartbeat: float, since_sync: float) -> bool:
+    """For a sync that nothing asked for. Those made in an outage would all arrive at its end."""
+    is_away = 1.1 * timing.heartbeat + 1 < since_heartbeat < math.inf
+    return is_away and since_sync < _MOST_INTERVALS * timing.interval
 
 
 class Sync:
@@ -30,7 +38,8 @@ class Sync:
         self._rested = self._backed_off = self._rest = 0.0
         self._failures = self._misses = 0
         self._asked_at = self._asked_in_flight = -math.inf
-        self.fetched_at = -math.inf
+        self._is_routine = False
+        self.fetched_at = self.heartbeat_at = -math.inf
         self.error = ""
 
     def soon(self) -> None:
@@ -45,6 +54,7 @@ class Sync:
     def eventually(self) -> None:
         """Something happened that all other hosts have seen too."""
         with self._changed:
+            self._is_routine = False
             self._due = min(self._due, time.monotonic() + random.uniform(0, self._timing.spread))
             self._changed.notify()
 
@@ -52,7 +62,7 @@ class Sync:
         with self._changed:
             if self._asked_at == -math.inf:
                 self._asked_at = time.monotonic()
-            self._due = min(self._due, when)
+            self._due, self._is_routine = min(self._due, when), False
             self._changed.notify()
 
     def is_pending(self) -> bool:
@@ -66,7 +76,7 @@ class Sync:
     def run(self) -> None:
         while True:
             with self._changed:
-                while (wait := max(self._due, self._rested) - time.monotonic()) > 0:
+                while (wait := self._seconds_to_wait()) > 0:
                     self._changed.wait(wait)
                 self._asked_in_flight = self._asked_at
                 self._due, self._asked_at = math.inf, -math.inf
@@ -76,8 +86,16 @@ class Sync:
                 now, self._rest = time.monotonic(), pacing.rest(self._rest, began - self._rested)
                 self._rested = now + (self._timing.retry / 2 if self._failures else self._rest)
                 self._backed_off = now + pause if self._failures else 0
+                self._is_routine = self._due == math.inf and not (self._failures or self._misses)
                 self._due = max(min(self._due, now + pause), self._backed_off)
                 self._asked_in_flight = -math.inf
+
+    def _seconds_to_wait(self) -> float:
+        now = time.monotonic()
+        ages = now - self.heartbeat_at, now - self.fetched_at
+        if self._is_routine and self._due <= now and should_put_off(self._timing, *ages):
+            self._due = now + self._timing.interval * random.uniform(0.5, 1)
+        return max(self._due, self._rested) - now
 
     def _attempt(self, began: float) -> float:
         """Returns the seconds until the next."""
