@@ -86,7 +86,10 @@ class Heartbeat:
             return self._retry_period()
         if reply is None:
             self._complain("Neutron discards them as older than its start; check the clocks")
-            return self._retry_period()
+            # A restart discards every host's report. Those with time in hand must not crowd out
+            # those without, who have missed two.
+            has_time = age is not None and age < 1.5 * self._interval
+            return self._interval if has_time else self._retry_period()
         if self._complaint or reply != "alive" or age is None:
             LOG.info("Neutron accepts the heartbeats of %s, and calls it %s", self._service, reply)
         self._complaint, self._failures = "", 0
