@@ -244,9 +244,11 @@ class Master(Arbiter):  # type: ignore[misc]
         self._progress.stopping()
         self._listeners.close()
         writers = {pid for pid, child in self.WORKERS.items() if child.role.name == LOG_WRITER}
-        self._end(self.WORKERS.keys() - writers, DRAIN_SECONDS + 0.6)
+        drained = time.monotonic() + DRAIN_SECONDS + 0.6
+        self._end(self.WORKERS.keys() - writers, drained - time.monotonic())
         LOG.info("Stopped")
-        self._end(writers, 0.6)
+        # A busy node's last lines may take some of the time that the drain left over.
+        self._end(writers, min(3, max(0.6, drained - time.monotonic())))
 
     def _end(self, pids: set[int], patience: float) -> None:
         for order, seconds in (signal.SIGTERM, patience), (signal.SIGKILL, 0.3):
