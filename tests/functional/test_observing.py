@@ -33,12 +33,14 @@ def test_metrics_add_up_over_workers_and_outlive_them(shared):
         wait.until(lambda: scrape(shared).get(("processes", "metadata", "ready")) == 2)
     shared.heartbeats(2)
     after = scrape(shared)
+    lookups = len(shared.neutron.lookups_of(vm.network))  # A slow one is made a second time.
+    assert lookups >= 22
     expected = {
         ("requests_total", "200"): 20,
         ("requests_total", "404"): 2,
         "lookup_seconds_count": 22,
         "nova_seconds_count": 20,
-        "lookup_guests_sum": 22,
+        "lookup_guests_sum": lookups,
         ("respawns_total", "metadata"): 4,
         "log_lines_dropped_total": 0,
     }
