@@ -110,4 +110,6 @@ def exchange(connection: socket.socket, request: bytes, deadline: float) -> Repl
         raise NoReply("closed the connection without a reply") from None
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
         raise BadReply("the reply is not valid HTTP") from None
+    finally:
+        del reading.parser  # The two hold each other, and with them the body, until a collection.
     return reading.reply

@@ -58,6 +58,7 @@ class RequestParser:
             if data[room:]:
                 self._parser.feed_data(data[room:])
         except httptools.HttpParserCallbackError as error:
+            del self._parser  # It holds us in turn, so only a collection would free the two.
             if isinstance(error.__context__, _Complete):
                 target = self._target.decode()
                 return Request(self._method, target, self._headers, bytes(self._body))
