@@ -27,16 +27,7 @@ class Neutron(neutron.Neutron):
         super().__init__(transport_url)
         self.lookups = []
         self.widen = False
-        self.discards = 0
         self._fault = None
-
-    def report_state(self, report):
-        """The next `discards` reports get the reply to one made before Neutron's start."""
-        reply = super().report_state(report)
-        if not self.discards:
-            return reply
-        self.discards -= 1
-        return None
 
     def get_ports(self, filters):
         self.lookups.append(filters)

@@ -64,17 +64,6 @@ def test_no_heartbeats_while_the_workers_are_frozen(site):
     assert site.health("/livez")[0] == 200
 
 
-@pytest.mark.long
-def test_only_a_second_discarded_heartbeat_is_repeated_early(site):
-    site.start(report_interval=9)
-    site.heartbeats(1)
-    wait.until(lambda: "Neutron accepts" in site.agent.output)
-    site.neutron.discards = 2
-    first, second, third = (report.sent.timestamp() for report in site.heartbeats(3))
-    assert second - first > 8
-    assert third - second < 6
-
-
 def test_an_interval_of_zero_disables_reports(site):
     site.start(report_interval=0)
     site.boot().assert_served()

@@ -4,12 +4,13 @@ import uuid
 from dataclasses import replace
 from ipaddress import ip_network
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from metadata_proxy.dhcp.dnsmasq.state import State
-from metadata_proxy.dhcp.model import FixedIp, Network, Port, Snapshot, Subnet
+from metadata_proxy.dhcp.model import DHCP_OWNER, FixedIp, Network, Port, Snapshot, Subnet
 
 NETWORKS = st.sampled_from(["a", "b"])
 PICK = st.integers(0, 50)
@@ -218,6 +219,39 @@ def test_a_port_on_an_unknown_subnet_stops_reports_until_a_later_fetch():
     state.fetched("a", snapshot(new, subnets=2), state.begin())
     agent.serve(state.view("a"))
     assert agent.reports == {new.id}
+
+
+def with_second_subnet_off(*ports):
+    network = Network("a", (subnet(0), replace(subnet(1), dhcp=False)))
+    return Snapshot(network, {each.id: each for each in ports})
+
+
+@pytest.mark.parametrize("others", [(), port(1).fixed_ips], ids=["alone", "beside a served one"])
+def test_an_address_without_dhcp_holds_back_its_own_port_until_a_later_fetch(others):
+    agent = Agent()
+    agent.sync(with_second_subnet_off())
+    state, early = agent.state, agent.state.begin()
+    new = port(1, subnet_number=1)
+    new = replace(new, fixed_ips=others + new.fixed_ips)
+    for each in new, new, port(2):
+        state.port_changed(each, cast=True)
+    for _ in range(2):
+        agent.serve(state.view("a"))
+        assert (state.view("a").stale, agent.reports) == (True, {port(2).id})
+        state.fetched("a", with_second_subnet_off(), early)
+    state.fetched("a", with_second_subnet_off(new, port(2)), state.begin())
+    state.port_changed(replace(new, revision=2), cast=True)
+    agent.serve(state.view("a"))
+    assert (state.view("a").stale, agent.reports) == (False, {new.id, port(2).id})
+
+
+def test_a_proof_from_before_our_port_went_earns_no_report():
+    own = replace(port(9), owner=DHCP_OWNER)
+    agent, state = serving(own, port(1))
+    with_our_port = state.view("a")
+    state.port_deleted("a", own.id)
+    agent.serve(with_our_port)
+    assert agent.reports == set()
 
 
 def test_files_that_also_hold_an_addresses_last_owner_earn_no_report():

@@ -17,16 +17,18 @@ MAX_TOMBSTONES = 100_000
 class Entry:
     """`network` is None until the first fetch. `doubted` is the tick that asked for another.
 
-    `own_doubted` asks for one too, but only for the sake of our own ports.
+    `partly_doubted` asks for one too, but only for the sake of our own ports, or of those that
+    are `unconfirmed`: new on a subnet whose DHCP may have been turned on since the last fetch.
     """
 
     network: Network | None = None
     ports: dict[str, Port] = field(default_factory=dict)
     heard: dict[str, int] = field(default_factory=dict)
+    unconfirmed: set[str] = field(default_factory=set)
     joined: int = 0
     fetched: int = -1
     doubted: int = 0
-    own_doubted: int = -1
+    partly_doubted: int = -1
 
     @property
     def stale(self) -> bool:
@@ -34,7 +36,7 @@ class Entry:
 
     @property
     def needs_fetch(self) -> bool:
-        return self.stale or self.own_doubted > self.fetched
+        return self.stale or self.partly_doubted > self.fetched
 
 
 class Known:
@@ -75,9 +77,9 @@ class Known:
         if entry := self.networks.get(network_id):
             entry.doubted = self.tick()
 
-    def doubt_own_ports(self, network_id: str) -> None:
+    def doubt_partly(self, network_id: str) -> None:
         if entry := self.networks.get(network_id):
-            entry.own_doubted = self.tick()
+            entry.partly_doubted = self.tick()
 
     def port_changed(self, port: Port) -> bool:
         """Returns as `network_changed` does."""
@@ -86,11 +88,13 @@ class Known:
         entry = self.networks[port.network_id]
         if port.id in self._tombstones:
             return True
-        if port.id in entry.ports and port.revision < entry.ports[port.id].revision:
+        if (old := entry.ports.get(port.id)) and port.revision < old.revision:
             return True
         entry.ports[port.id], entry.heard[port.id] = port, self.tick()
         if entry.network and not _fits(port, entry.network, entry.ports.values()):
             self.doubt(port.network_id)
+        elif not (old and old.fixed_ips == port.fixed_ips):
+            _hold_back_if_without_dhcp(entry, port)
         return True
 
     def port_deleted(self, network_id: str, port_id: str) -> None:
@@ -121,7 +125,10 @@ class Known:
                 ports[old.id] = old
         entry.heard = {key: tick for key, tick in entry.heard.items() if tick > began}
         entry.network, entry.ports, entry.fetched = snapshot.network, ports, began
-        late = (ports[key] for key in entry.heard if key in ports)
+        late = [ports[key] for key in entry.heard if key in ports]
+        entry.unconfirmed = set()
+        for port in late:
+            _hold_back_if_without_dhcp(entry, port)
         if not all(_fits(port, snapshot.network, ports.values()) for port in late):
             self.doubt(network_id)
         elif not all(on_known_subnets(port, snapshot.network) for port in ports.values()):
@@ -146,15 +153,17 @@ def on_known_subnets(port: Port, network: Network) -> bool:
     return {ip.subnet_id for ip in port.fixed_ips} <= {subnet.id for subnet in network.subnets}
 
 
+def _hold_back_if_without_dhcp(entry: Entry, port: Port) -> None:
+    without = {each.id for each in entry.network.subnets if not each.dhcp} if entry.network else ()
+    if any(ip.subnet_id in without for ip in port.fixed_ips):
+        entry.unconfirmed.add(port.id)
+        entry.partly_doubted = max(entry.partly_doubted, entry.heard[port.id])
+
+
 def _fits(port: Port, network: Network, others: Iterable[Port]) -> bool:
     """Whether the port is believable beside what we hold. If not, we have missed something."""
-    with_dhcp = {subnet.id for subnet in network.subnets if subnet.dhcp}
     addresses = {ip.address for ip in port.fixed_ips}
-    if not on_known_subnets(port, network):
-        return False
-    if addresses and not any(ip.subnet_id in with_dhcp for ip in port.fixed_ips):
-        return False  # DHCP may have been turned on since.
-    return not any(
+    return on_known_subnets(port, network) and not any(
         other.id != port.id
         and (other.mac == port.mac or any(ip.address in addresses for ip in other.fixed_ips))
         for other in others

@@ -9,7 +9,7 @@ from metadata_proxy import metrics
 from metadata_proxy.dhcp.dnsmasq.known import Known
 from metadata_proxy.dhcp.dnsmasq.ready import Reports
 from metadata_proxy.dhcp.dnsmasq.workqueue import Urgency
-from metadata_proxy.dhcp.model import Network, Port, Snapshot
+from metadata_proxy.dhcp.model import DHCP_OWNER, Network, Port, Snapshot
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class State:
     def doubt(self, network_id: str) -> None:
         """A call about our own ports failed. Guests' ports that are served are still reported."""
         with self._lock:
-            self._known.doubt_own_ports(network_id)
+            self._known.doubt_partly(network_id)
 
     def port_changed(self, port: Port, *, cast: bool) -> None:
         with self._lock:
@@ -208,11 +208,14 @@ class State:
             entry = self._known.networks.get(network.id)
             if not entry or entry.stale or entry.network != network:
                 return
+            servers = (port for port in view.ports.values() if port.owner == DHCP_OWNER)
+            if not all(_same_entry(port, entry.ports.get(port.id)) for port in servers):
+                return  # Guests may have no way to the dnsmasq that answered.
             earlier = self._reported.get(network.id, {})
             reported = {key: port for key, port in earlier.items() if key in entry.ports}
             cast_at = self._cast_at.get(network.id, {})
             for port in sorted(ports, key=lambda each: each.active):
-                if entry.ports.get(port.id) is port:
+                if entry.ports.get(port.id) is port and port.id not in entry.unconfirmed:
                     reported[port.id] = port
                     if when := cast_at.pop(port.id, None):
                         metrics.SERVED_SECONDS.observe(time.monotonic() - when)
