@@ -43,8 +43,11 @@ class ByTap:
         return Asker("network", network, address, mark=headers[_PEER], by_mac=False)
 
     def identify(self, asker: Asker, request_id: str, deadline: float) -> Identity:
-        while (seat := self._roster.seat_at(asker.mark)) and time.monotonic() < deadline:
-            if claim := self._roster.claims.get(seat.tap):
+        while time.monotonic() < deadline:
+            claims = self._roster.claims
+            if not (seat := self._roster.seat_at(asker.mark)):
+                break
+            if claim := claims.get(seat.tap):
                 port = seat.desk.guest.port
                 if claim != guests.claim_of(port):
                     raise Unknown(f"port {port.id} has gone to another instance since its tap came")

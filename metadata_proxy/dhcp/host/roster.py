@@ -81,7 +81,6 @@ class Roster:
             seats[tap] = self._seat(
                 tap, guest, old if old and old.desk.guest.port.id == port.id else None
             )
-        self.claims = {tap: claim for tap, claim in claims.items() if tap in taps}
         self.taps, self.inventory, self.seats = taps, inventory, seats
         self.desks = {capture.mark(seat.diversion.slot): seat.desk for seat in seats.values()}
         self._by_slot = {
@@ -89,6 +88,8 @@ class Roster:
             for seat in seats.values()
             for slot in (seat.diversion.slot, *(each for _, each in seat.diversion.addresses))
         }
+        # Last, so that a reader who takes claims first never meets a seat older than they are.
+        self.claims = {tap: claim for tap, claim in claims.items() if tap in taps}
         self._changed()
 
     def _seat(self, tap: Tap, guest: Guest, old: Seat | None) -> Seat:
