@@ -88,7 +88,7 @@ class Heartbeat:
             self._complain("Neutron discards them as older than its start; check the clocks")
             # A restart discards every host's report. Those with time in hand must not crowd out
             # those without, who have missed two.
-            has_time = age is not None and age < 1.5 * self._interval
+            has_time = not self._failures and age is not None and age < 1.5 * self._interval
             return self._interval if has_time else self._retry_period()
         if self._complaint or reply != "alive" or age is None:
             LOG.info("Neutron accepts the heartbeats of %s, and calls it %s", self._service, reply)

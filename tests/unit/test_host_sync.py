@@ -3,9 +3,11 @@
 import math
 import threading
 import time
+from unittest import mock
 
 import pytest
 
+from metadata_proxy.dhcp.host.follower import Follower
 from metadata_proxy.dhcp.host.settings import Timing
 from metadata_proxy.dhcp.host.sync import Sync, should_put_off
 from tests.support import wait
@@ -67,3 +69,10 @@ def test_a_sync_with_a_cause_is_not(cause):
 def test_nor_is_one_for_a_tap_without_a_port():
     with Away(interval=3600, complete=False) as host:
         wait.until(lambda: len(host.fetches) > 1, what="a second sync")
+
+
+def test_an_accepted_heartbeat_reaches_the_sync():
+    follower = Follower(None, "node", mock.Mock(timing=USUAL), None, None, local_metadata=True)
+    before = time.monotonic()
+    follower.reported("alive")
+    assert follower.sync.heartbeat_at >= before
