@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import sys
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def tables(suite, lab, args):
         return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
     if suite == "recovery":
         return [("Recovery", recovery.COLUMNS, recovery.measure(lab, args.rounds))]
-    storm, costs = cloud.measure(lab, args.hosts)
+    storm, costs = cloud.measure(lab, args.hosts, args.outage)
     return [("A large cloud", cloud.COLUMNS, storm), ("Costs", cloud.COST_COLUMNS, costs)]
 
 
@@ -45,12 +46,13 @@ def parse():
     parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
     parser.add_argument("--taps", type=int, default=10_000, help="on the largest compute host")
     parser.add_argument("--hosts", type=int, default=500, help="in the large cloud")
+    parser.add_argument("--outage", type=float, default=20, help="seconds until Neutron restarts")
     parser.add_argument("--minutes", type=float, default=20, help="of the soak")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
-    if min(args.rounds, args.seconds, args.networks, args.ports, args.hosts, args.minutes) < 1:
+    if min(each for each in vars(args).values() if isinstance(each, int | float)) < 1:
         parser.error("each number must be at least 1")
     if not 1000 < args.taps <= 60_000:
         parser.error("--taps must be above 1,000 and at most 60,000")
@@ -59,6 +61,8 @@ def parse():
 
 def main():
     args, done, output = parse(), [], sys.stdout
+    # The libraries of our own clients complain of every outage that a suite causes.
+    logging.disable(logging.ERROR)
     args.output.mkdir(parents=True, exist_ok=True)
     # A closing agent prints its log, which does not belong among the tables.
     with (

@@ -46,7 +46,6 @@ GUESTS_PER_HOST = 5
 NETWORKS = 20
 PROCESSES = 2
 LOOKUP_SECONDS = 2
-OUTAGE_SECONDS = 20  # And the time that Neutron takes to start.
 # By the rule in docs/sizing.md, for the lab's one RPC worker.
 SPREAD_PER_HOST = 0.5
 _CIDR = ipaddress.ip_network("10.128.0.0/16")
@@ -144,7 +143,7 @@ def after(seconds):
     return lambda: time.monotonic() > end
 
 
-def storm(lab, hosts, client):
+def storm(lab, hosts, client, outage):
     def converged():
         counts = fleet.counts()
         return counts["converged"] == counts["new"] == len(hosts)
@@ -155,7 +154,7 @@ def storm(lab, hosts, client):
         stopped = time.monotonic()
         services.stop(lab, "neutron-rpc")
         try:
-            time.sleep(OUTAGE_SECONDS)
+            time.sleep(outage)
         finally:
             services.start(lab, "neutron-rpc")
         ports.ping(client, 120)  # Neutron is back once it has answered; its first call is slow.
@@ -235,6 +234,6 @@ def pusher(client, port_id, listeners):
     return push
 
 
-def measure(lab, count):
+def measure(lab, count, outage):
     hosts, client = populate(lab, count), connect(lab)
-    return storm(lab, hosts, client), costs(lab, hosts, client)
+    return storm(lab, hosts, client, outage), costs(lab, hosts, client)
