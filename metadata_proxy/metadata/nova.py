@@ -1,6 +1,7 @@
 """Ask Nova on a guest's behalf, over kept-alive connections."""
 
 import collections
+import functools
 import hashlib
 import hmac
 import socket
@@ -43,6 +44,11 @@ class Question:
     request_id: str
 
 
+@functools.lru_cache(4096)
+def _signature(secret: str, instance_id: str) -> str:
+    return hmac.new(secret.encode(), instance_id.encode(), hashlib.sha256).hexdigest()
+
+
 class _Final(Unavailable):
     """Nova may have acted on the request, so it must not be sent again."""
 
@@ -79,13 +85,12 @@ class Nova:
         return self._attempt(request, time.monotonic() + timeout, repeatable=True, for_guest=False)
 
     def _headers(self, question: Question) -> dict[str, str]:
-        secret, instance_id = self._endpoint.secret.encode(), question.instance_id.encode()
         return {
             "Host": self._endpoint.authority,
             "Accept-Encoding": "identity",
             "X-Instance-ID": question.instance_id,
             "X-Tenant-ID": question.project_id,
-            "X-Instance-ID-Signature": hmac.new(secret, instance_id, hashlib.sha256).hexdigest(),
+            "X-Instance-ID-Signature": _signature(self._endpoint.secret, question.instance_id),
             "X-Forwarded-For": question.address,
             "X-OpenStack-Request-ID": question.request_id,
         }

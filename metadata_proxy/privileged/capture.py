@@ -4,6 +4,7 @@ A rule, never the guest, says which tap a frame came from: it writes the tap's `
 frame, as a MAC for the responder, or as a private source address for the gate's own IP stack.
 """
 
+import functools
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,6 +58,7 @@ def mark(slot: int) -> bytes:
     return MARK_PREFIX + slot.to_bytes(3)
 
 
+@functools.lru_cache(4096)  # Each request asks three times.
 def slot_of(peer: str) -> int:
     """The slot that a private address stands for."""
     address = ipaddress.ip_address(peer)

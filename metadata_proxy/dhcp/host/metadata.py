@@ -36,7 +36,7 @@ class ByTap:
             used = (address for address, each in seat.diversion.addresses if each == slot)
             first = port.fixed_ips[0].address if port.fixed_ips else "::"
             headers |= {asker.NETWORK: port.network_id, asker.FORWARDED: next(used, first)}
-        return dataclasses.replace(request, headers=headers)
+        return Request(request.method, request.target, headers, request.body)
 
     def parse(self, headers: Mapping[str, str]) -> Asker:
         network, address = headers.get(asker.NETWORK, ""), headers.get(asker.FORWARDED, "")
