@@ -46,9 +46,10 @@ def tenant(site, name):
     return site.boot(network, "10.0.0.5", "2001:db8::5").configure()
 
 
-def settled(vm):
-    """On a busy machine the first fetch of names can outlast a query's patience."""
-    wait.until(lambda: ask(vm, "absent") == "NXDOMAIN", what="the network's names")
+def settled(site, name):
+    """A tenant whose names are in. On a busy machine their fetch can outlast a query's patience."""
+    vm = tenant(site, name)
+    wait.until(lambda: ask(vm, name) == ["10.0.0.6"], what="the network's names")
     return vm
 
 
@@ -58,12 +59,12 @@ def fetches(site, vm):
 
 @pytest.fixture(scope="module")
 def red(running):
-    return settled(tenant(running, "red"))
+    return settled(running, "red")
 
 
 @pytest.fixture(scope="module")
 def blue(running):
-    vm = settled(tenant(running, "blue"))
+    vm = settled(running, "blue")
     vm.run("ethtool", "-K", DEVICE, "tx", "on")  # As virtio does: checksums are left unfinished.
     return vm
 
@@ -169,7 +170,7 @@ def test_forwarding(site):
     site.broker.chmod(0o777)
     servers = "127.0.0.1#5302,127.0.0.1#5301,/corp.example/127.0.0.1"
     site.start("dhcp", dnsmasq_dns_servers=servers, metadata_proxy_user="nobody")
-    vm = settled(tenant(site, "red"))
+    vm = settled(site, "red")
     for server in SERVER_V4, SERVER_V6:
         for over in "udp", "tcp":
             assert ask(vm, "www.example.org", "A", (server, over)) == ["192.0.2.1"]
