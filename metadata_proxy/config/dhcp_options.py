@@ -34,6 +34,35 @@ MODE = [
         max=3600,
         help="In host mode, the seconds over which hosts spread syncs that no guest waits for.",
     ),
+    cfg.StrOpt(
+        "host_dns_forwarding",
+        default="all",
+        choices=[
+            ("all", "Forward for every guest."),
+            ("routed", "Only for guests on a provider network or behind an external gateway."),
+        ],
+        help="In host mode, whose queries for outside names are forwarded.",
+    ),
+    cfg.IntOpt(
+        "host_dns_queries_per_second",
+        default=1024,
+        min=1,
+        max=100_000,
+        help="In host mode, the DNS queries that one guest may send each second.",
+    ),
+    cfg.IntOpt(
+        "host_dns_open_queries",
+        default=256,
+        min=1,
+        max=4096,
+        help="In host mode, the unanswered DNS queries and connections that one guest may have.",
+    ),
+    cfg.BoolOpt(
+        "host_routes_via_own_address",
+        default=False,
+        help="In host mode, on subnets with no DHCP port, name the guest's own address as the "
+        "next hop to DNS and metadata, for DHCP clients that ignore on-link routes.",
+    ),
 ]
 
 OFFER = [

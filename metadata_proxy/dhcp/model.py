@@ -64,6 +64,14 @@ class TenantOption:
 
 
 @dataclass(frozen=True, slots=True)
+class AddressPair:
+    """Another source that port security lets a port use. `address` may be a whole network."""
+
+    mac: str
+    address: Cidr
+
+
+@dataclass(frozen=True, slots=True)
 class Port:
     id: str
     network_id: str
@@ -75,6 +83,9 @@ class Port:
     options: tuple[TenantOption, ...] = ()
     revision: int = 0
     active: bool = False
+    admin_state_up: bool = True
+    port_security: bool = True
+    address_pairs: tuple[AddressPair, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,9 +148,21 @@ def _usable(
     return tuple(found)
 
 
-def parse_port(raw: Raw) -> Port:
-    if not MAC.fullmatch(mac := raw["mac_address"].lower()):
+def _mac(text: str) -> str:
+    if not MAC.fullmatch(mac := text.lower()):
         raise ValueError(f"{mac!r} is not a MAC")
+    return mac
+
+
+def _address_pair(raw: Raw) -> AddressPair:
+    if "%" in raw["ip_address"]:
+        raise ValueError(f"{raw['ip_address']!r} has a scope")
+    address = ipaddress.ip_network(raw["ip_address"], strict=False)
+    return AddressPair(_mac(raw["mac_address"]), address)
+
+
+def parse_port(raw: Raw) -> Port:
+    pairs = raw.get("allowed_address_pairs") or ()
     names = {
         each["ip_address"]: (each["hostname"], each["fqdn"])
         for each in raw.get("dns_assignment") or ()
@@ -147,7 +170,7 @@ def parse_port(raw: Raw) -> Port:
     return Port(
         id=checked_id(raw["id"]),
         network_id=checked_id(raw["network_id"]),
-        mac=mac,
+        mac=_mac(raw["mac_address"]),
         fixed_ips=tuple(
             FixedIp(ip["subnet_id"], _address(ip["ip_address"]), *names.get(ip["ip_address"], ()))
             for ip in raw["fixed_ips"]
@@ -161,6 +184,9 @@ def parse_port(raw: Raw) -> Port:
         ),
         revision=raw.get("revision_number") or 0,
         active=raw.get("status") == "ACTIVE",
+        admin_state_up=raw.get("admin_state_up") is not False,
+        port_security=raw.get("port_security_enabled") is not False,
+        address_pairs=_usable("address pair", _address_pair, pairs, raw["id"]),
     )
 
 

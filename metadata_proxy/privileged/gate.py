@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from metadata_proxy.forms import METADATA_V6
-from metadata_proxy.privileged import CONTEXT, capture, plugs, system
+from metadata_proxy.privileged import CONTEXT, capture, pins, plugs, system
 from metadata_proxy.privileged.capture import FRAMES, STACK, Diversion
 
 # In the order in which they are sent.
@@ -36,7 +36,7 @@ _edition = ""
 def open_gate(address: str) -> None:
     """Send the sockets to whoever listens on this abstract unix address."""
     # The worker is about to read guests' packets, so from now on it may ask only for these.
-    allowed = (divert, is_intact, silence_switch, close_gate)
+    allowed = (divert, is_intact, silence_switch, close_gate, *pins.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
     for device in FRAMES, STACK:
         plugs.delete_device(device)

@@ -56,7 +56,7 @@ class Host:
     def __init__(self, name, ports, client, settings, folder):
         own = host_settings.parse(settings.conf)
         self.name, self._accepted_at = name, None
-        self.roster = Roster(own.rules, lambda: None, local_metadata=True)
+        self.roster = Roster(own, lambda: None, local_metadata=True)
         saved = {
             key: Port(key, network, mac, (FixedIp("", address),), "compute:nova")
             for key, network, mac, address in ports

@@ -19,7 +19,9 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     import dns.rrset
 
     from metadata_proxy.dhcp.host import names, resolver
+    from metadata_proxy.dhcp.host.inventory import Inventory
     from metadata_proxy.dhcp.host.respond import Desk
+    from metadata_proxy.dhcp.host.settings import DnsSettings
     from metadata_proxy.dhcp.wire4 import Malformed
 
     dns.rdata.load_all_types()
@@ -33,7 +35,9 @@ _OPTIONS = [
 ]
 DESK = packets.desk([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
 GUEST = DESK.guest
-RESOLVER = resolver.Resolver(lambda _: GUEST, names.Names(lambda _: [GUEST.port], "lab"), [])
+RESOLVER = resolver.Resolver(
+    lambda _: GUEST, Inventory, names.Names(lambda _: [GUEST.port], "lab"), DnsSettings()
+)
 LOOP = asyncio.new_event_loop()
 
 

@@ -22,7 +22,7 @@ def forwarders(tmp_path, monkeypatch):
         monkeypatch.setattr(dns.resolver, "Resolver", reading_that)
         (config := tmp_path / "conf").write_text(f"[DEFAULT]\ndhcp_mode = host\n{options}\n")
         argv = ["--config-file", str(config), "--config-dir", "/dev/null"]
-        return settings.parse(load(argv, "metadata-proxy").conf).forwarders
+        return settings.parse(load(argv, "metadata-proxy").conf).dns.forwarders
 
     return read
 

@@ -15,6 +15,7 @@ from metadata_proxy.dhcp.host.responder import Responder
 from metadata_proxy.dhcp.host.roster import Roster
 from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.dhcp.host.store import Store
+from metadata_proxy.dhcp.host.tap_lookup import TapLookup
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.privileged import capture, system
@@ -47,8 +48,8 @@ class HostAgent:
     ) -> None:
         self._settings, self._crew, self._has_switch = settings, Crew(), bool(own.switch)
         self._store, self._taps = Store(folder, settings.host, taps.epoch()), taps.Taps()
-        self._diverter = diverter.Diverter(self._diversions, own.switch)
-        roster = self._roster = Roster(own.rules, self._changed, local_metadata=bool(local))
+        self._diverter = diverter.Diverter(self._diversions, own)
+        roster = self._roster = Roster(own, self._changed, local_metadata=bool(local))
         present = self._taps.present()
         saved, claims = self._store.load(present)
         self._has_saved = saved is not None
@@ -66,9 +67,9 @@ class HostAgent:
             for kind in ("dns-udp", "dns-tcp", "http")
         )
         self._responder = Responder(sockets["frames"], roster, follower.news_is_due)
-        resolver = Resolver(roster.guest_at, follower.names, own.forwarders)
-        by_tap = metadata.ByTap(roster, follower.sync.soon)
-        self.doors = metadata.doors(listeners, by_tap, local) if local else []
+        resolver = Resolver(roster.guest_at, lambda: roster.inventory, follower.names, own.dns)
+        identify = TapLookup(roster, follower.sync.soon).identify
+        self.doors = metadata.doors(listeners, roster.seat_at, identify, local) if local else []
         self._crew.start("responder", self._respond)
         self._crew.start("diverter", self._diverter.run)
         self._crew.start("resolver", functools.partial(resolver.run, datagrams, streams))
@@ -132,7 +133,7 @@ class HostAgent:
             return "its privileged helper does not answer"
         if not system.has_device(capture.STACK):
             return f"its device {capture.STACK} has been deleted"
-        if self._roster.last_slot > capture.MAX_SLOT // 8 * 7:
+        if self._roster.builder.last_slot > capture.MAX_SLOT // 8 * 7:
             return "its private addresses are running out"
         return self._crew.trouble()
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
 from metadata_proxy import pacing
+from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.privileged import capture, gate, system
 from metadata_proxy.privileged.capture import Diversion
 
@@ -41,8 +42,10 @@ def open_gate() -> dict[str, socket.socket]:
 class Diverter:
     """`wanted` gives the diversions by slot. `switch` is the bridge that needs drop flows."""
 
-    def __init__(self, wanted: Callable[[], Mapping[int, Diversion]], switch: str) -> None:
-        self._wanted, self._switch = wanted, switch
+    def __init__(
+        self, wanted: Callable[[], Mapping[int, Diversion]], settings: HostSettings
+    ) -> None:
+        self._wanted, self._switch = wanted, settings.switch
         self.changed = threading.Event()
         self.applied: Mapping[int, Diversion] | None = None
         self.error, self.closed = "", False

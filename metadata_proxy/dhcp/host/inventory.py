@@ -16,11 +16,15 @@ _SUBNET_VERSION = "1.1"
 
 @dataclass(frozen=True)
 class Inventory:
-    """`gateways` are the router and OVN ports on these networks, if the offer depends on them."""
+    """`gateways` are the DHCP ports on these networks, and the router and OVN ports if needed.
+
+    `routed_subnets` are the ids of those with a way out of the cloud, if DNS depends on that.
+    """
 
     ports: Mapping[str, Port] = field(default_factory=dict)
     networks: Mapping[str, Network] = field(default_factory=dict)
     gateways: Sequence[Port] = ()
+    routed_subnets: frozenset[str] = frozenset()
 
 
 def get_ports(client: Client, filters: Mapping[str, list[str]], seconds: float) -> list[Port]:
@@ -39,9 +43,9 @@ def fetch(client: Client, host: str, seconds: float, *, with_gateways: bool) -> 
     subnets = client.call(BULK_PULL, pull | {"filter_kwargs": {"network_id": ids}}, seconds)
     wanted = {"filters": {"id": ids}, "fields": ["id", "mtu", "admin_state_up"]}
     networks = client.call(_GET_NETWORKS, wanted, seconds)
-    owners = [*ROUTER_INTERFACES, model.OVN_METADATA_OWNER]
+    owners = [model.DHCP_OWNER, *[*ROUTER_INTERFACES, model.OVN_METADATA_OWNER] * with_gateways]
     filters = {"network_id": ids, "device_owner": owners}
-    gateways = get_ports(client, filters, seconds) if with_gateways else []
+    gateways = get_ports(client, filters, seconds)
     with parsing("the list of networks"):
         by_network: dict[str, list[Subnet]] = {}
         for each in subnets:

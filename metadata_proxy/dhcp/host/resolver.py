@@ -25,8 +25,9 @@ from metadata_proxy import metrics
 from metadata_proxy.dhcp.host import names as zones
 from metadata_proxy.dhcp.host.forwarding import MAX_QUERY_BYTES, Forwarders
 from metadata_proxy.dhcp.host.guests import Guest
+from metadata_proxy.dhcp.host.inventory import Inventory
 from metadata_proxy.dhcp.host.names import Names, Zone
-from metadata_proxy.dhcp.host.settings import Forwarder
+from metadata_proxy.dhcp.host.settings import DnsSettings
 from metadata_proxy.peers import Unavailable
 
 OPEN_PER_GUEST = 64
@@ -91,9 +92,14 @@ class Resolver:
     """`guest_at` finds the guest by the private address that its tap's rule has given it."""
 
     def __init__(
-        self, guest_at: Callable[[str], Guest | None], names: Names, forwarders: Sequence[Forwarder]
+        self,
+        guest_at: Callable[[str], Guest | None],
+        inventory: Callable[[], Inventory],
+        names: Names,
+        settings: DnsSettings,
     ) -> None:
-        self._guest_at, self._names, self._forwarders = guest_at, names, Forwarders(forwarders)
+        self._guest_at, self._inventory, self._names = guest_at, inventory, names
+        self._forwarders = Forwarders(settings.forwarders)
         self._open: Counter[str | None] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
 

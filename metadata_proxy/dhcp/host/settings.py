@@ -23,6 +23,16 @@ class Forwarder:
 
 
 @dataclass(frozen=True)
+class DnsSettings:
+    """The limits are for each guest. With `routed_only`, isolated guests get no outside names."""
+
+    forwarders: tuple[Forwarder, ...] = ()
+    routed_only: bool = False
+    queries_per_second: int = 1024
+    open_queries: int = 256
+
+
+@dataclass(frozen=True)
 class Timing:
     call: float
     longest_call: float
@@ -39,8 +49,9 @@ class HostSettings:
     rules: Rules
     timing: Timing
     hints: bool
-    forwarders: tuple[Forwarder, ...]
+    dns: DnsSettings
     switch: str
+    routes_via_own_address: bool
 
 
 def parse(conf: cfg.ConfigOpts) -> HostSettings:
@@ -55,7 +66,13 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
             heartbeat=required_number(conf.agent, "report_interval"),
         ),
         hints=bool(conf.host_fanout_hints),
-        forwarders=_forwarders(conf),
+        dns=DnsSettings(
+            forwarders=_forwarders(conf),
+            routed_only=required(conf, "host_dns_forwarding") == "routed",
+            queries_per_second=shared.whole(conf, "host_dns_queries_per_second"),
+            open_queries=shared.whole(conf, "host_dns_open_queries"),
+        ),
+        routes_via_own_address=bool(conf.host_routes_via_own_address),
         switch=required(conf.ovs, "integration_bridge") * (conf.ovs.datapath_type == "netdev"),
     )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from metadata_proxy.dhcp import disk, model
 from metadata_proxy.dhcp.host import inventory as inventories
-from metadata_proxy.dhcp.host.guests import Claim
+from metadata_proxy.dhcp.host.claims import Claim
 from metadata_proxy.dhcp.host.inventory import Inventory
 from metadata_proxy.dhcp.host.taps import Tap
 from metadata_proxy.dhcp.model import Port, Subnet
@@ -100,6 +100,12 @@ def _port(port: Port) -> dict[str, object]:
         "device_owner": port.owner,
         "device_id": port.device_id,
         "project_id": port.project_id,
+        "admin_state_up": port.admin_state_up,
+        "port_security_enabled": port.port_security,
+        "allowed_address_pairs": [
+            {"mac_address": pair.mac, "ip_address": str(pair.address)}
+            for pair in port.address_pairs
+        ],
         "fixed_ips": [{"subnet_id": i.subnet_id, "ip_address": i.address} for i in port.fixed_ips],
         "dns_assignment": [
             {"ip_address": ip.address, "hostname": ip.hostname, "fqdn": ip.fqdn}
