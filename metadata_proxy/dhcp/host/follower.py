@@ -48,8 +48,14 @@ class Follower:
 
     def _fetch(self, seconds: float) -> bool:
         there_before = self._roster.taps
-        with_gateways = not self._local_metadata
-        found = inventory.fetch(self._client, self._host, seconds, with_gateways=with_gateways)
+        found = inventory.fetch(
+            self._client,
+            self._host,
+            seconds,
+            with_gateways=not self._local_metadata,
+            routed_only=self._own.dns.routed_only,
+            last=self._roster.inventory,
+        )
         self._roster.fetched(found, there_before)
         self._fetched()
         return self._roster.is_complete()

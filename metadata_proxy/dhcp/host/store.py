@@ -50,6 +50,7 @@ class Store:
             {port.id: port for port in map(model.parse_port, raw["ports"])},
             {network.id: network for network in networks},
             tuple(map(model.parse_port, raw["gateways"])),
+            frozenset(raw.get("routed_subnets", ())),
         )
         saved = {
             (each["tap"], each["index"]): Claim(each["port"], each["instance"], each["project"])
@@ -77,6 +78,7 @@ class Store:
             "ports": [*map(_port, inventory.ports.values())],
             "gateways": [*map(_port, inventory.gateways)],
             "networks": networks,
+            "routed_subnets": sorted(inventory.routed_subnets),
             "claims": [_claim(tap, claims[tap]) for tap in sorted(claims, key=lambda t: t.index)],
         }
         try:

@@ -7,9 +7,14 @@ import ipaddress
 import oslo_messaging
 
 from tests.functional.dhcp import neutron
+from tests.functional.site import new_id
 
 HOST = neutron.HOST
 VERSIONS = {"Port": "1.11", "Subnet": "1.2", "Network": "1.3"}
+# The fields of a provider's network, for `add_network`.
+PROVIDER = {"provider:network_type": "flat", "provider:physical_network": "physnet1"}
+
+_ELSEWHERE = {"binding:host_id": "network-node"}
 
 
 def _object(name, data, version="1.0"):
@@ -23,6 +28,8 @@ def _versioned(kind, item, version=None):
         servers = [{"address": a, "order": n} for n, a in enumerate(item["dns_nameservers"])]
         data["dns_nameservers"] = [_object("DNSNameServer", each) for each in reversed(servers)]
         data["host_routes"] = [_object("Route", each) for each in item["host_routes"]]
+    if "fixed_ips" in item:
+        data["fixed_ips"] = [_object("IPAllocation", each) for each in item["fixed_ips"]]
     if "binding:host_id" in item:
         data["bindings"] = [_object("PortBinding", {"host": data.pop("binding:host_id")})]
     return _object(kind, data, version or VERSIONS[kind])
@@ -32,6 +39,7 @@ class Neutron(neutron.Neutron):
     """Ports are bound to HOST unless given another "binding:host_id". `quiet()` loses the pushes.
 
     `inactive` maps a port's id to the target of its migration. `calls` has get_ports too.
+    Ports take `allowed_address_pairs`, `port_security_enabled` and `admin_state_up`.
     """
 
     def __init__(self, transport_url):
@@ -59,6 +67,25 @@ class Neutron(neutron.Neutron):
 
     def create_port(self, network_id, *addresses, **fields):
         return super().create_port(network_id, *addresses, **{"binding:host_id": HOST} | fields)
+
+    def add_dhcp_port(self, network_id, *addresses, **fields):
+        """A central agent's port. Once it is reserved, its device_id is "reserved_dhcp_port"."""
+        usual = {"device_owner": neutron.DHCP_OWNER, "device_id": f"dhcp{new_id()}-{network_id}"}
+        return self.create_port(network_id, *addresses, **_ELSEWHERE | usual | fields)
+
+    def add_router(self, network_id, *addresses, external=False, **fields):
+        """Returns the interface of a new router, which has an external gateway if asked."""
+        usual = {"device_owner": "network:router_interface", "device_id": new_id()}
+        interface = self.create_port(network_id, *addresses, **_ELSEWHERE | usual | fields)
+        if external:
+            self.set_gateway(interface)
+        return interface
+
+    def set_gateway(self, interface):
+        """Returns the router's new external port. `remove_port` clears the gateway."""
+        self.add_subnet(outside := self.add_network(**{"router:external": True}), "203.0.113.0/24")
+        whose = {"device_owner": "network:router_gateway", "device_id": interface["device_id"]}
+        return self.create_port(outside, "203.0.113.2", **_ELSEWHERE | whose)
 
     def fixed_ips(self, network_id, *addresses):
         return [
@@ -109,7 +136,8 @@ class Neutron(neutron.Neutron):
         return [each for each in every if all(each[key] in filters[key] for key in filters)]
 
     def get_networks(self, filters, fields):
-        return [{key: each[key] for key in fields} for each in self._find("Network", filters)]
+        found = self._find("Network", filters)
+        return [{key: each[key] for key in fields if key in each} for each in found]
 
     def bulk_pull(self, resource_type, version, filter_kwargs):
         found = self._find(resource_type, filter_kwargs)
