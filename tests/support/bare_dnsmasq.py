@@ -20,7 +20,7 @@ def own_address(subnet):
 
 
 @contextlib.contextmanager
-def serving(namespace, device, network, ports, rules):
+def serving(namespace, device, network, ports, rules, forwarders=()):
     """Gives the device its addresses, and yields the process once it has read its files."""
     subnets = tuple(subnet for subnet in network.subnets if subnet.dhcp)
     held = tuple(model.FixedIp(subnet.id, own_address(subnet)) for subnet in subnets)
@@ -38,7 +38,7 @@ def serving(namespace, device, network, ports, rules):
         for file, text in (files.texts | {"log": ""}).items():
             (folder / file).write_text(text)
         argv = [*namespace.prefix, "dnsmasq", "--keep-in-foreground", "--user=root", "--quiet-dhcp"]
-        argv += render.arguments(network, segment, folder, rules, Dnsmasq())
+        argv += render.arguments(network, segment, folder, rules, Dnsmasq(forwarders=forwarders))
         process = subprocess.Popen([*argv, *render.confinement(device), f"--log-facility={log}"])
         try:
             wait.until(lambda: f"read {folder}/opts" in log.read_text(), what="dnsmasq to start")
