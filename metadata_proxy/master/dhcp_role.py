@@ -64,12 +64,10 @@ def _for_dnsmasq(settings: Settings) -> Prepare:
 
 def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
     # dnspython is large, and only this mode needs it.
-    from metadata_proxy.dhcp.host import resolver
     from metadata_proxy.dhcp.host import settings as host_settings
     from metadata_proxy.dhcp.host.agent import HostAgent
 
     # As another user, the worker may be unable to read the installation.
-    resolver.preload()
     stevedore.DriverManager("oslo.messaging.executors", "threading")
     own = host_settings.parse(settings.conf)
     local = metadata_settings.parse(settings.conf) if "metadata" in settings.services else None

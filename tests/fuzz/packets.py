@@ -18,10 +18,12 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     import dns.rdata
     import dns.rrset
 
-    from metadata_proxy.dhcp.host import names, resolver
+    from metadata_proxy.dhcp.host import dns_wire, names
+    from metadata_proxy.dhcp.host.dns_answers import Answer, Answerer
+    from metadata_proxy.dhcp.host.dns_limits import Quota
+    from metadata_proxy.dhcp.host.forwarding import Forwarders
     from metadata_proxy.dhcp.host.inventory import Inventory
     from metadata_proxy.dhcp.host.respond import Desk
-    from metadata_proxy.dhcp.host.settings import DnsSettings
     from metadata_proxy.dhcp.wire4 import Malformed
 
     dns.rdata.load_all_types()
@@ -35,9 +37,10 @@ _OPTIONS = [
 ]
 DESK = packets.desk([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
 GUEST = DESK.guest
-RESOLVER = resolver.Resolver(
-    lambda _: GUEST, Inventory, names.Names(lambda _: [GUEST.port], "lab"), DnsSettings()
-)
+INVENTORY = Inventory({GUEST.port.id: GUEST.port})
+NAMES = names.Names(lambda _: [GUEST.port], "lab")
+ANSWERER = Answerer(lambda: INVENTORY, NAMES, Forwarders((), Quota(1, 1)), routed_only=False)
+FORWARDED = dns.message.make_query("example.org", "A", id=1, use_edns=0)
 LOOP = asyncio.new_event_loop()
 
 
@@ -55,12 +58,24 @@ def check_frame(frame):
         assert len(reply) <= 14 + GUEST.network.mtu
 
 
-def check_query(query):
-    query = query[: resolver.MAX_QUERY_BYTES]
-    if reply := LOOP.run_until_complete(RESOLVER._answer(query, "", over_tcp=False)):
-        assert reply[:2] == query[:2]
-        assert len(reply) <= resolver.MAX_QUERY_BYTES
-        dns.message.from_wire(reply)
+def check_query(data):
+    if query := dns_wire.parse_query(data):
+        answer = ANSWERER.answer(query, GUEST, over_tcp=False)
+        if not isinstance(answer, Answer):
+            answer = LOOP.run_until_complete(answer())
+        reply = dns_wire.fitted(query, answer.message, query.udp_size)
+        assert reply[:2] == data[:2]
+        assert len(reply) <= dns_wire.MAX_UDP_BYTES
+        # Without the opcode, since dnspython expects the sections of an update to be a zone's.
+        dns.message.from_wire(reply[:2] + bytes([reply[2] & 0x87]) + reply[3:])
+        assert len(dns_wire.outgoing(query, b"id")) <= len(data)
+
+
+def check_forwarders_reply(data):
+    query = dns_wire.parse_query(FORWARDED.to_wire())
+    if reply := dns_wire.relayed(query, data):
+        assert reply[:2] == query.data[:2]
+        assert reply[12:].startswith(query.question)
 
 
 # With a message wrapped for it, the fuzzer need not find the lengths in the headers.
@@ -69,6 +84,7 @@ TARGETS = (
     lambda message: check_frame(packets.frame4(message)),
     lambda message: check_frame(packets.frame6(message)),
     check_query,
+    check_forwarders_reply,
 )
 
 
@@ -94,6 +110,9 @@ def seeds():
         yield b"\1" + frame[42:] if frame[12:14] == b"\x08\0" else b"\2" + frame[62:]
     for query in queries():
         yield b"\3" + query
+    reply = dns.message.make_response(FORWARDED)
+    reply.answer.append(dns.rrset.from_text("example.org.", 0, "IN", "A", "192.0.2.1"))
+    yield b"\4" + reply.to_wire()
 
 
 def main():

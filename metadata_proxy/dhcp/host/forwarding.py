@@ -1,62 +1,111 @@
 """Ask the operator's resolvers about names that are not a tenant's."""
 
+import asyncio
+import contextlib
 import functools
-import itertools
 from collections.abc import Sequence
 
-import dns.asyncquery
-import dns.exception
-import dns.flags
-import dns.message
-import dns.name
-import dns.rcode
-from dns.message import Message
+from dns import rcode
 
+from metadata_proxy.dhcp.host import dns_wire
+from metadata_proxy.dhcp.host.dns_limits import Quota
+from metadata_proxy.dhcp.host.dns_wire import Query
 from metadata_proxy.dhcp.host.settings import Forwarder
+from metadata_proxy.dhcp.host.upstream import OnReply, Upstream
 
-MAX_QUERY_BYTES = 1232
-
-# For each try. The last leaves room for a cold lookup; together they fit a guest's usual 10 s.
-_TRY_SECONDS = (2, 2, 5)
+UDP_SOCKETS = 32
+# Just under the 10 s after which most guests give up.
+QUERY_SECONDS = 9.5
+_NEXT_SERVER_SECONDS, _REPEAT_SECONDS, _TRIES = 1, 2, 3
+_DECLINED = (rcode.SERVFAIL, rcode.REFUSED)
 
 
 class Forwarders:
-    def __init__(self, forwarders: Sequence[Forwarder]) -> None:
-        self._in_order = list(forwarders)
+    """`connections` is the guests' quota of TCP connections to these servers."""
 
-    def chosen_for(self, name: dns.name.Name) -> list[Forwarder]:
-        """Those of the longest domain that matches."""
-        text = f".{name.to_text().lower()}"
-        fitting = [each for each in self._in_order if text.endswith(f".{each.domain}")]
-        longest = max((len(each.domain) for each in fitting), default=0)
-        return [each for each in fitting if len(each.domain) == longest]
+    def __init__(self, forwarders: Sequence[Forwarder], connections: Quota) -> None:
+        self._connections = connections
+        places = {(each.address, each.port) for each in forwarders}
+        servers = {place: Upstream(*place, max(2, UDP_SOCKETS // len(places))) for place in places}
+        self._by_domain: dict[bytes, list[Upstream]] = {}
+        for each in dict.fromkeys(forwarders):
+            with contextlib.suppress(ValueError):  # No query can be for such a domain.
+                listed = self._by_domain.setdefault(dns_wire.name_from_text(each.domain), [])
+                listed.append(servers[each.address, each.port])
 
-    async def ask(
-        self, query: Message, chosen: Sequence[Forwarder], *, over_tcp: bool
-    ) -> Message | None:
-        """Only the question and a few flags go out, under an id of our own."""
-        question = query.question[0]
-        outgoing = dns.message.make_query(
-            question.name,
-            question.rdtype,
-            use_edns=0,
-            payload=MAX_QUERY_BYTES,
-            want_dnssec=bool(query.ednsflags & dns.flags.DO),
-            flags=dns.flags.RD | query.flags & (dns.flags.CD | dns.flags.AD),
-        )
-        udp = functools.partial(dns.asyncquery.udp, ignore_unexpected=True, ignore_errors=True)
-        send = dns.asyncquery.tcp if over_tcp else udp
-        got, declined = None, set()
-        for server, seconds in zip(itertools.cycle(chosen), _TRY_SECONDS, strict=False):
-            if server in declined:
-                continue
-            try:
-                got = await send(outgoing, server.address, seconds, server.port)
-                if got.rcode() not in (dns.rcode.SERVFAIL, dns.rcode.REFUSED):
-                    break
-                declined.add(server)
-            except (OSError, EOFError, dns.exception.DNSException):
-                pass
-            # Others are tried first from now on.
-            self._in_order.sort(key=lambda each: each == server)
-        return got
+    def chosen_for(self, name: bytes) -> list[Upstream]:
+        """Those of the longest domain that matches. The last one to answer comes first."""
+        for domain in dns_wire.suffixes(name):
+            if domain in self._by_domain:
+                return self._by_domain[domain]
+        return self._by_domain.get(dns_wire.ROOT, [])
+
+    async def ask(self, query: Query, guest: str, *, over_tcp: bool) -> bytes | None:
+        """The first answer, or else the last refusal. A slow server may answer until the end."""
+        chosen, loop = self.chosen_for(query.name), asyncio.get_running_loop()
+        untried, failed, refusal = list(chosen), set[Upstream](), None
+        repeats = [] if over_tcp else (untried * _TRIES)[len(untried) : _TRIES]
+        events = asyncio.Queue[tuple[Upstream, bytes | None]]()
+        end = loop.time() + QUERY_SECONDS
+
+        def note(server: Upstream, reply: bytes | None) -> None:
+            events.put_nowait((server, reply))
+
+        with contextlib.ExitStack() as tries:
+            while len(failed) < len(chosen) and loop.time() < end:
+                repeats = [each for each in repeats if each not in failed]
+                if events.empty() and (due := untried or repeats):
+                    server = due.pop(0)
+                    on_reply = functools.partial(note, server)
+                    if over_tcp:
+                        task = loop.create_task(self._try_tcp(server, query, guest, on_reply))
+                        tries.callback(task.cancel)
+                    else:
+                        _try_udp(server, query, on_reply, tries)
+                pause = _NEXT_SERVER_SECONDS if untried else _REPEAT_SECONDS
+                until = min(end, loop.time() + pause) if untried or repeats else end
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(until):
+                        server, reply = await events.get()
+                    if reply and dns_wire.code_of(reply) not in _DECLINED:
+                        chosen.insert(0, chosen.pop(chosen.index(server)))
+                        return reply
+                    failed.add(server)
+                    refusal = reply or refusal
+        return refusal
+
+    async def _try_tcp(self, server: Upstream, query: Query, guest: str, on_reply: OnReply) -> None:
+        """A guest that has all its connections in use needs another only for a long message."""
+        if not self._connections.take(guest):
+            reply = await _short_reply(server, query)
+            if reply or not await self._connections.wait(guest):
+                on_reply(reply)
+                return
+        try:
+            on_reply(await server.ask_over_tcp(query))
+        finally:
+            self._connections.release(guest)
+
+
+def _try_udp(
+    server: Upstream, query: Query, on_reply: OnReply, tries: contextlib.ExitStack
+) -> None:
+    try:
+        tries.callback(server.send(query, on_reply))
+    except OSError:
+        on_reply(None)
+
+
+async def _short_reply(server: Upstream, query: Query) -> bytes | None:
+    """The reply over UDP, if it comes whole."""
+    if len(query.data) > dns_wire.MAX_UDP_BYTES:
+        return None
+    replies = asyncio.Queue[bytes | None]()
+    with contextlib.ExitStack() as tries:
+        for _ in range(_TRIES):
+            _try_udp(server, query, replies.put_nowait, tries)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REPEAT_SECONDS):
+                    reply = await replies.get()
+                return None if reply and dns_wire.is_truncated(reply) else reply
+    return None
