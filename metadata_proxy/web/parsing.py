@@ -1,19 +1,31 @@
-"""Bytes in, one complete request or a refusal out. No I/O."""
+"""Bytes in, one complete request or a refusal out. No I/O.
+
+In host mode nothing stands between a guest and this parser, so it accepts what haproxy accepts.
+httptools and h11 do not: the first knows a fixed list of methods, the second insists on a Host
+header, and both refuse a tab in the request line. Leniency cannot smuggle a request, because a
+connection carries only one and Nova is sent a request that we write afresh.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import httptools
-
 MAX_HEAD = 16 * 1024
-MAX_HEADERS = 100
+# haproxy lets 100 through, and adds its own.
+MAX_HEADERS = 128
 MAX_BODY = 64 * 1024
-# Chunk sizes, extensions and trailers are no part of the body, but must be bounded too.
-_MAX_AFTER_HEAD = 8 * MAX_BODY
+# Each chunk takes time on the event loop. Nova's longest password fits even in chunks of one byte.
+MAX_CHUNKS = 1024
 
+_TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
+_REQUEST_LINE = re.compile(rf"({_TOKEN})[ \t]+([\x21-\x7e]+)[ \t]+HTTP/([0-9]\.[0-9])")
 # RFC 9112 lets a target start with a scheme and a host, which mean nothing here.
-_TARGET = re.compile(rb"(?i:https?://[^/]*)?(/[\x21-\x7e]*)")
+_SCHEME_AND_HOST = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*")
+_FIELD = re.compile(rf"({_TOKEN}):([^\r\0]*)")
+_FOLD = re.compile(r"\n[ \t]+")
+_LENGTH = re.compile(r"[0-9]+")
+_EMPTY_LINE = re.compile(rb"\n\r?\n")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)[ \t]*(?:;[^\r]*)?")
 
 
 @dataclass(frozen=True)
@@ -32,83 +44,151 @@ class Refusal(Exception):
         self.status = status
 
 
-class _Complete(Exception):
-    """Stops the parser, so that whatever follows the first request is never looked at."""
-
-
 class RequestParser:
+    """`head` is the request without its body, from the moment that much has arrived."""
+
     def __init__(self) -> None:
+        self.head: Request | None = None
         self.expects_continue = False
-        self._parser = httptools.HttpRequestParser(self)
-        self._target = b""
-        self._headers: dict[str, str] = {}
-        self._header_count = 0
-        self._body = bytearray()
-        self._method = ""  # Set when the head is complete.
-        self._received = 0
+        self._buffer = bytearray()
+        self._head_room = MAX_HEAD
+        self._length = 0
+        self._chunks: _ChunkedBody | None = None
 
     def feed(self, data: bytes) -> Request | None:
         """The request once it is complete. Raises Refusal. Call it no more after either."""
-        room = max(0, MAX_HEAD - self._received)
-        self._received += len(data)
-        try:
-            self._parser.feed_data(data[:room])
-            if self._received >= MAX_HEAD and not self._method:
+        head = self.head
+        if head:
+            self._buffer += data
+        elif not (head := self._read_head(data)):
+            return None
+        if self._chunks:
+            body = self._chunks.read(self._buffer)
+        elif not self._length:
+            return head
+        else:
+            body = self._buffer[: self._length] if len(self._buffer) >= self._length else None
+        if body is None:
+            return None
+        return Request(head.method, head.target, head.headers, bytes(body))
+
+    def _read_head(self, data: bytes) -> Request | None:
+        buffer = self._buffer
+        if not buffer:  # Empty lines may come first (RFC 9112, section 2.2).
+            stripped = data.lstrip(b"\r\n")
+            self._head_room -= len(data) - len(stripped)
+            data = stripped
+        searched = max(0, len(buffer) - 2)
+        buffer += data
+        if not (end := _EMPTY_LINE.search(buffer, searched, max(0, self._head_room))):
+            if len(buffer) >= self._head_room:
                 raise Refusal(431, f"The request's head exceeds {MAX_HEAD} bytes.")
-            if data[room:]:
-                self._parser.feed_data(data[room:])
-        except httptools.HttpParserCallbackError as error:
-            del self._parser  # It holds us in turn, so only a collection would free the two.
-            if isinstance(error.__context__, _Complete):
-                target = self._target.decode()
-                return Request(self._method, target, self._headers, bytes(self._body))
-            raise error.__context__ or error from None
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            raise Refusal(400, "The request is not valid HTTP.") from None
-        if self._received > MAX_HEAD + _MAX_AFTER_HEAD:
+            if (newline := buffer.find(b"\n", searched)) >= 0 and buffer.find(b"\n") == newline:
+                # A client that speaks something else may never send an empty line.
+                _request_line(buffer[:newline].decode("latin-1").removesuffix("\r"))
+            return None
+        text = buffer[: end.start() + 1].decode("latin-1").replace("\r\n", "\n")
+        del buffer[: end.end()]
+        first, _, fields = text.partition("\n")
+        method, target, version = _request_line(first)
+        headers = _headers(fields)
+        self._length = _content_length(headers)
+        if "transfer-encoding" in headers:  # It overrides a length (RFC 9112, section 6.3).
+            if headers["transfer-encoding"].lower() != "chunked":
+                raise Refusal(400, "The only transfer coding understood is chunked.")
+            self._chunks = _ChunkedBody()
+        elif self._length > MAX_BODY:
             raise _body_too_large()
+        expectation = headers.get("expect", "").lower()
+        self.expects_continue = version >= "1.1" and expectation == "100-continue"
+        self.head = Request(method, target, headers, b"")
+        return self.head
+
+
+def _request_line(line: str) -> tuple[str, str, str]:
+    if not (match := _REQUEST_LINE.fullmatch(line)):
+        raise Refusal(400, "The request line is not valid.")
+    method, target, version = match[1].upper(), match[2], match[3]
+    if prefix := _SCHEME_AND_HOST.match(target):
+        target = "/" + target[prefix.end() :].removeprefix("/")
+    if method == "CONNECT" or not target.startswith("/"):
+        raise Refusal(400, "The request names no document.")
+    return method, target, version
+
+
+def _headers(fields: str) -> dict[str, str]:
+    """Each line of `fields` ends in a line feed."""
+    if fields.count("\n") > MAX_HEADERS:
+        raise Refusal(431, f"The request has more than {MAX_HEADERS} header lines.")
+    headers: dict[str, str] = {}
+    for line in _FOLD.sub(" ", fields).split("\n")[:-1]:
+        if not (field := _FIELD.fullmatch(line)):
+            raise Refusal(400, "A header is not valid.")
+        name, value = field[1].lower(), field[2].strip(" \t")
+        if "_" not in name:  # WSGI spells "-" and "_" alike.
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
+    return headers
+
+
+def _content_length(headers: Mapping[str, str]) -> int:
+    """It may be repeated, if the values agree (RFC 9110, section 8.6)."""
+    if "content-length" not in headers:
+        return 0
+    values = {each.strip(" \t") for each in headers["content-length"].split(",", MAX_HEADERS)}
+    if not all(map(_LENGTH.fullmatch, values)) or len({v.lstrip("0") for v in values}) > 1:
+        raise Refusal(400, "The Content-Length is not valid.")
+    # int() refuses thousands of digits, and ten are enough to be too large.
+    return int(values.pop().lstrip("0")[:10] or 0)
+
+
+class _ChunkedBody:
+    """Trailers are dropped: they come after haproxy's headers, and must not pass for those."""
+
+    def __init__(self) -> None:
+        self._body = bytearray()
+        self._size: int | None = None  # The current chunk's, once its first line has been read.
+        self._in_trailers = False
+        self._chunks = 0
+        self._framing_room = MAX_BODY
+
+    def read(self, buffer: bytearray) -> bytearray | None:
+        """Consume what can be used of the buffer. Returns the body once it is complete."""
+        while (line := self._line(buffer)) is not None:
+            if self._size is not None:
+                if line:
+                    raise Refusal(400, "A chunk is longer than it says.")
+                self._size = None
+                continue
+            if self._in_trailers and not line:
+                return self._body
+            self._chunks += 1
+            if self._chunks > MAX_CHUNKS:
+                raise Refusal(413, f"The request has more than {MAX_CHUNKS} chunks and trailers.")
+            if not self._in_trailers:
+                self._begin_chunk(line)
         return None
 
-    def on_url(self, piece: bytes) -> None:
-        self._target += piece
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._method:
-            return  # A trailer comes after the proxy's headers, and must not pass for one.
-        self._header_count += 1
-        if self._header_count > MAX_HEADERS:
-            raise Refusal(431, f"The request has more than {MAX_HEADERS} headers.")
-        if b"_" in name:
-            return  # WSGI spells "-" and "_" alike.
-        key, text = name.decode("latin-1").lower(), value.decode("latin-1").strip(" \t")
-        self._headers[key] = f"{self._headers[key]},{text}" if key in self._headers else text
-
-    def on_headers_complete(self) -> None:
-        headers, version = self._headers, self._parser.get_http_version()
-        if version not in ("1.0", "1.1") or not (target := _TARGET.fullmatch(self._target)):
-            raise Refusal(400, "The request line is not valid.")
-        self._target = target[1]
-        if headers.get("transfer-encoding", "chunked").lower() != "chunked":
-            raise Refusal(400, "The only transfer coding understood is chunked.")
-        length = int(headers.get("content-length", "0").lstrip("0") or 0)
-        if length > MAX_BODY:
+    def _begin_chunk(self, line: bytes) -> None:
+        if not (match := _CHUNK_SIZE.fullmatch(line)):
+            raise Refusal(400, "A chunk's size is not valid.")
+        size = int(match[1], 16)
+        if len(self._body) + size > MAX_BODY:
             raise _body_too_large()
-        if self._parser.should_upgrade() and (length or "transfer-encoding" in headers):
-            # The parser would take the body for the start of another protocol, and skip it.
-            raise Refusal(400, "A request with a body cannot ask for an upgrade.")
-        self._method = self._parser.get_method().decode()
-        self.expects_continue = (version, headers.get("expect", "").lower()) == (
-            "1.1",
-            "100-continue",
-        )
+        self._size, self._in_trailers = size or None, not size
 
-    def on_body(self, piece: bytes) -> None:
-        self._body += piece
-        if len(self._body) > MAX_BODY:
-            raise _body_too_large()
-
-    def on_message_complete(self) -> None:
-        raise _Complete
+    def _line(self, buffer: bytearray) -> bytes | None:
+        """The next line after the current chunk's data, which goes to the body."""
+        start = self._size or 0
+        end = buffer.find(b"\n", start, start + self._framing_room)
+        if end < 0:
+            if len(buffer) >= start + self._framing_room:
+                raise Refusal(413, f"The chunks' sizes and trailers exceed {MAX_BODY} bytes.")
+            return None
+        self._framing_room -= end + 1 - start
+        self._body += buffer[:start]
+        line = bytes(buffer[start:end]).removesuffix(b"\r")
+        del buffer[: end + 1]
+        return line
 
 
 def _body_too_large() -> Refusal:

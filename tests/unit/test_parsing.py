@@ -11,6 +11,7 @@ from metadata_proxy.web.parsing import MAX_BODY, MAX_HEAD, Refusal, Request, Req
 NAMES = st.from_regex(r"X-[A-Za-z0-9_-]{1,8}", fullmatch=True)
 VALUES = st.from_regex(r"([\x21-\x7e\xa1-\xff]+( [\x21-\x7e]+)?)?", fullmatch=True)
 TARGETS = st.from_regex(r"/[A-Za-z0-9%/._~?&=-]{0,40}", fullmatch=True)
+CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 CUTS = st.lists(st.integers(0, 400), max_size=8)
 
 
@@ -95,18 +96,44 @@ def test_the_limits_are_exact(cuts):
     ("data", "status"),
     [
         (b"GET /\r\n\r\n", 400),
-        (b"GET / HTTP/2.0\r\n\r\n", 400),
+        (b"GET /\r\n", 400),
+        (b"GET / RTSP/1.0\r\n\r\n", 400),
         (b"GET other HTTP/1.1\r\n\r\n", 400),
         (b"CONNECT other:80 HTTP/1.1\r\n\r\n", 400),
-        (b"GET / HTTP/1.1\r\nA: b\r\n c\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\n A: b\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\nA: b\rX-Forwarded-For: c\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\n: b\r\n\r\n", 400),
+        (b"\n" * MAX_HEAD, 431),
+        (b"GET / HTTP/1.1\r\nA: b\r\n" + b" c\r\n" * 200 + b"\r\n", 431),
         (b"POST / HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 400),
-        (b"POST / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: a\r\nContent-Length: 1\r\n\r\n", 400),
-        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nA: " + b"a" * 600_000, 413),
+        (b"POST / HTTP/1.1\r\nContent-Length: 1, 2\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nContent-Length: " + b"9" * 5000 + b"\r\n\r\n", 413),
+        (CHUNKED + b"1\r\nab\r\n", 400),
+        (CHUNKED + b"-1\r\n", 400),
+        (CHUNKED + b"f" * 5000 + b"\r\n", 413),
+        (CHUNKED + b"1\na\n" * 1025, 413),
+        (CHUNKED + b"0\r\nA: " + b"a" * 600_000, 413),
     ],
-    ids=range(8),
+    ids=range(18),
 )
 def test_refusals(data, status):
     assert parse(data) == status
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"POST /a HTTP/1.0\nA: b c\nContent-Length: 2\n\nhi",
+        b"\r\n\npost \t/a  HTTP/2.0\r\nA:b\r\n\tc \r\nContent-Length: 02, 2\r\n\nhi",
+        b"POST /a HTTP/1.1\nA: b c\nContent-Length: 9\nTransfer-Encoding: Chunked\n\n"
+        b"1 ;x=y z\nh\n001\r\ni\n0\nA: d\n\n",
+    ],
+)
+def test_loose_forms_mean_the_same_wherever_they_are_cut(data):
+    for cuts in [range(len(data)), *([at] for at in range(len(data)))]:
+        request = parse(data, cuts)
+        meaning = request.method, request.target, request.headers["a"], request.body
+        assert meaning == ("POST", "/a", "b c", b"hi")
 
 
 def test_only_the_path_of_an_absolute_target_counts():
