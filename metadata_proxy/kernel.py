@@ -6,6 +6,7 @@ import os
 # The same on every architecture that OpenStack runs on.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -19,6 +20,17 @@ def checked(result: int) -> int:
 
 def memory_file(name: str) -> int:
     return checked(libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def return_large_blocks() -> None:
+    """Have malloc give blocks of over half a MiB back to the kernel as soon as they are freed.
+
+    Left alone, glibc raises that threshold to the largest block freed so far, and each thread's
+    arena then keeps the memory of its largest replies.
+    """
+    if mallopt := getattr(libc, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**19)
+        mallopt(_M_TRIM_THRESHOLD, 2**20)
 
 
 def open_process(pid: int) -> int:

@@ -62,7 +62,7 @@ def build(
     }
     return Service(
         [
-            Door(listener, Routes(public if name == PUBLIC else for_ctl), 16, DEADLINE_SECONDS)
+            Door([listener], Routes(public if name == PUBLIC else for_ctl), 16, DEADLINE_SECONDS)
             for name, listener in listeners.items()
         ]
     )

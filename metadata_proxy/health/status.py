@@ -49,7 +49,7 @@ def routes(
 
 
 def door(listener: socket.socket, handlers: Mapping[str, Handler]) -> Door:
-    return Door(listener, Routes(handlers), threads=8, deadline=4 * PROBE_SECONDS)
+    return Door([listener], Routes(handlers), threads=8, deadline=4 * PROBE_SECONDS)
 
 
 class WedgeDetector:

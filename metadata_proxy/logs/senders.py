@@ -12,6 +12,7 @@ from oslo_config import cfg
 
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.logs.channel import Sender
+from metadata_proxy.logs.rate import LineLimit
 
 LOG = logging.getLogger(__name__)
 
@@ -21,6 +22,13 @@ Levels = Mapping[str, int]
 OWN_LOGGERS = ("metadata_proxy", "reporter", "gunicorn")
 _MESSAGING = ("oslo.messaging", "oslo_messaging", "amqp", "kombu")
 _REPEAT_SECONDS = 60
+# These may log for every request or connection that fails, so a guest could make them repeat.
+_PER_REQUEST = (
+    "asyncio",
+    "metadata_proxy.metadata.sharing",
+    "metadata_proxy.peers",
+    "metadata_proxy.web",
+)
 
 
 class Unrepeated(logging.Filter):
@@ -39,6 +47,26 @@ class Unrepeated(logging.Filter):
         self._quiet_until[origin] = now + _REPEAT_SECONDS
         record.exc_info = None
         return True
+
+
+class RateLimitFilter(logging.Filter):
+    """Keeps each message that a request can cause to 20 at once, and six a minute after that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._limit = LineLimit(burst=20, per_second=0.1)
+        self._lock = threading.Lock()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith(_PER_REQUEST):
+            return True
+        # The first argument names the peer, and one peer's outages must not hide another's.
+        subject = str(record.args[:1]) if isinstance(record.args, tuple) else ""
+        with self._lock:
+            skipped = self._limit.admit((record.pathname, record.lineno, subject), time.monotonic())
+        if skipped:
+            record.msg, record.args = f"{record.getMessage()} (suppressed={skipped})", None
+        return skipped is not None
 
 
 def levels(conf: cfg.ConfigOpts) -> Levels:
@@ -81,6 +109,7 @@ def send_to(end: socket.socket, wanted: Levels) -> None:
         logging.getLogger(name).setLevel(level)
     sender = Sender(end)
     sender.addFilter(Unrepeated())
+    sender.addFilter(RateLimitFilter())
     logging.root.handlers = [sender]
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: LOG.critical("Unhandled error", exc_info=error)

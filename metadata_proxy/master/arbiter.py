@@ -23,12 +23,13 @@ from metadata_proxy.health.processes import Process
 from metadata_proxy.logs import senders
 from metadata_proxy.master import forkcheck, plan
 from metadata_proxy.master.application import Application
-from metadata_proxy.master.children import DRAIN_SECONDS, Child, Estate, Role
+from metadata_proxy.master.children import Child, Estate, Role
 from metadata_proxy.master.listeners import Listeners
 from metadata_proxy.master.progress import Progress
 from metadata_proxy.master.roles import LOG_WRITER, Blueprint
 from metadata_proxy.master.trial import Trial
 from metadata_proxy.pulse import Phase
+from metadata_proxy.web.drain import DRAIN_SECONDS
 
 LOG = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from gunicorn.workers.base import Worker
 from setproctitle import setproctitle
 
-from metadata_proxy import meditation, pulse, scoreboard, supervision
+from metadata_proxy import kernel, meditation, pulse, scoreboard, supervision
 from metadata_proxy.accounts import Account
 from metadata_proxy.config import files
 from metadata_proxy.config.settings import Settings
@@ -22,12 +22,11 @@ from metadata_proxy.logs.writer import Receiver
 from metadata_proxy.master import privileges
 from metadata_proxy.master.listeners import Address
 from metadata_proxy.pulse import Phase
+from metadata_proxy.web.drain import drain
 from metadata_proxy.web.server import Server, Service
 
 LOG = logging.getLogger(__name__)
 
-# After SIGTERM, requests still open this much later get 503, so that all ends within 10 s.
-DRAIN_SECONDS = 7.5
 _TICK_SECONDS = 0.2
 
 
@@ -124,6 +123,7 @@ class WsgiWorker(Child):
                 os.fchown(self.tmp.fileno(), self.role.account.uid, -1)
             privileges.drop(self.role.account)
             privileges.die_with(self.ppid)
+        kernel.return_large_blocks()
         asyncio.run(self._serve(build()))
 
     async def _serve(self, service: Service) -> None:
@@ -135,24 +135,13 @@ class WsgiWorker(Child):
             if trouble := self._stuck(server) or service.trouble():
                 LOG.error("Replacing this %s process: %s", self.role.name, trouble)
                 break
-        server.stop_accepting()
         self.enter(Phase.LEAVING)
-        await self._drain(server)
+        await drain(server, self._tick, lambda: self.stopping)
         service.stop(self.stopping)
 
     def _stuck(self, server: Server) -> str | None:
         stuck = server.overdue_seconds() > self.settings.child_timeout
         return "a request's thread is stuck" if stuck else None
-
-    async def _drain(self, server: Server) -> None:
-        cutoff = float("inf")
-        await self._tick(0.01)  # Connections accepted last are still being set up.
-        while server.busy():
-            if self.stopping:
-                cutoff = min(cutoff, time.monotonic() + DRAIN_SECONDS)
-            if time.monotonic() >= cutoff:
-                server.expire_all()
-            await self._tick(0.05)
 
     async def _tick(self, seconds: float = _TICK_SECONDS) -> None:
         await asyncio.sleep(seconds)

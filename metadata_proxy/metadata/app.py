@@ -14,12 +14,15 @@ from metadata_proxy.metadata.identity import Identity
 from metadata_proxy.metadata.nova import Nova, Question
 from metadata_proxy.peers import Unavailable
 from metadata_proxy.web import client, wsgi
+from metadata_proxy.web.reply_budget import ReplyBudget, Reservation
 
 LOG = logging.getLogger(__name__)
 
 _RELAYED_HEADERS = ("Content-Type", "Content-Encoding")
 # Gives the app time to name the cause before the server answers in its place.
 _MARGIN_SECONDS = 0.1
+# A request that waits for memory keeps this long for asking Nova again.
+_REFETCH_SECONDS = 1
 
 
 class Identify(Protocol):
@@ -34,6 +37,7 @@ class App:
         parse: Callable[[Mapping[str, str]], asker.Asker] = asker.parse,
     ) -> None:
         self._identify, self._nova, self._parse = identify, nova, parse
+        self._budget = ReplyBudget()
         self._next_secret_warning = 0.0
 
     def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
@@ -46,9 +50,11 @@ class App:
             response = _refuse(exchange, error, 404, "No instance has this address.")
         except client.ReplyTooLarge as error:
             response = _refuse(exchange, error, 502, "The document is too large.")
-        except Unavailable as error:
+        except (Unavailable, client.NoRoom) as error:
             response = _refuse(exchange, error, 503, "Metadata is not available; try again.")
             response.headers["Retry-After"] = "1"
+        if exchange.reservation and exchange.reservation.size > len(response.body):
+            exchange.reservation.resize(len(response.body))
         # Calling the response would empty it for a HEAD, whose length the server must state.
         start(response.status, response.headerlist)
         return [response.body]
@@ -70,6 +76,8 @@ class App:
             identified = time.monotonic()
             metrics.LOOKUP_SECONDS.observe(identified - started)
         exchange.notes.update(instance=identity.instance_id, lookup=identity.lookup_id)
+        exchange.port_id = identity.port_id
+        reservation = exchange.reservation = Reservation(self._budget, identity.port_id)
         question = Question(
             method=request.method,
             target=request.environ["RAW_URI"],
@@ -80,7 +88,7 @@ class App:
             request_id=exchange.id,
         )
         try:
-            reply = self._nova.ask(question, deadline)
+            reply = self._ask(question, deadline, reservation)
         finally:
             metrics.NOVA_SECONDS.observe(time.monotonic() - identified)
         if reply.status == 403:
@@ -89,6 +97,17 @@ class App:
             (n, reply.headers[n.lower()]) for n in _RELAYED_HEADERS if n.lower() in reply.headers
         ]
         return webob.Response(status=reply.status, headerlist=headers, app_iter=[reply.body])
+
+    def _ask(self, question: Question, deadline: float, reservation: Reservation) -> client.Reply:
+        try:
+            return self._nova.ask(question, deadline, reservation.resize)
+        except client.NoRoom as error:
+            # Waiting with the reply half read would hold one of Nova's workers.
+            reservation.release()
+            is_repeatable = question.method in ("GET", "HEAD")
+            if not (is_repeatable and reservation.resize(error.size, deadline - _REFETCH_SECONDS)):
+                raise
+        return self._nova.ask(question, deadline, reservation.resize)
 
     def _warn_of_secret(self) -> None:
         if time.monotonic() >= self._next_secret_warning:

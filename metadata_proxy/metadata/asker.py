@@ -13,6 +13,8 @@ NETWORK = "x-neutron-network-id"
 ROUTER = "x-neutron-router-id"
 FORWARDED = "x-forwarded-for"
 
+_MAX_ID = 64
+
 
 class Malformed(Exception):
     """The request cannot be served as it is. The message is fit for the guest."""
@@ -36,7 +38,7 @@ class Asker:
 
 def parse(headers: Mapping[str, str]) -> Asker:
     """Raises Malformed, or Unknown where no lookup could succeed."""
-    return _parse(headers.get(NETWORK), headers.get(ROUTER), _last_forwarded(headers))
+    return _parse(headers.get(NETWORK), headers.get(ROUTER), last_forwarded(headers))
 
 
 @functools.lru_cache(4096)  # A boot is some thirty requests with the same headers.
@@ -62,11 +64,15 @@ def _parse(network: str | None, router: str | None, text: str) -> Asker:
 
 
 def lane(headers: Mapping[str, str]) -> Lane:
+    """A port's link-local addresses share a lane, and so do all that no port could have."""
     via_id = headers.get(NETWORK) or headers.get(ROUTER) or ""
-    return Lane(via_id, _last_forwarded(headers))
+    try:
+        return Lane(via_id, parse(headers).mark)
+    except (Malformed, Unknown):
+        return Lane(via_id[:_MAX_ID], "")
 
 
-def _last_forwarded(headers: Mapping[str, str]) -> str:
+def last_forwarded(headers: Mapping[str, str]) -> str:
     """haproxy appends its value; any before it are the guest's own."""
     return headers.get(FORWARDED, "").rpartition(",")[2].strip(" \t")
 

@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 
 import tenacity
 
+from metadata_proxy.metadata.resolving import Connector
 from metadata_proxy.peers import Peer, Unavailable
 from metadata_proxy.web import client
-from metadata_proxy.web.client import Reply
+from metadata_proxy.web.client import Reply, Reserve
 
 TEMPORARY = frozenset({429, 500, 502, 503, 504})
 # Firewalls and balancers forget an idle connection without a word; its next request would hang.
 _IDLE_SECONDS = 15
-_CONNECT_SECONDS = 3
+_HANDSHAKE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,18 @@ class Nova:
     def __init__(self, endpoint: Endpoint) -> None:
         self.peer = Peer("nova")
         self._endpoint = endpoint
+        self._connector = Connector(endpoint.host, endpoint.port)
         self._idle: collections.deque[tuple[float, socket.socket]] = collections.deque()
 
-    def ask(self, question: Question, deadline: float) -> Reply:
-        """Retry temporary failures until the deadline. Raises Unavailable or ReplyTooLarge."""
+    def ask(self, question: Question, deadline: float, reserve: Reserve | None = None) -> Reply:
+        """Retry temporary failures until the deadline. Raises Unavailable or ReplyDeclined."""
         method = "GET" if question.method == "HEAD" else question.method
         # A body left unread on a shared connection would pass for the next guest's request.
         body = b"" if method == "GET" else question.body
         request = client.encode(method, question.target, self._headers(question), body)
         try:
             # Setting up for retries takes longer than most requests do.
-            return self._attempt(request, deadline, repeatable=method == "GET")
+            return self._attempt(request, deadline, reserve, repeatable=method == "GET")
         except Unavailable as error:
             if type(error) is not Unavailable or deadline - time.monotonic() < 0.2:
                 raise
@@ -77,12 +79,14 @@ class Nova:
             stop=tenacity.stop_before_delay(deadline - time.monotonic() - 0.1),
             reraise=True,
         )
-        return retrying(self._attempt, request, deadline, repeatable=method == "GET")
+        return retrying(self._attempt, request, deadline, reserve, repeatable=method == "GET")
 
     def ping(self, timeout: float) -> Reply:
         """Nova lists its versions without asking who we are."""
         request = client.encode("GET", "/", {"Host": self._endpoint.authority})
-        return self._attempt(request, time.monotonic() + timeout, repeatable=True, for_guest=False)
+        return self._attempt(
+            request, time.monotonic() + timeout, None, repeatable=True, for_guest=False
+        )
 
     def _headers(self, question: Question) -> dict[str, str]:
         return {
@@ -96,12 +100,18 @@ class Nova:
         }
 
     def _attempt(
-        self, request: bytes, deadline: float, *, repeatable: bool, for_guest: bool = True
+        self,
+        request: bytes,
+        deadline: float,
+        reserve: Reserve | None,
+        *,
+        repeatable: bool,
+        for_guest: bool = True,
     ) -> Reply:
         started = time.monotonic()
         try:
-            reply = self._send(request, deadline, repeatable)
-        except client.ReplyTooLarge:
+            reply = self._send(request, deadline, reserve, repeatable)
+        except client.ReplyDeclined:
             raise
         except OSError as error:
             raise self._failed(error, started) from None
@@ -114,18 +124,20 @@ class Nova:
             raise (Unavailable if repeatable else _Final)("nova", f"status {reply.status}")
         return reply
 
-    def _send(self, request: bytes, deadline: float, repeatable: bool) -> Reply:
+    def _send(
+        self, request: bytes, deadline: float, reserve: Reserve | None, repeatable: bool
+    ) -> Reply:
         # An idle connection may turn out closed, so only a repeatable request can risk one.
         if repeatable and (connection := self._take_idle()):
             try:
-                return self._exchange(connection, request, deadline, keep=True)
+                return self._exchange(connection, request, deadline, reserve, keep=True)
             except client.NoReply:
                 pass
         connection, started = self._connect(deadline), time.monotonic()
         try:
-            return self._exchange(connection, request, deadline, keep=repeatable)
+            return self._exchange(connection, request, deadline, reserve, keep=repeatable)
         except OSError as error:
-            if repeatable:
+            if repeatable or isinstance(error, client.ReplyDeclined):
                 raise
             raise _Final("nova", self._failed(error, started).reason) from None
 
@@ -133,10 +145,16 @@ class Nova:
         return self.peer.failed(f"{self._endpoint.authority}: {error}", started)
 
     def _exchange(
-        self, connection: socket.socket, request: bytes, deadline: float, *, keep: bool
+        self,
+        connection: socket.socket,
+        request: bytes,
+        deadline: float,
+        reserve: Reserve | None,
+        *,
+        keep: bool,
     ) -> Reply:
         try:
-            reply = client.exchange(connection, request, deadline)
+            reply = client.exchange(connection, request, deadline, reserve)
         except OSError:
             connection.close()
             raise
@@ -156,10 +174,13 @@ class Nova:
             return None
 
     def _connect(self, deadline: float) -> socket.socket:
-        endpoint = self._endpoint
-        timeout = min(_CONNECT_SECONDS, client.remaining(deadline))
-        connection = socket.create_connection((endpoint.host, endpoint.port), timeout)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if endpoint.tls:
-            return endpoint.tls.wrap_socket(connection, server_hostname=endpoint.host)
+        endpoint, connection = self._endpoint, self._connector.connect(deadline)
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if endpoint.tls:
+                connection.settimeout(min(_HANDSHAKE_SECONDS, client.remaining(deadline)))
+                return endpoint.tls.wrap_socket(connection, server_hostname=endpoint.host)
+        except OSError:
+            connection.close()
+            raise
         return connection

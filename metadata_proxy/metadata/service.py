@@ -3,12 +3,13 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.health import status
-from metadata_proxy.metadata import access, asker
+from metadata_proxy.metadata import asker
+from metadata_proxy.metadata.access import AccessLog
 from metadata_proxy.metadata.app import App, Identify
 from metadata_proxy.metadata.identity import Identifier
 from metadata_proxy.metadata.nova import Nova
@@ -18,7 +19,7 @@ from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.peers import Probe, Unavailable
 from metadata_proxy.threads import Crew
-from metadata_proxy.web.server import Door, Service
+from metadata_proxy.web.server import Direct, Door, Service
 
 NAME = "metadata"
 
@@ -42,15 +43,23 @@ def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
     }
 
 
-def guests_door(listener: socket.socket, app: App, own: MetadataSettings) -> Door:
+def guests_door(
+    listeners: Sequence[socket.socket],
+    app: App,
+    own: MetadataSettings,
+    direct: Direct | None = None,
+) -> Door:
     return Door(
-        listener,
+        listeners,
         app,
         threads=own.threads,
         deadline=own.deadline,
         backlog=own.backlog,
+        # In host mode the same process holds the sockets of DNS.
+        descriptor_share=1 / 4 if direct else 1 / 2,
         lane=lambda request: asker.lane(request.headers),
-        record=access.record,
+        record=AccessLog(lanes_are_ports=bool(direct)).record,
+        direct=direct,
     )
 
 
@@ -77,7 +86,7 @@ def build(
         crew.start("pushes", cached.listen)
         identify = cached.identify
     wedge = status.WedgeDetector(NAME, client.overdue_seconds)
-    guests = guests_door(listeners["guests"], App(identify, nova), own)
+    guests = guests_door([listeners["guests"]], App(identify, nova), own)
     routes = status.routes(
         NAME,
         agent_state=lambda: agent_state(settings, own),

@@ -10,7 +10,6 @@ Job = TypeVar("Job")
 
 THREADS_PER_CLIENT = 8
 WAITING_PER_CLIENT = 64
-WAITING_PER_GROUP = 1024
 WAITING = 2048
 
 
@@ -22,8 +21,10 @@ class Lane(NamedTuple):
 
 
 class Admission(Generic[Job]):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, waiting: int = WAITING) -> None:
         self._threads = threads
+        self._may_wait, self._may_wait_per_group = waiting, waiting // 2
+        self._may_wait_per_client = min(WAITING_PER_CLIENT, waiting // 4)
         self._per_group = max(1, threads * 3 // 4)
         self._unreserved = threads - threads // 8
         self._per_client = min(THREADS_PER_CLIENT, max(1, threads // 2))
@@ -35,9 +36,9 @@ class Admission(Generic[Job]):
     def add(self, job: Job, lane: Lane) -> bool:
         """Queue the job, unless its share of the queue is full."""
         if (
-            len(self._waiting.get(lane.group, {}).get(lane, ())) >= WAITING_PER_CLIENT
-            or self._waiting_in[lane.group] >= WAITING_PER_GROUP
-            or self._waiting_in[None] >= WAITING
+            len(self._waiting.get(lane.group, {}).get(lane, ())) >= self._may_wait_per_client
+            or self._waiting_in[lane.group] >= self._may_wait_per_group
+            or self._waiting_in[None] >= self._may_wait
         ):
             return False
         self._waiting.setdefault(lane.group, {}).setdefault(lane, {})[job] = None

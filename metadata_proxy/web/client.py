@@ -3,14 +3,22 @@
 http.client's timeout is per read, so a peer that drips its reply could hold a thread for ever.
 """
 
+import io
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import httptools
 
 MAX_REPLY = 16 * 2**20
+# A body of up to this size needs no room in a budget. Nova's user-data is always smaller.
+SMALL_REPLY = 64 * 1024
+# For the head, and the sizes of chunks.
+_MAX_FRAMING = 2**20
+
+# Told how many bytes a large body needs; returns whether they may be kept in memory.
+Reserve = Callable[[int], bool]
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,20 @@ class NoReply(BadReply):
     """The peer closed the connection without a byte, as it may after an idle spell."""
 
 
-class ReplyTooLarge(BadReply):
+class ReplyDeclined(BadReply):
+    """The peer answered, but we chose not to read on."""
+
+
+class ReplyTooLarge(ReplyDeclined):
     """Asking again would not help."""
+
+
+class NoRoom(ReplyDeclined):
+    """The reply needs `size` bytes of memory, which could not be reserved."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__("too many large replies are being sent")
+        self.size = size
 
 
 def remaining(deadline: float) -> float:
@@ -59,13 +79,13 @@ class _ReplyParser:
         self.parser = httptools.HttpResponseParser(self)
         self.reply: Reply | None = None
         self._headers: dict[str, str] = {}
-        self._pieces: list[bytes] = []
+        self.body = io.BytesIO()  # It gives up its bytes without a copy.
         self._status = 0
 
     def on_message_begin(self) -> None:
         if self.reply:
             raise BadReply("a second reply")
-        self._headers, self._pieces, self._status = {}, [], 0
+        self._headers, self._status = {}, 0
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
@@ -74,22 +94,33 @@ class _ReplyParser:
         self._status = self.parser.get_status_code()
 
     def on_body(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+        self.body.write(piece)
 
     def on_message_complete(self) -> None:
         if self._status >= 200:
             reusable = self.parser.should_keep_alive()
-            self.reply = Reply(self._status, self._headers, b"".join(self._pieces), reusable)
+            self.reply = Reply(self._status, self._headers, self.body.getvalue(), reusable)
+
+    def room_needed(self) -> int:
+        """As far as is known yet. A large body of unknown length may be the largest allowed."""
+        size = len(self.reply.body) if self.reply else self.body.tell()
+        if self.reply or not self._status:
+            return size
+        if (length := self._headers.get("content-length", "")).isdecimal():
+            return int(length)
+        return size if size <= SMALL_REPLY else max(size, MAX_REPLY)
 
     def at_end_of_file(self) -> Reply:
         if self._status < 200 or self._headers.keys() & {"content-length", "transfer-encoding"}:
             raise BadReply("the reply was cut short")
-        return Reply(self._status, self._headers, b"".join(self._pieces), reusable=False)
+        return Reply(self._status, self._headers, self.body.getvalue(), reusable=False)
 
 
-def exchange(connection: socket.socket, request: bytes, deadline: float) -> Reply:
+def exchange(
+    connection: socket.socket, request: bytes, deadline: float, reserve: Reserve | None = None
+) -> Reply:
     """Raises OSError. The request must not be a HEAD."""
-    reading, received = _ReplyParser(), 0
+    reading, received, reserved = _ReplyParser(), 0, SMALL_REPLY
     try:
         _limit(connection, deadline)
         connection.sendall(request)
@@ -101,9 +132,14 @@ def exchange(connection: socket.socket, request: bytes, deadline: float) -> Repl
                     raise ConnectionResetError
                 return reading.at_end_of_file()
             received += len(data)
-            if received > MAX_REPLY:
-                raise ReplyTooLarge(f"the reply exceeds {MAX_REPLY} bytes")
             reading.parser.feed_data(data)
+            needed = reading.room_needed()
+            if needed > MAX_REPLY or received > reading.body.tell() + _MAX_FRAMING:
+                raise ReplyTooLarge(f"the reply exceeds {MAX_REPLY} bytes")
+            if reserve and needed > reserved:
+                if not reserve(needed):
+                    raise NoRoom(needed)
+                reserved = needed
     except ConnectionError:
         if received:
             raise
@@ -112,4 +148,5 @@ def exchange(connection: socket.socket, request: bytes, deadline: float) -> Repl
         raise BadReply("the reply is not valid HTTP") from None
     finally:
         del reading.parser  # The two hold each other, and with them the body, until a collection.
+        reading.body.close()  # An error's traceback would keep a partial body.
     return reading.reply

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import logging
 import queue
+import resource
 import socket
 import threading
 import time
@@ -17,31 +18,46 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from metadata_proxy.web import wsgi
+from metadata_proxy.web import tcp, wsgi
 from metadata_proxy.web.admission import Admission, Lane
-from metadata_proxy.web.parsing import Refusal, Request, RequestParser
+from metadata_proxy.web.connection import Connection, State
+from metadata_proxy.web.limits import UNKNOWN, ConnectionTable, Limits
+from metadata_proxy.web.parsing import Request
 from metadata_proxy.web.wsgi import Answer, Exchange
 
 LOG = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 4096
-# How long a client has to take its answer, or to stop sending after a refusal.
-_PARTING_SECONDS = 5
+# Connections that are open get a turn of the loop after this many new ones.
+_ACCEPTS_AT_ONCE = 32
+_ACCEPT_AGAIN_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Direct:
+    """For TCP listeners that clients reach with no proxy between, and that end with the process."""
+
+    # Who is at a peer's address.
+    lane: Callable[[str], Lane]
+    # Amends a request, given the address that it came from.
+    stamp: Callable[[Request, str], Request]
+    # The time to send a request's head. The door's deadline counts from then.
+    head_seconds: float
 
 
 @dataclass(frozen=True)
 class Door:
-    """A listener with its own app and threads, so that one busy door holds up no other."""
+    """Listeners with their own app, threads and limits, so that one busy door holds up no other."""
 
-    listener: socket.socket
+    listeners: Sequence[socket.socket]
     app: wsgi.App
     threads: int
     deadline: float
     backlog: int = 128
+    # The part of the process's limit on descriptors that its connections may use.
+    descriptor_share: float = 1 / 16
     lane: Callable[[Request], Lane] = lambda request: Lane(request.target.partition("?")[0], "")
     record: Callable[[Exchange, Answer], None] = lambda exchange, answer: None
-    # For a TCP listener: amends a request, given the address that it came from.
-    stamp: Callable[[Request, str], Request] | None = None
+    direct: Direct | None = None
 
 
 @dataclass(frozen=True)
@@ -59,17 +75,87 @@ class _Hall:
     def __init__(self, door: Door) -> None:
         self.door = door
         self.loop = asyncio.get_running_loop()
-        self.connections: set[_Connection] = set()
-        self.idle: dict[_Connection, None] = {}  # Waiting for the client; oldest first.
-        self.running: dict[_Connection, float] = {}  # With the time its thread should be done.
-        self.admission: Admission[_Connection] = Admission(door.threads)
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        limits = Limits.within(int(descriptors * door.descriptor_share), door.threads)
+        self.connections: ConnectionTable[Connection] = ConnectionTable(limits)
+        self.running: dict[Connection, float] = {}  # With the time its thread should be done.
+        self._admission: Admission[Connection] = Admission(limits.threads, limits.waiting)
         self._threads = 0
-        self._to_do: queue.SimpleQueue[_Connection] = queue.SimpleQueue()
-        self._done: collections.deque[tuple[_Connection, Answer]] = collections.deque()
-        self._called = False
+        self._to_do: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._done: collections.deque[tuple[Connection, Answer]] = collections.deque()
+        self._called = self._leaving = False
 
-    def dispatch(self) -> None:
-        while connection := self.admission.start_next():
+    def listen(self, listener: socket.socket) -> None:
+        if self.door.direct or not self._leaving:
+            self.loop.add_reader(listener.fileno(), self._accept, listener)
+
+    def stop_accepting(self) -> None:
+        self._leaving = True
+        for listener in self.door.listeners:
+            if self.door.direct:  # No other process will take what is in its backlog.
+                tcp.drop_incoming(listener, True)
+            else:
+                self.loop.remove_reader(listener.fileno())
+
+    def _accept(self, listener: socket.socket) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                end, address = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                LOG.error("Cannot accept a connection, and will try again: %s", error)
+                self.loop.remove_reader(listener.fileno())
+                self.loop.call_later(_ACCEPT_AGAIN_SECONDS, self.listen, listener)
+                return
+            self._open(end, address[0] if isinstance(address, tuple) else "")
+
+    def _open(self, end: socket.socket, peer: str) -> None:
+        end.setblocking(False)
+        lane, seconds = UNKNOWN, self.door.deadline
+        if direct := self.door.direct:
+            lane, seconds = direct.lane(peer), direct.head_seconds
+            if self._leaving:
+                tcp.drop_incoming(end, False)
+        connection = Connection(self, end, peer, lane, seconds)
+        self._count(connection)
+        connection.start()
+
+    def _count(self, connection: Connection) -> None:
+        self.connections.put(connection, connection.exchange.lane, idle=True)
+        if surplus := self.connections.surplus(connection.exchange.lane):
+            surplus.turn_away("Too many connections are open")
+            surplus.close()
+
+    def on_head(self, connection: Connection, head: Request) -> None:
+        if self.door.direct:
+            connection.restart_deadline(self.door.deadline)
+        else:
+            connection.exchange.lane = self.door.lane(head)
+            self._count(connection)
+
+    def on_request(self, connection: Connection, request: Request) -> None:
+        exchange, direct = connection.exchange, self.door.direct
+        exchange.request = direct.stamp(request, connection.peer) if direct else request
+        self.connections.put(connection, exchange.lane, idle=False)
+        if self._admission.add(connection, exchange.lane):
+            self._dispatch()
+        else:
+            connection.turn_away("Too many requests are waiting")
+
+    def on_answer(self, connection: Connection, answer: Answer) -> None:
+        exchange = connection.exchange
+        self._admission.withdraw(connection, exchange.lane)
+        self.connections.put(connection, exchange.lane, idle=True)
+        self.door.record(exchange, answer)
+
+    def on_close(self, connection: Connection) -> None:
+        self.connections.remove(connection)
+        if connection not in self.running and connection.exchange.reservation:
+            connection.exchange.reservation.release()
+
+    def _dispatch(self) -> None:
+        while connection := self._admission.start_next():
             self.running[connection] = connection.exchange.deadline
             # A ThreadPoolExecutor's futures would add a tenth to the cost of a request.
             self._to_do.put(connection)
@@ -83,7 +169,7 @@ class _Hall:
         while True:
             self._work(self._to_do.get())
 
-    def _work(self, connection: "_Connection") -> None:
+    def _work(self, connection: Connection) -> None:
         exchange = connection.exchange
         try:
             answer = wsgi.call(self.door.app, cast(Request, exchange.request), exchange)
@@ -100,101 +186,12 @@ class _Hall:
         while self._done:
             connection, answer = self._done.popleft()
             del self.running[connection]
-            self.admission.finish(connection.lane)
-            connection.answer(answer)
-        self.dispatch()
-
-
-class _Connection(asyncio.Protocol):
-    def __init__(self, hall: _Hall) -> None:
-        self._hall = hall
-        self._parser: RequestParser | None = RequestParser()
-        self._continued = self._answered = False
-        self.exchange = Exchange(time.monotonic() + hall.door.deadline)
-        self.lane = Lane("", "")
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        hall = self._hall
-        self._transport = cast(asyncio.Transport, transport)
-        self._timer = hall.loop.call_at(self.exchange.deadline, self.expire)
-        if len(hall.connections) >= MAX_CONNECTIONS and hall.idle:
-            next(iter(hall.idle)).evict()
-        hall.connections.add(self)
-        hall.idle[self] = None
-
-    def data_received(self, data: bytes) -> None:
-        if self._parser is None:
-            return
-        try:
-            request = self._parser.feed(data)
-        except Refusal as refusal:
-            self.answer(wsgi.plain(refusal.status, str(refusal)))
-            return
-        if request:
-            self._admit(request)
-        elif self._parser.expects_continue and not self._continued:
-            self._continued = True
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def _admit(self, request: Request) -> None:
-        hall = self._hall
-        self._parser = None
-        del hall.idle[self]
-        self._transport.pause_reading()
-        if hall.door.stamp:
-            peer = self._transport.get_extra_info("peername") or ["::"]
-            request = hall.door.stamp(request, peer[0])
-        self.exchange.request = request
-        self.lane = hall.door.lane(request)
-        if hall.admission.add(self, self.lane):
-            hall.dispatch()
-        else:
-            self._turn_away("Too many requests are waiting")
-
-    def expire(self) -> None:
-        if self._answered:
-            self._transport.abort()
-        elif self.exchange.request:
-            self._turn_away("The answer is not available in time")
-        else:
-            self.answer(wsgi.plain(408, "The request did not arrive in time."))
-
-    def evict(self) -> None:
-        self._turn_away("Too many connections are open")
-        del self._hall.idle[self]
-        self._transport.abort()
-
-    def _turn_away(self, reason: str) -> None:
-        self.exchange.notes.setdefault("why", f'"{reason}"')
-        self.answer(wsgi.plain(503, f"{reason}; try again."))
-
-    def answer(self, answer: Answer) -> None:
-        if self._answered:
-            return
-        hall, request = self._hall, self.exchange.request
-        self._answered, self._parser = True, None
-        hall.admission.withdraw(self, self.lane)
-        hall.door.record(self.exchange, answer)
-        if self not in hall.connections:
-            return
-        hall.idle[self] = None
-        self._timer.cancel()
-        self._transport.write(answer.encode(request.method if request else ""))
-        if not request or self._transport.get_write_buffer_size():
-            self._timer = hall.loop.call_later(_PARTING_SECONDS, self.expire)
-        if request:
-            self._transport.close()
-            return
-        # Closing with bytes unread would reset the connection before the refusal is read.
-        try:
-            self._transport.write_eof()
-        except OSError:
-            self._transport.abort()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        self._hall.connections.discard(self)
-        self._hall.idle.pop(self, None)
+            self._admission.finish(connection.exchange.lane)
+            if connection.state is State.WORKING:
+                connection.answer(answer)
+            elif connection.exchange.reservation:
+                connection.exchange.reservation.release()
+        self._dispatch()
 
 
 class Server:
@@ -202,32 +199,26 @@ class Server:
 
     def __init__(self, doors: Sequence[Door]) -> None:
         self._halls = [_Hall(door) for door in doors]
-        self._listening: list[asyncio.Server] = []
 
     async def open(self) -> None:
         for hall in self._halls:
-            door = hall.door
-            self._listening.append(
-                await hall.loop.create_server(
-                    lambda hall=hall: _Connection(hall),  # type: ignore[misc]
-                    sock=door.listener,
-                    backlog=door.backlog,
-                )
-            )
+            for listener in hall.door.listeners:
+                listener.setblocking(False)
+                if listener.family != socket.AF_UNIX:  # Its connections inherit this.
+                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                listener.listen(hall.door.backlog)
+                hall.listen(listener)
 
     def stop_accepting(self) -> None:
         """Other processes' copies of the listeners stay open."""
         for hall in self._halls:
-            # Server.close() would fail the connections that are accepted but not yet set up.
-            hall.loop.remove_reader(hall.door.listener.fileno())
+            hall.stop_accepting()
 
-    def expire_all(self) -> None:
-        for hall in self._halls:
-            for connection in list(hall.connections):
-                connection.expire()
+    def doors(self) -> list[Door]:
+        return [hall.door for hall in self._halls]
 
-    def busy(self) -> bool:
-        return any(hall.connections for hall in self._halls)
+    def connections(self) -> list[tuple[Door, Connection]]:
+        return [(hall.door, each) for hall in self._halls for each in hall.connections.lanes]
 
     def overdue_seconds(self) -> float:
         """How far the slowest thread is past its request's deadline."""

@@ -11,7 +11,9 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote
 
+from metadata_proxy.web.admission import Lane
 from metadata_proxy.web.parsing import Request
+from metadata_proxy.web.reply_budget import Reservation
 
 App = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 
@@ -29,10 +31,14 @@ class Exchange:
     """One request's passage. Times are by time.monotonic(); `notes` are for the access line."""
 
     deadline: float
+    lane: Lane
     arrived: float = field(default_factory=time.monotonic)
     id: str = field(default_factory=_request_id)
     request: Request | None = None
     notes: dict[str, str] = field(default_factory=dict)
+    # The app sets these once it knows who is asking. The server releases the reservation.
+    port_id: str = ""
+    reservation: Reservation | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,10 @@ class Answer:
     head: str
     body: bytes
 
-    def encode(self, method: str) -> bytes:
+    def encode(self, method: str) -> list[bytes]:
+        """In pieces, because joining them would copy the body."""
         head = f"{self.head}Content-Length: {len(self.body)}\r\nConnection: close\r\n\r\n"
-        return head.encode("latin-1") + (b"" if method == "HEAD" else self.body)
+        return [head.encode("latin-1"), b"" if method == "HEAD" else self.body]
 
 
 def _answer(status: str, headers: Iterable[tuple[str, str]], body: bytes) -> Answer:

@@ -33,11 +33,11 @@ REFUSED = {
     "space before colon": (request(headers=[("X-Forwarded-For ", "10.0.0.6")]), 400),
     "negative length": (post(("Content-Length", "-1")), 400),
     "two lengths": (post(("Content-Length", "1"), body=b"ab"), 400),
-    "length and chunks": (post(CHUNKED, body=b"0\r\n\r\n"), 400),
+    "unknown coding": (post(("Transfer-Encoding", "gzip"), body=b"0\r\n\r\n"), 400),
     "bad chunk": (post(CHUNKED) + b"xyz\r\n", 400),
     "long header": (request(headers=[("A", "b" * 17_000)]), 431),
     "endless head": (b"GET / HTTP/1.1\r\nA: " + b"b" * 17_000, 431),
-    "many headers": (request(headers=[(f"A{n}", "b") for n in range(101)]), 431),
+    "many headers": (request(headers=[(f"A{n}", "b") for n in range(125)]), 431),
     "announced big body": (post(("Content-Length", 2**16 + 1)), 413),
     "big body": (post(body=b"x" * (2**16 + 1)), 413),
     "big chunked body": (post(CHUNKED) + (b"1000\r\n" + b"x" * 4096 + b"\r\n") * 17, 413),
@@ -57,7 +57,7 @@ def test_refused_before_any_lookup(shared, data, status):
 def test_requests_just_inside_the_limits(shared):
     vm = shared.boot()
     assert vm.fetch(headers=[("A", "b" * 16_000)]).status == 200
-    assert vm.fetch(headers=[(f"A{n}", "b") for n in range(96)]).status == 200
+    assert vm.fetch(headers=[(f"A{n}", "b") for n in range(124)]).status == 200
     assert vm.fetch(method="POST", body=b"x" * 2**16).status == 200
 
 
@@ -87,8 +87,9 @@ def test_silent_and_dripping_clients_do_not_delay_a_healthy_one(shared):
         heads, bodies = slow[150:300], slow[300:]
         for connection in heads:
             connection.sendall(b"GET / HTTP/1.1\r\nA: ")
-        for connection in bodies:
-            connection.sendall(post(("Content-Length", 1000)))
+        for number, connection in enumerate(bodies):  # From two guests, each within its limit.
+            length = [("Content-Length", 1000)]
+            connection.sendall(request(f"10.0.0.{5 + number % 2}", method="POST", headers=length))
         for _ in range(5):
             for connection in heads + bodies:
                 connection.sendall(b"x")

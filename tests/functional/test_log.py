@@ -89,8 +89,9 @@ def test_a_stalled_log_file_stalls_nothing_else(site):
     agent = site.start("--log-file", site.log_file, debug=True)
 
     # Far more text than the pipe and the senders' buffer can hold.
-    for _ in range(1500):
-        assert guest.fetch(site.socket, "10.0.0.5", "/" + "x" * 4000, router="none").status == 404
+    for number in range(1500):
+        router = f"none{number}"  # One router's lines alone would be suppressed.
+        assert guest.fetch(site.socket, "10.0.0.5", "/" + "x" * 4000, router=router).status == 404
     worker = agent.child(WORKER)
     worker.kill()
     agent.child(WORKER, other_than=[worker])

@@ -57,7 +57,7 @@ def test_a_full_queue_refuses_only_those_who_filled_it():
     queue, noisy = Admission(4), Lane("a", "x")
     assert sum(queue.add(n, noisy) for n in range(100)) == admission.WAITING_PER_CLIENT
     invented = sum(queue.add(n, Lane("b", str(n))) for n in range(2000))
-    assert invented == admission.WAITING_PER_GROUP
+    assert invented == 1024
     assert queue.add("neighbour", Lane("a", "y"))
     queue.withdraw(0, noisy)
     assert queue.add("again", noisy)

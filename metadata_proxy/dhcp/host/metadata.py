@@ -1,6 +1,5 @@
 """The link-local metadata addresses. The tap says who is asking, so no request needs Neutron."""
 
-import dataclasses
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,10 +10,14 @@ from metadata_proxy.metadata.asker import Asker
 from metadata_proxy.metadata.nova import Nova
 from metadata_proxy.metadata.service import guests_door
 from metadata_proxy.metadata.settings import MetadataSettings
+from metadata_proxy.web.admission import Lane
+from metadata_proxy.web.limits import UNKNOWN
 from metadata_proxy.web.parsing import Request
-from metadata_proxy.web.server import Door
+from metadata_proxy.web.server import Direct, Door
 
 _PEER = "x-peer"
+# As long as the stock agents' haproxy waits for a request's head.
+_HEAD_SECONDS = 30
 
 
 def _parse(headers: Mapping[str, str]) -> Asker:
@@ -28,6 +31,13 @@ def doors(
     identify: Identify,
     own: MetadataSettings,
 ) -> list[Door]:
+    """All listeners share one door, so that a guest's limits hold across its addresses."""
+
+    def lane(peer: str) -> Lane:
+        if not (seat := seat_at(peer)):
+            return UNKNOWN
+        return Lane(seat.desk.guest.port.network_id, seat.desk.guest.port.id)
+
     def stamp(request: Request, peer: str) -> Request:
         """Replace all the guest's headers with ours."""
         headers = {_PEER: peer}
@@ -37,4 +47,4 @@ def doors(
         return Request(request.method, request.target, headers, request.body)
 
     app = App(identify, Nova(own.nova), _parse)
-    return [dataclasses.replace(guests_door(each, app, own), stamp=stamp) for each in listeners]
+    return [guests_door(listeners, app, own, Direct(lane, stamp, _HEAD_SECONDS))]

@@ -1,0 +1,31 @@
+"""Socket controls that the standard library has no names for."""
+
+import fcntl
+import socket
+import struct
+import termios
+
+_IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
+
+
+def drop_incoming(end: socket.socket, dropping: bool) -> None:
+    """On a listener this drops SYNs without a reset, so clients send them again later.
+
+    Handshakes that have begun still complete, and their sockets inherit the setting. It works by
+    demanding a TTL that ordinary clients do not use. Newer kernels allow a socket filter on TCP
+    only with CAP_NET_ADMIN, which a worker has given up.
+    """
+    least = 255 if dropping else 0
+    end.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, least)
+    if end.family == socket.AF_INET6:
+        end.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, least)
+
+
+def unacknowledged(connection: socket.socket) -> int:
+    """The bytes that the kernel still holds for the peer. A FIN counts as one."""
+    return int(struct.unpack("i", fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))[0])
+
+
+def reset_on_close(connection: socket.socket) -> None:
+    """Otherwise the kernel keeps unsent bytes for minutes, where no limit of ours counts them."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
