@@ -110,9 +110,9 @@ def test_a_moved_ports_new_tap_waits_for_a_lookup_that_began_after_it(running):
             heir = give_away(running, old)
         old.unplug()
         new = running.plug(old.port).configure()
-        with running.neutron.delaying("get_ports") as later:
+        with running.neutron.holding("binding:host_id") as later:
             earlier.open()  # Its reply still names the old instance.
-            wait.until(lambda: "binding:host_id" in str(later.waiting))
+            wait.until(lambda: later.waiting)
             assert_try_again(new.fetch())
             assert new.wire.offered(new.mac) == "10.0.0.5"
     wait.until(lambda: new.fetch().status != 503)
