@@ -34,6 +34,9 @@ SERVED_SECONDS = Histogram(
 DNSMASQ = Counter("dhcp_dnsmasq", "Orders to dnsmasq.", "action", ("start", "reload"))
 SYNCS = Counter("dhcp_syncs", "Fetches of all that we serve.", "result", ("done", "failed"))
 GUESTS = Gauge("host_guests", "Taps that host mode has matched to a port.")
+UNMATCHED = Gauge("host_unmatched_taps", "Taps for which Neutron lists no usable port.")
+UNUSABLE = Gauge("host_unusable_records", "Records of Neutron's that host mode had to leave out.")
+UNSAVED = Gauge("host_state_unsaved", "1 while host mode's latest state is not on the disk.")
 FRAMES = Counter(
     "host_frames",
     "Frames from guests in host mode.",
@@ -61,6 +64,9 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     DNSMASQ,
     SYNCS,
     GUESTS,
+    UNMATCHED,
+    UNUSABLE,
+    UNSAVED,
     FRAMES,
     QUERIES,
 )

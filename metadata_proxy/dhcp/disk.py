@@ -25,6 +25,23 @@ def write(path: Path, text: str, *, mode: int = 0o644, durable: bool = False) ->
     draft.replace(path)
 
 
+def update(path: Path, text: str, *, mode: int) -> None:
+    """Write durably, unless the file already holds this text."""
+    data = text.encode()
+    with contextlib.suppress(OSError):
+        if path.lstat().st_size == len(data) and path.read_bytes() == data:
+            return
+    write(path, text, mode=mode, durable=True)
+
+
+def open_lock(path: Path) -> int:
+    """A descriptor for flock. If the file exists, a read-only or frozen disk is no obstacle."""
+    try:
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT, 0o600)
+
+
 def make_folder(path: Path) -> None:
     """Open to all, whatever the umask: dnsmasq rereads its files as nobody."""
     if not path.is_dir():

@@ -7,6 +7,7 @@ POST /resync         fetch everything again
 
 import fcntl
 import functools
+import io
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ import webob
 
 from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
+from metadata_proxy.dhcp import disk
 from metadata_proxy.health import status
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client
@@ -25,6 +27,9 @@ from metadata_proxy.web.routes import json_reply
 from metadata_proxy.web.server import Door, Service
 
 NAME = "dhcp"
+
+# Files that stay open, and so locked, until the process ends.
+_held: list[io.FileIO] = []
 
 
 class Agent(Protocol):
@@ -49,11 +54,12 @@ def take_charge(settings: Settings, listeners: Sequence[socket.socket]) -> Calla
 
     Call the result, which connects to it, once our own privileges are given up.
     """
-    folder, flags = settings.private_folder(NAME), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-    # A forked helper would share a lock made with flock.
-    fcntl.lockf(os.open(folder / "worker.lock", flags, 0o600), fcntl.LOCK_EX)
-    os.close(os.open(helpers_lock := folder / "helper.lock", flags, 0o600))
-    connection = helper.launch(settings.conf.agent.root_helper or "", listeners)
+    folder = settings.private_folder(NAME)
+    _held.append(lock := io.FileIO(disk.open_lock(folder / "worker.lock")))
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    os.close(disk.open_lock(helpers_lock := folder / "helper.lock"))
+    # A forked helper that kept the lock would hold up our successor, which has to end it.
+    connection = helper.launch(settings.conf.agent.root_helper or "", [*listeners, lock])
     return functools.partial(helper.attach, connection, helpers_lock)
 
 

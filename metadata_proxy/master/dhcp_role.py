@@ -1,5 +1,7 @@
 """The DHCP worker: what it does with the master's privileges, and what it runs afterwards."""
 
+import contextlib
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +19,8 @@ from metadata_proxy.master.listeners import Address
 from metadata_proxy.metadata import settings as metadata_settings
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.web.server import Service
+
+LOG = logging.getLogger(__name__)
 
 # Runs with the master's privileges. The function that it returns runs without.
 Prepare = Callable[[Child], Callable[[Client], Service]]
@@ -85,11 +89,23 @@ def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
     return prepare
 
 
-def _own_folder(path: Path, account: accounts.Account | None) -> Path:
-    """A name for the folder that still works after the worker has changed user."""
-    path.mkdir(0o700, exist_ok=True)
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+def _own_folder(path: Path, account: accounts.Account | None) -> Path | None:
+    """A name for the folder that still works after the worker has changed user.
+
+    Nothing is written unless it has to be, since the disk may be read-only, full or frozen.
+    """
+    try:
+        if not path.exists():
+            path.mkdir(0o700)
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError as error:
+        LOG.error("Cannot open %s, so guests are served from Neutron alone: %s", path, error)
+        return None
     if os.geteuid() == 0:
-        for name in ".", *os.listdir(folder):
-            os.chown(name, account.uid if account else 0, -1, dir_fd=folder, follow_symlinks=False)
+        uid = account.uid if account else 0
+        # If this fails, so does the next load or save, which is logged.
+        with contextlib.suppress(OSError):
+            for name in ".", *os.listdir(folder):
+                if os.stat(name, dir_fd=folder, follow_symlinks=False).st_uid != uid:
+                    os.chown(name, uid, -1, dir_fd=folder, follow_symlinks=False)
     return Path(f"/proc/self/fd/{folder}")

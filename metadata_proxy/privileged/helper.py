@@ -39,12 +39,12 @@ def command(root_helper: str, socket_path: str) -> list[str]:
     return [*shlex.split(root_helper), str(program), "--socket", socket_path]
 
 
-def launch(root_helper: str, not_for_it: Iterable[socket.socket]) -> socket.socket:
+def launch(root_helper: str, not_for_it: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
     """Call this before any thread or connection exists. The helper ends when the socket closes."""
     return _fork(not_for_it) if os.geteuid() == 0 else _through(root_helper)
 
 
-def _fork(not_for_it: Iterable[socket.socket]) -> socket.socket:
+def _fork(not_for_it: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
     ours, theirs = socket.socketpair()
     if os.fork():
         theirs.close()

@@ -1,5 +1,86 @@
-"""What host mode asks of the helper in order to know which instance holds a tap."""
+"""What host mode asks of the helper in order to know which instance holds a tap.
 
-from collections.abc import Callable
+A pin is a digest of the port and its instance. It is kept in the tap's alias, so it outlives our
+processes and our disk, and ends with the device. Format 1 is one word, after any text that the
+alias already had: `metadata-proxy/1/NAME/CARRIER_UP_COUNT/DIGEST`. It holds only while the device
+has that name and that count.
+"""
 
-ENTRY_POINTS: tuple[Callable[..., object], ...] = ()
+import json
+import re
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+
+from metadata_proxy.privileged import CONTEXT, links, system
+from metadata_proxy.privileged.links import Link
+
+TAP_NAME = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
+DIGEST = re.compile(r"[0-9a-f]{64}")
+
+_WORD = re.compile(rb" ?metadata-proxy/1/(\S+)/(\d+)/([0-9a-f]{64})")
+_OVSDB_SECONDS = 2
+# os-vif writes the first of these keys, and libvirt the second.
+_INSTANCE_KEYS = ("vm-uuid", "vm-id")
+
+_lock = threading.Lock()
+
+
+def pin_of(link: Link) -> str:
+    """Empty if the device has none, or has only that of an earlier guest."""
+    holder = link.name.encode(errors="replace"), b"%d" % (link.carrier_up_count or 0)
+    found = (word[3] for word in _WORD.finditer(link.alias) if word.group(1, 2) == holder)
+    return next(found, b"").decode()
+
+
+def alias_with(link: Link, pin: str) -> bytes:
+    """The alias that pins the device. A live pin is never replaced."""
+    if pin_of(link):
+        return link.alias
+    word = f"metadata-proxy/1/{link.name}/{link.carrier_up_count or 0}/{pin}".encode()
+    theirs = _WORD.sub(b"", link.alias)[: links.MAX_ALIAS_BYTES - len(word) - 1]
+    return theirs + b" " + word if theirs else word
+
+
+@CONTEXT.entrypoint
+def pin_taps(wanted: Sequence[tuple[str, int, int | None, str]]) -> None:
+    """Each is a tap's name, index and carrier_up_count, and its pin.
+
+    The worker reads guests' packets, so it can neither change a live pin nor pin a later guest.
+    """
+    for name, index, count, pin in wanted:
+        if not (TAP_NAME.fullmatch(name) and DIGEST.fullmatch(pin)):
+            raise OSError(f"{name!r} is not a tap, or {pin!r} is not a pin")
+        with _lock:
+            link = links.read(index)
+            if not link or (link.name, link.carrier_up_count) != (name, count):
+                continue
+            try:
+                links.set_alias(index, alias_with(link, pin))
+            except OSError as error:
+                if links.read(index):
+                    raise OSError(f"cannot set the alias of {name}: {error.strerror}") from None
+
+
+@CONTEXT.entrypoint
+def switch_instances() -> dict[str, list[str]] | None:
+    """The instances that Open vSwitch names, by tap. None if it is not installed or not running."""
+    if not shutil.which("ovs-vsctl", path=system.search_path()):
+        return None
+    options = f"--timeout={_OVSDB_SECONDS}", "--format=json", "--columns=name,external_ids"
+    try:
+        listing = system.run("ovs-vsctl", *options, "list", "Interface")
+    except OSError as error:
+        if "database connection failed" in str(error):
+            return None
+        raise
+    found: dict[str, list[str]] = {}
+    for name, (_, pairs) in json.loads(listing)["data"]:
+        # With hybrid plugging the tap is on a Linux bridge, and its veth qvo… is on the switch.
+        if TAP_NAME.fullmatch(tap := re.sub(r"^qvo", "tap", name)):
+            named = [value for key, value in pairs if key in _INSTANCE_KEYS and value]
+            found.setdefault(tap, []).extend(named)
+    return found
+
+
+ENTRY_POINTS: tuple[Callable[..., object], ...] = (pin_taps, switch_instances)

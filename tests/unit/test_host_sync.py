@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from metadata_proxy.dhcp.host.follower import Follower
-from metadata_proxy.dhcp.host.settings import Timing
+from metadata_proxy.dhcp.host.settings import DnsSettings, Timing
 from metadata_proxy.dhcp.host.sync import Sync, should_put_off
 from tests.support import wait
 
@@ -42,7 +42,7 @@ class Away:
         if self._over:
             threading.Event().wait()
         self.fetches.append(self.sync.fetched_at)
-        return self._complete
+        return None if self._complete else 0.1
 
     def __enter__(self):
         threading.Thread(target=self.sync.run, daemon=True).start()
@@ -59,7 +59,7 @@ def test_a_routine_sync_is_put_off_but_comes_in_the_end():
     assert host.fetches[2] - host.fetches[1] >= 0.4
 
 
-@pytest.mark.parametrize("cause", ["now", "soon", "eventually"])
+@pytest.mark.parametrize("cause", ["now", "soon", "eventually", "for_guest", "shared_change"])
 def test_a_sync_with_a_cause_is_not(cause):
     with Away(interval=3600) as host:
         getattr(host.sync, cause)()
@@ -72,7 +72,8 @@ def test_nor_is_one_for_a_tap_without_a_port():
 
 
 def test_an_accepted_heartbeat_reaches_the_sync():
-    follower = Follower(None, "node", mock.Mock(timing=USUAL), None, None, local_metadata=True)
+    settings = mock.Mock(timing=USUAL, dns=DnsSettings())
+    follower = Follower(None, "node", settings, None, None, local_metadata=True)
     before = time.monotonic()
     follower.reported("alive")
     assert follower.sync.heartbeat_at >= before

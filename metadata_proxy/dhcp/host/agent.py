@@ -8,11 +8,13 @@ from pathlib import Path
 from metadata_proxy import metrics
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.dhcp import policy
-from metadata_proxy.dhcp.host import diverter, metadata, taps
+from metadata_proxy.dhcp.host import diverter, metadata, readiness, taps
 from metadata_proxy.dhcp.host.follower import Follower
+from metadata_proxy.dhcp.host.pinning import Devices, Pinner
 from metadata_proxy.dhcp.host.resolver import Resolver
 from metadata_proxy.dhcp.host.responder import Responder
 from metadata_proxy.dhcp.host.roster import Roster
+from metadata_proxy.dhcp.host.saver import Saver
 from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.dhcp.host.store import Store
 from metadata_proxy.dhcp.host.tap_lookup import TapLookup
@@ -44,20 +46,25 @@ class HostAgent:
         own: HostSettings,
         local: MetadataSettings | None,
         client: Client,
-        folder: Path,
+        folder: Path | None,
     ) -> None:
         self._settings, self._crew, self._has_switch = settings, Crew(), bool(own.switch)
-        self._store, self._taps = Store(folder, settings.host, taps.epoch()), taps.Taps()
+        store, devices = Store(folder, settings.host, taps.epoch()), Devices()
+        self._taps, self._is_synced = taps.Taps(), False
         self._diverter = diverter.Diverter(self._diversions, own)
         roster = self._roster = Roster(own, self._changed, local_metadata=bool(local))
+        self._saver = Saver(lambda: store.save(*roster.snapshot()))
+        self._pinner = Pinner(roster, devices)
         present = self._taps.present()
-        saved, claims = self._store.load(present)
+        saved, states = store.load(devices.pins(present))
         self._has_saved = saved is not None
-        roster.restore(present, saved or roster.inventory, claims)
+        roster.restore(present, saved or roster.inventory, states)
+        self._pinner.update()
         follower = self._follower = Follower(
             client, settings.host, own, roster, self._fetched, local_metadata=bool(local)
         )
         self._skipped: set[tuple[str, str]] = set()
+        self._unmatched: set[taps.Tap] = set()
         if not self._has_saved:
             follower.sync.now()
 
@@ -68,12 +75,14 @@ class HostAgent:
         )
         self._responder = Responder(sockets["frames"], roster, follower.news_is_due)
         resolver = Resolver(roster.guest_at, lambda: roster.inventory, follower.names, own.dns)
-        identify = TapLookup(roster, follower.sync.soon).identify
+        identify = TapLookup(roster, devices, follower.sync.for_guest).identify
         self.doors = metadata.doors(listeners, roster.seat_at, identify, local) if local else []
         self._crew.start("responder", self._respond)
         self._crew.start("diverter", self._diverter.run)
         self._crew.start("resolver", functools.partial(resolver.run, datagrams, streams))
         self._crew.start("taps", self._follow_taps)
+        self._crew.start("pins", self._pinner.run)
+        self._crew.start("saver", self._saver.run)
         follower.start(self._crew)
 
     def _respond(self) -> None:
@@ -88,12 +97,23 @@ class HostAgent:
 
     def _changed(self) -> None:
         self._diverter.changed.set()
-        metrics.GUESTS.set(len(self._roster.seats))
+        roster = self._roster
+        metrics.GUESTS.set(len(roster.seats))
+        metrics.UNMATCHED.set(len(readiness.unmatched(roster.inventory, roster.states)))
+        metrics.UNUSABLE.set(len(roster.inventory.unusable) + len(roster.unserved))
+        if self._is_synced:  # Until then the file knows at least as much as we do.
+            self._saver.request()
 
     def _fetched(self) -> None:
-        self._store.save(self._roster.inventory, self._roster.claims)
-        self._has_saved = True
-        present = [desk.guest for desk in self._roster.desks.values()]
+        self._has_saved = self._is_synced = True
+        self._pinner.changed.set()
+        self._saver.request()
+        unmatched = set(readiness.unmatched(*self._roster.snapshot()))
+        if new := unmatched - self._unmatched:
+            host, names = self._settings.host, readiness.names(new)
+            LOG.warning("Neutron lists no usable port on host %s for %s", host, names)
+        self._unmatched = unmatched
+        present = [seat.desk.guest for seat in self._roster.seats.values()]
         skipped = {(g.port.id, reason) for g in present for reason in g.offer.extras.skipped}
         for port_id, reason in skipped - self._skipped:
             LOG.warning("Port %s: skipped the option %s", port_id, reason)
@@ -104,13 +124,16 @@ class HostAgent:
             self._taps.wait()
             time.sleep(0.005)  # Making a device takes several events.
             self._follower.taps_changed(self._taps.present())
-            if self._has_switch:  # A tap's joining the switch shows only as a change of its flags.
+            # A tap's joining the switch shows only as a change of its flags.
+            self._pinner.changed.set()
+            if self._has_switch:
                 self._diverter.changed.set()
 
     def stop(self, for_good: bool) -> None:
         """In a reload the rules stay, and drop what they capture, until the next worker's come."""
         if for_good:
             self._diverter.close()
+        self._saver.finish()
         self._follower.hints.pushes.close()
 
     def describe(self) -> dict[str, object]:
@@ -120,11 +143,18 @@ class HostAgent:
         self._follower.reported(reply)
 
     def unreadiness(self) -> str | None:
+        sync, roster = self._follower.sync, self._roster
         if not self._has_saved:
-            return "first sync: waiting for Neutron's list"
+            return "first sync: waiting for Neutron's list" + f"; {sync.error}" * bool(sync.error)
         if self._diverter.applied is None:
             return self._diverter.error or "diverting guests' frames"
-        return self._diverter.error or None
+        return (
+            self._diverter.error
+            or sync.problem()
+            or readiness.serves_nobody(self._settings.host, *roster.snapshot(), roster.unserved)
+            or self._pinner.error
+            or None
+        )
 
     def trouble(self) -> str | None:
         if time.monotonic() - self._responder.turned_at > self._settings.child_timeout:
@@ -140,23 +170,30 @@ class HostAgent:
     def networks(self) -> list[dict[str, object]]:
         error = self._diverter.error or self._follower.sync.error
         applied = self._diverter.applied or {}
-        found: dict[str, list[bool]] = {}
+        unusable = readiness.network_errors(*self._roster.snapshot(), self._roster.unserved)
+        found: dict[str, list[bool]] = {network_id: [] for network_id in unusable}
         for seat in self._roster.seats.values():
             in_place = applied.get(seat.diversion.slot) == seat.diversion
             found.setdefault(seat.desk.guest.network.id, []).append(in_place)
+
+        def state(network_id: str) -> str:
+            if network_id in unusable:
+                return "failing"
+            return "served" if all(found[network_id]) else "failing" if error else "pending"
+
         return [
             {
                 "id": network_id,
-                "state": "served" if all(ports) else "failing" if error else "pending",
+                "state": state(network_id),
                 "ports": len(ports),
                 "pids": [],
-                "error": error,
+                "error": unusable.get(network_id, error),
             }
             for network_id, ports in sorted(found.items())
         ]
 
     def offer(self, port_id: str) -> dict[str, object] | None:
-        for guest in (desk.guest for desk in self._roster.desks.values()):
+        for guest in (seat.desk.guest for seat in self._roster.seats.values()):
             if guest.port.id == port_id:
                 return policy.describe(guest.port, guest.offer, guest.network, guest.options)
         return None

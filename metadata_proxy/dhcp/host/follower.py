@@ -1,10 +1,11 @@
 """The part of host mode that talks to Neutron. It needs no device and no privilege."""
 
 import functools
+import random
 import time
 from collections.abc import Callable
 
-from metadata_proxy.dhcp.host import inventory
+from metadata_proxy.dhcp.host import inventory, routing
 from metadata_proxy.dhcp.host.hints import Hints
 from metadata_proxy.dhcp.host.names import Names
 from metadata_proxy.dhcp.host.roster import Roster
@@ -17,6 +18,8 @@ from metadata_proxy.threads import Crew
 
 # Without hints, a guest's request causes a sync if the last is older than this.
 UNHINTED_SECONDS = 5
+
+_FIRST_LOOK_AGAIN = 0.5
 
 
 class Follower:
@@ -36,29 +39,37 @@ class Follower:
         self._roster, self._fetched, self._local_metadata = roster, fetched, local_metadata
         self.sync = Sync(self._fetch, own.timing)
         self.names = Names(self._ports_of, own.rules.domain)
-        self.hints = Hints(client, host, lambda: roster.inventory, self.sync, self.names)
+        routed_only = own.dns.routed_only
+        owners = inventory.gateway_owners(with_gateways=not local_metadata, routed_only=routed_only)
+        owners += [routing.ROUTER_GATEWAY] * routed_only
+        self.hints = Hints(client, host, owners, lambda: roster.inventory, self.sync, self.names)
 
     def start(self, crew: Crew) -> None:
         # What the disk knows can be served meanwhile, so after a power cut hosts take turns.
-        if not self._roster.taps <= self._roster.seats.keys():
+        if self._roster.awaited():
             self.sync.now()
         crew.start("sync", self.sync.run)
         if self._own.hints:
             crew.start("hints", functools.partial(self.hints.run, self._own.timing.call))
 
-    def _fetch(self, seconds: float) -> bool:
+    def _fetch(self, seconds: float) -> float | None:
         there_before = self._roster.taps
-        found = inventory.fetch(
-            self._client,
-            self._host,
-            seconds,
-            with_gateways=not self._local_metadata,
-            routed_only=self._own.dns.routed_only,
-            last=self._roster.inventory,
-        )
-        self._roster.fetched(found, there_before)
+        with self.hints.fetching():
+            found = inventory.fetch(
+                self._client,
+                self._host,
+                seconds,
+                with_gateways=not self._local_metadata,
+                routed_only=self._own.dns.routed_only,
+                last=self._roster.inventory,
+            )
+            self._roster.fetched(found, there_before)
         self._fetched()
-        return self._roster.is_complete()
+        times = [state.unmatched_since for state in self._roster.awaited()]
+        if not (known := [since for since in times if since is not None]):
+            return None
+        # Waiting as long as the newest tap has waited doubles the pause, for each tap by itself.
+        return max(_FIRST_LOOK_AGAIN, time.monotonic() - max(known)) * random.uniform(0.9, 1.1)
 
     def _ports_of(self, network_id: str) -> list[Port]:
         return inventory.get_ports(
@@ -79,6 +90,6 @@ class Follower:
     def news_is_due(self) -> bool:
         """A guest is asking. Returns whether its answer should wait for a sync."""
         is_old = time.monotonic() > self.sync.fetched_at + UNHINTED_SECONDS
-        if is_old and not self.hints.listening() and not self.sync.is_pending():
-            self.sync.soon()
+        if self.sync.is_outdated or (is_old and not self.hints.listening()):
+            self.sync.for_guest()
         return self.sync.worth_waiting()

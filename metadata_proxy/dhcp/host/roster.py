@@ -1,9 +1,13 @@
 """The guests that are here now. Readers take no lock: each table is replaced whole."""
 
+import functools
+import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 
-from metadata_proxy.dhcp.host.claims import Claim, claim_of, confirm, match
+from metadata_proxy.dhcp.host import claims
+from metadata_proxy.dhcp.host.claims import TapState, Verdict
 from metadata_proxy.dhcp.host.guests import Guest
 from metadata_proxy.dhcp.host.inventory import Inventory
 from metadata_proxy.dhcp.host.respond import Desk
@@ -12,60 +16,116 @@ from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.dhcp.host.taps import Tap
 from metadata_proxy.privileged import capture
 
+LOG = logging.getLogger(__name__)
+
+_NEW = TapState()
+
 
 class Roster:
-    """`changed` is called, with the lock held, after every change."""
+    """`changed` is called, with the lock held, after every change.
+
+    `unserved` holds, by tap, why its port could not be given an offer.
+    """
 
     def __init__(
         self, settings: HostSettings, changed: Callable[[], None], *, local_metadata: bool
     ) -> None:
         self._changed = changed
-        self.builder = SeatBuilder(settings, local_metadata=local_metadata)
+        self._new_builder = functools.partial(SeatBuilder, settings, local_metadata=local_metadata)
+        self.builder = self._new_builder()
         self._lock = threading.Lock()
         self.inventory = Inventory()
         self.taps: frozenset[Tap] = frozenset()
-        self.claims: Mapping[Tap, Claim] = {}
+        self.states: Mapping[Tap, TapState] = {}
+        self.unmatched: frozenset[Tap] = frozenset()
+        self.unserved: Mapping[Tap, str] = {}
         self.seats: Mapping[Tap, Seat] = {}
         self.desks: Mapping[bytes, Desk] = {}
-        self._by_slot: Mapping[int, Seat] = {}
+        self._by_slot: Mapping[int, tuple[Seat, Verdict]] = {}
+
+    def verdict_at(self, peer: str) -> tuple[Seat, Verdict] | None:
+        """Both come from one table, so a verdict is never paired with an older seat."""
+        return self._by_slot.get(capture.slot_of(peer))
 
     def seat_at(self, peer: str) -> Seat | None:
-        return self._by_slot.get(capture.slot_of(peer))
+        return found[0] if (found := self.verdict_at(peer)) else None
 
     def guest_at(self, peer: str) -> Guest | None:
         return seat.desk.guest if (seat := self.seat_at(peer)) else None
 
+    def snapshot(self) -> tuple[Inventory, Mapping[Tap, TapState]]:
+        with self._lock:
+            return self.inventory, self.states
+
+    def awaited(self) -> list[TapState]:
+        """The states of the taps whose port may yet come."""
+        with self._lock:
+            return [state for tap in self.unmatched if not (state := self.states[tap]).foreign]
+
     def is_complete(self) -> bool:
-        taps = self.taps
-        return taps <= self.seats.keys() and taps <= self.claims.keys()
+        known = (state.looked_up or state.foreign for state in self.states.values())
+        return all(known) and not self.awaited()
 
     def restore(
-        self, taps: frozenset[Tap], inventory: Inventory, claims: Mapping[Tap, Claim]
+        self, taps: frozenset[Tap], inventory: Inventory, states: Mapping[Tap, TapState]
     ) -> None:
         with self._lock:
-            self._update(taps, inventory, claims)
+            self._update(inventory, {tap: states.get(tap, _NEW) for tap in taps})
 
     def taps_changed(self, taps: frozenset[Tap]) -> None:
         with self._lock:
-            self._update(taps, self.inventory, self.claims)
+            self._update(self.inventory, {tap: self.states.get(tap, _NEW) for tap in taps})
 
     def fetched(self, inventory: Inventory, there_before: frozenset[Tap]) -> None:
         with self._lock:
-            self._update(self.taps, inventory, confirm(self.claims, there_before, inventory))
+            now = time.monotonic()
+            self._update(inventory, claims.after_lookup(self.states, there_before, inventory, now))
 
-    def _update(
-        self, taps: frozenset[Tap], inventory: Inventory, claims: Mapping[Tap, Claim]
+    def devices_read(
+        self, pins: Mapping[Tap, str], witnesses: Mapping[Tap, frozenset[str]]
     ) -> None:
+        with self._lock:
+            states = {
+                tap: claims.after_reading(state, pins.get(tap, ""), witnesses.get(tap))
+                for tap, state in self.states.items()
+            }
+            if states != self.states:
+                self._update(self.inventory, states)
+
+    def _update(self, inventory: Inventory, states: Mapping[Tap, TapState]) -> None:
+        ports = claims.match(states, inventory)
+        verdicts = {tap: claims.verdict(states[tap], port) for tap, port in ports.items()}
         attachments = {
-            tap: Attachment(port, claims[tap].instance_id, claims[tap] != claim_of(port))
-            if tap in claims
-            else Attachment(port)
-            for tap, port in match(taps, inventory).items()
+            tap: Attachment(
+                port,
+                port.device_id if verdicts[tap] is Verdict.CONFIRMED else "",
+                claims.is_withheld(states[tap], port),
+            )
+            for tap, port in ports.items()
         }
-        seats = self.builder.build(attachments, inventory)
-        self.taps, self.inventory, self.seats = taps, inventory, seats
+        seats = self._build(attachments, inventory)
+        self.taps, self.inventory, self.states = frozenset(states), inventory, states
+        self.seats, self.unmatched = seats, frozenset(claims.unmatched(states, inventory))
         self.desks = {capture.mark(seat.diversion.slot): seat.desk for seat in seats.values()}
-        self._by_slot = {slot: seat for seat in seats.values() for slot in seat.slots()}
-        # Last, so that a reader who takes claims first never meets a seat older than they are.
-        self.claims = {tap: claim for tap, claim in claims.items() if tap in taps}
+        self._by_slot = {
+            slot: (seat, verdicts[tap]) for tap, seat in seats.items() for slot in seat.slots()
+        }
         self._changed()
+
+    def _build(self, attachments: dict[Tap, Attachment], inventory: Inventory) -> dict[Tap, Seat]:
+        """A record can parse and still make no sense. That must cost only its own guest."""
+        unserved = {}
+        try:
+            seats = self.builder.build(attachments, inventory)
+        except Exception:
+            for tap, attachment in attachments.items():
+                try:
+                    self._new_builder().build({tap: attachment}, inventory)
+                except Exception as error:
+                    unserved[tap] = f"cannot make an offer for port {attachment.port.id}: {error!r}"
+                    if tap not in self.unserved:
+                        LOG.exception("Cannot make an offer for port %s", attachment.port.id)
+            rest = {tap: each for tap, each in attachments.items() if tap not in unserved}
+            seats = self.builder.build(rest, inventory)
+        self.unserved = unserved
+        return seats

@@ -3,33 +3,55 @@
 import time
 from collections.abc import Callable
 
-from metadata_proxy.dhcp.host.claims import claim_of
+from metadata_proxy.dhcp.host.claims import Verdict
+from metadata_proxy.dhcp.host.pinning import Devices
 from metadata_proxy.dhcp.host.roster import Roster
+from metadata_proxy.dhcp.host.taps import Tap
 from metadata_proxy.metadata import identity
 from metadata_proxy.metadata.asker import Asker, Unknown
 from metadata_proxy.metadata.identity import Identity
 from metadata_proxy.peers import Unavailable
 
+_POLL_SECONDS = 0.02
+
 
 class TapLookup:
-    """`want_lookup` asks for a sync, which is what confirms a new tap."""
+    """`want_lookup` asks for a sync on a guest's behalf."""
 
-    def __init__(self, roster: Roster, want_lookup: Callable[[], None]) -> None:
-        self._roster, self._want_lookup = roster, want_lookup
+    def __init__(self, roster: Roster, devices: Devices, want_lookup: Callable[[], None]) -> None:
+        self._roster, self._devices, self._want_lookup = roster, devices, want_lookup
 
     def identify(self, asker: Asker, request_id: str, deadline: float) -> Identity:
-        while time.monotonic() < deadline:
-            claims = self._roster.claims
-            if not (seat := self._roster.seat_at(asker.mark)):
-                break
-            if claim := claims.get(seat.tap):
-                port = seat.desk.guest.port
-                if claim != claim_of(port):
-                    raise Unknown(f"port {port.id} has gone to another instance since its tap came")
-                identity.check_ids(port.id, claim.instance_id, claim.project_id)
-                return Identity(
-                    claim.instance_id, claim.project_id, port.id, port.network_id, "tap"
-                )
+        while not (found := self.known(asker.mark)):
+            if time.monotonic() >= deadline:
+                raise Unavailable("neutron", "no lookup has confirmed this tap yet")
+            time.sleep(_POLL_SECONDS)
+        return found
+
+    def known(self, peer: str) -> Identity | None:
+        """None while the answer is on its way."""
+        if not (found := self._roster.verdict_at(peer)) or not self._is_current(found[0].tap):
+            raise Unavailable("agent", "this tap has gone, or has a new guest")
+        seat, verdict = found
+        port = seat.desk.guest.port
+        if verdict is Verdict.CONFIRMED:
+            identity.check_ids(port.id, port.device_id, port.project_id)
+            return Identity(port.device_id, port.project_id, port.id, port.network_id, "tap")
+        if verdict is Verdict.MOVED:
+            raise Unknown(f"port {port.id}: {verdict.value}")
+        # Neutron may know better by now, and its push may have been lost.
+        state = self._roster.states.get(seat.tap)
+        if verdict is not Verdict.PENDING or not (state and state.looked_up):
             self._want_lookup()
-            time.sleep(0.05)
-        raise Unavailable("neutron", "no lookup has confirmed this tap yet")
+        if verdict is Verdict.NO_INSTANCE:
+            raise Unknown(f"port {port.id}: {verdict.value}")
+        if verdict is Verdict.DISPUTED:
+            raise Unavailable("neutron", f"port {port.id}: {verdict.value}")
+        return None
+
+    def _is_current(self, tap: Tap) -> bool:
+        """Linux can take a second to announce a new carrier, so the device itself is asked."""
+        try:
+            return tap.carrier_up_count is None or bool(self._devices.link(tap))
+        except OSError as error:
+            raise Unavailable("agent", f"cannot read {tap.name}: {error}") from None

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import itertools
 import os
-import re
 import select
 import socket
 import struct
@@ -12,18 +11,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-_NAME = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
+from metadata_proxy.privileged import links
+from metadata_proxy.privileged.pins import TAP_NAME
+
 _RTMGRP_LINK, _RTM_DELLINK, _SO_NETNS_COOKIE = 1, 17, 71
 _LINK_MESSAGE = struct.Struct("=IH10xB3xi")
 
 
 @dataclass(frozen=True, slots=True)
 class Tap:
-    """`life` tells apart a device that left this namespace and came back with its old index."""
+    """One guest's hold on a device.
+
+    `life` tells apart a device that left this namespace and came back with its old index. A
+    persistent tap outlives its guest, and has a higher `carrier_up_count` for the next one.
+    """
 
     name: str
     index: int
     life: int = 0
+    carrier_up_count: int | None = None
 
 
 def name_for(port_id: str) -> str:
@@ -60,9 +66,11 @@ class Taps:
             self._by_index.pop(index, None)
         old, self._by_index = self._by_index, {}
         for index, name in socket.if_nameindex():
-            if _NAME.fullmatch(name):
-                same = index in old and old[index].name == name
-                self._by_index[index] = old[index] if same else Tap(name, index, next(self._lives))
+            if TAP_NAME.fullmatch(name) and (link := links.read(index)) and link.name == name:
+                tap, count = old.get(index), link.carrier_up_count
+                if not tap or (tap.name, tap.carrier_up_count) != (name, count):
+                    tap = Tap(name, index, next(self._lives), count)
+                self._by_index[index] = tap
         return frozenset(self._by_index.values())
 
     def _removed(self) -> Iterator[int]:

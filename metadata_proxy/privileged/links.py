@@ -1,0 +1,77 @@
+"""Read a network device and set its alias, by rtnetlink. Only the second needs a privilege.
+
+`ip` does not show the carrier's count, and /sys may describe another namespace than ours.
+"""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+MAX_ALIAS_BYTES = 255
+
+_HEADER = struct.Struct("=IHHII")
+_INFO = struct.Struct("=BxHiII")
+_ATTRIBUTE = struct.Struct("=HH")
+_NLMSG_ERROR, _RTM_GETLINK, _RTM_SETLINK = 2, 18, 19
+_NLM_F_REQUEST, _NLM_F_ACK, _NLA_TYPE_MASK = 1, 4, 0x3FFF
+_IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT = 3, 18, 20, 47
+_IFLA_INFO_KIND = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """`carrier_up_count` rises when a process opens a tap that nobody held. It is None for other
+    kinds of device, such as a veth, whose carrier the guest itself can turn off and on.
+    """
+
+    name: str
+    alias: bytes
+    carrier_up_count: int | None
+
+
+def read(index: int) -> Link | None:
+    """None if there is no such device."""
+    try:
+        reply = _request(_RTM_GETLINK, 0, index)
+    except OSError as error:
+        if error.errno == errno.ENODEV:
+            return None
+        raise
+    found = dict(_attributes(reply[_INFO.size :]))
+    kind = dict(_attributes(found.get(_IFLA_LINKINFO, b""))).get(_IFLA_INFO_KIND)
+    return Link(
+        name=os.fsdecode(found[_IFLA_IFNAME].rstrip(b"\0")),
+        alias=found.get(_IFLA_IFALIAS, b"").rstrip(b"\0"),
+        carrier_up_count=(
+            struct.unpack("=I", found[_IFLA_CARRIER_UP_COUNT])[0] if kind == b"tun\0" else None
+        ),
+    )
+
+
+def set_alias(index: int, alias: bytes) -> None:
+    attribute = _ATTRIBUTE.pack(_ATTRIBUTE.size + len(alias), _IFLA_IFALIAS) + alias
+    _request(_RTM_SETLINK, _NLM_F_ACK, index, attribute + bytes(-len(alias) % 4))
+
+
+def _request(kind: int, flags: int, index: int, attributes: bytes = b"") -> bytes:
+    body = _INFO.pack(socket.AF_UNSPEC, 0, index, 0, 0) + attributes
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        kernel.send(
+            _HEADER.pack(_HEADER.size + len(body), kind, _NLM_F_REQUEST | flags, 1, 0) + body
+        )
+        reply = kernel.recv(2**16)
+    length, reply_kind, *_ = _HEADER.unpack_from(reply)
+    if reply_kind == _NLMSG_ERROR and (code := -struct.unpack_from("=i", reply, _HEADER.size)[0]):
+        raise OSError(code, os.strerror(code))
+    return reply[_HEADER.size : length]
+
+
+def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+    at = 0
+    while at + _ATTRIBUTE.size <= len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, at)
+        yield kind & _NLA_TYPE_MASK, data[at + _ATTRIBUTE.size : at + length]
+        at += max(_ATTRIBUTE.size, length + -length % 4)
