@@ -39,7 +39,9 @@ DESK = packets.desk([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS
 GUEST = DESK.guest
 INVENTORY = Inventory({GUEST.port.id: GUEST.port})
 NAMES = names.Names(lambda _: [GUEST.port], "lab")
-ANSWERER = Answerer(lambda: INVENTORY, NAMES, Forwarders((), Quota(1, 1)), routed_only=False)
+ANSWERER = Answerer(
+    lambda: INVENTORY, NAMES, Forwarders((), Quota(1, 1)), Quota(1, 1), routed_only=False
+)
 FORWARDED = dns.message.make_query("example.org", "A", id=1, use_edns=0)
 LOOP = asyncio.new_event_loop()
 

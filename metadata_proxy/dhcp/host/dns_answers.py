@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dns import rcode, rdataclass, rdatatype
 
 from metadata_proxy.dhcp.host import dns_wire, zones
+from metadata_proxy.dhcp.host.dns_limits import Quota
 from metadata_proxy.dhcp.host.dns_wire import Query
 from metadata_proxy.dhcp.host.forwarding import Forwarders
 from metadata_proxy.dhcp.host.guests import Guest
@@ -83,11 +84,12 @@ class Answerer:
         inventory: Callable[[], Inventory],
         names: Names,
         forwarders: Forwarders,
+        open_queries: Quota,
         *,
         routed_only: bool,
     ) -> None:
         self._inventory, self._names, self._forwarders = inventory, names, forwarders
-        self._routed_only = routed_only
+        self._open_queries, self._routed_only = open_queries, routed_only
         self._bound_in, self._bound = Inventory(), dict[str, Zone]()
         self._fetches: dict[Future[None], asyncio.Future[None]] = {}
 
@@ -137,6 +139,9 @@ class Answerer:
             return None, 0
         could_change = needed or not cached.zone or match.kind is Kind.HOST
         if match.on_this_host or not could_change:
+            return fetch, 0
+        # A busy guest's waiting queries would otherwise reach its limit, and the next be refused.
+        if not needed and self._open_queries.is_half_used(guest.port.id):
             return fetch, 0
         return fetch, _wait_seconds(fetch, time.monotonic(), needed=needed)
 

@@ -35,6 +35,9 @@ class Quota:
         self._held[guest], self._free = held + amount, self._free - amount
         return True
 
+    def is_half_used(self, guest: str) -> bool:
+        return self._held.get(guest, 0) * 2 >= self._each
+
     async def wait(self, guest: str) -> bool:
         """Take one, after the guest's earlier ones if need be. False if others hold them all."""
         if self.take(guest):

@@ -2,7 +2,7 @@
 
 A name is in wire form and in lower case. Records are stepped over and never decoded, so unknown
 types pass unchanged, and no guest can make us expand compressed names. Decoding each message with
-dnspython would cost about ten times as much.
+dnspython would cost several times as much.
 """
 
 import struct

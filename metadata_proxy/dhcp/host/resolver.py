@@ -49,7 +49,13 @@ class Resolver:
         self._guest_at = guest_at
         self._limits = Limits(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         forwarders = Forwarders(settings.forwarders, self._limits.upstream_connections)
-        self._answerer = Answerer(inventory, names, forwarders, routed_only=settings.routed_only)
+        self._answerer = Answerer(
+            inventory,
+            names,
+            forwarders,
+            self._limits.open_queries,
+            routed_only=settings.routed_only,
+        )
         self._tasks: set[asyncio.Task[None]] = set()
         self._logged_at = -math.inf
 

@@ -1,5 +1,6 @@
 """A guest's resolver: its own network's names, nobody else's, and forwarding if allowed."""
 
+import contextlib
 import socketserver
 import threading
 import time
@@ -13,6 +14,7 @@ import dns.rrset
 import pytest
 
 from metadata_proxy.dhcp.host.names import REFETCH_SECONDS
+from tests.functional.host import dns_peers
 from tests.support import wait
 from tests.support.compute_host import SERVER_V4, SERVER_V6
 from tests.support.dhcp_clients import DEVICE
@@ -185,3 +187,41 @@ def test_forwarding(site):
 def test_nothing_is_forwarded_by_default(running, red):
     asked = serve_upstream(running, 53, "192.0.2.1")
     assert (ask(red, "www.example.org"), asked) == ("REFUSED", [])
+
+
+def forwarding_to(site, **options):
+    upstream = site.enter_context(dns_peers.Upstream(site.host))
+    site.start(dnsmasq_dns_servers=f"127.0.0.1#{upstream.port}", **options)
+    return upstream
+
+
+def test_routed_forwards_only_behind_a_router_with_an_external_gateway(site):
+    upstream = forwarding_to(site, host_dns_forwarding="routed")
+    guests = {}
+    for name in "isolated", "internal", "external":
+        network = site.network("10.0.0.0/24")
+        if name != "isolated":
+            site.neutron.add_router(network, "10.0.0.1", external=name == "external")
+        guests[name] = site.boot(network, "10.0.0.5").configure()
+    for over in "udp", "tcp":
+        got = {n: ask(vm, f"{n}.example.org", "A", (SERVER_V4, over)) for n, vm in guests.items()}
+        assert got == {"isolated": "REFUSED", "internal": "REFUSED", "external": ["192.0.2.1"]}
+    assert ask(guests["isolated"], "host-10-0-0-5") == ["10.0.0.5"]
+    assert upstream.names() == {"external.example.org."}
+
+
+def test_with_1024_descriptors_one_guests_dns_leaves_others_served(site):
+    upstream = forwarding_to(site, prefix=["prlimit", "--nofile=1024:1024"])
+    greedy, modest = settled(site, "red"), settled(site, "blue")
+    asked = len(upstream.names())
+    with contextlib.ExitStack() as stack, greedy.inside():
+        for number in range(300):
+            client = stack.enter_context(dns_peers.connect((SERVER_V4, 53), "tcp"))
+            queries = (dns_peers.query(f"held.{number}.{n}.example.org") for n in range(4))
+            with contextlib.suppress(ConnectionError):
+                client.sendall(b"".join(map(dns_peers.framed, queries)))
+        wait.until(lambda: len(upstream.names()) >= asked + 256, what="the open queries")
+        assert max(each.num_fds() for each in site.agent.children()) < 300
+        for over in "udp", "tcp":
+            assert ask(modest, "www.example.org", "A", (SERVER_V4, over)) == ["192.0.2.1"]
+        assert modest.fetch().status == 200

@@ -111,6 +111,19 @@ def test_in_an_outage_only_queries_at_the_start_of_a_fetch_wait(stack, monkeypat
     assert replies == [["10.0.0.6"], "NXDOMAIN", ["10.0.0.5"]]
 
 
+def test_a_slow_fetch_does_not_get_a_busy_guests_queries_refused(stack, patient, monkeypatch):
+    monkeypatch.setattr(names, "REFETCH_SECONDS", 0)
+    monkeypatch.setattr(names, "_SECONDS_PER_PORT", 0)
+    host = stack.enter_context(Host([VM], [VM, WEB], open_queries=8))
+    assert host.ask("web") == ["10.0.0.6"]
+    host.listed = hanging(stack)
+    host.names.expire(NETWORK.id, WEB.id)
+    with host.connect("udp") as client:
+        for _ in range(20):
+            client.send(query("web"))
+        assert [outcome(client.recv(512)) for _ in range(16)] == [["10.0.0.6"]] * 16
+
+
 def test_after_a_failed_fetch_nothing_waits_for_the_next(stack, patient, monkeypatch):
     monkeypatch.setattr(names, "REFETCH_SECONDS", 0)
     host = stack.enter_context(Host([VM], [VM, WEB]))
