@@ -14,6 +14,9 @@ from metadata_proxy.dhcp.host.settings import DnsSettings
 OPEN_QUERIES_IN_ALL = 16_384
 UPSTREAM_CONNECTIONS = 64
 TCP_BYTES, TCP_BYTES_IN_ALL = 4 * 2**20, 64 * 2**20
+UDP_BYTES_IN_ALL = 32 * 2**20
+# About what Python needs to hold a datagram and its sender, beyond the data.
+DATAGRAM_OVERHEAD_BYTES = 320
 _BURST_SECONDS = 2
 
 
@@ -94,4 +97,6 @@ class Limits:
         self.connections = Quota(settings.open_queries, descriptors // 4)
         self.upstream_connections = Quota(UPSTREAM_CONNECTIONS, descriptors // 16)
         self.tcp_bytes = Quota(TCP_BYTES, TCP_BYTES_IN_ALL)
+        # Room for a whole burst of ordinary queries.
+        self.udp_bytes = Quota(max(2**20, 1024 * settings.queries_per_second), UDP_BYTES_IN_ALL)
         self.tcp_rate = Rate(settings.queries_per_second)

@@ -1,25 +1,25 @@
 """DNS for guests: the sockets, and the event loop that serves them.
 
 dns_answers   decides each reply, from `zones`, which `names` fetches, or by `forwarding`
+dns_udp       serves datagrams
 dns_tcp       serves a connection
 dns_limits    bounds what each guest holds
 dns_wire      reads and writes messages
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import resource
 import socket
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from metadata_proxy import metrics
-from metadata_proxy.dhcp.host import dns_tcp, dns_wire
-from metadata_proxy.dhcp.host.dns_answers import Answer, Answerer, Deferred, refusal
+from metadata_proxy.dhcp.host import dns_tcp
+from metadata_proxy.dhcp.host.dns_answers import Answer, Answerer, Deferred
 from metadata_proxy.dhcp.host.dns_limits import Limits
+from metadata_proxy.dhcp.host.dns_udp import UdpServer
 from metadata_proxy.dhcp.host.dns_wire import Query
 from metadata_proxy.dhcp.host.forwarding import Forwarders
 from metadata_proxy.dhcp.host.guests import Guest
@@ -30,8 +30,6 @@ from metadata_proxy.dhcp.host.upstream import reset_on_close
 
 LOG = logging.getLogger(__name__)
 
-MAX_DATAGRAM_BYTES = 4096
-_DATAGRAMS_PER_TURN = 64
 _ACCEPT_RETRY_SECONDS = 0.1
 _LOG_SECONDS = 60
 
@@ -68,9 +66,9 @@ class Resolver:
         """Runs until it is cancelled."""
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._log_error)
+        udp = UdpServer(self._guest_at, self._answerer, self._limits)
         for each in datagrams:
-            each.setblocking(False)
-            loop.add_reader(each.fileno(), self._receive, each)
+            udp.listen(each)
         await asyncio.gather(loop.create_future(), *map(self._accept, streams))
 
     def _log_error(self, _: object, context: dict[str, Any]) -> None:
@@ -78,36 +76,6 @@ class Resolver:
         if (now := time.monotonic()) > self._logged_at + _LOG_SECONDS:
             self._logged_at = now
             LOG.error("A DNS query failed unexpectedly", exc_info=context.get("exception"))
-
-    def _start(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    def _receive(self, listener: socket.socket) -> None:
-        for _ in range(_DATAGRAMS_PER_TURN):
-            try:
-                data, peer = listener.recvfrom(MAX_DATAGRAM_BYTES)
-            except OSError:
-                return
-            if not ((guest := self._guest_at(peer[0])) and (query := dns_wire.parse_query(data))):
-                metrics.QUERIES.add("dropped")
-                continue
-            answer = self._answerer.answer(query, guest, over_tcp=False)
-            if isinstance(answer, Answer):
-                _send(listener, peer, query, answer)
-            elif self._limits.open_queries.take(guest.port.id):
-                self._start(self._send_later(listener, peer, query, answer, guest.port.id))
-            else:
-                _send(listener, peer, query, refusal(query))
-
-    async def _send_later(
-        self, listener: socket.socket, peer: Any, query: Query, answer: Deferred, guest: str
-    ) -> None:
-        try:
-            _send(listener, peer, query, await answer())
-        finally:
-            self._limits.open_queries.release(guest)
 
     async def _accept(self, listener: socket.socket) -> None:
         dns_tcp.configure(listener)
@@ -119,7 +87,9 @@ class Resolver:
                 continue
             guest = self._guest_at(peer[0])
             if guest and self._limits.connections.take(guest.port.id):
-                self._start(self._serve_connection(accepted, peer[0], guest.port.id))
+                task = asyncio.create_task(self._serve_connection(accepted, peer[0], guest.port.id))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
             else:
                 reset_on_close(accepted)
                 accepted.close()
@@ -135,9 +105,3 @@ class Resolver:
         finally:
             accepted.close()
             self._limits.connections.release(port_id)
-
-
-def _send(listener: socket.socket, peer: Any, query: Query, answer: Answer) -> None:
-    metrics.QUERIES.add(answer.result)
-    with contextlib.suppress(OSError):
-        listener.sendto(dns_wire.fitted(query, answer.message, query.udp_size), peer)

@@ -266,7 +266,7 @@ class Host(contextlib.ExitStack):
         with namespace.inside() if namespace else contextlib.nullcontext():
             datagram, stream = map(self.enter_context, listen())
         self.address = datagram.getsockname()
-        self.enter_context(in_thread(resolver.serve([datagram], [stream]), namespace))
+        self.loop = self.enter_context(in_thread(resolver.serve([datagram], [stream]), namespace))
 
     def bind(self, ports, routed=()):
         by_id = {each.id: each for each in ports}

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import socket
+import threading
 import time
 from unittest import mock
 
@@ -75,6 +76,38 @@ def test_open_queries_are_counted_across_a_guests_addresses(stack, start, upstre
     upstream.release()
     assert [outcome(each.recv(512)) for each in clients * 128] == [[OUTSIDE]] * 256
     assert_served(host, GREEDY)
+
+
+@contextlib.contextmanager
+def paused(host):
+    """Queries that are sent meanwhile pile up in the kernel, as when the resolver is overloaded."""
+    began, resume = threading.Event(), threading.Event()
+    host.loop.call_soon_threadsafe(lambda: (began.set(), resume.wait()))
+    began.wait()
+    try:
+        yield
+    finally:
+        resume.set()
+
+
+def test_a_whole_burst_is_answered(start):
+    host = start()
+    with host.connect("udp") as client:
+        with paused(host):
+            for each in numbered("modest.openstacklocal", 2048):
+                client.send(each)
+        assert {int.from_bytes(client.recv(512)[:2]) for _ in range(2048)} == set(range(2048))
+
+
+def test_a_query_does_not_wait_behind_another_guests_backlog(start, upstream):
+    host = start()
+    with host.connect("udp", GREEDY) as greedy, host.connect("udp", MODEST) as modest:
+        with paused(host):
+            for each in numbered("www.{}.example.org", 200):
+                greedy.send(each)
+            modest.send(query("modest.example.org"))
+        assert outcome(modest.recv(512)) == [OUTSIDE]
+    assert "modest.example.org." in [each.name for each in upstream.heard[:10]]
 
 
 @pytest.mark.parametrize("descriptors", [1024, 65536])
