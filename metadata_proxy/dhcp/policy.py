@@ -147,8 +147,12 @@ def subnet_options(
     hop: str | None,
     resolvers: Sequence[str],
     route_bytes: int,
+    server_routes: Sequence[Route] = (),
 ) -> tuple[Option, ...]:
-    """An option without a value is withheld. `resolvers` serve a subnet that names none."""
+    """An option without a value is withheld. `resolvers` serve a subnet that names none.
+
+    `hop` is the next hop to metadata, and `server_routes` lead to the agent's other addresses.
+    """
     version = subnet.version
     if not subnet.dhcp or subnet.address_mode == model.SLAAC:
         return ()
@@ -166,7 +170,8 @@ def subnet_options(
             (route.next_hop for route in _routes_v4(subnet) if route.destination == _DEFAULT), None
         )
         texts[ROUTER] = gateway or ""
-        if routes := _routes(subnet, network, hop, gateway, route_bytes):
+        own = [*server_routes, *([Route(f"{METADATA_V4}/32", hop)] if hop else [])]
+        if routes := _routes(subnet, network, own, gateway, route_bytes):
             texts[ROUTES] = texts[WINDOWS_ROUTES] = ",".join(
                 f"{route.destination},{route.next_hop}" for route in routes
             )
@@ -181,7 +186,7 @@ def _routes_v4(subnet: Subnet) -> list[Route]:
 
 
 def _routes(
-    subnet: Subnet, network: Network, hop: str | None, gateway: str | None, room: int
+    subnet: Subnet, network: Network, own: Sequence[Route], gateway: str | None, room: int
 ) -> list[Route]:
     """Where they do not all fit, the first are left out: those to neighbouring subnets."""
     routes = [
@@ -191,8 +196,7 @@ def _routes(
         if other.segment_id == subnet.segment_id
     ]
     routes += [r for r in _routes_v4(subnet) if r.destination != _DEFAULT]
-    if hop:
-        routes.append(Route(f"{METADATA_V4}/32", hop))
+    routes += own
     # RFC 3442: a client that takes these ignores the router option.
     if routes and gateway:
         routes.append(Route(_DEFAULT, gateway))

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 SERVER_PORT, CLIENT_PORT = 67, 68
 DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
+# The kind of a request that has no message type (RFC 1534).
+BOOTP = -1
 REQUESTED_ADDRESS, LEASE_TIME, OVERLOAD, TYPE, SERVER_ID, WANTED = range(50, 56)
 MESSAGE, MAX_SIZE, CLIENT_ID = 56, 57, 61
 
@@ -42,7 +44,9 @@ def parse(data: bytes) -> Request:
     op, medium, length, _, xid, _, flags, address, _, _, relay, hardware, name, file, cookie = (
         _HEAD.unpack_from(data)
     )
-    if (op, medium, length, relay, cookie) != (1, 1, 6, NO_ADDRESS, _COOKIE):
+    # A BOOTP client that wants no options leaves the whole area empty (RFC 951).
+    is_known = cookie == _COOKIE or not any(data[_HEAD.size - len(_COOKIE) :])
+    if (op, medium, length, relay) != (1, 1, 6, NO_ADDRESS) or not is_known:
         raise Malformed("not a direct DHCP request")
     options: dict[int, bytes] = {}
     _gather(data[_HEAD.size :], options)
@@ -50,9 +54,10 @@ def parse(data: bytes) -> Request:
     for field, marks in (file, (b"\1", b"\3")), (name, (b"\2", b"\3")):
         if overload in marks:
             _gather(field, options)
-    if len(kind := options.get(TYPE, b"")) != 1:
-        raise Malformed("no message type")
-    return Request(kind[0], xid, bool(flags & _BROADCAST_FLAG), address, hardware[:6], options)
+    if len(options.get(TYPE, b"?")) != 1:
+        raise Malformed("the message type is not one byte")
+    kind = options[TYPE][0] if TYPE in options else BOOTP
+    return Request(kind, xid, bool(flags & _BROADCAST_FLAG), address, hardware[:6], options)
 
 
 def _gather(area: bytes, options: dict[int, bytes]) -> None:
@@ -78,6 +83,7 @@ class Reply:
     """If the options do not all fit, those that come last are left out."""
 
     options: Mapping[int, bytes]
+    server: bytes = NO_ADDRESS
     broadcast: bool = False
     client_address: bytes = NO_ADDRESS
     your_address: bytes = NO_ADDRESS
@@ -90,7 +96,9 @@ def encode(reply: Reply, asked: Request, room: int) -> bytes:
     room -= _HEAD.size + 1
     name, file = reply.server_name[:63], reply.boot_file[:127]
     sizes = list(map(len, reply.options.values()))
-    if max(sizes) <= 255 and sum(sizes) + 2 * len(sizes) <= room:
+    if asked.kind == BOOTP:
+        body = _pack(reply.options, [_SHORTEST - _HEAD.size - 1])[0]
+    elif max(sizes) <= 255 and sum(sizes) + 2 * len(sizes) <= room:
         body = b"".join([b"%c%c%b" % (c, len(value), value) for c, value in reply.options.items()])
     elif len(body := _pack(reply.options, [2**16])[0]) > room:
         rooms = [room - 3, 0 if file else 127, 0 if name else 63]

@@ -15,6 +15,7 @@ from typing import Any
 from metadata_proxy.forms import METADATA_V6
 from metadata_proxy.privileged import CONTEXT, capture, pins, plugs, system
 from metadata_proxy.privileged.capture import FRAMES, STACK, Diversion
+from metadata_proxy.privileged.drop_flows import DropFlows
 
 # In the order in which they are sent.
 SOCKETS = ("frames", "dns-udp4", "dns-tcp4", "http4", "dns-udp6", "dns-tcp6", "http6")
@@ -22,7 +23,6 @@ SOCKETS = ("frames", "dns-udp4", "dns-tcp4", "http4", "dns-udp6", "dns-tcp6", "h
 _ETH_P_ALL = 3
 _SOL_PACKET, _PACKET_IGNORE_OUTGOING, _SO_RCVBUFFORCE = 263, 23, 33
 _BUFFER_BYTES = 8 * 2**20
-_COOKIE = "0x6d70726f7879"
 # Nobody has these. Without a next hop, every address that a guest uses would take an entry in
 # the neighbour table, which all namespaces share.
 _HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
@@ -30,6 +30,7 @@ _HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
 _serials = itertools.count()
 _diverted: dict[int, tuple[Diversion, int]] = {}
 _edition = ""
+_flows: DropFlows | None = None
 
 
 @CONTEXT.entrypoint
@@ -91,7 +92,7 @@ def _bound(address: str, port: int, kind: int) -> socket.socket:
     if kind == socket.SOCK_STREAM:
         made.listen(4096)
     else:
-        made.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES // 8)
+        made.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
     return made
 
 
@@ -123,18 +124,8 @@ def is_intact() -> bool:
 
 @CONTEXT.entrypoint
 def silence_switch(bridge: str) -> list[str]:
-    """Make our drop flows on the bridge match the diversions. Returns the taps not yet on it."""
-    bridge = system.checked(bridge)
-    listing = system.run("ovs-ofctl", "-O", "OpenFlow14", "show", bridge)
-    present = [each for each, _ in _diverted.values() if f"({each.tap}):" in listing]
-    lines = [f"delete cookie={_COOKIE}/-1"]
-    lines += [
-        f"add table=0,priority=65000,cookie={_COOKIE},{flow},actions=drop"
-        for each in present
-        for flow in capture.switch_flows(each)
-    ]
-    system.run("ovs-ofctl", "--bundle", "add-flows", bridge, "-", text="\n".join([*lines, ""]))
-    return [each.tap for each, _ in _diverted.values() if f"({each.tap}):" not in listing]
+    """Make our drop flows match the diversions. Returns the taps that are on no bridge yet."""
+    return _drop_flows(bridge).sync([each for each, _ in _diverted.values()])
 
 
 @CONTEXT.entrypoint
@@ -144,4 +135,10 @@ def close_gate(bridge: str) -> None:
     for device in FRAMES, STACK:
         plugs.delete_device(device)
     if bridge:
-        silence_switch(bridge)
+        _drop_flows(bridge).close()
+
+
+def _drop_flows(bridge: str) -> DropFlows:
+    global _flows
+    _flows = _flows or DropFlows(bridge)
+    return _flows

@@ -21,7 +21,7 @@ COMMAND_SECONDS = 60
 
 _CLONE_NEWNET = 0x40000000
 _SIOCETHTOOL, _ETHTOOL_STXCSUM = 0x8946, 0x17
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 def checked(name: str) -> str:
@@ -34,9 +34,19 @@ def search_path() -> str:
     return f"{os.environ.get('PATH', '/usr/bin:/bin')}:/usr/local/sbin:/usr/sbin:/sbin"
 
 
+def _environment() -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
+    return inherited | {"PATH": search_path()}
+
+
+def start(*argv: str) -> subprocess.Popen[str]:
+    """For a command that keeps running. Its output and its errors both come on `stdout`."""
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(argv, env=_environment(), text=True, errors="replace", **pipes)
+
+
 def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None) -> str:
     """Output goes to a file, since a daemon that the command starts would hold a pipe open."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
             status = subprocess.run(
@@ -44,7 +54,7 @@ def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None
                 input=text.encode(),
                 stdout=output,
                 stderr=errors,
-                env={**inherited, "PATH": search_path(), **(environment or {})},
+                env={**_environment(), **(environment or {})},
                 umask=0o022,
                 timeout=COMMAND_SECONDS,
             ).returncode
@@ -52,6 +62,8 @@ def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None
             raise OSError(f"{argv[0]} did not end within {COMMAND_SECONDS} s") from None
         except FileNotFoundError:
             raise OSError(f"{argv[0]} is not installed") from None
+        except OSError as error:
+            raise OSError(f"{argv[0]} cannot be run: {error.strerror}") from None
         stream = errors if status else output
         stream.seek(0)
         said = stream.read().decode(errors="replace")

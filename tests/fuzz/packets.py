@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     from metadata_proxy.dhcp.host.dns_limits import Quota
     from metadata_proxy.dhcp.host.forwarding import Forwarders
     from metadata_proxy.dhcp.host.inventory import Inventory
-    from metadata_proxy.dhcp.host.respond import Desk
+    from metadata_proxy.dhcp.host.respond import Desk  # noqa: F401 - to be instrumented
     from metadata_proxy.dhcp.wire4 import Malformed
 
     dns.rdata.load_all_types()
@@ -54,9 +54,10 @@ def reply_to(desk, frame):
 
 def check_frame(frame):
     reply = reply_to(DESK, frame)
-    assert reply == reply_to(Desk(GUEST, packets.MARK), frame), "an earlier frame changed the reply"
+    assert reply == reply_to(packets.desk_of(GUEST), frame), "an earlier frame changed the reply"
     if reply:
-        assert reply[:12] in (packets.MAC + packets.MARK, b"\xff" * 6 + packets.MARK)
+        assert reply[:6] in (frame[6:12], b"\xff" * 6)
+        assert packets.marked_for(reply) == packets.MARK
         assert len(reply) <= 14 + GUEST.network.mtu
 
 

@@ -5,7 +5,7 @@ import struct
 
 import dpkt
 
-from metadata_proxy.dhcp.host import guests
+from metadata_proxy.dhcp.host import guests, seats
 from metadata_proxy.dhcp.host.inventory import Inventory
 from metadata_proxy.dhcp.host.respond import Desk
 from metadata_proxy.dhcp.policy import Rules
@@ -15,6 +15,8 @@ MAC = bytes.fromhex(samples.MAC.replace(":", ""))
 MARK = b"\6\0\0\0\0\7"
 LINK_LOCAL = "fe80::f816:3eff:fe00:1"
 SERVER_V4, SERVER_V6, METADATA_V6 = "169.254.169.254", "fe80::a9fe:a9fd", "fe80::a9fe:a9fe"
+# The link-local server address that follows from the sample port's id.
+OWN_SERVER = "169.254.12.4"
 SERVER_MAC = "02:00:a9:fe:a9:fe"
 SERVER_DUID = bytes.fromhex("00030001 0200a9fea9fe")
 CLIENT_DUID = b"\0\3\0\1" + MAC
@@ -27,13 +29,22 @@ def ip(*addresses):
 
 def desk_for(port, network, rules, gateways=(), local_metadata=True):
     inventory = Inventory({port.id: port}, {network.id: network}, gateways)
-    return Desk(guests.make(port, inventory, rules, local_metadata=local_metadata), MARK)
+    return desk_of(guests.make(port, inventory, rules, local_metadata=local_metadata))
+
+
+def desk_of(guest):
+    return Desk(guest, int.from_bytes(MARK[3:]), seats.servers_for([guest]))
 
 
 def desk(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **rules):
     """`placed` pairs subnets with the port's addresses; `others` are further subnets."""
     network = samples.network(*dict(placed), *others, mtu=mtu)
     return desk_for(samples.port(*placed, options=options), network, Rules(**rules))
+
+
+def marked_for(reply):
+    """The mark of the tap to which the rules will send a reply, whichever server it is from."""
+    return reply[6:8] + b"\0" + reply[9:12]
 
 
 def ethernet(kind, packet):
@@ -50,8 +61,8 @@ def message4(kind, options=None, *, address="0.0.0.0", **fields):
     return bytes(dpkt.dhcp.DHCP(opts=pairs, **fields))
 
 
-def frame4(message, **fields):
-    packet = dpkt.ip.IP(dst=b"\xff" * 4, p=17, data=_udp(68, 67, message), **fields)
+def frame4(message, to="255.255.255.255", **fields):
+    packet = dpkt.ip.IP(dst=ip(to), p=17, data=_udp(68, 67, message), **fields)
     return ethernet(0x0800, packet)
 
 
@@ -93,6 +104,7 @@ def valid_frames():
         message4(1, {52: b"\3"}, file=b"\x37\1\3\xff", sname=b"\x37\1\6\xff"),
         message4(3, mine | {54: ip(SERVER_V4)}),
         message4(3, {50: ip("10.0.0.6")}),
+        message4(1)[:240],
         *(message4(kind, address="10.0.0.5") for kind in (3, 4, 7, 8)),
     ]
     client, server = (1, CLIENT_DUID), (2, SERVER_DUID)

@@ -11,13 +11,23 @@ from metadata_proxy.dhcp import wire4
 from metadata_proxy.dhcp.host import respond
 from metadata_proxy.dhcp.model import Route
 from tests.support import dhcp_probe
-from tests.support.host_packets import MAC, SERVER_V4, desk, frame4, ip, message4
+from tests.support.host_packets import (
+    MAC,
+    OWN_SERVER,
+    SERVER_V4,
+    desk,
+    desk_of,
+    frame4,
+    ip,
+    message4,
+)
 from tests.unit.dhcp_samples import V4, V6, subnet
 
 DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
-MINE, OTHER, US, EVERYONE = "10.0.0.5", "10.0.0.6", ip(SERVER_V4), "255.255.255.255"
+MINE, OTHER, US, EVERYONE = "10.0.0.5", "10.0.0.6", ip(OWN_SERVER), "255.255.255.255"
 SECOND = subnet(3, "10.0.1.0/25", gateway="10.0.1.1")
-METADATA_AND_DEFAULT = b"\x20" + US + bytes(4) + b"\0" + ip("10.0.0.1")
+OUR_ROUTES = b"".join(b"\x20" + ip(each) + bytes(4) for each in (OWN_SERVER, SERVER_V4))
+OURS_AND_DEFAULT = OUR_ROUTES + b"\0" + ip("10.0.0.1")
 
 
 def decode(frame):
@@ -55,7 +65,7 @@ def test_an_offer_holds_the_ports_address_and_its_subnets_settings():
         6: US,
         12: b"host-10-0-0-5",
         15: b"openstacklocal",
-        121: METADATA_AND_DEFAULT,
+        121: OURS_AND_DEFAULT,
     }
 
 
@@ -217,14 +227,14 @@ def test_boot_options_go_in_the_header_unless_they_are_asked_for():
 
 @pytest.mark.parametrize(
     ("stated", "mtu", "limit", "kept"),
-    [(0, 1500, 576, 30), (576, 1500, 576, 30), (9000, 9000, 1500, 55), (1500, 800, 800, 44)],
+    [(0, 1500, 576, 29), (576, 1500, 576, 29), (9000, 9000, 1500, 55), (1500, 800, 800, 43)],
 )
 def test_long_routes_are_split_and_the_last_are_kept_if_not_all_fit(stated, mtu, limit, kept):
     routes = tuple(Route(f"10.9.{n}.0/24", "10.0.0.9") for n in range(55))
     at = desk([(dataclasses.replace(V4, routes=routes), MINE)], mtu=mtu)
     reply = ask(DISCOVER, {55: bytes([121, 249, 3, 6, 12, 15]), 57: stated.to_bytes(2)}, at)
     last = b"".join(bytes([24, 10, 9, n]) + ip("10.0.0.9") for n in range(55 - kept, 55))
-    assert reply[121] == last + METADATA_AND_DEFAULT
+    assert reply[121] == last + OURS_AND_DEFAULT
     assert reply["size"] <= limit
     assert reply.keys() >= {1, 3, 6, 12, 15}
 
@@ -244,7 +254,6 @@ def test_a_requests_split_options_are_joined_in_the_order_of_rfc_3396():
         pytest.param(message4(DISCOVER, giaddr=1), id="relayed"),
         pytest.param(message4(DISCOVER, magic=0), id="no cookie"),
         pytest.param(message4(DISCOVER)[:239], id="half a header"),
-        pytest.param(message4(DISCOVER)[:240], id="BOOTP"),
         pytest.param(message4(DISCOVER)[:-1] + b"\x37", id="no length"),
         pytest.param(message4(DISCOVER)[:-1] + b"\x37\2\1", id="half a value"),
         pytest.param(message4(DISCOVER, {53: b"\3"}), id="two types"),
@@ -320,7 +329,7 @@ def test_a_remembered_reply_is_the_one_that_a_new_desk_would_give(messages, data
         message = bytearray(data.draw(st.sampled_from(messages)))
         message[4:10] = data.draw(st.binary(min_size=6, max_size=6))
         frame = frame4(bytes(message))
-        assert used.respond(frame) == respond.Desk(used.guest, frame[:6]).respond(frame)
+        assert used.respond(frame) == desk_of(used.guest).respond(frame)
 
 
 def test_no_byte_of_a_request_is_overlooked_by_the_memory_of_replies():
@@ -334,4 +343,4 @@ def test_no_byte_of_a_request_is_overlooked_by_the_memory_of_replies():
     for at in range(len(message)):
         used.respond(frame4(message))
         frame = frame4(message[:at] + bytes([message[at] ^ 0x81]) + message[at + 1 :])
-        assert outcome(used, frame) == outcome(respond.Desk(used.guest, frame[:6]), frame), at
+        assert outcome(used, frame) == outcome(desk_of(used.guest), frame), at

@@ -37,7 +37,7 @@ def by_scapy6(address, message):
 
 @given(st.ip_addresses(v=4), st.binary(max_size=600))
 def test_ipv4_headers_are_those_that_scapy_builds(address, message):
-    assert frames.udp4(address.packed, message) == by_scapy4(str(address), message)
+    assert frames.udp4(ip(SERVER_V4), address.packed, message) == by_scapy4(str(address), message)
 
 
 @given(st.ip_addresses(network="fe80::/64"), st.binary(max_size=600))
@@ -48,7 +48,7 @@ def test_ipv6_headers_are_those_that_scapy_builds(address, message):
 def test_a_checksum_of_zero_is_written_as_zero_in_ipv4_and_as_all_ones_in_udp():
     """udhcpc compares the header's checksum with its own, so the two zeros are not the same."""
     address = ip("10.0.0.0")[:2] + by_scapy4("10.0.0.0", b"")[10:12]
-    assert frames.udp4(address, b"")[10:12] == b"\0\0"
+    assert frames.udp4(ip(SERVER_V4), address, b"")[10:12] == b"\0\0"
     message = by_scapy6(LINK_LOCAL, bytes(2))[46:48]
     assert frames.udp6(ip(LINK_LOCAL), message)[46:48] == b"\xff\xff"
 
@@ -70,13 +70,14 @@ def test_arp_for_our_address_is_answered():
 
 @pytest.mark.parametrize("target", [SERVER_V6, packets.METADATA_V6])
 def test_a_solicitation_for_our_addresses_is_answered(target):
+    counted, reply = desk().respond(packets.solicitation(target))
     expected = (
-        Ether(dst=MAC, src=MARK.hex(":"))
+        Ether(dst=MAC, src=reply[6:12].hex(":"))
         / IPv6(src=target, dst=LINK_LOCAL, hlim=255)
         / ICMPv6ND_NA(R=0, S=1, O=1, tgt=target)
         / ICMPv6NDOptDstLLAddr(lladdr=SERVER_MAC)
     )
-    assert desk().respond(packets.solicitation(target)) == ("neighbour", bytes(expected))
+    assert (counted, reply, packets.marked_for(reply)) == ("neighbour", bytes(expected), MARK)
 
 
 def test_a_guest_may_take_our_address_for_itself():
@@ -140,7 +141,8 @@ def damaged(draw):
 def test_garbage_is_malformed_or_answered_to_its_own_tap(frame):
     with contextlib.suppress(Malformed):
         if reply := desk().respond(frame)[1]:
-            assert reply[:12] in (packets.MAC + MARK, b"\xff" * 6 + MARK)
+            assert reply[:6] in (frame[6:12], b"\xff" * 6)
+            assert packets.marked_for(reply) == MARK
             assert len(reply) <= 14 + 1450
 
 

@@ -1,14 +1,15 @@
 """What a DHCPv4 request gets: RFC 2131, section 4.3. No I/O, and no leases to keep.
 
-Whatever MAC or client id the request claims, the guest is the one behind its tap.
+Whatever client id the request claims, the guest is the one behind its tap.
 """
 
 import socket
 
 from metadata_proxy.dhcp import policy, values, wire4
 from metadata_proxy.dhcp.extras import Option
-from metadata_proxy.dhcp.host.frames import SERVER_V4
-from metadata_proxy.dhcp.host.guests import Guest
+from metadata_proxy.dhcp.host import routes
+from metadata_proxy.dhcp.host.guests import Guest, Offer4
+from metadata_proxy.dhcp.host.servers import ServerChoice
 from metadata_proxy.dhcp.policy import Name, Rules
 from metadata_proxy.dhcp.wire4 import NO_ADDRESS, Reply, Request
 
@@ -23,10 +24,8 @@ _SHORTEST_LEASE = 120
 _HEADERS = 28
 # What a reply takes without its routes, and the routes that even the smallest has room for.
 _BESIDE_ROUTES, _FEW_ROUTES = 400, 255
-_REFUSAL = Reply(
-    {wire4.TYPE: bytes([wire4.NAK]), wire4.SERVER_ID: SERVER_V4, wire4.MESSAGE: b"wrong address"},
-    broadcast=True,
-)
+# A BOOTP reply has room for few options, so these come first.
+_FOR_BOOTP = bytes([_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST])
 
 
 def lease_seconds(rules: Rules) -> int:
@@ -41,7 +40,8 @@ def room(request: Request, guest: Guest) -> int:
     return max(wire4.USUAL_ROOM, min(stated, guest.network.mtu or 1500, 1500) - _HEADERS)
 
 
-def answer(request: Request, guest: Guest) -> Reply | None:
+def answer(request: Request, guest: Guest, sent_to: str) -> Reply | None:
+    """`sent_to` is the destination of the request's IP packet."""
     held = {
         socket.inet_aton(name.address): (subnet_id, name)
         for subnet_id, name in guest.offer.leases
@@ -52,29 +52,59 @@ def answer(request: Request, guest: Guest) -> Reply | None:
         return None
     # Of several, dnsmasq offers the last.
     address = asked if asked in held else [*held][-1]
-    if request.kind == wire4.DISCOVER:
-        return _reply(wire4.OFFER, request, guest, address, *held[address])
-    if request.kind == wire4.INFORM and request.address != NO_ADDRESS:
-        return _reply(wire4.ACK, request, guest, NO_ADDRESS, *held[address])
-    if (
-        request.kind != wire4.REQUEST
-        or request.options.get(wire4.SERVER_ID, SERVER_V4) != SERVER_V4
-    ):
+    subnet_id, name = held[address]
+    if request.kind == wire4.REQUEST and wire4.SERVER_ID in request.options:
+        sent_to = ".".join(map(str, request.options[wire4.SERVER_ID]))
+        if not guest.is_server(sent_to):
+            return None
+    is_configured = request.address != NO_ADDRESS and not _is_asking(request)
+    server = guest.server(subnet_id, sent_to, is_configured=is_configured)
+    if request.kind in (wire4.DISCOVER, wire4.BOOTP):
+        return _reply(wire4.OFFER, request, guest, server, address, subnet_id, name)
+    if request.kind == wire4.INFORM and is_configured:
+        return _reply(wire4.ACK, request, guest, server, NO_ADDRESS, subnet_id, name)
+    if request.kind != wire4.REQUEST:
         return None
-    if asked not in held:
-        return _REFUSAL
-    return _reply(wire4.ACK, request, guest, address, *held[address])
+    if asked in held:
+        return _reply(wire4.ACK, request, guest, server, address, subnet_id, name)
+    # A guest may route the renewal of another NIC through this one. A NAK would end that lease.
+    if is_configured and request.hardware.hex(":") != guest.port.mac:
+        return None
+    # udhcpc ignores a NAK that does not name the server which it asked.
+    return _refusal(socket.inet_aton(sent_to if guest.is_server(sent_to) else server.server_id))
+
+
+def _is_asking(request: Request) -> bool:
+    """Some clients that are still asking for an address fill in an old one, and do not use it."""
+    is_selecting = request.kind == wire4.REQUEST and wire4.REQUESTED_ADDRESS in request.options
+    return is_selecting or request.kind == wire4.DISCOVER
+
+
+def _refusal(server: bytes) -> Reply:
+    options = {wire4.TYPE: bytes([wire4.NAK]), wire4.SERVER_ID: server}
+    return Reply(options | {wire4.MESSAGE: b"wrong address"}, server, broadcast=True)
 
 
 def _reply(
-    kind: int, request: Request, guest: Guest, address: bytes, subnet_id: str, name: Name
+    kind: int,
+    request: Request,
+    guest: Guest,
+    server: ServerChoice,
+    address: bytes,
+    subnet_id: str,
+    name: Name,
 ) -> Reply:
     cidr, rules = guest.subnets[subnet_id].cidr, guest.rules
-    tags = ("known", "ipxe") if _IPXE in request.options else ("known",)
-    given = {code: _data(o) for code, o in guest.options_for(4, [subnet_id], tags).items()}
-    options = {wire4.TYPE: bytes([kind]), wire4.SERVER_ID: SERVER_V4}
+    server_id, offer = (
+        socket.inet_aton(server.server_id),
+        guest.offer4(subnet_id, name.address, server),
+    )
+    is_bootp = request.kind == wire4.BOOTP
+    tags = ["known", *["ipxe"] * (_IPXE in request.options), *["bootp"] * is_bootp]
+    given = {code: _data(o, server_id) for code, o in guest.select(4, offer.options, tags).items()}
+    options = {} if is_bootp else {wire4.TYPE: bytes([kind]), wire4.SERVER_ID: server_id}
     timers = given.pop(_RENEWAL, b""), given.pop(_REBINDING, b"")
-    if address != NO_ADDRESS:
+    if address != NO_ADDRESS and not is_bootp:
         options |= _lease(request, rules, *map(int.from_bytes, timers))
     always = {_NETMASK: cidr.netmask.packed, _BROADCAST: cidr.broadcast_address.packed}
     if guest.network.mtu:
@@ -87,12 +117,15 @@ def _reply(
     if kind == wire4.OFFER and _has_another_name(request, hostname):
         del known[_HOSTNAME]
     known |= given
-    next_server = known.pop(_NEXT_SERVER, SERVER_V4)[:4]
+    next_server = known.pop(_NEXT_SERVER, server_id)[:4]
     for code in known.keys() & {policy.ROUTES, policy.WINDOWS_ROUTES}:
-        known[code] = _last_routes(known[code], room(request, guest) - _BESIDE_ROUTES)
+        whole = _with_our_routes(known[code], offer, known.get(policy.ROUTER, b""))
+        known[code] = routes.last(whole, max(room(request, guest) - _BESIDE_ROUTES, _FEW_ROUTES))
     unasked = (code for code in known if code not in (_SERVER_NAME, _BOOT_FILE))
     forced = (code for code in always if code not in given)
-    wanted = dict.fromkeys([*forced, *request.options.get(wire4.WANTED, unasked)])
+    wanted = dict.fromkeys(
+        [*(_FOR_BOOTP if is_bootp else forced), *request.options.get(wire4.WANTED, unasked)]
+    )
     # In the client's order, but the netmask comes before the router (RFC 2132), and a long one
     # which does not fit must take no short one's place.
     present = (code for code in wanted if code in known)
@@ -102,14 +135,11 @@ def _reply(
             options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
     if len(fqdn := request.options.get(_FQDN, b"")) >= 3:
         options[_FQDN] = _fqdn(fqdn[0], hostname, rules.domain.removesuffix("."))
-    # Some clients that are still asking for an address fill in an old one, and do not listen on it.
-    is_asking = kind == wire4.OFFER or (
-        request.kind == wire4.REQUEST and wire4.REQUESTED_ADDRESS in request.options
-    )
     return Reply(
         options,
+        server_id,
         broadcast=request.broadcast or rules.broadcast,
-        client_address=NO_ADDRESS if is_asking else request.address,
+        client_address=NO_ADDRESS if _is_asking(request) else request.address,
         your_address=address,
         next_server=next_server,
         server_name=b"" if _SERVER_NAME in options else known.get(_SERVER_NAME, b""),
@@ -123,19 +153,20 @@ def _has_another_name(request: Request, hostname: str) -> bool:
     return _FQDN not in request.options and own not in (b"", hostname.encode())
 
 
-def _data(option: Option) -> bytes:
+def _data(option: Option, server_id: bytes) -> bytes:
     data = option.value.data
     if not option.value.addresses:
         return data
     parts = (data[at : at + 4] for at in range(0, len(data), 4))
-    return b"".join(SERVER_V4 if part == NO_ADDRESS else part for part in parts)
+    return b"".join(server_id if part == NO_ADDRESS else part for part in parts)
 
 
-def _last_routes(routes: bytes, size: int) -> bytes:
-    """Better the last ones, which matter most, than none. A tenant's own are never this long."""
-    while len(routes) > max(size, _FEW_ROUTES):
-        routes = routes[5 + (routes[0] + 7) // 8 :]
-    return routes
+def _with_our_routes(given: bytes, offer: Offer4, routers: bytes) -> bytes:
+    """A port's own routes replace the subnet's, but the guest must still be able to reach us."""
+    if not given and offer.required_routes and routers:
+        # RFC 3442: once there are routes, the client ignores the router option.
+        given = routes.default_route(routers[:4])
+    return routes.merge(given, offer.required_routes)
 
 
 def _lease(request: Request, rules: Rules, renewal: int, rebinding: int) -> dict[int, bytes]:

@@ -19,7 +19,7 @@ _ROOM = 1232
 
 _SUCCESS, _NO_ADDRESSES, _NO_BINDING, _NOT_ON_LINK, _NO_PREFIXES = 0, 2, 3, 4, 6
 _TO_ANY_SERVER = (wire6.SOLICIT, wire6.CONFIRM, wire6.REBIND)
-_TO_ONE_SERVER = (wire6.REQUEST, wire6.RENEW, wire6.RELEASE, wire6.DECLINE)
+_TO_ONE_SERVER = (wire6.REQUEST, wire6.DECLINE)
 # Each kind of identity association, and where the options inside it begin.
 _ASSOCIATIONS = {wire6.ASSOCIATION: 12, wire6.TEMPORARY: 4, wire6.PREFIXES: 12}
 # In an option's value, dnsmasq takes these for its own global, unique local and link-local address.
@@ -30,7 +30,7 @@ _SHORTEST_REFRESH = 600
 def answer(message: Message, guest: Guest) -> bytes | None:
     if not (guest.speaks(6) and _is_for_us(message)):
         return None
-    kind, options = wire6.REPLY, [(wire6.SERVER_ID, SERVER_ID)]
+    kind, options = wire6.REPLY, [(wire6.SERVER_ID, message.first(wire6.SERVER_ID) or SERVER_ID)]
     if client := message.first(wire6.CLIENT_ID):
         options.insert(0, (wire6.CLIENT_ID, client))
     if message.kind in (wire6.RELEASE, wire6.DECLINE):
@@ -57,13 +57,16 @@ def answer(message: Message, guest: Guest) -> bytes | None:
 
 def _is_for_us(message: Message) -> bool:
     client, server = message.first(wire6.CLIENT_ID), message.first(wire6.SERVER_ID)
-    if client and len(client) > 130:
+    if max(len(client or b""), len(server or b"")) > 130:
         raise Malformed("a DUID is too long")
     if message.kind == wire6.INFORMATION_REQUEST:
         has_association = any(code in _ASSOCIATIONS for code, _ in message.options)
         return server in (None, SERVER_ID) and not has_association
     if message.kind in _TO_ANY_SERVER:
         return bool(client) and server is None
+    # We stand in for whichever server gave the lease, and it cannot hear this message any more.
+    if message.kind in (wire6.RENEW, wire6.RELEASE):
+        return bool(client and server)
     return message.kind in _TO_ONE_SERVER and bool(client) and server == SERVER_ID
 
 
@@ -149,7 +152,10 @@ def _settings(message: Message, guest: Guest) -> Options:
     if message.kind == wire6.INFORMATION_REQUEST:
         seconds = max(_SHORTEST_REFRESH, answer4.lease_seconds(guest.rules))
         known[wire6.REFRESH_TIME] = seconds.to_bytes(4)
-    known |= {code: _data(o) for code, o in guest.options_for(6, guest.subnets, tags).items()}
+    offered = (
+        o for each in guest.subnets.values() if each.version == 6 for o in guest.options6(each)
+    )
+    known |= {code: _data(o) for code, o in guest.select(6, offered, tags).items()}
     if not known.get(policy.RESOLVERS_V6):
         known.pop(policy.RESOLVERS_V6, None)
     found = list(known.items())

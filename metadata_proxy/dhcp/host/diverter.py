@@ -21,8 +21,8 @@ LOG = logging.getLogger(__name__)
 _RESTATE_SECONDS = 10
 # Each of the helper's commands has a limit, and at most four come between two steps.
 _STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RESTATE_SECONDS
-# nft takes over half a MiB of memory for each tap in a transaction.
-_TAPS_AT_ONCE = 500
+# nft takes about a MiB of memory for each tap in a transaction.
+_TAPS_AT_ONCE = 250
 
 
 def open_gate() -> dict[str, socket.socket]:

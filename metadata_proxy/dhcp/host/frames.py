@@ -5,10 +5,10 @@ No I/O. UDP checksums of requests are not checked: guests leave them to their ha
 
 import socket
 import struct
+from collections.abc import Mapping
 
 from metadata_proxy.dhcp import wire4, wire6
 from metadata_proxy.dhcp.wire4 import Malformed
-from metadata_proxy.forms import METADATA_V6
 from metadata_proxy.privileged import capture
 
 IPV4, ARP, IPV6 = b"\x08\x00", b"\x08\x06", b"\x86\xdd"
@@ -16,16 +16,22 @@ EVERYONE = b"\xff" * 6
 BROADCAST = b"\xff" * 4
 UDP, ICMPV6 = 17, 58
 SERVER_MAC = bytes.fromhex(capture.SERVER_MAC.replace(":", ""))
-SERVER_V4 = socket.inet_aton(capture.SERVER_V4)
 SERVER_V6 = socket.inet_pton(socket.AF_INET6, capture.SERVER_V6)
 # Where the DHCP message of a frame without IP options begins.
 DHCP4_START = 42
 
 _ARP_REQUEST, _ARP_REPLY = (b"\0\1" + IPV4 + b"\6\4\0" + bytes([op]) for op in (1, 2))
 _SOLICITATION, _ADVERTISEMENT = b"\x87\0", b"\x88\0"
-_OURS_V6 = (SERVER_V6, socket.inet_pton(socket.AF_INET6, METADATA_V6))
 _NOT_FORWARDED = 255
 _SOLICITED_OVERRIDE = b"\x60\0\0\0"
+
+
+def packed_mac(mac: str) -> bytes:
+    return bytes.fromhex(mac.replace(":", ""))
+
+
+def packed_address(address: str) -> bytes:
+    return socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
 
 
 def checksum(data: bytes) -> bytes:
@@ -48,10 +54,10 @@ def udp4_payload(packet: bytes) -> bytes:
     return _udp_payload(packet[4 * (packet[0] & 15) : int.from_bytes(packet[2:4])])
 
 
-def udp4(destination: bytes, message: bytes) -> bytes:
+def udp4(source: bytes, destination: bytes, message: bytes) -> bytes:
     """With no UDP checksum, which IPv4 allows, so a reply can be reused under another xid."""
     head = struct.pack("!BBHHHBB", 0x45, 0xC0, 28 + len(message), 0, 0, 64, UDP)
-    addresses = SERVER_V4 + destination
+    addresses = source + destination
     ports = struct.pack("!4H", wire4.SERVER_PORT, wire4.CLIENT_PORT, 8 + len(message), 0)
     return head + checksum(head + addresses) + addresses + ports + message
 
@@ -80,17 +86,19 @@ def udp6(destination: bytes, message: bytes) -> bytes:
     return _ipv6(SERVER_V6, destination, UDP, ports + message, sum_at=6)
 
 
-def arp_reply(packet: bytes) -> bytes:
-    if len(packet) < 28 or packet[:8] != _ARP_REQUEST or packet[24:28] != SERVER_V4:
+def arp_reply(packet: bytes, ours: Mapping[bytes, bytes]) -> bytes:
+    """`ours` maps the addresses that we answer for to their MACs."""
+    if len(packet) < 28 or packet[:8] != _ARP_REQUEST or (target := packet[24:28]) not in ours:
         raise Malformed("not an ARP request for us")
-    return _ARP_REPLY + SERVER_MAC + SERVER_V4 + packet[8:18]
+    return _ARP_REPLY + ours[target] + target + packet[8:18]
 
 
-def advertisement(source: bytes, solicitation: bytes) -> bytes | None:
+def advertisement(source: bytes, solicitation: bytes, ours: Mapping[bytes, bytes]) -> bytes | None:
     """None for a guest's check whether it may take the address itself. RFC 4861, section 7.2.4."""
-    if solicitation[:2] != _SOLICITATION or (target := solicitation[8:24]) not in _OURS_V6:
+    target = solicitation[8:24]
+    if solicitation[:2] != _SOLICITATION or len(target) < 16 or target not in ours:
         raise Malformed("not a neighbour solicitation for us")
     if not any(source):
         return None
-    body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + SERVER_MAC
+    body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + ours[target]
     return _ipv6(target, source, ICMPV6, body, sum_at=2)

@@ -1,12 +1,16 @@
 """From a guest's frame to the frame that answers it. No I/O."""
 
 import logging
+import socket
+from collections.abc import Iterable
 
 from metadata_proxy.dhcp import wire4, wire6
 from metadata_proxy.dhcp.host import answer4, answer6, frames
 from metadata_proxy.dhcp.host.frames import DHCP4_START
 from metadata_proxy.dhcp.host.guests import Guest
 from metadata_proxy.dhcp.wire4 import NO_ADDRESS, Malformed
+from metadata_proxy.privileged import capture
+from metadata_proxy.privileged.capture import Server
 
 LOG = logging.getLogger(__name__)
 
@@ -14,56 +18,81 @@ _REMEMBERED = 4
 
 
 class Desk:
-    """Answers one guest, until anything about it changes. `mark` routes a reply to its tap."""
+    """Answers one tap, until anything about it changes. Its `slot` routes a reply to that tap.
 
-    __slots__ = ("_declined", "_mac", "_mark", "_replies", "guest")
+    `siblings` are the same instance's ports on the same network, each with its own tap's slot.
+    """
 
-    def __init__(self, guest: Guest, mark: bytes) -> None:
-        self.guest, self._mark = guest, mark
-        self._mac = bytes.fromhex(guest.port.mac.replace(":", ""))
+    __slots__ = ("_by_mac", "_declined", "_macs", "_numbers", "_replies", "_slot", "guest")
+
+    def __init__(
+        self,
+        guest: Guest,
+        slot: int,
+        servers: Iterable[Server],
+        siblings: Iterable[tuple[Guest, int]] = (),
+    ) -> None:
+        self.guest, self._slot = guest, slot
+        packed = {frames.packed_address(each.address): each for each in servers}
+        self._macs = {address: frames.packed_mac(each.mac) for address, each in packed.items()}
+        self._numbers = {address: each.number for address, each in packed.items()}
+        self._by_mac = {frames.packed_mac(each[0].port.mac): each for each in siblings}
         self._replies: dict[bytes, tuple[bytes, bytes]] = {}
         self._declined = False
 
     def respond(self, frame: bytes) -> tuple[str, bytes | None]:
-        """The kind of frame, for counting, and its reply if it has one. Raises Malformed."""
-        kind, packet = frame[12:14], frame[14:]
+        """The kind of frame, for counting, and its reply if it has one. Raises Malformed.
+
+        The tap's rules have checked that the frame's source MAC is one that its port may use.
+        """
+        sender, kind, packet = frame[6:12], frame[12:14], frame[14:]
         if kind == frames.IPV4:
-            return "dhcp4", self._dhcp4(frames.udp4_payload(packet))
+            return "dhcp4", self._dhcp4(sender, packet[16:20], frames.udp4_payload(packet))
         if kind == frames.ARP:
-            return "neighbour", self._frame(kind, frames.arp_reply(packet))
+            reply = frames.arp_reply(packet, self._macs)
+            return "neighbour", self._head(sender, packet[24:28], kind) + reply
         if kind != frames.IPV6:
             raise Malformed("neither IP nor ARP")
         protocol, source, payload = frames.ipv6_parts(packet)
         if protocol == frames.ICMPV6:
-            return "neighbour", self._frame(kind, frames.advertisement(source, payload))
+            advert = frames.advertisement(source, payload, self._macs)
+            return "neighbour", advert and self._head(sender, payload[8:24], kind) + advert
         if protocol != frames.UDP:
             raise Malformed("neither UDP nor ICMPv6")
-        reply = answer6.answer(wire6.parse(payload), self.guest)
-        return "dhcp6", self._frame(kind, reply and frames.udp6(source, reply))
+        guest, _ = self._by_mac.get(sender, (self.guest, self._slot))
+        message = answer6.answer(wire6.parse(payload), guest)
+        head = self._head(sender, frames.SERVER_V6, kind)
+        return "dhcp6", message and head + frames.udp6(source, message)
 
-    def _frame(self, kind: bytes, packet: bytes | None) -> bytes | None:
-        return packet and self._mac + self._mark + kind + packet
+    def _head(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
+        return destination + capture.mark(self._slot, self._numbers.get(server, 0)) + kind
 
-    def _dhcp4(self, message: bytes) -> bytes | None:
+    def _dhcp4(self, sender: bytes, sent_to: bytes, message: bytes) -> bytes | None:
         """A guest's requests differ only in xid and secs, so a reply is rendered once."""
-        key = message[:4] + message[10:]
+        key = sender + sent_to + message[:4] + message[10:]
         if parts := self._replies.get(key):
             return parts[0] + message[4:8] + parts[1]
         request = wire4.parse(message)
+        guest, slot = self._by_mac.get(request.hardware, (self.guest, self._slot))
         if request.kind == wire4.DECLINE and not self._declined:
             self._declined = True
-            LOG.warning("Port %s declines its address: another machine has it", self.guest.port.id)
-        if not (reply := answer4.answer(request, self.guest)):
+            LOG.warning("Port %s declines its address: another machine has it", guest.port.id)
+        if not (reply := answer4.answer(request, guest, socket.inet_ntoa(sent_to))):
             return None
         # RFC 2131, section 4.1.
         if reply.client_address != NO_ADDRESS:
-            mac, address = self._mac, reply.client_address
+            mac, address = sender, reply.client_address
         elif reply.broadcast:
             mac, address = frames.EVERYONE, frames.BROADCAST
         else:
-            mac, address = self._mac, reply.your_address
-        encoded = wire4.encode(reply, request, answer4.room(request, self.guest))
-        frame = mac + self._mark + frames.IPV4 + frames.udp4(address, encoded)
+            mac, address = sender, reply.your_address
+        server = sent_to if sent_to in self._macs else reply.server
+        head = self._head(mac, server, frames.IPV4)
+        if slot != self._slot and sender != request.hardware and sent_to != frames.BROADCAST:
+            # The guest routed one NIC's renewal through another, but listens on the first.
+            head = request.hardware + capture.mark(slot) + frames.IPV4
+        encoded = wire4.encode(reply, request, answer4.room(request, guest))
+        frame = head + frames.udp4(server, address, encoded)
         if len(self._replies) >= _REMEMBERED:
             self._replies.clear()
         self._replies[key] = frame[: DHCP4_START + 4], frame[DHCP4_START + 8 :]

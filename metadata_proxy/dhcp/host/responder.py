@@ -69,7 +69,7 @@ class Responder:
                 waiting = self._news_is_due()
             if is_dhcp and waiting:
                 self._parked_at = self._parked_at if self._parked else time.monotonic()
-                self._parked[frame[:6] + frame[12:14]] = frame
+                self._parked[frame[:14]] = frame
             else:
                 self._answer(frame)
 

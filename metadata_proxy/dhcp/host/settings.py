@@ -11,6 +11,7 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.dhcp import settings as shared
 from metadata_proxy.dhcp.policy import Rules
+from metadata_proxy.privileged import system
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,15 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
             open_queries=shared.whole(conf, "host_dns_open_queries"),
         ),
         routes_via_own_address=bool(conf.host_routes_via_own_address),
-        switch=required(conf.ovs, "integration_bridge") * (conf.ovs.datapath_type == "netdev"),
+        switch=_bridge(conf) if conf.ovs.datapath_type == "netdev" else "",
     )
+
+
+def _bridge(conf: cfg.ConfigOpts) -> str:
+    try:
+        return system.checked(required(conf.ovs, "integration_bridge"))
+    except OSError as error:
+        raise ConfigError(f"[ovs] integration_bridge: {error}") from None
 
 
 def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:

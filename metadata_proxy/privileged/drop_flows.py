@@ -1,0 +1,140 @@
+"""Open vSwitch's userspace datapath reads a tap before nftables does, so it too sees the frames
+that we answer. These flows drop them there, or a second server would answer as well.
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from metadata_proxy.privileged import capture, system
+from metadata_proxy.privileged.capture import Diversion
+
+COOKIE = "0x6d70726f7879"
+
+_TRUNK_PREFIX = "tbr-"
+_TABLES = {"Bridge": "name,ports", "Port": "_uuid,name", "Interface": "name,ofport"}
+# A monitor ends by itself, so none is left for long by a helper that was killed.
+_MONITOR_SECONDS, _RETRY_SECONDS = 60, 0.5
+
+
+def matches(each: Diversion) -> Iterator[str]:
+    """The same frames that `capture` takes, as OpenFlow matches."""
+    for mac in each.macs():
+        for address in each.neighbours():
+            asks = "icmp6,icmp_type=135,nd_target" if ":" in address else "arp,arp_op=1,arp_tpa"
+            yield f"dl_src={mac},{asks}={address}"
+    for mac in each.dhcp_macs:
+        for server in each.dhcp_servers():
+            yield f"dl_src={mac},udp,nw_dst={server},tp_src=68,tp_dst=67"
+        if each.dhcp6:
+            yield f"dl_src={mac},udp6,ipv6_dst=ff02::1:2,tp_dst=547"
+    for server, protocol, port in each.services():
+        suffix, field = ("6", "ipv6") if ":" in server else ("", "nw")
+        for mac, source, _ in each.sources:
+            if capture.family(source) == capture.family(server):
+                between = f"{field}_src={source},{field}_dst={server}"
+                yield f"dl_src={mac},{protocol}{suffix},{between},tp_dst={port}"
+
+
+def _members(value: list[Any]) -> list[str]:
+    """OVSDB writes a set of one as that member alone (RFC 7047, section 5.1)."""
+    return [each[1] for each in (value[1] if value[0] == "set" else [value])]
+
+
+def _switch_ports() -> dict[str, dict[str, int]]:
+    """For each bridge, the OpenFlow numbers of its ports. A trunk's parent has its own bridge."""
+    lists = [word for t, c in _TABLES.items() for word in ("--", f"--columns={c}", "list", t)]
+    said = system.run("ovs-vsctl", "--timeout=10", "--format=json", *lists)
+    bridges, ports, interfaces = (json.loads(line)["data"] for line in said.splitlines())
+    names = {uuid[1]: name for uuid, name in ports}
+    numbers = {name: number for name, number in interfaces if type(number) is int and number > 0}
+    return {
+        bridge: {names[uuid]: numbers[names[uuid]] for uuid in _members(members)
+                 if names[uuid] in numbers}
+        for bridge, members in bridges
+    }  # fmt: skip
+
+
+def _count(bridge: str) -> int:
+    said = system.run(
+        "ovs-ofctl", "-O", "OpenFlow14", "dump-aggregate", bridge, f"cookie={COOKIE}/-1"
+    )
+    found = re.search(r"flow_count=(\d+)", said)
+    return int(found[1]) if found else -1
+
+
+def _replace(bridge: str, flows: Collection[str]) -> None:
+    lines = [f"delete cookie={COOKIE}/-1"]
+    lines += [f"add table=0,priority=65000,cookie={COOKIE},{flow},actions=drop" for flow in flows]
+    system.run("ovs-ofctl", "--bundle", "add-flows", bridge, "-", text="\n".join([*lines, ""]))
+
+
+class DropFlows:
+    """Neutron's L2 agent deletes all flows but its own from the integration bridge when it starts.
+
+    So a thread watches that bridge, and puts ours back as soon as they go.
+    """
+
+    def __init__(self, integration_bridge: str) -> None:
+        self._bridge = system.checked(integration_bridge)
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._written: dict[str, frozenset[str]] = {}
+        self._monitor: subprocess.Popen[str] | None = None
+        threading.Thread(target=self._watch, name="flow monitor", daemon=True).start()
+
+    def sync(self, diversions: Collection[Diversion]) -> list[str]:
+        """Returns the taps that are on no bridge yet."""
+        bridges = _switch_ports()
+        if self._bridge not in bridges:
+            raise OSError(f"Open vSwitch has no bridge {self._bridge}")
+        with self._lock:
+            self._written = {name: self._written[name] for name in self._written.keys() & bridges}
+            for bridge, numbers in bridges.items():
+                self._sync_bridge(bridge, numbers, diversions)
+        return [d.tap for d in diversions if not any(d.tap in each for each in bridges.values())]
+
+    def _sync_bridge(
+        self, bridge: str, numbers: Mapping[str, int], diversions: Collection[Diversion]
+    ) -> None:
+        flows = frozenset(
+            f"in_port={numbers[each.tap]},vlan_tci=0,{match}"
+            for each in diversions
+            if each.tap in numbers
+            for match in matches(each)
+        )
+        # An earlier helper may have left flows on any bridge to which Neutron plugs guests.
+        is_neutrons = bridge == self._bridge or bridge.startswith(_TRUNK_PREFIX)
+        if not (flows or is_neutrons or self._written.get(bridge)):
+            return
+        if self._written.get(bridge) != flows or _count(bridge) != len(flows):
+            self._written.pop(bridge, None)
+            _replace(system.checked(bridge), flows)
+            self._written[bridge] = flows
+
+    def close(self) -> None:
+        self._closed.set()
+        if monitor := self._monitor:
+            monitor.kill()
+        self.sync([])
+
+    def _watch(self) -> None:
+        argv = ["ovs-ofctl", f"--timeout={_MONITOR_SECONDS}", "--unixctl=none", "monitor"]
+        argv += [self._bridge, "watch:!initial,!add,!modify,!actions,table=0"]
+        while not self._closed.is_set():
+            with contextlib.suppress(OSError), system.start(*argv) as self._monitor:
+                # Each of the switch's messages tells of deleted flows, except for the first, which
+                # confirms the monitor. Ours may have gone before that one too.
+                for line in self._monitor.stdout or ():
+                    if "FLOW_MONITOR reply" in line:
+                        self._restore()
+            self._closed.wait(_RETRY_SECONDS)
+
+    def _restore(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # The next `sync` reports a lasting fault.
+            flows = self._written.get(self._bridge)
+            if flows and _count(self._bridge) != len(flows):
+                _replace(self._bridge, flows)
