@@ -19,12 +19,16 @@ def own_address(subnet):
     return str(subnet.cidr[2])
 
 
+def own_port(network):
+    held = tuple(model.FixedIp(s.id, own_address(s)) for s in network.subnets if s.dhcp)
+    return model.Port(str(uuid.uuid4()), network.id, "fa:16:3e:ff:ff:02", held, model.DHCP_OWNER)
+
+
 @contextlib.contextmanager
 def serving(namespace, device, network, ports, rules, forwarders=()):
     """Gives the device its addresses, and yields the process once it has read its files."""
     subnets = tuple(subnet for subnet in network.subnets if subnet.dhcp)
-    held = tuple(model.FixedIp(subnet.id, own_address(subnet)) for subnet in subnets)
-    own = model.Port(str(uuid.uuid4()), network.id, "", held, model.DHCP_OWNER)
+    own = own_port(network)
     segment, by_id = Segment(0, "", subnets, own), {each.id: each for each in network.subnets}
     options = render.subnet_options(
         network, segment, policy.surroundings(network, [*ports, own]), rules

@@ -5,6 +5,8 @@ import socket
 import socketserver
 import threading
 
+from metadata_proxy.dhcp import model
+from metadata_proxy.dhcp.host import servers
 from tests.support import dhcp_clients, guest, wait
 from tests.support.dhcp_clients import DEVICE, Guest, Namespace
 from tests.support.dhcp_probe import Wire
@@ -18,6 +20,11 @@ def tap_name(port):
     return f"tap{port['id'][:11]}"
 
 
+def own_server(port):
+    """The link-local address at which host mode answers a port whose subnet has no DHCP port."""
+    return servers.link_local_address(model.parse_port(port), model.Network("", ()))
+
+
 class Vm(Guest):
     """The guest behind a port's tap."""
 
@@ -28,7 +35,7 @@ class Vm(Guest):
     def configure(self, address=None):
         """Do what a client's script does with a lease, by default of the port's first address."""
         self.use(f"{address or self.port['fixed_ips'][0]['ip_address']}/24")
-        self.ip(f"route replace {SERVER_V4}/32 dev {DEVICE}")
+        self.ip(f"route replace 169.254.0.0/16 dev {DEVICE}")
         return self
 
     def connect(self, server, port, timeout=30):

@@ -93,10 +93,13 @@ class Probe:
         return advertise, self.ask6(REQUEST_V6, chosen | (options or {}))
 
     def ask4(self, kind, options=None):
+        """With no `kind`, the request is BOOTP's."""
         xid = int.from_bytes(os.urandom(4))
-        sent = {53: bytes([kind]), 55: ALL_V4, 57: (1280).to_bytes(2)} | (options or {})
+        usual = {53: bytes([kind]), 55: ALL_V4, 57: (1280).to_bytes(2)} if kind else {}
+        sent = usual | (options or {})
         message = dpkt.dhcp.DHCP(chaddr=self._mac, xid=xid, opts=list(sent.items()))
-        packet = dpkt.ip.IP(dst=b"\xff" * 4, p=17, data=_udp(68, 67, bytes(message)))
+        payload = bytes(message).ljust(300, b"\0")
+        packet = dpkt.ip.IP(dst=b"\xff" * 4, p=17, data=_udp(68, 67, payload))
         frame = dpkt.ethernet.Ethernet(src=self._mac, dst=b"\xff" * 6, data=packet)
         reply = self._exchange(frame, 68, lambda payload: payload[4:8] == xid.to_bytes(4))
         return reply and decode4(reply)

@@ -178,12 +178,21 @@ def test_the_fqdn_is_the_ports(flags, expected):
     [
         *((kind, []) for kind in TO_ANY),
         *((kind, [CLIENT, SERVER]) for kind in TO_ANY),
-        *((kind, ids) for kind in TO_ONE for ids in ([CLIENT], [SERVER], [CLIENT, (2, b"else")])),
+        *((kind, ids) for kind in TO_ONE for ids in ([CLIENT], [SERVER])),
+        *((kind, [CLIENT, (2, b"else")]) for kind in (REQUEST, DECLINE)),
         *((kind, [CLIENT, SERVER]) for kind in (0, ADVERTISE, REPLY, 10, INFORMATION, 12, 13, 255)),
     ],
 )
 def test_what_rfc_8415_says_to_discard_gets_no_reply(kind, ids):
     assert send(kind, *ids, association(MINE)) is None
+
+
+def test_a_lease_from_another_server_is_renewed_and_released_under_that_servers_id():
+    central = bytes.fromhex("00010001 2f000000 fa163e000002")
+    renewed, released = (send(k, CLIENT, (2, central), association(MINE)) for k in (RENEW, RELEASE))
+    assert assigned(renewed) == {1: {MINE: DAY}}
+    for reply in renewed, released:
+        assert bytes(reply[dhcp6.DHCP6OptServerId].duid) == central
 
 
 def test_an_information_request_for_another_server_gets_no_reply():

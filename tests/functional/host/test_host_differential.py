@@ -11,13 +11,14 @@ import pytest
 
 from metadata_proxy.dhcp import model, policy
 from metadata_proxy.dhcp.dnsmasq.render import PROOF_OPTION
+from metadata_proxy.dhcp.host import servers
 from metadata_proxy.dhcp.policy import Rules
 from tests.functional.site import new_id
 from tests.lab import install
 from tests.support import bare_dnsmasq, dhcp_cases, dhcp_probe, host_packets, wait
 from tests.support.dhcp_cases import CASES
 from tests.support.dhcp_clients import Namespace
-from tests.support.host_packets import SERVER_V4, SERVER_V6, association, ip
+from tests.support.host_packets import SERVER_V6, association, ip
 
 # The rules, and whether host mode serves metadata itself.
 PROFILES = {
@@ -25,16 +26,18 @@ PROFILES = {
     "tuned": (Rules("lab.test.", 600, 200, 400, True, True, isolated_metadata=True), True),
     "forced": (Rules(domain="", lease=policy.FOREVER, force_metadata=True), True),
 }
-# Host mode serves only instances, whose ports have a tap.
+# Host mode serves only instances, whose ports have a tap. A disabled port gets no rules, whereas
+# dnsmasq lists it and leaves the refusal to the switch.
 GUESTS = [
     (case, name)
     for case in CASES
     for name, port in CASES[case].ports.items()
-    if "device_owner" not in port.fields
+    if not port.fields.keys() & {"device_owner", "admin_state_up"}
 ]
 UNSERVED = {("subnets", "dhcp off"), ("ipv6 only", "wide prefix")}
 SUCCESS, NO_ADDRESSES = b"\0\0", b"\0\2"
-METADATA_ROUTE = b"\x20" + ip(SERVER_V4)
+# To metadata, and to the link-local server address.
+OUR_ROUTES = b"\x20\xa9\xfe"
 
 
 def build(case, domain):
@@ -97,6 +100,12 @@ class DeskWire(queue.SimpleQueue):
             raise TimeoutError from None
 
 
+def for_bootp(reply):
+    """Its 64 bytes hold few options, and each server fills what is left in its own way."""
+    kept = ("address", "next server", "file", "sname", 1, 3, 6, 51, 53, 54)
+    return reply and {key: value for key, value in reply.items() if key in kept}
+
+
 def exchanges(wire, mac, case, guest, is_served):
     found = dhcp_cases.replies(wire, mac, case, guest, is_served)
     with wire.probe(mac, seconds=30) as probe:
@@ -109,6 +118,7 @@ def exchanges(wire, mac, case, guest, is_served):
             found["short lease"] = probe.ask4(dhcp_probe.DISCOVER, sent | {51: (300).to_bytes(4)})
             found["reboot"] = probe.ask4(dhcp_probe.REQUEST, mine | {81: b"\4\0\0\4mine\0"})
             found["text name"] = probe.ask4(dhcp_probe.REQUEST, mine | {81: b"\1\0\0mine"})
+            found["bootp"] = for_bootp(probe.ask4(None, sent))
             found["nak"] = probe.ask4(dhcp_probe.REQUEST, sent | {50: ip("192.0.2.1")})
         if reply := found.get("reply"):
             sent = dhcp_probe.IPXE_V6 if guest.ipxe else {}
@@ -149,10 +159,11 @@ def by_dnsmasq(networks, rules):
         return survey(networks, lambda case, _: dhcp_probe.Wire(guests.name, devices[case]))
 
 
-def by_host_mode(networks, rules, local_metadata):
+def by_host_mode(networks, rules, local_metadata, has_dhcp_port):
     def wire_for(case, port):
         network, ports = networks[case]
-        gateways = [each for each in ports.values() if each.owner.startswith("network:")]
+        gateways = [each for each in ports.values() if each.owner == "network:router_interface"]
+        gateways += [bare_dnsmasq.own_port(network)] * has_dhcp_port
         return DeskWire(host_packets.desk_for(port, network, rules, gateways, local_metadata))
 
     return survey(networks, wire_for)
@@ -167,7 +178,7 @@ def domains(data):
 
 
 def comparable(reply, own_addresses, gateways):
-    """Without the server's id and its own address, the metadata route, and texts for people."""
+    """Without the server's id and its own address, the routes to those, and texts for people."""
     found = dict(reply)
     if "type" in found:
         del found[2]
@@ -179,7 +190,7 @@ def comparable(reply, own_addresses, gateways):
             found["next server"] = "the server"
         for code in found.keys() & {121, 249}:
             routes = dhcp_probe.routes(found[code])
-            found[code] = [each for each in routes if not each.startswith(METADATA_ROUTE)]
+            found[code] = [each for each in routes if not each.startswith(OUR_ROUTES)]
             # This one is there only because a client that takes routes ignores the router option.
             if found[code] in ([], *([b"\0" + ip(each)] for each in gateways)):
                 del found[code]
@@ -211,7 +222,12 @@ def differences(network, port, theirs, ours):
     own = [bare_dnsmasq.own_address(subnet) for subnet in network.subnets]
     gateways = [subnet.gateway for subnet in network.subnets if subnet.gateway]
     theirs = {key: comparable(reply, own, gateways) for key, reply in theirs.items()}
-    ours = {key: comparable(reply, [SERVER_V4, SERVER_V6], gateways) for key, reply in ours.items()}
+    # Beside a DHCP port's IPv6 address, the link-local one is offered as a second resolver.
+    for reply, address in itertools.product(ours.values(), own):
+        if reply.get(23) == ip(address, SERVER_V6):
+            reply[23] = ip(address)
+    own += [servers.link_local_address(port, network), SERVER_V6]
+    ours = {key: comparable(reply, own, gateways) for key, reply in ours.items()}
     # Host mode leaves a port's DHCPv6 to others unless it is in a subnet that has DHCPv6.
     served = {s.id for s in network.subnets if s.version == 6 and policy.has_range(s)}
     if not any(each.subnet_id in served for each in port.fixed_ips):
@@ -230,12 +246,16 @@ def test_both_modes_give_the_same_replies(profile):
     install.apt(*bare_dnsmasq.PACKAGES)
     rules, local_metadata = PROFILES[profile]
     networks = {name: build(case, rules.domain) for name, case in CASES.items()}
-    theirs, ours = by_dnsmasq(networks, rules), by_host_mode(networks, rules, local_metadata)
-    assert {guest for guest in GUESTS if not ours[guest].keys() & {"ack", "reply"}} == UNSERVED
-    found = [
-        f"{case}, {name}: {line}"
-        for case, name in GUESTS
-        for network, ports in [networks[case]]
-        for line in differences(network, ports[name], theirs[case, name], ours[case, name])
-    ]
-    assert not found, "\n".join(sorted(found))
+    theirs = by_dnsmasq(networks, rules)
+    for has_dhcp_port in False, True:
+        ours = by_host_mode(networks, rules, local_metadata, has_dhcp_port)
+        assert {guest for guest in GUESTS if not ours[guest].keys() & {"ack", "reply"}} == UNSERVED
+        found = [
+            f"{case}, {name}: {line}"
+            for case, name in GUESTS
+            for network, ports in [networks[case]]
+            for line in differences(network, ports[name], theirs[case, name], ours[case, name])
+        ]
+        assert not found, "\n".join(sorted(found))
+    for guest in GUESTS:
+        assert ours[guest].get("ack", {}).get(54) == theirs[guest].get("ack", {}).get(54)

@@ -11,7 +11,7 @@ from tests.functional.host import wire
 from tests.functional.host.neutron import HOST
 from tests.functional.site import new_id, owner
 from tests.support import dhcp_probe, wait
-from tests.support.compute_host import METADATA_V6, SERVER_V4, SERVER_V6
+from tests.support.compute_host import METADATA_V6, SERVER_V4, SERVER_V6, own_server
 from tests.support.dhcp_clients import CLIENTS, DEVICE
 
 
@@ -38,7 +38,7 @@ def test_a_guest_leases_resolves_and_reads_its_metadata(running):
 def test_ipv4(vm, client):
     lease = vm.lease(client)
     assert (lease.address, lease.hostname) == ("10.0.0.5", "host-10-0-0-5")
-    assert (lease.routers, lease.resolvers) == (["10.0.0.1"], [SERVER_V4])
+    assert (lease.routers, lease.resolvers) == (["10.0.0.1"], [own_server(vm.port)])
 
 
 @pytest.mark.parametrize("client", ["dhclient", "dhcpcd"])
@@ -73,7 +73,7 @@ def test_udhcpc_renews_by_unicast_and_starts_over_after_a_nak(running, network, 
         finally:
             client.kill()
         said = client.stderr.read()
-    assert f"sending renew to server {SERVER_V4}" in said
+    assert f"sending renew to server {own_server(vm.port)}" in said
     assert "broadcasting renew" not in said
     assert "received DHCP NAK" in said
 
