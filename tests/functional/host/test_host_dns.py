@@ -225,3 +225,17 @@ def test_with_1024_descriptors_one_guests_dns_leaves_others_served(site):
         for over in "udp", "tcp":
             assert ask(modest, "www.example.org", "A", (SERVER_V4, over)) == ["192.0.2.1"]
         assert modest.fetch().status == 200
+
+
+def test_a_seconds_worth_of_queries_is_answered_in_full(site):
+    forwarding_to(site)
+    vm = settled(site, "red")
+    with vm.inside(), dns_peers.connect((SERVER_V4, 53), "udp") as client:
+        for name, address in ("red", "10.0.0.6"), ("www.example.org", "192.0.2.1"):
+            # As many at once as may be open.
+            for _ in range(2):
+                for _ in range(256):
+                    client.send(dns_peers.query(name))
+                assert [dns_peers.outcome(client.recv(512)) for _ in range(256)] == [
+                    [address]
+                ] * 256
