@@ -1,0 +1,83 @@
+"""Real haproxy with the settings that Neutron's agents give it, and a witness to put behind it."""
+
+import contextlib
+import socketserver
+import subprocess
+import threading
+import urllib.parse
+
+from tests.support import wait
+
+_CONFIG = """\
+global
+    maxconn 1024
+    nbthread 2
+defaults
+    mode http
+    option http-server-close
+    option forwardfor
+    retries 3
+    timeout http-request 30s
+    timeout http-keep-alive 30s
+    timeout connect 30s
+    timeout client 32s
+    timeout server 32s
+listen guests
+    bind {address}:{port}
+    http-request del-header X-Neutron-Router-ID
+    http-request set-header X-Neutron-Network-ID {network}
+    server metadata {backend}
+"""
+
+
+@contextlib.contextmanager
+def running(vm, port, backend, folder):
+    """It listens in the guest's own namespace, so requests come from the guest's address."""
+    address, config = vm.port["fixed_ips"][0]["ip_address"], folder / f"haproxy-{port}.conf"
+    config.write_text(
+        _CONFIG.format(address=address, port=port, network=vm.port["network_id"], backend=backend)
+    )
+
+    def listens():
+        with contextlib.suppress(ConnectionError), vm.connect(address, port):
+            return True
+
+    with subprocess.Popen([*vm.prefix, "haproxy", "-db", "-f", config]) as process:
+        try:
+            wait.until(listens, what="haproxy")
+            yield address, port
+        finally:
+            process.kill()
+
+
+class _Noting(socketserver.StreamRequestHandler):
+    def handle(self):
+        with contextlib.suppress(ValueError, OSError):  # haproxy gave up in the middle.
+            method, target, _ = self.rfile.readline().decode().split()
+            lines = iter(lambda: self.rfile.readline().rstrip(b"\r\n").lower(), b"")
+            headers = dict(line.split(b":", 1) for line in lines)
+            if b"transfer-encoding" in headers:
+                body = b""
+                while size := int(self.rfile.readline(), 16):
+                    body += self.rfile.read(size + 2)[:-2]
+            else:
+                body = self.rfile.read(int(headers.get(b"content-length", 0)))
+            if not target.startswith("/") and (url := urllib.parse.urlsplit(target)).scheme:
+                target = url.path or "/"
+            self.server.seen.append((method.upper(), target, body))
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+
+
+class Witness(socketserver.ThreadingUnixStreamServer):
+    """Notes the method, target and body of whatever haproxy passes on, and answers 200."""
+
+    daemon_threads = True
+
+    def __init__(self, path):
+        super().__init__(str(path), _Noting)
+        self.seen = []
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
