@@ -31,6 +31,9 @@ CONNECTIONS_PER_SECOND = 200
 PACKETS_PER_SECOND = 10_000
 
 _SLOT_BITS = 2**24 - 1
+# The answer to a SYN when nobody listens. The gate can outlive its worker, and without this
+# answer a guest sends its SYN again until the next worker takes it.
+_REFUSAL = "tcp flags rst tcp sequence 0"
 _INTERFACE_ID = "::ffff:ffff:ffff:ffff"
 # The parts of a private address that do not depend on the server's number.
 _SOURCE_V4, _SOURCE_V6 = "0.255.255.255", "ff00:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
@@ -155,6 +158,7 @@ def new_table() -> str:
         }}
         chain from_stack {{
             type filter hook ingress device "{STACK}" priority 0; policy drop;
+            {_REFUSAL} drop
             ip daddr & {_SOURCE_V4} | 10.0.0.0 vmap @by_v4
             ip6 daddr & ff00:ffff:ffff:ffff:: vmap @by_v6
         }}

@@ -103,7 +103,9 @@ def hold_unread(site, vm, stack):
     assert connection.recv(12) == b"HTTP/1.1 200"
 
 
-@pytest.mark.parametrize(("hold", "deadline"), [(hold_silent, 600), (hold_unread, 3)])
+@pytest.mark.parametrize(
+    ("hold", "deadline"), [(hold_silent, 600), pytest.param(hold_unread, 3, marks=pytest.mark.long)]
+)
 def test_a_reload_neither_waits_for_a_slow_guest_nor_fails_another(site, hold, deadline):
     agent = site.start(metadata_request_deadline=deadline)
     slow, other = boot_two(site)
@@ -142,3 +144,21 @@ def test_guests_are_served_while_a_reload_waits_for_a_slow_request(site, backgro
         assert running(old)
     assert owner(answer.result()) == slow.port["device_id"]
     agent.child(DHCP_WORKER, other_than=[old])
+
+
+def test_a_connection_made_between_two_workers_waits_for_the_second(site, background):
+    agent = site.start()
+    holder, other = boot_two(site)
+    old, servers = agent.child(DHCP_WORKER), [SERVER_V4, METADATA_V6]
+    with contextlib.ExitStack() as stack:
+        # Bytes that are still unsent keep the old worker's namespace, with no listener in it.
+        hold_unread(site, holder, stack)
+        agent.master.suspend()
+        old.kill()
+        wait.until(lambda: not running(old) and old.num_threads() == 1, what="the worker to end")
+        for server in servers:
+            with pytest.raises(TimeoutError):
+                other.connect(server, 80, timeout=0.3)
+        answers = [background.submit(other.fetch, server=server) for server in servers]
+        agent.master.resume()
+        assert {owner(each.result()) for each in answers} == {other.port["device_id"]}
