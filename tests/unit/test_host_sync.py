@@ -1,4 +1,4 @@
-"""Which syncs a host holds back while its heartbeats fail."""
+"""When a host syncs: what it holds back in an outage, and how often each cause may bring one."""
 
 import math
 import threading
@@ -7,9 +7,12 @@ from unittest import mock
 
 import pytest
 
+from metadata_proxy import pacing
+from metadata_proxy.dhcp.host import sync as syncs
 from metadata_proxy.dhcp.host.follower import Follower
 from metadata_proxy.dhcp.host.settings import DnsSettings, Timing
-from metadata_proxy.dhcp.host.sync import Sync, should_put_off
+from metadata_proxy.dhcp.host.sync import PROJECT_BURST, Sync, TokenBuckets, should_put_off
+from metadata_proxy.peers import Unavailable
 from tests.support import wait
 
 USUAL = Timing(call=60, longest_call=600, retry=5, interval=300, spread=30, heartbeat=30)
@@ -77,3 +80,88 @@ def test_an_accepted_heartbeat_reaches_the_sync():
     before = time.monotonic()
     follower.reported("alive")
     assert follower.sync.heartbeat_at >= before
+
+
+def test_a_bucket_allows_its_burst_and_then_one_in_five_seconds():
+    buckets, now, times = TokenBuckets(3), 100, []
+    for _ in range(6):
+        times.append(now := max(now, buckets.available_at("busy")))
+        buckets.take(["busy"], now)
+    assert times == [100, 100, 100, 105, 110, 115]
+    assert buckets.available_at("quiet") < now
+
+
+def test_syncs_that_others_caused_leave_no_debt():
+    buckets = TokenBuckets(3)
+    for _ in range(100):
+        buckets.take(["busy"], 100)
+    assert buckets.available_at("busy") == 105
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """No token comes back during a test."""
+    monkeypatch.setattr(syncs, "CAUSE_SECONDS", 3600)
+    monkeypatch.setattr(pacing, "rest", lambda *_: 0)
+    with Away(interval=3600) as host:
+        yield host
+
+
+def brings_a_sync(host, ask):
+    wait.until(lambda: host.sync._overdue_at == math.inf, what="the last sync's end")
+    with host.sync._changed:
+        before = len(host.fetches)
+        ask()
+        is_due = host.sync._seconds_to_wait() <= 0
+    if is_due:
+        wait.until(lambda: len(host.fetches) > before)
+    return is_due
+
+
+def test_guests_cause_one_sync_and_the_next_holds_up_no_answer(host):
+    assert brings_a_sync(host, host.sync.for_guest)
+    assert not brings_a_sync(host, host.sync.for_guest)
+    assert not host.sync.worth_waiting()
+    assert brings_a_sync(host, host.sync.now)
+
+
+@pytest.mark.parametrize("kind", ["soon", "shared_change"])
+def test_a_project_that_has_used_its_burst_delays_no_other(host, kind):
+    ask = getattr(host.sync, kind)
+    brought = [brings_a_sync(host, lambda: ask("busy")) for _ in range(PROJECT_BURST + 2)]
+    assert brought == [True] * PROJECT_BURST + [False] * 2
+    assert not host.sync.worth_waiting()
+    assert brings_a_sync(host, lambda: ask("quiet"))
+
+
+def test_many_shared_changes_stay_spread_and_hold_up_no_answer():
+    waits = []
+    for _ in range(200):
+        sync = Sync(None, USUAL)
+        sync._begin()
+        for _ in range(50):
+            sync.shared_change("project")
+        waits.append(sync._seconds_to_wait())
+        assert sync.is_outdated
+        assert not sync.worth_waiting()
+    assert min(waits) < 5
+    assert 25 < max(waits) <= USUAL.spread
+
+
+def test_three_failures_in_a_row_are_a_problem_until_a_sync_works():
+    fetch = mock.Mock(side_effect=[*[Unavailable("neutron", "it broke")] * 3, None])
+    sync, problems = Sync(fetch, USUAL), []
+    for _ in range(4):
+        sync._attempt(time.monotonic())
+        problems.append(sync.problem())
+    assert problems == [None, None, "the last 3 syncs failed: neutron: it broke", None]
+
+
+def test_a_sync_that_never_ends_is_a_problem():
+    timing = Timing(call=0.01, longest_call=1, retry=1, interval=3600, spread=0, heartbeat=1)
+    release = threading.Event()
+    sync = Sync(lambda _: release.wait() and None, timing)
+    threading.Thread(target=sync.run, daemon=True).start()
+    assert "overdue" in wait.until(sync.problem)
+    release.set()
+    wait.until(lambda: not sync.problem())

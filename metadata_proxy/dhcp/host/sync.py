@@ -66,7 +66,8 @@ class Sync:
         self._rested = self._backed_off = self._rest = 0.0
         self._failures = 0
         self._asked_at = self._asked_in_flight = self._overdue_at = math.inf
-        self._is_routine = self._is_spread = self._looks_again = False
+        self._is_routine = self._looks_again = False
+        self._delay: float | None = None
         self._projects, self._guests = TokenBuckets(PROJECT_BURST), TokenBuckets(1)
         self._asking_projects: set[str] = set()
         self._guest_asks = self.is_outdated = False
@@ -105,11 +106,11 @@ class Sync:
 
     def _spread(self, earliest: float) -> None:
         # The earliest of many draws would be at once, on every host.
-        if not self._is_spread:
-            drawn = earliest + random.uniform(0, self._timing.spread)
-            self._due = min(self._due, max(drawn, self._backed_off))
-            self._is_spread, self._is_routine = True, False
-            self._changed.notify()
+        if self._delay is None:
+            self._delay = random.uniform(0, self._timing.spread)
+        self._due = min(self._due, max(earliest + self._delay, self._backed_off))
+        self._is_routine = False
+        self._changed.notify()
 
     def _want(self, earliest: float, *, back_off: bool = True) -> None:
         self._asked_at = min(self._asked_at, max(time.monotonic(), earliest))
@@ -152,7 +153,8 @@ class Sync:
         self._projects.take(self._asking_projects, now)
         self._guests.take([_GUESTS] * self._guest_asks, now)
         self._asking_projects.clear()
-        self._guest_asks = self._is_spread = self.is_outdated = False
+        self._guest_asks = self.is_outdated = False
+        self._delay = None
         self._asked_in_flight = self._asked_at
         self._due = self._asked_at = math.inf
         return now

@@ -1,6 +1,7 @@
 """Changes in Neutron reach a guest's next answer, with the fanouts and without."""
 
 import contextlib
+import json
 import re
 import signal
 import socket
@@ -117,3 +118,34 @@ def test_a_frozen_helper_is_replaced_with_its_worker(site):
     assert new.wire.offered(new.mac, seconds=90, resend=0.1) == "10.0.0.6"
     assert "its privileged helper does not answer" in site.agent.output
     assert not is_running(helper)
+
+
+def test_a_change_that_other_hosts_see_too_waits_until_a_guest_asks(site):
+    site.start("dhcp", host_start_spread=3600)
+    vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
+    site.wait_for_hints()
+    site.neutron.change_port(vm.port, **option("bootfile-name", "new.efi"))
+    wait.until(lambda: offer(vm).get(67))
+    site.heartbeats(3)
+    before = len(site.neutron.lookups_of("binding:host_id"))
+    site.neutron.change_network(network, mtu=1400)
+    site.neutron.add_dhcp_port(network, "10.0.0.2")
+    site.heartbeats(3)
+    assert len(site.neutron.lookups_of("binding:host_id")) == before
+    wait.until(lambda: offer(vm)[26] == (1400).to_bytes(2), interval=0.05)
+
+
+def test_a_routers_gateway_is_followed_if_dns_depends_on_it(site):
+    def saved(key):
+        return json.loads(site.saved.read_text())[key] if site.saved.exists() else None
+
+    site.start("dhcp", host_dns_forwarding="routed")
+    vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
+    site.wait_for_hints()
+    router = site.neutron.add_router(network, "10.0.0.1")
+    wait.until(lambda: saved("gateways"))
+    assert saved("routed_subnets") == []
+    gateway = site.neutron.set_gateway(router)
+    wait.until(lambda: saved("routed_subnets") == [subnet_of(site, vm)["id"]])
+    site.neutron.remove_port(gateway)
+    wait.until(lambda: saved("routed_subnets") == [])

@@ -1,7 +1,10 @@
 """The saved state: what it serves while Neutron is away, and what happens when it is unusable."""
 
+import contextlib
 import json
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from metadata_proxy.dhcp.host import taps
 from tests.functional.site import assert_try_again, new_id, owner, past_503
 from tests.support import dhcp_probe, wait
 from tests.support.agent import DHCP_WORKER
+from tests.support.agent import running as is_running
 from tests.support.compute_host import SERVER_V4
 from tests.support.dhcp_clients import Namespace
 
@@ -106,3 +110,49 @@ def test_an_unusable_file_is_reported_and_rebuilt(running, vm, spoil, reason):
     wait.until(lambda: f"guests.json ({reason}" in running.agent.output.replace("ValueError('", ""))
     assert vm.wire.offered(vm.mac, seconds=30, resend=0.1) == "10.0.0.5"
     wait.until(lambda: running.saved.read_text() == good)
+
+
+@contextlib.contextmanager
+def mounted(folder, *arguments):
+    subprocess.run(["mount", *arguments, folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_read_only_disk_serves_what_it_holds_and_what_neutron_says(running, vm):
+    wait.until(lambda: vm.outer in running.saved.read_text())
+    private = running.saved.parent.parent
+    with mounted(private, "--bind", "-o", "ro", private):
+        with running.neutron.failing():
+            (worker := running.agent.child(DHCP_WORKER)).kill()
+            running.agent.child(DHCP_WORKER, other_than=[worker])
+            assert vm.wire.offered(vm.mac, seconds=30, resend=0.1) == "10.0.0.5"
+            assert owner(past_503(vm.configure().fetch)) == vm.port["device_id"]
+        new = running.boot(vm.port["network_id"], "10.0.0.6").configure()
+        assert owner(past_503(new.fetch)) == new.port["device_id"]
+        wait.until(lambda: "Read-only file system" in running.agent.output)
+        assert running.metric("host_state_unsaved") == 1
+        running.wait_synced()
+
+
+def test_a_disk_that_is_full_from_the_start_loses_no_pin_and_is_used_once_freed(site):
+    site.saved.parent.mkdir(0o700, parents=True)
+    site.enter_context(mounted(site.saved.parent, "-t", "tmpfs", "-o", "size=64k", "none"))
+    (filler := site.saved.with_name("filler")).write_bytes(bytes(2**16))
+    site.start()
+    vm = site.boot(site.network("10.0.0.0/24"), "10.0.0.5").configure()
+    assert owner(past_503(vm.fetch)) == vm.port["device_id"]
+    heir = site.nova.add_instance("heir")
+    site.neutron.change_port(vm.port, device_id=heir.id, project_id=heir.project_id)
+
+    worker = site.agent.child(DHCP_WORKER)
+    site.agent.signal(signal.SIGHUP)
+    wait.until(lambda: not is_running(worker))
+    site.wait_synced()
+    site.host.wait_captured(vm)
+    assert past_503(vm.fetch).status == 404
+    assert not site.saved.exists()
+    filler.unlink()
+    wait.until(lambda: site.saved.exists() and vm.outer in site.saved.read_text())
