@@ -9,7 +9,6 @@ import re
 import socket
 import struct
 import subprocess
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,8 +45,14 @@ def start(*argv: str) -> subprocess.Popen[str]:
 
 
 def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None) -> str:
-    """Output goes to a file, since a daemon that the command starts would hold a pipe open."""
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+    """Output goes to a file, since a daemon that the command starts would hold a pipe open.
+
+    The file is in memory, so that commands still run when the disk is full or read-only.
+    """
+    with (
+        open(kernel.memory_file("output"), "w+b") as output,
+        open(kernel.memory_file("errors"), "w+b") as errors,
+    ):
         try:
             status = subprocess.run(
                 argv,
