@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 
-from metadata_proxy.dhcp.host import inventory, routing
+from metadata_proxy.dhcp.host import claims, inventory, routing
 from metadata_proxy.dhcp.host.hints import Hints
 from metadata_proxy.dhcp.host.names import Names
 from metadata_proxy.dhcp.host.roster import Roster
@@ -69,7 +69,9 @@ class Follower:
         if not (known := [since for since in times if since is not None]):
             return None
         # Waiting as long as the newest tap has waited doubles the pause, for each tap by itself.
-        return max(_FIRST_LOOK_AGAIN, time.monotonic() - max(known)) * random.uniform(0.9, 1.1)
+        waited = time.monotonic() - max(known)
+        pause = min(waited, claims.FOREIGN_SECONDS - waited)
+        return max(_FIRST_LOOK_AGAIN, pause) * random.uniform(1, 1.1)
 
     def _ports_of(self, network_id: str) -> list[Port]:
         return inventory.get_ports(

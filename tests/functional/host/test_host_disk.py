@@ -156,3 +156,23 @@ def test_a_disk_that_is_full_from_the_start_loses_no_pin_and_is_used_once_freed(
     assert not site.saved.exists()
     filler.unlink()
     wait.until(lambda: site.saved.exists() and vm.outer in site.saved.read_text())
+
+
+@pytest.mark.long
+def test_a_frozen_disk_stops_no_sync(site):
+    site.saved.parent.mkdir(0o700, parents=True)
+    (image := site.folder / "disk.img").write_bytes(bytes(2**22))
+    subprocess.run(["mkfs.ext4", "-q", image], check=True)
+    site.enter_context(mounted(site.saved.parent, "-o", "loop", image))
+    site.start()
+    first = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
+    wait.until(lambda: site.saved.exists() and first.outer in site.saved.read_text())
+    subprocess.run(["fsfreeze", "--freeze", site.saved.parent], check=True)
+    try:
+        for address in "10.0.0.6", "10.0.0.7":
+            vm = site.boot(network, address).configure()
+            assert owner(past_503(vm.fetch)) == vm.port["device_id"]
+        assert site.metric("host_state_unsaved") == 1
+    finally:
+        subprocess.run(["fsfreeze", "--unfreeze", site.saved.parent], check=True)
+    wait.until(lambda: vm.outer in site.saved.read_text())

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.functional.site import new_id, owner, past_503
 from tests.support import wait
 from tests.support.agent import DHCP_WORKER
@@ -104,3 +106,19 @@ def test_a_start_is_spread_despite_disabled_ports_and_taps_that_are_no_guests(si
     site.heartbeats(2)
     assert owner(vm.fetch()) == vm.port["device_id"]
     assert lookups(site) == before
+
+
+@pytest.mark.long
+def test_a_leftover_tap_causes_syncs_for_one_minute_only(site):
+    site.start("dhcp")
+    vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
+    site.wait_for_hints()
+    before = lookups(site)
+    leftover = site.host.plug({"id": new_id(), "network_id": network, "mac_address": vm.mac})
+    wait.until(lambda: leftover.outer in site.saved.read_text(), 150, interval=0.5)
+    assert lookups(site) - before <= 12
+    with site.neutron.quiet():
+        before = lookups(site)
+        site.boot(network, "10.0.0.6")
+    site.heartbeats(20)
+    assert lookups(site) == before + 1
