@@ -115,6 +115,14 @@ class DropFlows:
             _replace(system.checked(bridge), flows)
             self._written[bridge] = flows
 
+    def admit_udp(self) -> None:
+        """Before a stop. Two answers to a datagram do no harm, but two to a SYN bring a reset."""
+        with self._lock, contextlib.suppress(OSError):  # `close` reports a lasting fault.
+            self._closed.set()
+            lines = "".join(f"delete cookie={COOKIE}/-1,{each}\n" for each in ("udp", "udp6"))
+            for bridge in self._written:
+                system.run("ovs-ofctl", "--timeout=2", "add-flows", bridge, "-", text=lines)
+
     def close(self) -> None:
         self._closed.set()
         if monitor := self._monitor:
@@ -136,5 +144,5 @@ class DropFlows:
     def _restore(self) -> None:
         with self._lock, contextlib.suppress(OSError):  # The next `sync` reports a lasting fault.
             flows = self._written.get(self._bridge)
-            if flows and _count(self._bridge) != len(flows):
+            if flows and not self._closed.is_set() and _count(self._bridge) != len(flows):
                 _replace(self._bridge, flows)

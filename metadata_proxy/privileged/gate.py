@@ -131,11 +131,15 @@ def silence_switch(bridge: str) -> list[str]:
 @CONTEXT.entrypoint
 def close_gate(bridge: str) -> None:
     _diverted.clear()
-    system.run("nft", "-f", "-", text=capture.remove_table())
-    for device in FRAMES, STACK:
-        plugs.delete_device(device)
     if bridge:
-        _drop_flows(bridge).close()
+        _drop_flows(bridge).admit_udp()
+    system.run("nft", "-f", "-", text=capture.remove_table())
+    try:
+        if bridge:
+            _drop_flows(bridge).close()
+    finally:
+        for device in FRAMES, STACK:
+            plugs.delete_device(device)
 
 
 def _drop_flows(bridge: str) -> DropFlows:
