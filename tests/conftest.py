@@ -1,7 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+INTEROP = Path(__file__).with_name("interop")
 
 settings.register_profile(
     "seeded",
@@ -17,7 +20,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Under xdist, keep together the tests that share a lab or a module's agent."""
     for item in items:
-        group = "lab" if item.path.parent.name == "interop" else item.path.stem
+        group = "lab" if item.path.is_relative_to(INTEROP) else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -78,9 +78,9 @@ class Cloud:
     def agents(self, **filters):
         return self.call("GET", f"agents?{urllib.parse.urlencode(filters)}")["agents"]
 
-    def router(self, project=None):
+    def router(self, project=None, **fields):
         """A router without interfaces, by default in a new project."""
-        return self.create("router", project_id=project or uuid.uuid4().hex)
+        return self.create("router", project_id=project or uuid.uuid4().hex, **fields)
 
     def attach(self, router_id, subnet_id):
         self.call("PUT", f"routers/{router_id}/add_router_interface", {"subnet_id": subnet_id})

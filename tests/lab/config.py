@@ -59,12 +59,13 @@ def _agents(lab):
         (lab.etc / overrides).touch()
 
 
-def _neutron(lab):
+def write_server(lab, overrides=None):
+    """The Neutron servers' own file. They read it when they start."""
     options = {
         "host": "lab-controller",
         "auth_strategy": "noauth",
         "core_plugin": "ml2",
-        "service_plugins": "router,segments",
+        "service_plugins": "router,segments,trunk",
         "api_paste_config": lab.venv / "etc/neutron/api-paste.ini",
         "rpc_workers": 1,
         "rpc_state_report_workers": 1,
@@ -76,14 +77,18 @@ def _neutron(lab):
         "ml2.type_drivers": "vxlan,flat,local",
         "ml2.project_network_types": "vxlan",
         "ml2.tenant_network_types": "vxlan",
-        "ml2.mechanism_drivers": "lab",
+        "ml2.mechanism_drivers": "openvswitch,l2population,lab",
         "ml2.extension_drivers": "port_security,dns",
         "ml2_type_vxlan.vni_ranges": "1:2000",
     }
-    write_ini(lab.etc / "server.ini", options)
+    write_ini(lab.etc / "server.ini", options | (overrides or {}))
+
+
+def _neutron(lab):
+    write_server(lab)
     # Only Nova's service role may do these, and without Keystone nobody has that.
-    rules = ("create_port_binding", "activate", "delete_port_binding")
-    (lab.etc / "policy.yaml").write_text("".join(f'{rule}: "@"\n' for rule in rules))
+    rules = "create_port_binding", "activate", "delete_port_binding", "update_port:binding:profile"
+    (lab.etc / "policy.yaml").write_text("".join(f'"{rule}": "@"\n' for rule in rules))
     # So a DHCP agent in a zone of its own is not handed other tests' networks when it syncs.
     # The API must not see this: it would refuse routers, since no L3 agent is in that zone.
     write_ini(lab.etc / "rpc-only.ini", {"default_availability_zones": "nova"})
@@ -119,6 +124,9 @@ def _nova(lab):
     }
     write_ini(lab.etc / "nova.conf", options)
     write_ini(lab.etc / "debug.ini", {"debug": True})
+    # Nova asks Neutron's API for what it has not cached. A cloud restarts its API servers one at a
+    # time, but the lab has only one.
+    write_ini(lab.etc / "caching.ini", {"api.metadata_cache_expiration": 3600})
     shutil.copy(lab.nova_venv / "etc/nova/api-paste.ini", lab.etc / "nova-paste.ini")
 
 

@@ -13,16 +13,30 @@ from pathlib import Path
 from tests.lab.layout import NEUTRON_RELEASE, LabError
 
 PACKAGES = (
+    "conntrack",
+    "dhcpcd-base",
     "dnsmasq-base",
     "dnsmasq-utils",
+    "ethtool",
     "haproxy",
     "iproute2",
     "iptables",
+    "iputils-arping",
+    "isc-dhcp-client",
+    "keepalived",
     "mariadb-server",
+    "nftables",
+    "openvswitch-switch",
     "rabbitmq-server",
+    "radvd",
     "udhcpc",
 )
-PINS = {"nova": "34.0.0", "pymysql": "1.2.4", "gunicorn": "27.0.1"}
+PINS = {
+    "nova": "34.0.0",
+    "pymysql": "1.2.4",
+    "gunicorn": "27.0.1",
+    "python-openstackclient": "10.5.0",
+}
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ LISTENERS = (
     "fake-nova",
     "amqps",
     "debug-nova",
+    "caching-nova",
 )
 # The virtual host on which `quorum-rpc` serves: one virtual host cannot mix the kinds of queue.
 QUORUM_VHOST = "quorum"

@@ -13,7 +13,7 @@ from tests.lab.layout import LISTENERS, LOOPBACK, QUORUM_VHOST, LabError
 
 CORE = ("mariadb", "epmd", "rabbitmq", "fake-nova", "neutron-api", "neutron-rpc", "nova")
 STOCK = ("stock-metadata", "stock-dhcp")
-NAMES = (*CORE, "quorum-rpc", "debug-nova", *STOCK)
+NAMES = (*CORE, "quorum-rpc", "debug-nova", "caching-nova", *STOCK)
 START_SECONDS = 240
 
 
@@ -67,8 +67,8 @@ def _command(lab, name):
             return gunicorn("neutron.wsgi.api")
         case "nova":
             return gunicorn("nova.wsgi.metadata")
-        case "debug-nova":
-            files = "nova-paste.ini;nova.conf;debug.ini"
+        case "debug-nova" | "caching-nova":
+            files = f"nova-paste.ini;nova.conf;{name.removesuffix('-nova')}.ini"
             return gunicorn("nova.wsgi.metadata", f"OS_NOVA_CONFIG_FILES={files!r}")
         case "neutron-rpc":
             return neutron("neutron-rpc-server", "server.ini", "rpc-only.ini")
@@ -91,7 +91,7 @@ def _answers(port, request=None):
 
 
 def _ready(lab, name):
-    if name in ("neutron-api", "nova", "debug-nova"):
+    if name in ("neutron-api", "nova", "debug-nova", "caching-nova"):
         return _answers(lab.port(name), b"GET / HTTP/1.0\r\n\r\n")
     if name in LISTENERS:
         return _answers(lab.port(name))
@@ -173,6 +173,14 @@ def restart_stock(lab, name, options):
     stop(lab, name)
     config.write_ini(lab.etc / f"{name}.ini", options)
     start(lab, name)
+
+
+def restart_neutron(lab, options=None):
+    """Run the API and the RPC server with `options` on top of the usual ones."""
+    for name in "neutron-api", "neutron-rpc":
+        stop(lab, name)
+    config.write_server(lab, options)
+    start(lab, "neutron-api", "neutron-rpc")
 
 
 def _signal_group(leader, number):
