@@ -14,7 +14,7 @@ from tests.interop.node import Node, instance_of
 from tests.lab import broker, config, install, services
 from tests.support import compute_host, dhcp_probe, wait
 from tests.support.agent import Agent
-from tests.support.compute_host import METADATA_V6, SERVER_V4, ComputeHost
+from tests.support.compute_host import METADATA_V6, SERVER_V4, ComputeHost, own_server
 from tests.support.dhcp_clients import CLIENTS
 
 ADDRESS = "192.168.7.10"
@@ -90,8 +90,10 @@ def test_it_is_listed_but_given_no_network(cloud, computes, tenants):
 @pytest.mark.parametrize("client", CLIENTS)
 def test_tenants_with_one_address_get_their_own_leases(tenants, client):
     for name in "red", "blue":
-        lease = tenants[name][1].lease(client)
-        assert (lease.address, lease.hostname, lease.resolvers) == (ADDRESS, name, [SERVER_V4])
+        _, vm = tenants[name]
+        lease = vm.lease(client)
+        assert (lease.address, lease.hostname) == (ADDRESS, name)
+        assert lease.resolvers == [own_server(vm.port)]
 
 
 def test_dhcpv6(tenants):
@@ -160,7 +162,7 @@ def test_a_guest_migrates_and_renews(cloud, computes, tenants):
     bindings = f"ports/{guest.port_id}/bindings"
 
     def renews():
-        asked = [(50, socket.inet_aton(guest.ip)), (54, socket.inet_aton(SERVER_V4))]
+        asked = [(50, socket.inet_aton(guest.ip)), (54, socket.inet_aton(own_server(vm.port)))]
         with vm.wire.probe(vm.mac) as probe:
             return probe.ask4(dhcp_probe.REQUEST, dict(asked))["address"] == guest.ip
 
