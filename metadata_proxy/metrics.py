@@ -73,4 +73,6 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
 
 # By time.monotonic(), which all processes share; 0 before the first.
 LAST_HEARTBEAT = Latest("last_heartbeat", "Neutron's last acceptance.", "service", _SERVICES)
+# A checksum of the host name that it was for, since a reload may change that name.
+HEARTBEAT_HOST = Gauge("heartbeat_host", "Whose heartbeat Neutron last took.", "service", _SERVICES)
 DROPS_ANNOUNCED = Latest("drops_announced", "The dropped lines that the log has mentioned.")

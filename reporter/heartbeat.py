@@ -73,9 +73,10 @@ class Heartbeat:
         state = unix.ask(self._folder / SOCKET, "/state", _WORKER_SECONDS)
         age = state["heartbeat_age"]
         if not self._in_step:
-            self._in_step = True
             if age is not None and age < self._interval:
-                return float(self._interval - age)
+                # Ask again meanwhile: a reload may be about to change the host's name.
+                return float(min(self._interval - age, _LOCAL_RETRY_SECONDS))
+            self._in_step = True
             if age is None and self._spread:
                 return random.uniform(0, self._spread)
         timeout = min(max(self._interval, _SHORTEST_CALL_SECONDS), _LONGEST_CALL_SECONDS)
@@ -93,7 +94,8 @@ class Heartbeat:
         if self._complaint or reply != "alive" or age is None:
             LOG.info("Neutron accepts the heartbeats of %s, and calls it %s", self._service, reply)
         self._complaint, self._failures = "", 0
-        unix.ask(self._folder / SOCKET, "/reported", _WORKER_SECONDS, post={"reply": reply})
+        outcome = {"reply": reply, "host": state["agent_state"].get("host")}
+        unix.ask(self._folder / SOCKET, "/reported", _WORKER_SECONDS, post=outcome)
         return self._interval
 
     def _retry_period(self) -> float:

@@ -1,5 +1,6 @@
 """`check`: try the config and each peer, and say what to fix. It changes nothing."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
@@ -69,6 +70,8 @@ def _findings(argv: Sequence[str], program: str) -> Iterator[Finding]:
     if "dhcp" in settings.services:
         yield programs(settings)
         yield _helper(settings.conf.agent.root_helper or "")
+        if settings.host_mode:
+            yield from hardware_offload()
     yield from _neutron(settings)
     if "metadata" in settings.services:
         yield from _nova(metadata_settings.parse(settings.conf).nova)
@@ -102,7 +105,8 @@ def stock_remedy(name: str, services: Sequence[str]) -> str:
 def programs(settings: Settings) -> Finding:
     conf = settings.conf
     if settings.host_mode:
-        needed = {"nft": True, "ovs-ofctl": conf.ovs.datapath_type == "netdev"}
+        is_userspace = conf.ovs.datapath_type == "netdev"
+        needed = {"nft": True, "ovs-ofctl": is_userspace, "ovs-vsctl": is_userspace}
     else:
         needed = {
             "dnsmasq": True,
@@ -113,6 +117,15 @@ def programs(settings: Settings) -> Finding:
     if missing := [name for name in names if not shutil.which(name, path=system.search_path())]:
         return Finding("programs", "error", f"DHCP needs {', '.join(missing)}; install that")
     return Finding("programs", "ok", f"found {', '.join(names)}")
+
+
+def hardware_offload() -> Iterator[Finding]:
+    """Offloaded flows are in tc, which sees a tap's frames before nftables does."""
+    setting = ("--if-exists", "get", "Open_vSwitch", ".", "other_config:hw-offload")
+    with contextlib.suppress(OSError):  # This host has no Open vSwitch, or we may not ask it.
+        if "true" in system.run("ovs-vsctl", f"--timeout={_SECONDS}", *setting):
+            message = "hw-offload is on, so guests' requests may bypass host mode and be lost"
+            yield Finding("switch", "warning", message)
 
 
 def _helper(root_helper: str) -> Finding:

@@ -7,6 +7,7 @@ POST /reported  Neutron's reply to a heartbeat
 
 import socket
 import time
+import zlib
 from collections.abc import Callable, Mapping
 
 import webob
@@ -27,6 +28,15 @@ def heartbeat_age(service: str) -> float | None:
     return time.monotonic() - when if when else None
 
 
+def is_registered(service: str, host: object) -> bool:
+    """Whether the last heartbeat that Neutron accepted was sent under this host name."""
+    return metrics.HEARTBEAT_HOST.read(service) == _checksum(host)
+
+
+def _checksum(host: object) -> int:
+    return 1 + zlib.crc32(str(host).encode())  # 0 means that there has been no heartbeat.
+
+
 def routes(
     service: str,
     agent_state: Callable[[], Mapping[str, object]],
@@ -34,10 +44,15 @@ def routes(
     reported: Callable[[str], None] = lambda reply: None,
 ) -> dict[str, Handler]:
     def state(_: webob.Request) -> webob.Response:
-        return json_reply({"agent_state": agent_state(), "heartbeat_age": heartbeat_age(service)})
+        own = agent_state()
+        age = heartbeat_age(service) if is_registered(service, own["host"]) else None
+        return json_reply({"agent_state": own, "heartbeat_age": age})
 
     def take_reply(request: webob.Request) -> webob.Response:
+        # The heartbeat may have carried the state of a worker from before a reload.
+        host = request.json_body.get("host") or agent_state()["host"]
         metrics.LAST_HEARTBEAT.set(time.monotonic(), service)
+        metrics.HEARTBEAT_HOST.set(_checksum(host), service)
         reported(request.json_body["reply"])
         return json_reply({})
 

@@ -1,6 +1,7 @@
 """Heartbeats: one per interval, for as long as the workers answer."""
 
 import json
+import signal
 import time
 
 import pytest
@@ -43,6 +44,18 @@ def test_reports_name_the_stock_agents_row(shared):
     }
     assert stock.items() <= latest["configurations"].items()
     assert shared.nova.secret not in json.dumps(latest)
+
+
+def test_a_reload_under_another_host_name_registers_that_name_at_once(site):
+    agent = site.start(report_interval=600)
+    site.heartbeats(1)
+    site.configure(report_interval=600, host="node-2")
+    agent.signal(signal.SIGHUP)
+    wait.until(lambda: len(site.neutron.reports) > 1, what="the second heartbeat")
+    assert [(each.state["host"], each.state["start_flag"]) for each in site.neutron.reports] == [
+        ("node-1", True),
+        ("node-2", True),
+    ]
 
 
 def test_no_heartbeats_while_the_workers_are_frozen(site):

@@ -45,8 +45,9 @@ class DnsmasqAgent:
         self._ear = casts.Ear(
             client, host, self._state, self._sync_wanted.set, settings.child_timeout / 2
         )
+        is_registered = functools.partial(status.is_registered, "dhcp", host)
         self._sync = sync.Sync(
-            self._state, calls, own, host, self._sync_wanted, _is_registered, self._listed
+            self._state, calls, own, host, self._sync_wanted, is_registered, self._listed
         )
         crew.start("watch", watch.run)
         crew.start("casts", self._ear.run)
@@ -163,7 +164,3 @@ class DnsmasqAgent:
         if confirm_removal:
             self._state.confirm_removal()
         self._sync_wanted.set()
-
-
-def _is_registered() -> bool:
-    return status.heartbeat_age("dhcp") is not None

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from metadata_proxy.dhcp import model
 from metadata_proxy.dhcp.model import Network, Port, Snapshot
-from metadata_proxy.neutron.client import Client, Method, parsing
+from metadata_proxy.neutron.client import Client, Method, Rejected, parsing
 
 _ABOUT_A_NETWORK = ("IpAddressGenerationFailure", "NetworkNotFound", "PortNotFound", "InvalidInput")
 
@@ -20,17 +20,24 @@ class Calls:
     def __init__(self, client: Client, host: str, seconds: float) -> None:
         self._client, self._host, self._seconds = client, host, seconds
 
-    def active_networks(self, seconds: float) -> list[Snapshot]:
+    def active_networks(self, seconds: float) -> tuple[list[Snapshot], list[str]]:
+        """Also the ids of the networks whose records cannot be used."""
         arguments = {"host": self._host, "enable_dhcp_filter": False}
         reply = self._client.call(_ACTIVE_NETWORKS, arguments, seconds)
         with parsing("the list of networks"):
-            return [model.parse_snapshot(each) for each in reply]
+            by_id = {model.checked_id(each["id"]): each for each in reply}
+        snapshots, unusable = [], []
+        for network_id, raw in by_id.items():
+            try:
+                snapshots.append(_snapshot(raw))
+            except Rejected:
+                unusable.append(network_id)
+        return snapshots, unusable
 
     def network(self, network_id: str) -> Snapshot | None:
         """With the subnets that have no DHCP too, as a sync gives them."""
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
-        with parsing("the network"):
-            return model.parse_snapshot(reply) if reply else None
+        return _snapshot(reply) if reply else None
 
     def create_port(
         self, network: Network, device_id: str, fixed_ips: Sequence[Mapping[str, str]]
@@ -59,6 +66,11 @@ class Calls:
     def _call(self, method: Method, **arguments: object) -> model.Raw | None:
         reply = self._client.call(method, {"host": self._host, **arguments}, self._seconds)
         return reply or None
+
+
+def _snapshot(raw: model.Raw) -> Snapshot:
+    with parsing("the network"):
+        return model.parse_snapshot(raw)
 
 
 def _port(reply: model.Raw | None) -> Port | None:

@@ -4,8 +4,8 @@ No I/O or locks. Every change takes a tick of `clock`. A fetch notes the clock w
 that its reply cannot undo anything heard after that.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from metadata_proxy.dhcp.model import Network, Port, Snapshot
@@ -19,10 +19,12 @@ class Entry:
 
     `partly_doubted` asks for one too, but only for the sake of our own ports, or of those that
     are `unconfirmed`: new on a subnet whose DHCP may have been turned on since the last fetch.
+    `holders` counts the ports that have each MAC and each address.
     """
 
     network: Network | None = None
     ports: dict[str, Port] = field(default_factory=dict)
+    holders: Counter[str] = field(default_factory=Counter)
     heard: dict[str, int] = field(default_factory=dict)
     unconfirmed: set[str] = field(default_factory=set)
     joined: int = 0
@@ -37,6 +39,21 @@ class Entry:
     @property
     def needs_fetch(self) -> bool:
         return self.stale or self.partly_doubted > self.fetched
+
+    def put(self, port: Port) -> None:
+        self.drop(port.id)
+        self.ports[port.id] = port
+        self.holders.update(_held_by(port))
+
+    def drop(self, port_id: str) -> None:
+        for key in _held_by(old) if (old := self.ports.pop(port_id, None)) else ():
+            self.holders[key] -= 1
+            if not self.holders[key]:
+                del self.holders[key]
+
+    def is_consistent(self, port: Port, network: Network) -> bool:
+        """Whether one of our ports is believable beside the rest. If not, we missed something."""
+        return on_known_subnets(port, network) and all(self.holders[k] == 1 for k in _held_by(port))
 
 
 class Known:
@@ -90,8 +107,9 @@ class Known:
             return True
         if (old := entry.ports.get(port.id)) and port.revision < old.revision:
             return True
-        entry.ports[port.id], entry.heard[port.id] = port, self.tick()
-        if entry.network and not _fits(port, entry.network, entry.ports.values()):
+        entry.put(port)
+        entry.heard[port.id] = self.tick()
+        if entry.network and not entry.is_consistent(port, entry.network):
             self.doubt(port.network_id)
         elif not (old and old.fixed_ips == port.fixed_ips):
             _hold_back_if_without_dhcp(entry, port)
@@ -100,7 +118,7 @@ class Known:
     def port_deleted(self, network_id: str, port_id: str) -> None:
         self._bury(self._tombstones, port_id, self.tick())
         if entry := self.networks.get(network_id):
-            entry.ports.pop(port_id, None)
+            entry.drop(port_id)
             entry.heard.pop(port_id, None)
 
     def fetched(self, network_id: str, snapshot: Snapshot | None, began: int) -> None:
@@ -125,17 +143,26 @@ class Known:
                 ports[old.id] = old
         entry.heard = {key: tick for key, tick in entry.heard.items() if tick > began}
         entry.network, entry.ports, entry.fetched = snapshot.network, ports, began
+        entry.holders = Counter(key for port in ports.values() for key in _held_by(port))
         late = [ports[key] for key in entry.heard if key in ports]
         entry.unconfirmed = set()
         for port in late:
             _hold_back_if_without_dhcp(entry, port)
-        if not all(_fits(port, snapshot.network, ports.values()) for port in late):
+        if not all(entry.is_consistent(port, snapshot.network) for port in late):
             self.doubt(network_id)
         elif not all(on_known_subnets(port, snapshot.network) for port in ports.values()):
             self.doubt(network_id)  # Neutron reads the subnets and the ports at different times.
 
-    def synced(self, snapshots: Sequence[Snapshot], began: int) -> set[str]:
-        """Returns the networks that the sync shows to be no longer ours, without removing them."""
+    def synced(
+        self, snapshots: Sequence[Snapshot], began: int, unusable: Sequence[str] = ()
+    ) -> set[str]:
+        """Returns the networks that the sync shows to be no longer ours, without removing them.
+
+        Those that it lists but that are `unusable` keep their last state, and are fetched singly.
+        """
+        for network_id in unusable:
+            if self._left.get(network_id, 0) < began:
+                self.network_scheduled(network_id)
         listed = {snapshot.network.id: snapshot for snapshot in snapshots}
         for network_id, snapshot in listed.items():
             if self._left.get(network_id, 0) < began:
@@ -160,11 +187,5 @@ def _hold_back_if_without_dhcp(entry: Entry, port: Port) -> None:
         entry.partly_doubted = max(entry.partly_doubted, entry.heard[port.id])
 
 
-def _fits(port: Port, network: Network, others: Iterable[Port]) -> bool:
-    """Whether the port is believable beside what we hold. If not, we have missed something."""
-    addresses = {ip.address for ip in port.fixed_ips}
-    return on_known_subnets(port, network) and not any(
-        other.id != port.id
-        and (other.mac == port.mac or any(ip.address in addresses for ip in other.fixed_ips))
-        for other in others
-    )
+def _held_by(port: Port) -> set[str]:
+    return {port.mac, *(ip.address for ip in port.fixed_ips)}

@@ -134,17 +134,25 @@ class State:
                 self._withdraw_outdated(network_id)
                 self._touch(network_id, Urgency.EVENT)
 
-    def synced(self, snapshots: Sequence[Snapshot], began: int, *, may_remove: bool) -> bool:
+    def synced(
+        self,
+        snapshots: Sequence[Snapshot],
+        began: int,
+        *,
+        may_remove: bool,
+        unusable: Sequence[str] = (),
+    ) -> bool:
         """Returns whether there was something to remove that had to stay."""
         with self._lock:
-            gone = self._known.synced(snapshots, began)
+            gone = self._known.synced(snapshots, began, unusable)
             for network_id in self._known.networks.keys() - gone:
                 self._withdraw_outdated(network_id, also_inactive=True)
                 self._touch(network_id, Urgency.SYNC)
             # These left while the list was on its way. The first sync waits to hear of each.
-            for network_id in {each.network.id for each in snapshots} - self._known.networks.keys():
+            listed = {*(each.network.id for each in snapshots), *unusable}
+            for network_id in listed - self._known.networks.keys():
                 self._changed(network_id, Urgency.SYNC)
-            self._any_claimed |= any(each.network.id in self._unclaimed for each in snapshots)
+            self._any_claimed |= not listed.isdisjoint(self._unclaimed)
             if self._any_claimed:
                 gone |= set(self.unclaimed())
             for network_id in gone if may_remove else ():

@@ -70,13 +70,15 @@ class Sync:
 
     def _once(self, seconds: float) -> None:
         began, registered = self._state.begin(), self._registered()
-        snapshots = self._calls.active_networks(seconds)
-        self._synced([snapshot.network.id for snapshot in snapshots])
-        self._again_once_registered = self._state.synced(snapshots, began, may_remove=registered)
+        snapshots, unusable = self._calls.active_networks(seconds)
+        self._synced(listed := [*(snapshot.network.id for snapshot in snapshots), *unusable])
+        self._again_once_registered = self._state.synced(
+            snapshots, began, may_remove=registered, unusable=unusable
+        )
         if self._again_once_registered and self._registered():
             self._wanted.set()
         unclaimed = self._state.unclaimed()
         self.held = registered and bool(unclaimed)
-        LOG.info("Synced: Neutron lists %d networks", len(snapshots))
+        LOG.info("Synced: Neutron lists %d networks", len(listed))
         if self.held:
             LOG.error("%s", HELD.format(count=len(unclaimed), host=self._host))

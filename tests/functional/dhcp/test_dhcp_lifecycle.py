@@ -176,6 +176,28 @@ def test_nothing_is_removed_on_a_failed_sync_or_before_registration(node):
     node.wait_gone(moved)
 
 
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_subnet_that_cannot_be_parsed_costs_only_its_own_network(node, restarted):
+    node.start()
+    (damaged, old), (healthy, _) = served(node), served(node)
+    [subnet] = (each for each in node.neutron.subnets.values() if each["network_id"] == damaged)
+    gateway, subnet["gateway_ip"] = subnet["gateway_ip"], "fe80::1%eth0"
+    with node.neutron.quiet():
+        missed = node.neutron.create_port(healthy, "10.0.0.6")
+    if restarted:
+        node.agent.stop()
+        node.start()
+    else:
+        node.ctl("resync")
+    node.wait_ready(missed)
+    node.wait_synced()
+    wait.until(lambda: node.states() == {damaged: "failing", healthy: "served"}, interval=0.2)
+    node.assert_offered(old, missed)
+    subnet["gateway_ip"] = gateway
+    node.ctl("resync")
+    wait.until(lambda: node.states()[damaged] == "served", interval=0.2)
+
+
 def test_a_wrong_host_holds_the_networks_until_confirmed(node):
     node.start()
     network, port = served(node)

@@ -101,8 +101,8 @@ class DeskWire(queue.SimpleQueue):
 
 
 def for_bootp(reply):
-    """Its 64 bytes hold few options, and each server fills what is left in its own way."""
-    kept = ("address", "next server", "file", "sname", 1, 3, 6, 51, 53, 54)
+    """It has room for few options. dnsmasq may leave out the router; host mode puts it first."""
+    kept = ("address", "next server", "file", "sname", 1, 51, 53, 54)
     return reply and {key: value for key, value in reply.items() if key in kept}
 
 
