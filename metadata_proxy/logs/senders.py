@@ -25,6 +25,7 @@ _REPEAT_SECONDS = 60
 # These may log for every request or connection that fails, so a guest could make them repeat.
 _PER_REQUEST = (
     "asyncio",
+    "metadata_proxy.dhcp.model",
     "metadata_proxy.metadata.sharing",
     "metadata_proxy.peers",
     "metadata_proxy.web",

@@ -15,6 +15,7 @@ from metadata_proxy.privileged.capture import Diversion
 
 COOKIE = "0x6d70726f7879"
 
+_OFCTL = ("ovs-ofctl", "--timeout=10")
 _TRUNK_PREFIX = "tbr-"
 _TABLES = {"Bridge": "name,ports", "Port": "_uuid,name", "Interface": "name,ofport"}
 # A monitor ends by itself, so none is left for long by a helper that was killed.
@@ -60,9 +61,7 @@ def _switch_ports() -> dict[str, dict[str, int]]:
 
 
 def _count(bridge: str) -> int:
-    said = system.run(
-        "ovs-ofctl", "-O", "OpenFlow14", "dump-aggregate", bridge, f"cookie={COOKIE}/-1"
-    )
+    said = system.run(*_OFCTL, "-O", "OpenFlow14", "dump-aggregate", bridge, f"cookie={COOKIE}/-1")
     found = re.search(r"flow_count=(\d+)", said)
     return int(found[1]) if found else -1
 
@@ -70,7 +69,7 @@ def _count(bridge: str) -> int:
 def _replace(bridge: str, flows: Collection[str]) -> None:
     lines = [f"delete cookie={COOKIE}/-1"]
     lines += [f"add table=0,priority=65000,cookie={COOKIE},{flow},actions=drop" for flow in flows]
-    system.run("ovs-ofctl", "--bundle", "add-flows", bridge, "-", text="\n".join([*lines, ""]))
+    system.run(*_OFCTL, "--bundle", "add-flows", bridge, "-", text="\n".join([*lines, ""]))
 
 
 class DropFlows:
@@ -92,6 +91,7 @@ class DropFlows:
         if self._bridge not in bridges:
             raise OSError(f"Open vSwitch has no bridge {self._bridge}")
         with self._lock:
+            diversions = () if self._closed.is_set() else diversions
             self._written = {name: self._written[name] for name in self._written.keys() & bridges}
             for bridge, numbers in bridges.items():
                 self._sync_bridge(bridge, numbers, diversions)

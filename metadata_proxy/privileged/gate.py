@@ -125,7 +125,7 @@ def is_intact() -> bool:
 @CONTEXT.entrypoint
 def silence_switch(bridge: str) -> list[str]:
     """Make our drop flows match the diversions. Returns the taps that are on no bridge yet."""
-    return _drop_flows(bridge).sync([each for each, _ in _diverted.values()])
+    return _drop_flows(bridge).sync([each for each, _ in list(_diverted.values())])
 
 
 @CONTEXT.entrypoint

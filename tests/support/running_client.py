@@ -39,7 +39,8 @@ def _commands(client, devices, folder):
         return [f"exec dhclient -4 -d --no-pid -sf {script} -lf /run/leases {' '.join(devices)}"]
     if client == "dhcpcd":
         (folder / "dhcpcd.conf").write_text(_DHCPCD)
-        return [f"exec dhcpcd -4BM -f {folder}/dhcpcd.conf -c {script} {' '.join(devices)}"]
+        # One for each device: version 9.4 can lose routes if two replies reach one process at once.
+        return [f"exec dhcpcd -4B -f {folder}/dhcpcd.conf -c {script} {d}" for d in devices]
     if client == "udhcpc":
         return [f"exec udhcpc -f -T1 -t60 -O staticroutes -i {d} -s {script}" for d in devices]
     unit = (

@@ -48,7 +48,7 @@ class HostAgent:
         client: Client,
         folder: Path | None,
     ) -> None:
-        self._settings, self._crew, self._has_switch = settings, Crew(), bool(own.switch)
+        self._settings, self._crew = settings, Crew()
         store, devices = Store(folder, settings.host, taps.epoch()), Devices()
         self._taps, self._is_synced = taps.Taps(), False
         self._diverter = diverter.Diverter(self._diversions, own)
@@ -78,7 +78,7 @@ class HostAgent:
         identify = TapLookup(roster, devices, follower.sync.for_guest).identify
         self.doors = metadata.doors(listeners, roster.seat_at, identify, local) if local else []
         self._crew.start("responder", self._respond)
-        self._crew.start("diverter", self._diverter.run)
+        self._diverter.start(self._crew)
         self._crew.start("resolver", functools.partial(resolver.run, datagrams, streams))
         self._crew.start("taps", self._follow_taps)
         self._crew.start("pins", self._pinner.run)
@@ -126,8 +126,7 @@ class HostAgent:
             self._follower.taps_changed(self._taps.present())
             # A tap's joining the switch shows only as a change of its flags.
             self._pinner.changed.set()
-            if self._has_switch:
-                self._diverter.changed.set()
+            self._diverter.switch_changed()
 
     def stop(self, for_good: bool) -> None:
         """In a reload the rules stay, and drop what they capture, until the next worker's come."""

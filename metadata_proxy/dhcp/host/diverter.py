@@ -13,6 +13,7 @@ from metadata_proxy import pacing
 from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.privileged import capture, gate, system
 from metadata_proxy.privileged.capture import Diversion
+from metadata_proxy.threads import Crew
 
 LOG = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _RESTATE_SECONDS = 10
 _STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RESTATE_SECONDS
 # nft takes about a MiB of memory for each tap in a transaction.
 _TAPS_AT_ONCE = 250
+_RULES, _FLOWS = "divert guests' frames", "add our drop flows to the switch"
 
 
 def open_gate() -> dict[str, socket.socket]:
@@ -46,36 +48,61 @@ class Diverter:
         self, wanted: Callable[[], Mapping[int, Diversion]], settings: HostSettings
     ) -> None:
         self._wanted, self._switch = wanted, settings.switch
-        self.changed = threading.Event()
+        self.changed, self._flows_due = threading.Event(), threading.Event()
         self.applied: Mapping[int, Diversion] | None = None
-        self.error, self.closed = "", False
+        self.closed = False
+        self._errors = {_RULES: "", _FLOWS: ""}
         self._in_step = False
         self._lock = threading.Lock()
         self._advanced_at = time.monotonic()
 
+    @property
+    def error(self) -> str:
+        return "; ".join(filter(None, self._errors.values()))
+
     def is_stuck(self) -> bool:
         return time.monotonic() - self._advanced_at > _STUCK_SECONDS
 
-    def run(self) -> None:
+    def start(self, crew: Crew) -> None:
+        """The flows have their own thread, so that a switch which hangs holds up no new guest."""
+        crew.start("diverter", lambda: self._repeat(_RULES, self._apply_rules, self.changed))
+        if self._switch:
+            crew.start("flows", lambda: self._repeat(_FLOWS, self._apply_flows, self._flows_due))
+
+    def _repeat(self, what: str, apply: Callable[[], bool], due: threading.Event) -> None:
+        """`apply` returns whether all is in place. If not, it is soon called again."""
         failures = misses = 0
         while True:
-            self.changed.clear()
-            self._advanced_at = time.monotonic()
+            due.clear()
             try:
-                with self._lock:
-                    settled = self._apply()
-                self.error, failures = "", 0
+                settled = apply()
+                self._errors[what], failures = "", 0
             except OSError as error:
                 # A tap that has just gone fails the transaction; the roster will soon know.
                 if (failures := failures + 1) == 3:
-                    LOG.error("Cannot divert guests' frames, and will keep trying: %s", error)
-                self.error, settled = str(error), False
+                    LOG.error("Cannot %s, and will keep trying: %s", what, error)
+                self._errors[what], settled = str(error), False
             misses = 0 if settled else misses + 1
-            if self.changed.wait(pacing.back_off(misses or 99, 0.1, _RESTATE_SECONDS)):
+            if due.wait(pacing.back_off(misses or 99, 0.1, _RESTATE_SECONDS)):
                 misses = 0
             time.sleep(0.01)  # Taps often come in a burst.
 
-    def _apply(self) -> bool:
+    def _apply_flows(self) -> bool:
+        # Until there are rules, an earlier worker's flows stay.
+        return self.closed or self.applied is None or not gate.silence_switch(self._switch)
+
+    def _apply_rules(self) -> bool:
+        self._advanced_at, before = time.monotonic(), self.applied
+        with self._lock:
+            self._apply()
+        if self.applied != before:
+            self._flows_due.set()
+        return True
+
+    def switch_changed(self) -> None:
+        self._flows_due.set()
+
+    def _apply(self) -> None:
         wanted = self._wanted()
         afresh = not (self._in_step and gate.is_intact())
         old = {} if afresh else self.applied or {}
@@ -90,7 +117,6 @@ class Diverter:
                 gate.divert(added[at : at + _TAPS_AT_ONCE], [], False)
             self._in_step = True
         self.applied = wanted
-        return not (self._switch and gate.silence_switch(self._switch))
 
     def close(self) -> None:
         """For good: the lock is kept, so that no rule is added afterwards."""

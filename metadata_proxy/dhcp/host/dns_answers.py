@@ -91,6 +91,7 @@ class Answerer:
         self._inventory, self._names, self._forwarders = inventory, names, forwarders
         self._open_queries, self._routed_only = open_queries, routed_only
         self._bound_in, self._bound = Inventory(), dict[str, Zone]()
+        self._networks: dict[str, set[str]] = {}  # By instance.
         self._fetches: dict[Future[None], asyncio.Future[None]] = {}
 
     def answer(self, query: Query, guest: Guest, *, over_tcp: bool) -> Answer | Deferred:
@@ -122,7 +123,10 @@ class Answerer:
     def _look_up(self, query: Query, guest: Guest) -> tuple[Match, Cached]:
         network = guest.network
         if (inventory := self._inventory()) is not self._bound_in:
-            self._bound_in, self._bound = inventory, {}
+            self._bound_in, self._bound, self._networks = inventory, {}, {}
+            for port in inventory.ports.values():
+                self._networks.setdefault(port.device_id, set()).add(port.network_id)
+            self._networks.pop("", None)
         if not (bound := self._bound.get(network.id)):
             ports = (port for port in inventory.ports.values() if port.network_id == network.id)
             bound = self._bound[network.id] = zones.build(ports, guest.rules.domain)
@@ -152,6 +156,10 @@ class Answerer:
                 return False
         return bool(self._forwarders.chosen_for(query.name))
 
+    def _has_other_resolver(self, guest: Guest) -> bool:
+        """Whether the instance is on another network too, whose resolver may know the name."""
+        return len(self._networks.get(guest.port.device_id, ())) > 1
+
     def _decide(
         self, query: Query, guest: Guest, match: Match, cached: Cached, over_tcp: bool
     ) -> Answer | Deferred:
@@ -163,7 +171,11 @@ class Answerer:
         if is_unknown and (query.rdtype in _PORT_TYPES or not may_forward):
             return _failure(query)
         if not may_forward:
-            return refusal(query) if match.kind is Kind.OUTSIDE else _local(query, match)
+            # A client goes on to its next resolver after a refusal, but not after NXDOMAIN.
+            is_absent = match.kind not in (Kind.HOST, Kind.NON_TERMINAL)
+            if match.kind is Kind.OUTSIDE or (is_absent and self._has_other_resolver(guest)):
+                return refusal(query)
+            return _local(query, match)
 
         async def forward() -> Answer:
             reply = await self._forwarders.ask(query, guest.port.id, over_tcp=over_tcp)

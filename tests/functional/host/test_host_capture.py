@@ -58,18 +58,21 @@ def test_a_port_without_dhcp_loses_only_its_metadata_requests(running):
 
 def test_garbage_is_counted(running):
     vm, _ = boot(running)
-    counts = [("host_frames_total", "malformed"), ("host_dns_queries_total", "dropped")]
+    counts = [("host_frames_total", "malformed")]
+    counts += [("host_dns_queries_total", result) for result in ("dropped", "refused")]
     before = {name: running.metric(*name) for name in counts}
 
     def counted():
         return [running.metric(*name) - before[name] for name in counts]
 
     with wire.raw(vm) as raw:
+        # The last has a DNS header that can be answered, with FORMERR.
         for sent, junk in enumerate([b"", b"\1", b"\xff" * 300, bytes(1400)], 1):
+            expected = [sent, min(sent, 3), sent // 4]
             raw.send(wire.to_dhcp(vm.mac, junk))
             raw.send(wire.ipv4(vm.mac, ADDRESS, SERVER_V4, wire.udp(4000, 53, junk)))
             # One at a time: while a sync is out, only a guest's latest request is kept.
-            wait.until(lambda sent=sent: counted() == [sent, sent], what=f"{sent} of each")
+            wait.until(lambda expected=expected: counted() == expected, what=str(expected))
     assert vm.wire.offered(vm.mac) == ADDRESS
     assert "Traceback" not in running.agent.output
 

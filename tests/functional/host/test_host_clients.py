@@ -33,7 +33,9 @@ def attach(site, vm, port):
 
 @pytest.mark.parametrize("has_dhcp_ports", [False, True], ids=["link-local", "dhcp ports"])
 @pytest.mark.parametrize("client", CLIENTS)
-def test_two_nics_with_the_tenants_own_routes_and_a_firewall(running, client, has_dhcp_ports):
+def test_two_nics_with_the_tenants_own_routes_and_a_firewall(
+    running, tmp_path, client, has_dhcp_ports
+):
     """No gateway answers here, so each of our addresses must be reachable without one."""
     red, blue = running.network(), running.network("10.1.0.0/24")
     dead_end = {"destination": f"{SERVER_V4}/32", "nexthop": "10.0.0.99"}
@@ -58,6 +60,14 @@ def test_two_nics_with_the_tenants_own_routes_and_a_firewall(running, client, ha
         for number, server in enumerate(servers):
             assert leases.resolvers(f"eth{number}") == [server]
             assert vm.resolve(server, f"host-10-{number}-0-5") == [f"10.{number}.0.5"]
+        resolvers = leases.resolvers("eth0") + leases.resolvers("eth1")
+        (conf := tmp_path / "resolv.conf").write_text(
+            "".join(f"nameserver {r}\n" for r in resolvers)
+        )
+        by_glibc = (
+            f"mount --bind {conf} /etc/resolv.conf; getent ahostsv4 host-10-1-0-5.openstacklocal"
+        )
+        assert vm.run("unshare", "--mount", "sh", "-c", by_glibc).startswith("10.1.0.5 ")
 
 
 @pytest.mark.parametrize("client", CLIENTS)

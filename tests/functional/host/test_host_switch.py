@@ -123,3 +123,17 @@ def test_check_warns_of_hardware_offload_and_refuses_an_impossible_bridge(site, 
     switch("ovs-vsctl", "--no-wait", "set", "Open_vSwitch", ".", "other_config:hw-offload=true")
     assert [level for level, text in said("br-int") if "hw-offload" in text] == ["warning"]
     assert [level for level, text in said("br int") if "integration_bridge" in text] == ["error"]
+
+
+def test_a_hung_switch_holds_up_no_new_guest_and_is_named(site, switch):
+    site.start(sections="[ovs]\ndatapath_type = netdev")
+    network = site.network("10.0.0.0/24")
+    site.boot(network, ADDRESS)
+    [daemon] = site.host.processes("ovs-vswitchd")
+    daemon.suspend()
+    for address in "10.0.0.6", "10.0.0.7":
+        vm = site.host.plug(site.port(network, address))
+        assert vm.wire.offered(vm.mac, seconds=30, resend=0.1) == address
+    wait.until(lambda: "ovs-ofctl" in str(site.health("/readyz")[1]), 30, "/readyz", interval=0.5)
+    daemon.resume()
+    site.wait_synced()
