@@ -71,6 +71,7 @@ def test_a_tap_admits_what_port_security_would(port, further, dhcp_macs):
 
 STRANGERS = {
     "another instance": Attachment(OTHER, "b"),
+    "another project": Attachment(dataclasses.replace(OTHER, project_id="theirs"), "a"),
     "not confirmed": Attachment(OTHER),
     "given away": Attachment(OTHER, "a", withheld=True),
     "disabled": Attachment(dataclasses.replace(OTHER, admin_state_up=False), "a"),

@@ -143,11 +143,16 @@ class SeatBuilder:
 
 
 def _groups(attachments: Mapping[Tap, Attachment]) -> dict[Tap, dict[Tap, Attachment]]:
-    """For each enabled tap, all those of the same instance on the same network, as in a bond."""
+    """For each enabled tap, all those of the same instance on the same network, as in a bond.
+
+    A tenant can write any instance's id into a port of its own, so the project must match too.
+    """
     by_key: dict[object, dict[Tap, Attachment]] = {}
     for tap, each in sorted(attachments.items(), key=lambda pair: pair[0].name):
         if each.port.admin_state_up:
             is_known = each.instance_id and not each.withheld
-            key = (each.instance_id, each.port.network_id) if is_known else tap
+            key = (
+                (each.instance_id, each.port.project_id, each.port.network_id) if is_known else tap
+            )
             by_key.setdefault(key, {})[tap] = each
     return {tap: group for group in by_key.values() for tap in group}
