@@ -183,6 +183,11 @@ def _limit(rate: int) -> str:
     return f"limit rate over {rate}/second burst {2 * rate} packets counter drop"
 
 
+def _any_of(values: Sequence[str]) -> str:
+    """Linux allows a rule 128 expressions, so there is no room to compare with each in turn."""
+    return values[0] if len(values) == 1 else f"{{ {', '.join(values)} }}"
+
+
 def add(each: Diversion, serial: int, frames_index: int, stack_index: int) -> str:
     """`serial` names the chains, and is never used again."""
     chains = {
@@ -211,7 +216,7 @@ def add(each: Diversion, serial: int, frames_index: int, stack_index: int) -> st
             # Nearly all of a guest's traffic leaves the chain here.
             "tcp dport != 53 tcp dport != 80 accept",
             "udp dport != 53 udp dport != 67 udp dport != 547 accept",
-            " ".join(f"ether saddr != {mac}" for mac in each.macs()) + " accept",
+            f"ether saddr != {_any_of(each.macs())} accept",
             "@ll,96,16 0x8100 accept",
             "@ll,96,16 0x88a8 accept",
             *(

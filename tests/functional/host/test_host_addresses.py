@@ -6,6 +6,7 @@ import dns.message
 import dns.query
 import pytest
 
+from metadata_proxy.privileged.capture import MAX_SOURCES
 from tests.functional.host import wire
 from tests.functional.site import owner
 from tests.support import wait
@@ -90,6 +91,19 @@ def test_address_pairs_are_served_as_the_taps_own_instance(running):
         "another address": wire.ipv4(wire.STRANGER, ADDRESS, SERVER_V4, wire.syn(80)),
     }
     assert wire.passing(vm, neighbour, theirs) == set(theirs)
+
+
+def test_a_port_with_as_many_macs_as_a_tap_admits_stops_no_guests_rules(running):
+    macs = [f"02:00:00:00:01:{number:02x}" for number in range(MAX_SOURCES)]
+    pairs = [{"mac_address": mac, "ip_address": "10.1.0.0/24"} for mac in macs]
+    crowded, neighbour = boot(running, allowed_address_pairs=pairs)
+    later, _ = boot(running)
+    for vm in crowded, later:
+        assert owner(vm.fetch()) == vm.port["device_id"]
+    frames = {mac: wire.arp(mac, SERVER_V4) for mac in (macs[200], wire.STRANGER)}
+    assert wire.passing(crowded, neighbour, frames) == {wire.STRANGER}
+    running.neutron.change_port(crowded.port, allowed_address_pairs=[])
+    wait.until(lambda: wire.passing(crowded, neighbour, frames) == set(frames), interval=0.2)
 
 
 def test_a_disabled_port_gets_nothing_until_it_is_enabled_again(running):
