@@ -7,6 +7,8 @@ import pytest
 from metadata_proxy.dhcp.host import claims, readiness
 from metadata_proxy.dhcp.host.claims import TapState, Verdict
 from metadata_proxy.dhcp.host.inventory import Inventory, Unusable
+from metadata_proxy.dhcp.host.pinning import Devices
+from metadata_proxy.dhcp.host.tap_lookup import TapLookup
 from metadata_proxy.dhcp.model import FixedIp
 from tests.unit import host_samples as samples
 from tests.unit.host_samples import inventory, port, tap
@@ -97,6 +99,15 @@ def test_the_switch_disputes_a_lookup_and_a_later_one_may_agree_with_it(roster):
     sync(roster, inventory(port(5, "A")))
     pin(roster, vm_uuid="a")
     assert verdict(roster) is Verdict.CONFIRMED
+
+
+def test_a_guest_asks_for_a_lookup_if_the_switch_answered_late_against_the_first(roster):
+    sync(roster, inventory(port(5, "a")))
+    sync(roster, inventory(port(5, "b")))
+    roster.devices_read({}, {TAP: frozenset({"b"})})
+    lookup = TapLookup(roster, Devices(), lambda: sync(roster, roster.inventory))
+    assert lookup.known(samples.peer(roster.seats[TAP])) is None
+    assert roster.states[TAP].pin == claims.pin_for(port(5, "b"))
 
 
 def test_the_switch_cannot_move_a_pin(roster):

@@ -41,7 +41,8 @@ class TapLookup:
             raise Unknown(f"port {port.id}: {verdict.value}")
         # Neutron may know better by now, and its push may have been lost.
         state = self._roster.states.get(seat.tap)
-        if verdict is not Verdict.PENDING or not (state and state.looked_up):
+        awaits_pin = state and state.looked_up and not state.contradicts(state.proposed)
+        if verdict is not Verdict.PENDING or not awaits_pin:
             self._want_lookup()
         if verdict is Verdict.NO_INSTANCE:
             raise Unknown(f"port {port.id}: {verdict.value}")
