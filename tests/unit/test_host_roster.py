@@ -1,11 +1,13 @@
 """Which taps are served, which are waited for, and what that means for readiness."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from metadata_proxy.dhcp.host import claims, readiness
 from metadata_proxy.dhcp.host.claims import TapState, Verdict
+from metadata_proxy.dhcp.host.follower import Follower
 from metadata_proxy.dhcp.host.inventory import Inventory, Unusable
 from metadata_proxy.dhcp.host.pinning import Devices
 from metadata_proxy.dhcp.host.tap_lookup import TapLookup
@@ -78,6 +80,22 @@ def test_a_pin_outlasts_its_ports_being_disabled_or_unbound(roster, meanwhile):
     assert not roster.seats
     sync(roster, inventory(port(5, "b")))
     assert verdict(roster) is Verdict.MOVED
+
+
+@pytest.mark.parametrize(
+    ("state", "at_once"),
+    [
+        (TapState(), False),
+        (TapState(pin=claims.pin_for(port(5))), False),
+        (TapState(pin=claims.pin_for(port(5, "earlier")), looked_up=True), False),
+        (TapState(pin=claims.pin_for(port(5, "later"))), True),
+    ],
+)
+def test_a_start_syncs_at_once_if_a_pin_is_newer_than_the_saved_port(roster, state, at_once):
+    roster.restore(roster.taps, inventory(port(5)), {TAP: state})
+    follower = Follower(Mock(), samples.HOST, samples.SETTINGS, roster, Mock(), local_metadata=True)
+    follower.start(Mock())
+    assert follower.sync.is_pending() == at_once
 
 
 def test_a_disabled_port_is_pinned_and_complete_and_no_fault(roster):

@@ -46,7 +46,7 @@ class Follower:
 
     def start(self, crew: Crew) -> None:
         # What the disk knows can be served meanwhile, so after a power cut hosts take turns.
-        if self._roster.awaited():
+        if self._roster.awaited() or self._roster.may_be_outdated():
             self.sync.now()
         crew.start("sync", self.sync.run)
         if self._own.hints:

@@ -62,6 +62,12 @@ class Roster:
         with self._lock:
             return [state for tap in self.unmatched if not (state := self.states[tap]).foreign]
 
+    def may_be_outdated(self) -> bool:
+        """Whether a guest is refused on the word of a record that may be older than its pin."""
+        inventory, states = self.snapshot()
+        ports = claims.match([tap for tap in states if not states[tap].looked_up], inventory)
+        return any(claims.has_moved(states[tap], port) for tap, port in ports.items())
+
     def is_complete(self) -> bool:
         known = (state.looked_up or state.foreign for state in self.states.values())
         return all(known) and not self.awaited()
