@@ -81,7 +81,7 @@ class App:
         question = Question(
             method=request.method,
             target=request.environ["RAW_URI"],
-            body=request.body if request.content_length else b"",
+            body=exchange.request.body,  # WebOb would copy a long one to a temporary file.
             instance_id=identity.instance_id,
             project_id=identity.project_id,
             address=guest.address,

@@ -1,0 +1,25 @@
+"""A guest's body on its way to Nova."""
+
+import tempfile
+import time
+from unittest import mock
+
+from metadata_proxy.metadata import asker
+from metadata_proxy.metadata.app import App
+from metadata_proxy.metadata.identity import Identity
+from metadata_proxy.web import parsing, wsgi
+from metadata_proxy.web.client import Reply
+from metadata_proxy.web.limits import UNKNOWN
+
+NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
+
+
+def test_the_largest_body_needs_no_disk(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    nova = mock.Mock(**{"ask.return_value": Reply(200, {}, b"", reusable=False)})
+    app = App(lambda *_: Identity("instance", "project", "port", NETWORK, "lookup"), nova)
+    headers = {asker.NETWORK: NETWORK, asker.FORWARDED: "10.0.0.5"}
+    request = parsing.Request("POST", "/", headers, b"x" * parsing.MAX_BODY)
+    exchange = wsgi.Exchange(time.monotonic() + 60, UNKNOWN, request=request)
+    assert wsgi.call(app, request, exchange).status == 200
+    assert nova.ask.call_args.args[0].body == request.body
