@@ -6,6 +6,7 @@ import struct
 import termios
 
 _IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
+_TCP_CLOSE = 7
 
 
 def drop_incoming(end: socket.socket, dropping: bool) -> None:
@@ -23,7 +24,11 @@ def drop_incoming(end: socket.socket, dropping: bool) -> None:
 
 def unacknowledged(connection: socket.socket) -> int:
     """The bytes that the kernel still holds for the peer. A FIN counts as one."""
-    return int(struct.unpack("i", fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))[0])
+    count = int(struct.unpack("i", fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))[0])
+    # After a reset the kernel drops the bytes, but goes on counting them.
+    if count and connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_CLOSE:
+        return 0
+    return count
 
 
 def reset_on_close(connection: socket.socket) -> None:
