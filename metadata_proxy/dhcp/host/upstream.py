@@ -19,12 +19,20 @@ _PORT_SECONDS, _QUERIES_PER_PORT = 0.1, 32
 _RECEIVE_BUFFER_BYTES = 2**20
 _MAX_QUERIES_PER_SOCKET = 2**15
 _IDLE_SECONDS = 1
+_IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_DONT = 10, 23, 0
 
 
 def reset_on_close(connection: socket.socket) -> None:
     """The kernel then keeps neither unsent data nor the port."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def _allow_fragments(shared: socket.socket) -> None:
+    """Otherwise a router's ICMP error for one guest's long query fails all that wait here."""
+    shared.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _PMTUDISC_DONT)
+    if shared.family == socket.AF_INET6:
+        shared.setsockopt(socket.IPPROTO_IPV6, _IPV6_MTU_DISCOVER, _PMTUDISC_DONT)
 
 
 async def receive_exactly(connection: socket.socket, size: int) -> bytes:
@@ -127,6 +135,7 @@ class Upstream:
         opened = self._socket(socket.SOCK_DGRAM)
         try:
             opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
+            _allow_fragments(opened)
             self._connect(opened)
         except OSError:
             opened.close()
