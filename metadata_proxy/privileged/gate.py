@@ -100,13 +100,14 @@ def _bound(address: str, port: int, kind: int) -> socket.socket:
 def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
     """One transaction: all of it takes effect, or none. `removed` are slots."""
     global _edition
-    _edition = secrets.token_hex(8)
+    edition = secrets.token_hex(8)
     indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
     new = {fields["slot"]: (Diversion(**fields), next(_serials)) for fields in added}
     gone = set(_diverted) if afresh else _diverted.keys() & {*removed, *new}
     parts = [capture.new_table()] if afresh else [capture.remove(*_diverted[n]) for n in gone]
     parts += [capture.add(each, serial, *indexes) for each, serial in new.values()]
-    system.run("nft", "-f", "-", text="".join([*parts, capture.sign(_edition)]))
+    system.run("nft", "-f", "-", text="".join([*parts, capture.sign(edition)]))
+    _edition = edition
     for slot in gone:
         del _diverted[slot]
     _diverted.update(new)

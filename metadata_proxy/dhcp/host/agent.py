@@ -174,6 +174,8 @@ class HostAgent:
         for seat in self._roster.seats.values():
             in_place = applied.get(seat.diversion.slot) == seat.diversion
             found.setdefault(seat.desk.guest.network.id, []).append(in_place)
+            if refusal := self._diverter.refused.get(seat.diversion.slot):
+                unusable[seat.desk.guest.network.id] = f"{seat.tap.name}: {refusal}"
 
         def state(network_id: str) -> str:
             if network_id in unusable:

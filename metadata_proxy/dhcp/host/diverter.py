@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from metadata_proxy import pacing
@@ -50,6 +50,8 @@ class Diverter:
         self._wanted, self._switch = wanted, settings.switch
         self.changed, self._flows_due = threading.Event(), threading.Event()
         self.applied: Mapping[int, Diversion] | None = None
+        self.refused: Mapping[int, str] = {}  # By slot, the errors of taps that have no rules.
+        self._logged: set[int] = set()
         self.closed = False
         self._errors = {_RULES: "", _FLOWS: ""}
         self._in_step = False
@@ -97,7 +99,7 @@ class Diverter:
             self._apply()
         if self.applied != before:
             self._flows_due.set()
-        return True
+        return not self.refused
 
     def switch_changed(self) -> None:
         self._flows_due.set()
@@ -106,17 +108,40 @@ class Diverter:
         wanted = self._wanted()
         afresh = not (self._in_step and gate.is_intact())
         old = {} if afresh else self.applied or {}
-        added = [asdict(each) for slot, each in wanted.items() if old.get(slot) != each]
+        added = [each for slot, each in wanted.items() if old.get(slot) != each]
         removed = [*old.keys() - wanted.keys()]
+        refused: dict[int, str] = {}
         if afresh or added or removed:
             # Should this fail, someone may have edited the table, so the next try replaces it.
             self._in_step = False
-            gate.divert(added[:_TAPS_AT_ONCE], removed, afresh)
-            for at in range(_TAPS_AT_ONCE, len(added), _TAPS_AT_ONCE):
-                self._advanced_at = time.monotonic()
-                gate.divert(added[at : at + _TAPS_AT_ONCE], [], False)
+            for at in range(0, len(added) or 1, _TAPS_AT_ONCE):
+                batch = added[at : at + _TAPS_AT_ONCE]
+                refused |= self._divert(batch, [] if at else removed, afresh=afresh and not at)
+            if refused and len(refused) == len(wanted):
+                raise OSError(refused.popitem()[1])
             self._in_step = True
-        self.applied = wanted
+        for slot in refused.keys() & self.refused.keys() - self._logged:
+            LOG.error("Cannot divert the frames of %s: %s", wanted[slot].tap, refused[slot])
+        self._logged = refused.keys() & self.refused.keys()  # A tap that has gone fails only once.
+        self.applied = {slot: each for slot, each in wanted.items() if slot not in refused}
+        self.refused = refused
+
+    def _divert(
+        self, added: Sequence[Diversion], removed: Sequence[int], *, afresh: bool = False
+    ) -> dict[int, str]:
+        """Returns the errors of the taps whose rules nft refuses. They must not hold up others."""
+        self._advanced_at = time.monotonic()
+        try:
+            gate.divert([asdict(each) for each in added], removed, afresh)
+        except OSError as error:
+            # If this fails too, the fault is no tap's. A refused tap must not keep older rules.
+            outdated = [added[0].slot] if len(added) == 1 else []
+            gate.divert([], [*removed, *outdated], afresh)
+            if len(added) <= 1:
+                return {each.slot: str(error) for each in added}
+            half = len(added) // 2
+            return self._divert(added[:half], []) | self._divert(added[half:], [])
+        return {}
 
     def close(self) -> None:
         """For good: the lock is kept, so that no rule is added afterwards."""

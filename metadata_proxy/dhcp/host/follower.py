@@ -46,7 +46,8 @@ class Follower:
 
     def start(self, crew: Crew) -> None:
         # What the disk knows can be served meanwhile, so after a power cut hosts take turns.
-        if self._roster.awaited() or self._roster.may_be_outdated():
+        lacks_routes = self._own.dns.routed_only and not self._roster.inventory.routed_subnets
+        if self._roster.awaited() or self._roster.may_be_outdated() or lacks_routes:
             self.sync.now()
         crew.start("sync", self.sync.run)
         if self._own.hints:

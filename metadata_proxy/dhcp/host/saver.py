@@ -27,8 +27,8 @@ class Saver:
     def request(self) -> None:
         with self._changed:
             self._wanted = True
+            metrics.UNSAVED.set(1)
             self._changed.notify_all()
-        metrics.UNSAVED.set(1)
         if time.monotonic() > self._saving_since + _STALLED_SECONDS:
             self._failed("the disk does not answer")
 

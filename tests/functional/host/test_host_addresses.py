@@ -122,6 +122,24 @@ def test_a_disabled_port_gets_nothing_until_it_is_enabled_again(running):
     assert owner(vm.fetch()) == vm.port["device_id"]
 
 
+def test_rules_that_nft_refuses_for_one_tap_hold_up_no_other(site):
+    real = shutil.which("nft", path="/usr/sbin:/sbin")
+    (site.folder / "nft").write_text(
+        f'#!/bin/sh\nrules=$(cat)\ncase $rules in *"saddr 10.0.0.66 "*) echo no >&2; exit 1; esac\n'
+        f'echo "$rules" | {real} "$@"\n'
+    )
+    (site.folder / "nft").chmod(0o755)
+    odd = site.host.plug(site.port(site.network("10.0.0.0/24"), "10.0.0.66"))
+    first = site.host.plug(site.port(site.network("10.0.0.0/24"), ADDRESS))
+    site.start(prefix=["env", f"PATH={site.folder}:/usr/bin:/bin"])
+    second = site.boot(first.port["network_id"], "10.0.0.6")
+    site.wait_synced()
+    assert [vm.wire.offered(vm.mac) for vm in (first, second)] == [ADDRESS, "10.0.0.6"]
+    wait.until(lambda: f"Cannot divert the frames of {odd.outer}" in site.agent.output)
+    states = {each["id"]: each["state"] for each in site.ctl("networks")["networks"]}
+    assert states == {odd.port["network_id"]: "failing", first.port["network_id"]: "served"}
+
+
 def test_readiness_names_nft_if_it_cannot_be_run(site):
     (broken := site.folder / "not-a-program").touch()
     hide = f'mount --bind {broken} {shutil.which("nft", path="/usr/sbin:/sbin")} && exec "$@"'
