@@ -9,6 +9,7 @@ import pytest
 
 from metadata_proxy.demo import transport
 from tests.functional.site import owner, past_503
+from tests.lab import install
 from tests.lab.running_guest import RunningGuest
 from tests.support import wait
 from tests.support.compute_host import METADATA_V6, SERVER_V4, SERVER_V6
@@ -23,6 +24,7 @@ ADDRESS = "10.0.0.5"
 @pytest.fixture(scope="module")
 def earlier(tmp_path_factory):
     """A prefix under which the installed commands, and all that they start, run that commit."""
+    install.apt("git")
     folder = tmp_path_factory.mktemp("earlier")
     # The tests run as root, often in a checkout that is another user's.
     git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]

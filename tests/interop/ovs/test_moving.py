@@ -9,12 +9,14 @@ from tests.interop.ovs.runbook import Runbook
 from tests.interop.ovs.servers import LEASES, start_central
 from tests.lab import services
 from tests.lab.ovs_node import OURS, PATIENCE
+from tests.lab.running_guest import RunningGuest
 from tests.support import wait
 
 
 @pytest.fixture
 def guests(lab, nodes):
     with contextlib.ExitStack() as stack:
+        stack.callback(start_central, nodes.network)
 
         @stack.callback
         def restore_scheduling():
@@ -68,12 +70,17 @@ def test_running_guests_do_not_notice_a_move_or_the_way_back(lab, cloud, nodes, 
     bare, reserved = (cloud.network(f"10.{n}.0.0/24", **nodes.hints) for n in (7, 8))
     page.run("New subnets in host mode", network=reserved.network_id)
     new = nova.boot(
-        meanwhile, cloud.port(bare, "bare", host=host), cloud.port(reserved, "reserved", host=host)
+        meanwhile,
+        cloud.port(bare, "bare", host=host),
+        cloud.port(bare, "debian", host=host),
+        cloud.port(reserved, "reserved", host=host),
     )
     for name in "meanwhile", "reserved":
         assert guests.add(new[name]).leases()[0].server == nova.dhcp_address(new[name].guest)
     link_local = guests.add(new["bare"], renews_routes=True)
     assert link_local.leases()[0].is_link_local
+    keeps_routes = guests.enter_context(RunningGuest(new["debian"].vm))
+    new["debian"].assert_answered(keeps_routes)
     assert scheduled() == []
     wait_for_status("DOWN", *old)
     kept = dhcp_ports(*old, new["reserved"])
@@ -92,9 +99,13 @@ def test_running_guests_do_not_notice_a_move_or_the_way_back(lab, cloud, nodes, 
     assert [port["id"] for port in dhcp_ports(*old, new["reserved"])] == [p["id"] for p in kept]
     lease, address = link_local.renewed(), nova.dhcp_address(new["bare"].guest)
     assert (lease.server, lease.resolvers) == (address, [address])
+    assert keeps_routes.renewed().server == address
     with guests.changing_servers():
         for compute in nodes.computes:
             compute.stop(OURS)
     assert not nodes.computes[0].our_flows()
     guests.assert_undisturbed()
+    # The page's known limit: this guest is served once it has forgotten host mode's MAC.
+    keeps_routes.forget_neighbours()
+    assert keeps_routes.instance_id() == new["debian"].guest.instance_id
     assert page.left == []
