@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import os
 import shutil
-import time
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +18,9 @@ from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Outcome, table
 from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
 from metadata_proxy.master import roles
+from metadata_proxy.metadata import nova_check
 from metadata_proxy.metadata import settings as metadata_settings
-from metadata_proxy.metadata.nova import Endpoint, Nova, Question
+from metadata_proxy.metadata.nova import Endpoint, Nova
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client, Method
 from metadata_proxy.neutron.pushes import DATA
@@ -183,31 +182,17 @@ def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
 
 
 def _nova(endpoint: Endpoint) -> Iterator[Finding]:
+    nova = Nova(endpoint)
     try:
-        status = Nova(endpoint).ping(_SECONDS).status
-        if status != 200:
-            raise Unavailable("nova", f"{endpoint.authority} gives {status} for its version list")
+        nova_check.check_api(nova, _SECONDS)
         yield Finding("nova", "ok", f"answers at {endpoint.authority}")
-        wrong = dataclasses.replace(endpoint, secret=f"not {endpoint.secret}")
-        yield judge_secret(_ask_as_nobody(endpoint), _ask_as_nobody(wrong), endpoint.secret)
+        nova_check.check_secret(nova, _SECONDS)
+    except nova_check.Misconfigured as error:
+        yield Finding("nova" if error.cause == "not nova" else "secret", "error", error.reason)
     except Unavailable as error:
         yield _failed(error)
-
-
-def _ask_as_nobody(endpoint: Endpoint) -> int:
-    """Nova checks the signature before it looks for the instance."""
-    nobody = str(uuid.uuid4())
-    question = Question("GET", "/openstack", b"", nobody, nobody, "192.0.2.1", f"req-{nobody}")
-    return Nova(endpoint).ask(question, time.monotonic() + _SECONDS).status
-
-
-def judge_secret(signed: int, forged: int, secret: str) -> Finding:
-    if signed == 403:
-        message = "Nova refuses it; copy [neutron] metadata_proxy_shared_secret from nova.conf"
-        return Finding("secret", "error", message)
-    if forged != 403:
-        message = "Nova ignores signatures; set [neutron] service_metadata_proxy = true there"
-        return Finding("secret", "error", message)
-    if not secret:
-        return Finding("secret", "warning", "it is empty; set one here and in nova.conf")
-    return Finding("secret", "ok", "Nova accepts it")
+    else:
+        if endpoint.secret:
+            yield Finding("secret", "ok", "Nova accepts it")
+        else:
+            yield Finding("secret", "warning", "it is empty; set one here and in nova.conf")

@@ -57,7 +57,7 @@ class _Final(Unavailable):
 class Nova:
     def __init__(self, endpoint: Endpoint) -> None:
         self.peer = Peer("nova")
-        self._endpoint = endpoint
+        self._endpoint, self.authority = endpoint, endpoint.authority
         self._connector = Connector(endpoint.host, endpoint.port)
         self._idle: collections.deque[tuple[float, socket.socket]] = collections.deque()
 
@@ -81,12 +81,32 @@ class Nova:
         )
         return retrying(self._attempt, request, deadline, reserve, repeatable=method == "GET")
 
-    def ping(self, timeout: float) -> Reply:
-        """Nova lists its versions without asking who we are."""
-        request = client.encode("GET", "/", {"Host": self._endpoint.authority})
-        return self._attempt(
-            request, time.monotonic() + timeout, None, repeatable=True, for_guest=False
-        )
+    def ping(self, timeout: float) -> Reply | None:
+        """Nova lists its versions without asking who we are. None if the reply cannot be read."""
+        request = client.encode("GET", "/", {"Host": self.authority})
+        started = time.monotonic()
+        try:
+            reply = self._send(request, started + timeout, None, repeatable=True)
+        except (client.NotHttp, client.ReplyDeclined):
+            return None
+        except OSError as error:
+            raise self._failed(error, started) from None
+        if reply.status in TEMPORARY:
+            raise self.peer.failed(f"status {reply.status}", started)
+        self.peer.answered()
+        return reply
+
+    def ask_once(self, question: Question, timeout: float, *, forged: bool = False) -> Reply:
+        """A GET for a probe, which judges the status itself. Raises Unavailable."""
+        headers = self._headers(question)
+        if forged:
+            headers["X-Instance-ID-Signature"] = "0" * 64
+        request = client.encode("GET", question.target, headers)
+        try:
+            return self._send(request, time.monotonic() + timeout, None, repeatable=True)
+        except OSError as error:
+            reason = f"{self.authority} gives no answer about an instance: {error}"
+            raise Unavailable("nova", reason) from None
 
     def _headers(self, question: Question) -> dict[str, str]:
         return {
@@ -100,13 +120,7 @@ class Nova:
         }
 
     def _attempt(
-        self,
-        request: bytes,
-        deadline: float,
-        reserve: Reserve | None,
-        *,
-        repeatable: bool,
-        for_guest: bool = True,
+        self, request: bytes, deadline: float, reserve: Reserve | None, *, repeatable: bool
     ) -> Reply:
         started = time.monotonic()
         try:
@@ -116,7 +130,7 @@ class Nova:
         except OSError as error:
             raise self._failed(error, started) from None
         # A 500 can be one instance's trouble. It shows that Nova itself is there.
-        if reply.status not in TEMPORARY or (reply.status == 500 and for_guest):
+        if reply.status not in TEMPORARY or reply.status == 500:
             self.peer.answered()
         else:
             self.peer.failed(f"status {reply.status}", started)

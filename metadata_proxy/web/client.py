@@ -33,6 +33,10 @@ class BadReply(OSError):
     """The peer sent something other than a complete reply."""
 
 
+class NotHttp(BadReply):
+    """The peer speaks another protocol."""
+
+
 class NoReply(BadReply):
     """The peer closed the connection without a byte, as it may after an idle spell."""
 
@@ -145,7 +149,7 @@ def exchange(
             raise
         raise NoReply("closed the connection without a reply") from None
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-        raise BadReply("the reply is not valid HTTP") from None
+        raise NotHttp("the reply is not valid HTTP") from None
     finally:
         del reading.parser  # The two hold each other, and with them the body, until a collection.
         reading.body.close()  # An error's traceback would keep a partial body.

@@ -3,9 +3,6 @@ import socket
 import subprocess
 import sys
 
-import pytest
-
-from metadata_proxy.ctl import check
 from tests.functional.site import new_id
 from tests.support import ctl, wait
 from tests.support.agent import WORKER
@@ -57,7 +54,7 @@ def test_check_says_what_to_fix(site):
     said = [(each["level"], each["message"]) for each in everything]
     for level, text in (
         ("warning", "did you mean metadata_workers?"),
-        ("error", "Nova refuses it"),
+        ("error", "Nova refuses our shared secret"),
         ("ok", "answers a lookup"),
     ):
         assert any(level == found and text in message for found, message in said), said
@@ -75,19 +72,6 @@ def test_check_names_the_broker(site):
     assert (found["broker"][0], found["secret"][0]) == ("error", "ok")
     assert "transport_url" in found["broker"][1]
     assert "pa55" not in str(found)
-
-
-@pytest.mark.parametrize(
-    ("signed", "forged", "secret", "level"),
-    [
-        (404, 403, "s", "ok"),
-        (404, 403, "", "warning"),
-        (403, 403, "s", "error"),
-        (404, 404, "s", "error"),
-    ],
-)
-def test_the_verdict_on_a_secret(signed, forged, secret, level):
-    assert check.judge_secret(signed, forged, secret).level == level
 
 
 def test_explain(shared):
