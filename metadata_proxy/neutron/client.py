@@ -51,6 +51,10 @@ class Rejected(Unavailable):
         super().__init__("neutron", reason)
 
 
+class ServerError(Rejected):
+    """Neutron raised an exception that is none of the method's known refusals."""
+
+
 @contextlib.contextmanager
 def parsing(what: str) -> Iterator[None]:
     try:
@@ -155,9 +159,9 @@ class Client:
         reason = f"{method.name} raised {kind}: {_first_line(detail)}"
         if kind in method.refusals:
             self.server.answered()
-        else:
-            self.server.failed(reason, started)
-        return Rejected(reason)
+            return Rejected(reason)
+        self.server.failed(reason, started)
+        return ServerError(reason)
 
 
 def _first_line(error: object) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from metadata_proxy import metrics
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.dhcp import policy
-from metadata_proxy.dhcp.dnsmasq import casts, layout, render, station, sync
+from metadata_proxy.dhcp.dnsmasq import casts, layout, readiness, render, station, sync
 from metadata_proxy.dhcp.dnsmasq.calls import Calls
 from metadata_proxy.dhcp.dnsmasq.dealings import Dealings
 from metadata_proxy.dhcp.dnsmasq.process import Watch
@@ -113,10 +113,26 @@ class DnsmasqAgent:
 
     def unreadiness(self) -> str | None:
         if progress := self._reconciler.first_sync.progress():
-            return f"first sync: {progress}"
+            return "; ".join(filter(None, (f"first sync: {progress}", self._sync.problem)))
         if self._sync.held and (count := len(self._state.unclaimed())):
             return sync.HELD.format(count=count, host=self._settings.host)
-        return None
+        if self._ear.deaf_seconds() > self._settings.child_timeout:
+            return "the worker hears no casts, although the broker takes them"
+        count = len(self._state.networks())
+        return (
+            readiness.host_problem(self._failing(self._at_host))
+            or readiness.neutron_problem(self._failing(self._at_neutron), count)
+            or self._reports.problem()
+            or self._sync.problem
+        )
+
+    def _failing(self, queue: WorkQueue) -> list[readiness.FailingNetwork]:
+        """A network that is leaving has no view, and no guest depends on it."""
+        return [
+            readiness.FailingNetwork(key, view.network, *failure)
+            for key, failure in queue.failures().items()
+            if (view := self._state.view(key))
+        ]
 
     def trouble(self) -> str | None:
         if self._ear.deaf_seconds() > _DEAF_TIMEOUTS * self._settings.child_timeout:

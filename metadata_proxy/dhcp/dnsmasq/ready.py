@@ -9,6 +9,7 @@ from metadata_proxy import pacing
 from metadata_proxy.peers import Unavailable
 
 MAX_BATCH = 64
+_FAILURES_UNTIL_UNREADY = 3
 
 
 class Reports:
@@ -18,6 +19,7 @@ class Reports:
         self._send = send
         self._waiting: dict[bool, dict[str, object]] = {True: {}, False: {}}
         self._changed = threading.Condition()
+        self._errors = {True: "", False: ""}
 
     def add(self, port_id: str, *, urgent: bool) -> None:
         with self._changed:
@@ -33,6 +35,13 @@ class Reports:
     def depth(self) -> int:
         return sum(map(len, self._waiting.values()))
 
+    def problem(self) -> str | None:
+        """Nova gives up on a guest whose port is not reported, however well it is served."""
+        failing = (
+            error for urgent, error in self._errors.items() if error and self._waiting[urgent]
+        )
+        return next((f"cannot report ports as ready: {error}" for error in failing), None)
+
     def run(self, *, urgent: bool) -> None:
         lane, failures = self._waiting[urgent], 0
         while True:
@@ -42,9 +51,11 @@ class Reports:
                 batch = dict(itertools.islice(lane.items(), max(1, MAX_BATCH >> failures)))
             try:
                 self._send([*batch])
-                failures = 0
-            except Unavailable:
+                failures, self._errors[urgent] = 0, ""
+            except Unavailable as error:
                 failures += 1
+                if failures >= _FAILURES_UNTIL_UNREADY:
+                    self._errors[urgent] = str(error)
             with self._changed:
                 for port_id, added in batch.items():
                     if lane.get(port_id) is added:

@@ -20,6 +20,7 @@ HELD = (
 
 _LONGEST_RETRY = 120
 _SPACING_SECONDS = 1
+_FAILURES_UNTIL_UNREADY = 3
 
 
 class Sync:
@@ -39,6 +40,7 @@ class Sync:
         self._wanted, self._registered, self._synced = wanted, registered, synced
         self._again_once_registered = False
         self.held = False
+        self.problem: str | None = None  # Why syncs keep failing, if they do.
 
     def reported(self, reply: str) -> None:
         if reply != "alive" or self._again_once_registered:
@@ -60,12 +62,14 @@ class Sync:
                 if not failures:
                     LOG.warning("The sync failed, so nothing changes until one succeeds: %s", error)
                 failures += 1
+                if failures >= _FAILURES_UNTIL_UNREADY:
+                    self.problem = f"syncs keep failing: {error}"
                 # A reconnect or an operator ends the wait.
                 self._wanted.wait(pacing.back_off(failures, own.retry_seconds, _LONGEST_RETRY))
                 self._wanted.set()
             else:
                 metrics.SYNCS.add("done")
-                failures = 0
+                failures, self.problem = 0, None
             time.sleep(_SPACING_SECONDS)
 
     def _once(self, seconds: float) -> None:

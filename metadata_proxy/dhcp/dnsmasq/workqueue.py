@@ -34,6 +34,7 @@ class _Record:
     not_before: float = 0
     failures: int = 0
     error: str = ""
+    cause: Exception | None = None
 
 
 class WorkQueue:
@@ -69,6 +70,12 @@ class WorkQueue:
 
     def error(self, key: str) -> str:
         return record.error if (record := self._records.get(key)) else ""
+
+    def failures(self) -> dict[str, tuple[Exception, int]]:
+        """For each key whose last run failed: why, and how many have failed in a row."""
+        with self._changed:
+            records = self._records.items()
+            return {key: (r.cause, r.failures) for key, r in records if r.failures and r.cause}
 
     def depth(self) -> int:
         with self._changed:
@@ -130,6 +137,7 @@ class WorkQueue:
             if text != self.error(key) and type(error) is not Unavailable:
                 foreseen = isinstance(error, OSError | Unavailable)
                 LOG.error("Network %s: %s", key, text, exc_info=not foreseen)
+            self._records[key].cause = error.with_traceback(None)
             return text
         if self.error(key):
             LOG.info("Network %s has recovered", key)

@@ -63,7 +63,8 @@ def _variants(name):
         "padding": query(name, **_option(12, bytes(300))),
         "client subnet": query(name, use_edns=0, options=[dns.edns.ECSOption("10.0.0.0", 24)]),
         "unknown option": query(name, **_option(65001, b"abc")),
-        "tsig": _changed(name, lambda message: message.use_tsig(KEY)),
+        # It is signed when the tests are collected, so it must stay valid for a whole run.
+        "tsig": _changed(name, lambda message: message.use_tsig(KEY, fudge=2**16 - 1)),
         "an additional record": _changed(name, _with_record("additional")),
         "an answer record": _changed(name, _with_record("answer")),
         "nine records": _changed(name, _with_record("additional", 9)),

@@ -15,6 +15,7 @@ import pytest
 
 from metadata_proxy.dhcp.host.names import REFETCH_SECONDS
 from tests.functional.host import dns_peers
+from tests.lab import install
 from tests.support import wait
 from tests.support.compute_host import SERVER_V4, SERVER_V6
 from tests.support.dhcp_clients import DEVICE
@@ -228,7 +229,11 @@ def test_with_1024_descriptors_one_guests_dns_leaves_others_served(site):
 
 
 def test_a_seconds_worth_of_queries_is_answered_in_full(site):
-    forwarding_to(site)
+    # On a busy machine, a forwarder in this process would fall behind. It ends with the host.
+    install.apt("dnsmasq-base")
+    alone = ["--conf-file=/dev/null", "--pid-file=", "--no-resolv", "--no-hosts"]
+    site.host.run("dnsmasq", *alone, "--port=5353", "--address=/example.org/192.0.2.1")
+    site.start(dnsmasq_dns_servers="127.0.0.1#5353")
     vm = settled(site, "red")
     with vm.inside(), dns_peers.connect((SERVER_V4, 53), "udp") as client:
         for name, address in ("red", "10.0.0.6"), ("www.example.org", "192.0.2.1"):

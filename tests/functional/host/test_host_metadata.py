@@ -142,7 +142,7 @@ def test_a_reply_on_its_way_is_not_given_to_the_taps_next_guest(running):
         old.unplug()
         heir = give_away(running, old)
         new = running.plug(old.port).configure()
-        assert len(used) == 2
+        assert len(used) == 3  # For its two fixed addresses, and its link-local ones.
         assert not used & private_addresses(running, new)
         with new.inside():
             same = socket.create_connection((SERVER_V4, 80), 10, source)
