@@ -1,0 +1,104 @@
+"""Read `dnsmasq_config_file` and the files that it includes, in dnsmasq's own order."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+# A hash starts a comment only at the start of a word, and outside quotes.
+_BEFORE_COMMENT = re.compile(r'(?:"(?:\\.|[^"\\])*"|(?<=\S)#|[^#])*')
+
+
+@dataclass
+class Config:
+    """`lines` are without comments, and each include is replaced by what it includes.
+
+    `unread` describes each file that is missing or closed to us. `changed_at` is a time.time().
+    """
+
+    lines: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    is_private: bool = False
+    changed_at: float = 0
+
+    @property
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in self.lines)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((self.lines, self.unread)).encode()).hexdigest()
+
+    def options(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, value in map(_split, self.lines):
+            found.setdefault(name, []).append(value)
+        return found
+
+
+def read(path: str) -> Config:
+    config = Config()
+    if path:
+        _include(config, path, set())
+    return config
+
+
+def _split(line: str) -> tuple[str, str]:
+    name, _, value = line.partition("=")
+    return name.strip(), value.strip().replace('"', "")
+
+
+def _include(config: Config, path: str, seen: set[tuple[int, int]]) -> None:
+    mark = path
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or (status.st_dev, status.st_ino) in seen:
+            return
+        seen.add((status.st_dev, status.st_ino))
+        # A file that is moved into place keeps its old time of modification.
+        config.changed_at = max(config.changed_at, status.st_ctime)
+        mark = f"{path} {status.st_size} {status.st_mtime_ns}"
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            lines = list(map(_without_comment, file))
+    except OSError as error:
+        _note(config, mark, error)
+        return
+    for line in filter(None, lines):
+        match _split(line):
+            case "conf-file", value:
+                _include(config, value, seen)
+            case "conf-dir", value:
+                for each in _listed(config, *map(str.strip, value.split(","))):
+                    _include(config, each, seen)
+            case _:
+                config.lines.append(line)
+
+
+def _without_comment(line: str) -> str:
+    match = _BEFORE_COMMENT.match(line)
+    return match[0].strip() if match else ""
+
+
+def _note(config: Config, mark: str, error: OSError) -> None:
+    config.unread.append(mark)
+    config.is_private |= isinstance(error, PermissionError)
+
+
+def _listed(config: Config, folder: str, *suffixes: str) -> Iterator[str]:
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        _note(config, folder, error)
+        return
+    yield from (os.path.join(folder, name) for name in names if _is_included(name, suffixes))
+
+
+def _is_included(name: str, suffixes: Sequence[str]) -> bool:
+    """A suffix after a star is required, and any other is left out."""
+    if name.startswith(".") or name.endswith("~") or name[0] == name[-1] == "#":
+        return False
+    required = tuple(each[1:] for each in suffixes if each.startswith("*") and each[1:])
+    left_out = tuple(each for each in suffixes if each and not each.startswith("*"))
+    return name.endswith(required or "") and not name.endswith(left_out)

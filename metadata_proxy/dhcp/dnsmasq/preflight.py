@@ -1,0 +1,143 @@
+"""Find out whether dnsmasq and haproxy can work with the operator's settings.
+
+Nothing here changes anything or needs privileges. Each problem is one sentence for the operator.
+"""
+
+import grp
+import os
+import pwd
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from metadata_proxy.dhcp.dnsmasq import conffile, haproxy
+from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
+from metadata_proxy.privileged import system
+
+OLDEST_DNSMASQ = 2, 81
+
+# Runs `dnsmasq --test` as root with these arguments. Raises OSError.
+TestAsRoot = Callable[[Sequence[str]], None]
+
+_ANY_ID = "00000000-0000-0000-0000-000000000000"
+_IN_FOREGROUND = "keeps dnsmasq in the foreground, so its start never ends"
+# These pass `dnsmasq --test`.
+_UNUSABLE = {
+    "no-daemon": _IN_FOREGROUND,
+    "keep-in-foreground": _IN_FOREGROUND,
+    "bind-interfaces": "cannot be combined with the agent's --bind-dynamic",
+    "pid-file": "gives every network's dnsmasq the same pid file",
+    "dhcp-leasefile": "gives every network's dnsmasq the same lease file",
+}
+
+
+def problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = None) -> list[str]:
+    """A file that only root can read is tested only if `as_root` is given."""
+    return dnsmasq_problems(settings, as_root) + haproxy_problems(settings)
+
+
+def dnsmasq_problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = None) -> list[str]:
+    try:
+        found = list(version_problems(system.run("dnsmasq", "--version")))
+    except OSError as error:
+        return [str(error)]
+    path = settings.dnsmasq.config_file
+    config = conffile.read(path)
+    for name, arguments in _arguments(settings).items():
+        try:
+            if name != "dnsmasq_config_file" or not config.is_private or os.geteuid() == 0:
+                system.run("dnsmasq", "--test", *arguments)
+            elif as_root:
+                as_root(arguments)
+        except OSError as error:
+            found.append(f"dnsmasq refuses {name}: {_said(error)}")
+    found += [f"dnsmasq_config_file {path}: {each}" for each in _option_problems(config.options())]
+    if (folder := settings.dnsmasq.log_folder) and _has_file_on_path(Path(folder)):
+        found.append(f"dnsmasq_base_log_dir {folder} is not a folder, and cannot be made one")
+    return found
+
+
+def version_problems(output: str) -> Iterator[str]:
+    """A build that does not state its version gets the benefit of the doubt."""
+    match = re.search(r"version (\d+)\.(\d+)", output)
+    if match and (int(match[1]), int(match[2])) < OLDEST_DNSMASQ:
+        oldest = ".".join(map(str, OLDEST_DNSMASQ))
+        yield f"dnsmasq {match[1]}.{match[2]} is too old; install {oldest} or later"
+
+
+def _arguments(settings: DnsmasqSettings) -> dict[str, list[str]]:
+    """Each option is tested alone, since dnsmasq does not say which argument it refuses."""
+    own = settings.dnsmasq
+    options = {
+        "dnsmasq_dns_servers": [f"--server={server}" for server in own.forwarders],
+        "dnsmasq_txt_record": [f"--txt-record={own.txt_record}"] if own.txt_record else [],
+        "dns_domain": [f"--domain={settings.rules.domain}"] if settings.rules.domain else [],
+    }
+    found = {name: ["--conf-file=/dev/null", *words] for name, words in options.items() if words}
+    if own.config_file:
+        found["dnsmasq_config_file"] = [f"--conf-file={own.config_file}"]
+    return found
+
+
+def _said(error: OSError) -> str:
+    return str(error).rpartition("` failed: ")[2].removeprefix("dnsmasq: ")
+
+
+def _option_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """What stops dnsmasq only when it really starts, or keeps it from answering."""
+    yield from (f"{name} {why}; remove it" for name, why in _UNUSABLE.items() if name in options)
+    ignored = {value.replace(" ", "") for value in options.get("dhcp-ignore", ())}
+    port = options.get("port", ["53"])[-1]
+    if port != "53" and ignored & {"tag:!known", "#known", "!known", "tag:#known", "net:#known"}:
+        yield (
+            f"with both port={port} and dhcp-ignore, dnsmasq cannot confirm that it serves a port, "
+            "so none would become ready; remove one of them"
+        )
+    if "dnssec" in options and "trust-anchor" not in options:
+        yield "dnssec needs a trust-anchor"
+    for kind, look_up in ("user", pwd.getpwnam), ("group", grp.getgrnam):
+        for name in filter(None, options.get(kind, ())):
+            try:
+                look_up(name)
+            except KeyError:
+                yield f"the {kind} {name} does not exist"
+    for log in options.get("log-facility", ()):
+        if "/" in log and _is_missing(folder := os.path.dirname(log)):
+            yield f"the folder {folder} of log-facility does not exist"
+    if "enable-tftp" in options and "tftp-no-fail" not in options:
+        for root in (value.partition(",")[0] for value in options.get("tftp-root", ())):
+            if _is_missing(root):
+                yield f"the tftp-root {root} does not exist"
+
+
+def _is_missing(path: str) -> bool:
+    """One that we may not look at may well be there for root."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _has_file_on_path(folder: Path) -> bool:
+    return any(map(os.path.isfile, (folder, *folder.parents)))
+
+
+def haproxy_problems(settings: DnsmasqSettings) -> list[str]:
+    if not (settings.rules.force_metadata or settings.rules.isolated_metadata):
+        return []
+    own = settings.haproxy
+    text = haproxy.config(own, _ANY_ID, ("Network", _ANY_ID), own.pid_folder / _ANY_ID, None)
+    try:
+        system.run("haproxy", "-c", "-f", "/dev/stdin", text=text)
+    except OSError as error:
+        if (said := _said(error)) == str(error):
+            return [said]
+        # The first alert has the cause. Notices come before it, and summaries after.
+        alert = re.search(r"\[ALERT\].*?: (?:config : )?(?:.*?stdin:\d+\] : )?(.*?)(?= \[|$)", said)
+        return [
+            f"haproxy refuses its settings: {alert[1] if alert else said}; check "
+            "metadata_proxy_user, metadata_proxy_group, metadata_proxy_socket, "
+            "[metadata_haproxy] and [metadata_rate_limiting]"
+        ]
+    return []
