@@ -1,12 +1,17 @@
 """System calls by way of libc. Portable builds of Python, such as conda's, leave these out."""
 
 import ctypes
+import errno
 import os
+import re
 
 # The same on every architecture that OpenStack runs on.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+# The first with pidfd_open. Everything that host mode asks of nftables is older.
+OLDEST_LINUX = (5, 3)
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -36,6 +41,26 @@ def return_large_blocks() -> None:
 def open_process(pid: int) -> int:
     """A pidfd: it stands for this process even after its pid is reused."""
     return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def unsupported() -> str | None:
+    """Why this kernel cannot run the DHCP service, or None if it can.
+
+    It tries the call, since vendors add it to older kernels and containers filter it from newer.
+    """
+    try:
+        os.close(open_process(os.getpid()))
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EPERM):
+            return None
+        release, oldest = os.uname().release, "{}.{}".format(*OLDEST_LINUX)
+        if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_LINUX:
+            return f"Linux {release} is too old; the DHCP service needs {oldest} or later"
+        return (
+            f"pidfd_open is refused ({error.strerror}); the DHCP service needs Linux {oldest} or "
+            "later, and a seccomp profile that allows that call"
+        )
+    return None
 
 
 def signal_process(pidfd: int, number: int) -> None:
