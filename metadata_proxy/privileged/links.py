@@ -19,6 +19,7 @@ _NLMSG_ERROR, _RTM_GETLINK, _RTM_SETLINK = 2, 18, 19
 _NLM_F_REQUEST, _NLM_F_ACK, _NLA_TYPE_MASK = 1, 4, 0x3FFF
 _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT = 3, 18, 20, 47
 _IFLA_INFO_KIND = 1
+_IFF_LOWER_UP = 0x10000
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,11 @@ def read(index: int) -> Link | None:
             struct.unpack("=I", found[_IFLA_CARRIER_UP_COUNT])[0] if kind == b"tun\0" else None
         ),
     )
+
+
+def has_carrier(index: int) -> bool:
+    """False for a device that is down. Unlike the operational state, this flag never lags."""
+    return bool(_INFO.unpack_from(_request(_RTM_GETLINK, 0, index))[3] & _IFF_LOWER_UP)
 
 
 def set_alias(index: int, alias: bytes) -> None:

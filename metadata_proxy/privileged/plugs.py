@@ -12,6 +12,7 @@ OPENVSWITCH, LINUXBRIDGE, NULL = "openvswitch", "linuxbridge", "null"
 
 _DEAD_VLAN = 4095
 _APPEAR_SECONDS = 5
+_QUERY_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,24 @@ def finish(driver: Driver, device: str, port_id: str, mac: str, mtu: int) -> Non
         driver, "--if-exists", "get", "Port", outer, "name"
     ):
         _add_to_switch(driver, outer, port_id, mac)
+
+
+def off_switch(driver: Driver, devices: Sequence[str]) -> set[str]:
+    """The veths that have no working port. An internal port shows that by its carrier instead.
+
+    The switch goes on forwarding without its database, so no answer from that counts as none.
+    """
+    if not (driver.kind == OPENVSWITCH and driver.veth and devices):
+        return set()
+    query = ["find", "Interface", "ofport>0", 'external_ids:iface-id!=""']
+    if len(devices) == 1:
+        query.append(f"name={_outer(devices[0])}")
+    options = [*driver.vsctl, f"--timeout={_QUERY_SECONDS}", "--bare", "--", "--columns=name"]
+    try:
+        working = set(system.run("ovs-vsctl", *options, *query).split())
+    except OSError:
+        return set()
+    return {device for device in devices if _outer(device) not in working}
 
 
 def unplug(driver: Driver, device: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from metadata_proxy.privileged import CONTEXT, plugs, system
+from metadata_proxy.privileged import CONTEXT, links, plugs, system
 from metadata_proxy.privileged.plugs import Driver
 from metadata_proxy.privileged.system import checked, inside, ip, ip_show
 
@@ -22,6 +22,8 @@ _SETTINGS = {
     "ipv6/conf/default/accept_dad": 0,
 }
 _DETECTION_SECONDS = 4
+# An L2 agent may take a veth's outer end down for a moment while it attaches it.
+_CARRIER_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,61 @@ def wire(driver_fields: Mapping[str, Any], wiring_fields: Mapping[str, Any]) -> 
     if driver.kind != plugs.NULL:
         for stale in present - {device, *wiring.siblings}:
             _remove(driver, namespace, stale)
-    if device not in present:
-        plugs.plug(driver, namespace, device, wiring.port_id, wiring.mac)
+    if device in present:
+        if not (fault := _configure(driver, wiring)):
+            return False
+        if driver.kind == plugs.NULL:
+            raise OSError(f"{fault}, and interface_driver is null")
+        _remove(driver, namespace, device)
+    plugs.plug(driver, namespace, device, wiring.port_id, wiring.mac)
+    if fault := _configure(driver, wiring):
+        raise OSError(fault)
+    return True
+
+
+def _configure(driver: Driver, wiring: Wiring) -> str:
+    """Returns what still keeps guests from reaching the device, if anything."""
+    namespace, device = wiring.namespace, wiring.device
     plugs.finish(driver, device, wiring.port_id, wiring.mac, wiring.mtu)
     with inside(namespace):
         if driver.kind != plugs.NULL:
             system.fill_checksums(device)
         ip(link_commands(wiring, ip_show("address", "show", "dev", device)[0]))
         _route(wiring)
-    return device not in present
+    deadline = time.monotonic() + (_CARRIER_SECONDS if driver.veth else 0.1)
+    while _link_fault(namespace, device) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return _faults(driver, [(namespace, device)], ask_switch=True)[0]
+
+
+@CONTEXT.entrypoint
+def faults(
+    driver_fields: Mapping[str, Any], places: Sequence[Sequence[str]], ask_switch: bool
+) -> list[str]:
+    """For each namespace and device, why guests cannot reach it, or "". Changes nothing."""
+    return _faults(Driver(**driver_fields), places, ask_switch=ask_switch)
+
+
+def _faults(driver: Driver, places: Sequence[Sequence[str]], *, ask_switch: bool) -> list[str]:
+    off = plugs.off_switch(driver, [device for _, device in places]) if ask_switch else set()
+    return [
+        _link_fault(namespace, device)
+        or (f"{device} has no port on {driver.bridge}" if device in off else "")
+        for namespace, device in places
+    ]
+
+
+def _link_fault(namespace: str, device: str) -> str:
+    try:
+        with inside(namespace):
+            has_carrier = links.has_carrier(socket.if_nametoindex(device))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EINVAL):
+            return f"the namespace {namespace} is gone"
+        if error.errno in (None, errno.ENODEV):  # Python gives an unknown name no number.
+            return f"{device} is gone"
+        raise
+    return "" if has_carrier else f"{device} has no carrier"
 
 
 def _make_namespace(namespace: str) -> None:

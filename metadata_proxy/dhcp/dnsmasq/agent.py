@@ -11,6 +11,7 @@ from metadata_proxy.dhcp import policy
 from metadata_proxy.dhcp.dnsmasq import casts, layout, readiness, render, station, sync
 from metadata_proxy.dhcp.dnsmasq.calls import Calls
 from metadata_proxy.dhcp.dnsmasq.dealings import Dealings
+from metadata_proxy.dhcp.dnsmasq.devices import DeviceMonitor
 from metadata_proxy.dhcp.dnsmasq.process import Watch
 from metadata_proxy.dhcp.dnsmasq.ready import Reports
 from metadata_proxy.dhcp.dnsmasq.reconcile import Reconciler
@@ -49,6 +50,12 @@ class DnsmasqAgent:
         self._sync = sync.Sync(
             self._state, calls, own, host, self._sync_wanted, is_registered, self._listed
         )
+        monitor = DeviceMonitor(
+            own.driver,
+            lambda: {key: each.devices for key, each in self._reconciler.stations.copy().items()},
+            lambda network_id: self._changed(network_id, Urgency.EVENT),
+        )
+        crew.start("devices", monitor.run)
         crew.start("watch", watch.run)
         crew.start("casts", self._ear.run)
         crew.start("sync", functools.partial(self._sync.run, self._ear.listener.listening))

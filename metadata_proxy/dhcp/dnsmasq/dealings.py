@@ -27,8 +27,7 @@ class Dealings:
     def settle(self, network_id: str) -> None:
         state = self._state
         if (numbers := state.unreleased(network_id)) is not None:
-            for number in numbers | {0}:
-                device_id = layout.device_id(self._host, network_id, number)
+            for device_id in {layout.device_id(self._host, network_id, n) for n in numbers | {0}}:
                 self._calls.release_port(network_id, device_id)
             state.released(network_id)
         if (view := state.view(network_id)) and view.stale:
@@ -71,7 +70,7 @@ class Dealings:
     ) -> Port | None:
         if segment.port:
             port = self._calls.update_port(segment.port, fixed_ips=wanted)
-            if port or not segment.number:
+            if port or segment.number in (0, layout.FLAT):
                 return port
             # Neutron refuses to update a segment's port, so it is replaced, with its addresses.
             self._release(segment.port, [segment.port])

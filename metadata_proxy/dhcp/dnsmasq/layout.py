@@ -13,6 +13,9 @@ from metadata_proxy.privileged.plugs import Driver
 from metadata_proxy.privileged.wiring import Wiring
 
 RESERVED = "reserved_dhcp_port"
+# The number of a routed network's segment that has no VLAN or tunnel id.
+FLAT = -1
+_FLAT_NAME = "None"
 
 
 @dataclass(frozen=True)
@@ -39,20 +42,39 @@ def namespace(network_id: str) -> str:
 
 
 def folder(base: Path, network_id: str, number: int) -> Path:
-    return base / str(number) / network_id if number else base / network_id
+    return base / process_tag(network_id, number)
+
+
+def process_tag(network_id: str, number: int) -> str:
+    """The stock agent's name for a segment's dnsmasq, which is also the path of its folder."""
+    return f"{_FLAT_NAME if number == FLAT else number}/{network_id}" if number else network_id
+
+
+def segment_number(folder_name: str) -> int | None:
+    """None if this is not the name of a segment's folder."""
+    if folder_name == _FLAT_NAME:
+        return FLAT
+    return int(folder_name) if folder_name.isdecimal() else None
+
+
+def same_port_as(number: int) -> int | None:
+    """A flat segment and an unrouted network have one device id, but different folders."""
+    return {FLAT: 0, 0: FLAT}.get(number)
 
 
 def device_id(host: str, network_id: str, number: int = 0) -> str:
     agent = uuid.uuid5(uuid.NAMESPACE_DNS, host.partition(".")[0])
-    return f"dhcp{agent}-{network_id}" + (f"-{number}" if number else "")
+    return f"dhcp{agent}-{network_id}" + (f"-{number}" if number > 0 else "")
 
 
 def segments(network: Network, ports: Iterable[Port], host: str) -> list[Segment]:
-    numbers = dict(network.segments)
+    numbers = {key: number or FLAT for key, number in network.segments}
     grouped: dict[int, list[Subnet]] = {}
     for subnet in network.subnets if network.up else ():
         if subnet.dhcp and subnet.local:
             grouped.setdefault(numbers.get(subnet.segment_id or "", 0), []).append(subnet)
+    if 0 in grouped and FLAT in grouped:  # They would compete for one port.
+        grouped[FLAT] += grouped.pop(0)
     # Of two with one device id, always the same is ours.
     ours = {port.device_id: port for port in reversed(own_ports(network.id, ports, host))}
     return [

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from metadata_proxy.dhcp import disk, model, policy
 from metadata_proxy.dhcp.dnsmasq import layout, leases, process, render, talk
+from metadata_proxy.dhcp.dnsmasq.devices import Devices
 from metadata_proxy.dhcp.dnsmasq.haproxy import Proxy
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
 from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
@@ -30,8 +31,8 @@ def on_disk(base: Path) -> dict[str, set[int]]:
     """The networks that have folders, each with its segments' numbers."""
     found: dict[str, set[int]] = {}
     for path in [*base.glob("*/"), *base.glob("*/*/")]:
-        if model.is_id(path.name) and (path.parent == base or path.parent.name.isdecimal()):
-            number = 0 if path.parent == base else int(path.parent.name)
+        number = 0 if path.parent == base else layout.segment_number(path.parent.name)
+        if model.is_id(path.name) and number is not None:
             found.setdefault(path.name, set()).add(number)
     return found
 
@@ -45,6 +46,7 @@ class Station:
         self._driver = asdict(own.driver)
         self.servers = {number: self._server(number) for number in numbers}
         self.proxy = Proxy(own.haproxy, network_id, own.kill_scripts, watch)
+        self.devices = Devices(network_id, own.driver)
         self._wired: dict[int, Wiring] = {}
         self._contacts: dict[int, talk.Contact] = {}
         self._lines: dict[str, render.Lines] = {}
@@ -57,7 +59,7 @@ class Station:
 
     def _server(self, number: int) -> Server:
         folder = layout.folder(self._own.folder, self._id, number)
-        tag = f"{number}/{self._id}" if number else self._id
+        tag = layout.process_tag(self._id, number)
         mark = render.pid_argument(folder)
         who = Identity(self._id, self._namespace, "dnsmasq", mark, folder / "pid", tag)
         return Server(folder, Process(who, self._own.kill_scripts, self._watch))
@@ -71,6 +73,9 @@ class Station:
             return set()
         if self._may_have_strangers:
             self._end_strangers()
+        for segment in needed:
+            if (earlier := layout.same_port_as(segment.number)) in self.servers:
+                self._move(earlier, segment.number)
         for number in self.servers.keys() - {segment.number for segment in needed}:
             self._stop(number)
             self._erase(number)
@@ -81,7 +86,7 @@ class Station:
         owners = leases.owners(lines)
         wirings = layout.wirings(network, plugged, self._own.driver, self._own.rules)
         for segment in plugged:
-            self._wire(segment.number, wirings[segment.number], verify=verify)
+            self._wire(segment, wirings[segment.number], verify=verify)
         # Any process that still listens on every device must make way before another starts.
         for segment in sorted(
             plugged, key=lambda s: not (self.servers[s.number].folder / "pid").exists()
@@ -94,7 +99,22 @@ class Station:
             wanted = Wanted(arguments, render.files(options, lines), owners, contact, blocks)
             self.servers[segment.number].ensure(wanted, verify=verify)
         self._serve_metadata(network, around, plugged[0], wirings[plugged[0].number].device)
+        self.devices.confirm()
         return {subnet.id for segment in plugged for subnet in segment.served}
+
+    def _move(self, old: int, new: int) -> None:
+        """Give a port's files their new folder. The device and the leases stay."""
+        source = self.servers[old]
+        target = self.servers.setdefault(new, self._server(new))
+        source.process.stop()
+        self._forget(old)
+        if (source.folder / "interface").exists() and not target.process.find():
+            target.process.stop()
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(target.folder)
+            disk.make_folder(target.folder.parent)
+            source.folder.rename(target.folder)
+        self._erase(old)
 
     def _end_strangers(self) -> None:
         """They would go on answering beside ours, from files that nobody keeps up to date."""
@@ -119,11 +139,18 @@ class Station:
             self._lines[key] = lines
         return list(self._lines.values())
 
-    def _wire(self, number: int, wanted: Wiring, *, verify: bool) -> None:
-        if not verify and self._wired.get(number) == wanted:
+    def _wire(self, segment: Segment, wanted: Wiring, *, verify: bool) -> None:
+        number = segment.number
+        server = self.servers.setdefault(number, self._server(number))
+        # An L2 agent may take down the device of a port that is disabled.
+        enabled = bool(segment.port and segment.port.admin_state_up)
+        if not enabled:
+            self.devices.forget(number)
+        # Starting a dnsmasq that has ended must not wait for the switch's database.
+        lost = enabled and self.devices.needs_repair(number, ask_switch=server.process.runs())
+        if not (verify or lost) and self._wired.get(number) == wanted:
             return
         self._wired.pop(number, None)
-        server = self.servers.setdefault(number, self._server(number))
         disk.make_folder(server.folder)
         if self._own.dnsmasq.log_folder:
             disk.make_folder(Path(self._own.dnsmasq.log_folder, self._id))
@@ -131,7 +158,7 @@ class Station:
             self._stop(number)
             disk.write(server.folder / "interface", wanted.device)
         self._v6_settled_for = None
-        if wiring.wire(self._driver, asdict(wanted)):
+        if self.devices.wire(number, wanted, watch=enabled):
             self._replugged = True
             if server.process.find():
                 server.process.stop()  # Its sockets may be bound to the old device.
@@ -182,10 +209,14 @@ class Station:
     def answers(self) -> bool:
         return all(self.servers[n].answers(contact) for n, contact in self._contacts.items())
 
-    def _stop(self, number: int) -> None:
-        server = self.servers[number]
+    def _forget(self, number: int) -> None:
         self._wired.pop(number, None)
         self._contacts.pop(number, None)
+        self.devices.forget(number)
+
+    def _stop(self, number: int) -> None:
+        server = self.servers[number]
+        self._forget(number)
         if device := disk.read(server.folder / "interface").strip():
             server.process.stop()
             wiring.unwire(self._driver, self._namespace, device)
