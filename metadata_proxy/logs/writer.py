@@ -23,11 +23,11 @@ LOG = logging.getLogger(__name__)
 
 def check(conf: cfg.ConfigOpts) -> None:
     """Refuse options that would lose lines, without opening any log."""
-    _check_formats(conf)
+    check_formats(conf)
     _check_file(conf)
 
 
-def _check_formats(conf: cfg.ConfigOpts) -> None:
+def check_formats(conf: cfg.ConfigOpts) -> None:
     formatter = formatters.ContextFormatter(datefmt=conf.log_date_format, config=conf)
     plain = {"name": __name__, "msg": "a sample", "levelno": logging.INFO, "context": None}
     # Each sample brings one more format into play.
@@ -48,10 +48,15 @@ def _check_formats(conf: cfg.ConfigOpts) -> None:
             raise ConfigError(f"{option} leaves out the message; add %(message)s")
 
 
-def _check_file(conf: cfg.ConfigOpts) -> None:
+def file_path(conf: cfg.ConfigOpts) -> Path | None:
     if conf.log_config_append or not (conf.log_file or conf.log_dir):
+        return None
+    return Path(conf.log_dir or "", conf.log_file or f"{conf.prog}.log")
+
+
+def _check_file(conf: cfg.ConfigOpts) -> None:
+    if not (path := file_path(conf)):
         return
-    path = Path(conf.log_dir or "", conf.log_file or f"{conf.prog}.log")
     if path.is_dir() or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise ConfigError(
             f"cannot write the log {path}; create its folder and let user {os.geteuid()} write"
