@@ -9,8 +9,8 @@ memory, which also lets a reporter started later see the very text its master ac
 import argparse
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -30,17 +30,38 @@ class ConfigError(Exception):
 
 @dataclass(frozen=True)
 class Entry:
+    """`header` is the section as it was typed, and `continued` the value's further lines."""
+
     place: str
-    section: str
+    header: str
     name: str
     value: str
+    continued: tuple[str, ...] = ()
+
+    @property
+    def section(self) -> str:
+        return "DEFAULT" if self.header.upper() == "DEFAULT" else self.header.lower()
 
 
 @dataclass(frozen=True)
 class ConfigFile:
     source: str
-    text: str
     entries: tuple[Entry, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(
+            "\n ".join([f"[{each.section}]\n{each.name} = {each.value}", *each.continued]) + "\n"
+            for each in self.entries
+        )
+
+
+# Told of what cannot be read: a message, and the option that it may have set. None means any.
+OnFault = Callable[[str, str | None], None]
+
+
+def refuse(message: str, name: str | None) -> NoReturn:
+    raise ConfigError(message)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,7 +69,9 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(message)
 
 
-def split_arguments(argv: Sequence[str], program: str) -> tuple[list[Path], list[str]]:
+def split_arguments(
+    argv: Sequence[str], program: str, on_fault: OnFault = refuse
+) -> tuple[list[Path], list[str]]:
     """The files to read, in oslo.config's order, and the remaining arguments."""
     parser = _Parser(prog=program, add_help=False)
     parser.add_argument("--config-file", dest="named", action="append", type=lambda p: (False, p))
@@ -61,21 +84,27 @@ def split_arguments(argv: Sequence[str], program: str) -> tuple[list[Path], list
     paths = []
     for is_folder, name in [each for each in usual if each[0] not in kinds_named] + named:
         path = Path(name).expanduser()
-        paths += _files_in(path) if is_folder else [path]
+        paths += _files_in(path, on_fault) if is_folder else [path]
     return paths, rest
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, on_fault: OnFault) -> list[Path]:
     if folder == Path(os.devnull):
         return []  # Stands for "none", since naming no folder means the usual ones.
     try:
         return sorted(p for p in folder.iterdir() if p.suffix == ".conf" and p.name[0] != ".")
     except OSError as error:
-        raise ConfigError(f"cannot read --config-dir {folder}: {error.strerror}") from None
+        on_fault(f"cannot read --config-dir {folder}: {error.strerror}", None)
+        return []
 
 
-def read(path: Path) -> ConfigFile:
-    return tidy(_text(path), str(path))
+def read(path: Path, on_fault: OnFault = refuse) -> ConfigFile:
+    try:
+        text = _text(path)
+    except ConfigError as error:
+        on_fault(str(error), None)
+        text = ""
+    return tidy(text, str(path), on_fault=on_fault)
 
 
 def read_only(paths: Iterable[Path], names: Collection[str]) -> tuple[ConfigFile, ...]:
@@ -102,38 +131,39 @@ def _text(path: Path) -> str:
     return text
 
 
-def tidy(text: str, source: str, only: Collection[str] | None = None) -> ConfigFile:
-    lines: list[str] = []
+def tidy(
+    text: str, source: str, only: Collection[str] | None = None, on_fault: OnFault = refuse
+) -> ConfigFile:
     entries: list[Entry] = []
     section = None
     previous, skipping = "", False
     option_indent = None  # Of the option that a deeper line may continue.
     for number, raw in enumerate(text.split("\n"), 1):
         line, place = raw.strip(), f"{source}, line {number}"
-        indent = len(raw) - len(raw.lstrip())
+        indent, word = len(raw) - len(raw.lstrip()), re.split(r"\W", line)[0].lower()
         if not line:
             option_indent = None
         elif line[0] in "#;":
             continue
         elif option_indent is not None and indent > option_indent and _continues(previous, line):
             if not skipping:
-                lines.append(f" {line}")
+                entries[-1] = replace(entries[-1], continued=(*entries[-1].continued, line))
         elif header := _SECTION.fullmatch(line):
-            section = "DEFAULT" if header[1].upper() == "DEFAULT" else header[1].lower()
-            lines.append(f"[{section}]")
-            option_indent = None
-        elif only is not None and line[0] != "[" and re.split(r"\W", line)[0].lower() not in only:
+            section, option_indent = header[1], None
+        elif only is not None and line[0] != "[" and word not in only:
             option_indent, skipping = indent, True
         elif not (option := _OPTION.fullmatch(line)):
-            raise ConfigError(f"{place}: expected [section], name = value or a # comment")
+            on_fault(f"{place}: expected [section], name = value or a # comment", word or None)
+            # What follows a broken header belongs to no section that we know.
+            section, option_indent = "unreadable" if line[0] == "[" else section, None
         elif section is None:
-            raise ConfigError(f"{place}: an option needs a section above it, such as [DEFAULT]")
+            on_fault(f"{place}: an option needs a section above it, such as [DEFAULT]", None)
+            section = "DEFAULT"
         else:
             entries.append(Entry(place, section, option[1].lower(), option[2]))
-            lines.append(f"{option[1].lower()} = {option[2]}")
             option_indent, skipping = indent, False
         previous = line
-    return ConfigFile(source, "\n".join([*lines, ""]), tuple(entries))
+    return ConfigFile(source, tuple(entries))
 
 
 def _continues(previous: str, line: str) -> bool:

@@ -63,6 +63,13 @@ def load(
     """
     paths, rest = files.split_arguments(argv, program)
     texts = files.read_only(paths, only) if only else tuple(map(files.read, paths))
+    return build(texts, rest, program, flags)
+
+
+def build(
+    texts: Sequence[ConfigFile], rest: Sequence[str], program: str, flags: Sequence[cfg.Opt]
+) -> Settings:
+    """`rest` is the command line without the names of files."""
     conf = cfg.ConfigOpts()
     known = _register(conf, flags)
     for service, stock_name in options.STOCK_NAMES.items():
@@ -78,7 +85,7 @@ def load(
     broker.check(conf, known)
     return Settings(
         conf=conf,
-        files=texts,
+        files=tuple(texts),
         warnings=tuple(warnings),
         services=_services(conf.services),
         host=required(conf, "host"),
@@ -86,6 +93,11 @@ def load(
         child_timeout=required_number(conf, "child_timeout"),
         report_interval=required_number(conf.agent, "report_interval"),
     )
+
+
+def logging_flags() -> list[cfg.Opt]:
+    """The flags that oslo.log adds to a command line, the stock agents' included."""
+    return [*log_options.common_cli_opts, *log_options.logging_cli_opts]
 
 
 def required(conf: cfg.ConfigOpts, name: str) -> str:

@@ -1,51 +1,68 @@
-"""`check`: try the config and each peer, and say what to fix. It changes nothing."""
+"""`check`: find what would break, and say what to fix. It changes nothing.
 
-import contextlib
+A check is left out if an option that it depends on was refused. That option's default would lead
+it to a host or a path that the operator did not mean.
+"""
+
 import dataclasses
-import os
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
 
-import psutil
-
-from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.options import STOCK_NAMES
-from metadata_proxy.config.settings import HOST_AGENT, Settings
-from metadata_proxy.ctl import access
+from metadata_proxy.config import scopes
+from metadata_proxy.config.scopes import Scope
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.ctl.checks import (
+    Finding,
+    config,
+    folders,
+    forwarders,
+    node,
+    peers,
+    programs,
+    switch,
+)
 from metadata_proxy.ctl.outcome import Outcome, table
-from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
-from metadata_proxy.master import roles
-from metadata_proxy.metadata import nova_check
-from metadata_proxy.metadata import settings as metadata_settings
-from metadata_proxy.metadata.nova import Endpoint, Nova
-from metadata_proxy.neutron import ports
-from metadata_proxy.neutron.client import Client, Method
-from metadata_proxy.neutron.pushes import DATA
-from metadata_proxy.peers import Unavailable
-from metadata_proxy.privileged import helper, plugs, system
-
-GET_AGENTS = Method("get_agents", topic="q-reports-plugin", version="1.4")
-
-_SECONDS = 5
-_ADVICE = {
-    "broker": "check transport_url, [oslo_messaging_rabbit] and that RabbitMQ runs",
-    "neutron": "check that Neutron's RPC server runs, on this virtual host and control_exchange",
-    "nova": "check nova_metadata_host, _port and _protocol, the TLS options and that Nova runs",
-}
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
+    """It applies where `scope` is in use. `needs` matches the options that it depends on."""
+
     part: str
-    level: Literal["ok", "note", "warning", "error"]
-    message: str
+    scope: Scope
+    needs: str
+    online: Callable[[Settings], Iterable[Finding]]
+    offline: Callable[[Settings], Iterable[Finding]] | None = None
 
 
-def run(argv: Sequence[str], program: str) -> Outcome:
-    findings = list(_findings(argv, program))
+_BROKER = "transport_url|control_exchange|(rabbit|kombu|tls)_.*|ssl(_(ca|cert|key)_file|_version)?"
+_NOVA = "nova_.*|auth_ca_cert"
+_OVSDB = "interface_driver|integration_bridge|ovsdb_connection|ssl_.*_file"
+_DNS = "dnsmasq_(dns_servers|local_resolv|config_file)"
+
+_CHECKS = (
+    Check("folders", Scope.ALWAYS, "state_path", folders.writable),
+    Check("health", Scope.ALWAYS, "state_path|health_bind", node.health_listener),
+    Check("stock", Scope.ALWAYS, "services", node.stock_agents),
+    Check("selinux", Scope.METADATA, "services", node.selinux),
+    Check("programs", Scope.DHCP, "interface_driver", programs.installed, programs.if_installed),
+    Check("kernel", Scope.DHCP, "services", node.linux),
+    Check("dnsmasq", Scope.DNSMASQ, "dhcp_mode", programs.dnsmasq, programs.dnsmasq),
+    Check("haproxy", Scope.HAPROXY, "dhcp_mode", programs.haproxy, programs.haproxy),
+    Check("helper", Scope.DHCP, "root_helper", programs.privileged_helper),
+    Check("nft", Scope.HOST, "dhcp_mode", programs.nftables),
+    Check("inotify", Scope.DNSMASQ, "state_path|dhcp_confs", node.inotify),
+    Check("socket", Scope.HAPROXY, "state_path|metadata_proxy_socket", node.metadata_socket),
+    Check("switch", Scope.OPENVSWITCH, _OVSDB, switch.for_dnsmasq),
+    Check("switch", Scope.HOST, "integration_bridge|datapath_type", switch.for_host),
+    Check("dns", Scope.DHCP, _DNS, forwarders.answering, forwarders.named),
+    Check("broker", Scope.ALWAYS, _BROKER, peers.neutron),
+    Check("nova", Scope.METADATA, _NOVA, peers.nova),
+)
+
+
+def run(argv: Sequence[str], program: str, *, offline: bool) -> Outcome:
+    findings = list(_findings(argv, program, offline))
     return Outcome(
         ok=all(finding.level != "error" for finding in findings),
         data={"findings": [dataclasses.asdict(finding) for finding in findings]},
@@ -53,146 +70,23 @@ def run(argv: Sequence[str], program: str) -> Outcome:
     )
 
 
-def _findings(argv: Sequence[str], program: str) -> Iterator[Finding]:
-    try:
-        settings = roles.read(argv, program).settings
-    except ConfigError as error:
-        yield Finding("config", "error", str(error))
+def _findings(argv: Sequence[str], program: str, offline: bool) -> Iterator[Finding]:
+    survey = config.examine(argv, program)
+    yield from config.findings(survey, offline=offline)
+    if not (settings := survey.settings):
         return
-    sources = ", ".join(each.source for each in settings.files)
-    yield Finding("config", "ok", f"read {sources or 'no file'}")
-    yield from (Finding("config", "warning", warning) for warning in settings.warnings)
-    if not os.access(_nearest_existing(settings.state_path), os.W_OK):
-        message = f"this user cannot write to {settings.state_path}; run this as the agent's user"
-        yield Finding("config", "warning", message)
-    yield from _stock_agents(settings.services)
-    if "dhcp" in settings.services:
-        yield programs(settings)
-        yield _helper(settings.conf.agent.root_helper or "")
-        if settings.host_mode:
-            yield from hardware_offload()
-    yield from _neutron(settings)
-    if "metadata" in settings.services:
-        yield from _nova(metadata_settings.parse(settings.conf).nova)
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.exists(each))
-
-
-def _stock_agents(services: Sequence[str]) -> Iterator[Finding]:
-    pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in services}
-    for process in psutil.process_iter(["cmdline"]):
-        # The program is the first word, or the second after an interpreter.
-        words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
-        program = words[-1:] if words and words[0].startswith("python") else words[:1]
-        for name in pids.keys() & (word.rstrip(":") for word in program):
-            pids[name].append(str(process.pid))
-    for name, found in pids.items():
-        if found:
-            message = f"{name} is running as pid {', '.join(found)}; {stock_remedy(name, services)}"
-            yield Finding("stock", "warning", message)
-
-
-def stock_remedy(name: str, services: Sequence[str]) -> str:
-    """Both services in one master run as the DHCP unit, which conflicts only with its own agent."""
-    if name == STOCK_NAMES["metadata"] and "dhcp" in services:
-        return f"first run `systemctl disable --now {name}`"
-    return "starting our unit stops it"
-
-
-def programs(settings: Settings) -> Finding:
-    conf = settings.conf
-    if settings.host_mode:
-        is_userspace = conf.ovs.datapath_type == "netdev"
-        needed = {"nft": True, "ovs-ofctl": is_userspace, "ovs-vsctl": is_userspace}
-    else:
-        needed = {
-            "dnsmasq": True,
-            "haproxy": conf.force_metadata or conf.enable_isolated_metadata,
-            "ovs-vsctl": dnsmasq_settings.parse(conf).driver.kind == plugs.OPENVSWITCH,
-        }
-    names = ["ip", *(name for name, is_needed in needed.items() if is_needed)]
-    if missing := [name for name in names if not shutil.which(name, path=system.search_path())]:
-        return Finding("programs", "error", f"DHCP needs {', '.join(missing)}; install that")
-    return Finding("programs", "ok", f"found {', '.join(names)}")
-
-
-def hardware_offload() -> Iterator[Finding]:
-    """Offloaded flows are in tc, which sees a tap's frames before nftables does."""
-    setting = ("--if-exists", "get", "Open_vSwitch", ".", "other_config:hw-offload")
-    with contextlib.suppress(OSError):  # This host has no Open vSwitch, or we may not ask it.
-        if "true" in system.run("ovs-vsctl", f"--timeout={_SECONDS}", *setting):
-            message = "hw-offload is on, so guests' requests may bypass host mode and be lost"
-            yield Finding("switch", "warning", message)
-
-
-def _helper(root_helper: str) -> Finding:
-    if os.geteuid() == 0:
-        return Finding("helper", "note", "root needs no root_helper; run this as the agent's user")
-    try:
-        helper.launch(root_helper, ()).close()
-    except helper.CannotStart as error:
-        return Finding("helper", "error", str(error))
-    return Finding("helper", "ok", f"starts through {root_helper}")
-
-
-def _failed(error: Unavailable) -> Finding:
-    return Finding(error.peer, "error", f"{error.reason}; {_ADVICE.get(error.peer, 'try again')}")
-
-
-def _neutron(settings: Settings) -> Iterator[Finding]:
-    client = access.connect(settings)
-    try:
-        ports.ping(client, _SECONDS)
-    except Unavailable as error:
-        if error.peer == "neutron":
-            yield Finding("broker", "ok", "takes messages")
-        yield _failed(error)
-        return
-    yield Finding("broker", "ok", "takes messages")
-    yield Finding("neutron", "ok", "answers a lookup")
-    for service in settings.services:
-        yield _host(client, settings.agent_type(service), settings.host)
-
-
-def _host(client: Client, agent_type: str, host: str) -> Finding:
-    try:
-        rows = client.call(GET_AGENTS, {"agent_type": agent_type}, _SECONDS)
-    except Unavailable:
-        message = (
-            f"this Neutron cannot list agents; see that `openstack network agent list` has {host}"
-        )
-        return Finding("host", "note", message)
-    hosts = [row.get(DATA, row)["host"] for row in rows]
-    return compare_host(host, hosts, agent_type)
-
-
-def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
-    if host in listed:
-        return Finding("host", "ok", f"takes over the row of the {agent_type} on {host}")
-    short = host.partition(".")[0].lower()
-    if alike := [other for other in listed if other.partition(".")[0].lower() == short]:
-        message = f"Neutron has a {agent_type} on {alike[0]}, not {host}; set host = {alike[0]}"
-    elif agent_type == HOST_AGENT:
-        return Finding("host", "note", f"see that this node's ports have binding:host_id {host}")
-    else:
-        message = f"Neutron has no {agent_type} on {host}; unless this node is new, correct host"
-    return Finding("host", "warning", message)
-
-
-def _nova(endpoint: Endpoint) -> Iterator[Finding]:
-    nova = Nova(endpoint)
-    try:
-        nova_check.check_api(nova, _SECONDS)
-        yield Finding("nova", "ok", f"answers at {endpoint.authority}")
-        nova_check.check_secret(nova, _SECONDS)
-    except nova_check.Misconfigured as error:
-        yield Finding("nova" if error.cause == "not nova" else "secret", "error", error.reason)
-    except Unavailable as error:
-        yield _failed(error)
-    else:
-        if endpoint.secret:
-            yield Finding("secret", "ok", "Nova accepts it")
+    used, left_out = scopes.in_use(settings), []
+    for check in _CHECKS:
+        find = check.offline if offline else check.online
+        if not find or check.scope not in used:
+            continue
+        for_dhcp = check.scope not in (Scope.ALWAYS, Scope.METADATA)
+        chosen_by = "" if check.scope is Scope.ALWAYS else "|services" + for_dhcp * "|dhcp_mode"
+        if survey.spoilt(check.needs + chosen_by):
+            left_out.append(check.part)
         else:
-            yield Finding("secret", "warning", "it is empty; set one here and in nova.conf")
+            yield from config.without_guesses(find(settings), survey)
+    if left_out:
+        yield Finding("config", "note", f"not checked until that is fixed: {', '.join(left_out)}")
+    if offline:
+        yield Finding("offline", "note", "the node and its peers were not checked")

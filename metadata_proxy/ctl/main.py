@@ -6,11 +6,14 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+
+from oslo_config import cfg
 
 from metadata_proxy import __version__
 from metadata_proxy.config import options
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.settings import load
+from metadata_proxy.config.settings import load, logging_flags
 from metadata_proxy.ctl import check, dhcp, explain, status
 from metadata_proxy.ctl.outcome import Failure, Outcome
 from metadata_proxy.logs.channel import one_line
@@ -31,7 +34,25 @@ class _ForTheAgent(argparse.Action):
         values: object,
         option_string: str | None = None,
     ) -> None:
-        vars(namespace).setdefault(self.dest, []).append(f"{option_string}={values}")
+        word = option_string if self.nargs == 0 else f"{self.option_strings[0]}={values}"
+        vars(namespace).setdefault(self.dest, []).append(word)
+
+
+def _add_agents_flags(parser: argparse.ArgumentParser, dest: str) -> None:
+    """With these, the agent's whole command line can be repeated."""
+    for option in *options.MASTER, *logging_flags():
+        names = [option.name, *(old.name for old in option.deprecated_opts if old.name)]
+        is_switch = isinstance(option, cfg.BoolOpt)
+        flags = [f"--{no}{name}" for name in names for no in (("", "no") if is_switch else ("",))]
+        parser.add_argument(
+            *flags,
+            *([f"-{option.short}"] if option.short else []),
+            dest=dest,
+            action=_ForTheAgent,
+            nargs=0 if is_switch else None,
+            help=argparse.SUPPRESS,
+            default=argparse.SUPPRESS,
+        )
 
 
 def _add_common(parser: argparse.ArgumentParser, dest: str) -> None:
@@ -48,6 +69,7 @@ def _add_common(parser: argparse.ArgumentParser, dest: str) -> None:
             help=text,
             default=argparse.SUPPRESS,
         )
+    _add_agents_flags(parser, dest)
     parser.add_argument(
         "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object"
     )
@@ -68,7 +90,17 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("status", "show the running agent's processes and peers")
     sub.add_argument("--live", action="store_true", help="ask only whether the workers answer")
-    command("check", "try the config, the broker, Neutron, Nova and the shared secret")
+    sub = command("check", "find what would break, given the agent's command line")
+    sub.add_argument("--offline", action="store_true", help="check the files, not node or peers")
+    sub.add_argument(
+        "program",
+        nargs="?",
+        default=_AGENT,
+        type=lambda path: Path(path).name,
+        choices=[_AGENT, *options.STOCK_NAMES.values()],
+        metavar="PROGRAM",
+        help="the name or path by which the agent is started, if that is a stock agent's",
+    )
     sub = command("explain", "show which port and instance a guest's address resolves to")
     via = sub.add_mutually_exclusive_group(required=True)
     via.add_argument("--network", metavar="ID")
@@ -87,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
     if args.command == "check":
-        return check.run(agent_argv, _AGENT)
+        return check.run(agent_argv, args.program, offline=args.offline)
     if args.command == "explain":
         settings = load(agent_argv, _AGENT, options.MASTER)
         return explain.run(settings, args.network, args.router, args.address)

@@ -116,7 +116,8 @@ def test_check_warns_of_hardware_offload_and_refuses_an_impossible_bridge(site, 
         site.configure(dhcp_mode="host")
         with site.config.open("a") as file:
             file.write(f"[ovs]\ndatapath_type = netdev\nintegration_bridge = {bridge}\n")
-        found = ctl.data("check", "--services", "dhcp", "--config-file", site.config)["findings"]
+        argv = ["check", "--services", "dhcp", "--config-file", site.config]
+        found = ctl.data(*argv, prefix=site.host.prefix)["findings"]
         return [(each["level"], each["message"]) for each in found if each["level"] != "ok"]
 
     assert "hw-offload" not in str(said("br-int"))

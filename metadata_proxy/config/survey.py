@@ -1,0 +1,89 @@
+"""Find every mistake in a config, where the agent stops at the first.
+
+The agent's own parsers do the judging. Each complaint names a line or an option. That setting is
+then left out and the rest is parsed again, until nothing is refused.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from metadata_proxy.config import files, options
+from metadata_proxy.config.files import ConfigError, ConfigFile, Entry
+from metadata_proxy.config.settings import Settings, build
+
+Parser = Callable[[Settings], object]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`option` is the one whose value is now unknown. None means that any may be."""
+
+    message: str
+    option: str | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """In `settings`, the options of the faults have an earlier file's value or their default."""
+
+    settings: Settings | None
+    faults: Sequence[Fault]
+
+    def spoilt(self, pattern: str) -> bool:
+        """Whether an option whose whole name matches may not have the value that was meant."""
+        return any(not each.option or re.fullmatch(pattern, each.option) for each in self.faults)
+
+
+def take(argv: Sequence[str], program: str, parsers: Sequence[Parser]) -> Survey:
+    faults: list[Fault] = []
+
+    def note(message: str, option: str | None) -> None:
+        faults.append(Fault(message, option))
+
+    paths, flags = files.split_arguments(argv, program, note)
+    texts = [files.read(path, note) for path in paths]
+    remaining = list(parsers)
+    while True:
+        parser = None
+        try:
+            settings = build(texts, flags, program, options.MASTER)
+            for parser in remaining:
+                parser(settings)
+            return Survey(settings, list(dict.fromkeys(faults)))
+        except ConfigError as error:
+            message = str(error)
+        culprit = _culprit(message, texts, flags)
+        if isinstance(culprit, Entry):
+            placed = message.startswith(f"{culprit.place}: ")
+            note(message if placed else f"{culprit.place}: {message}", culprit.name)
+            texts = [_without(culprit, text) for text in texts]
+        elif culprit:
+            note(message, _flag_name(culprit))
+            flags.remove(culprit)
+        else:
+            note(message, None)
+            if not parser:
+                return Survey(None, faults)
+            remaining.remove(parser)
+
+
+def _culprit(message: str, texts: Sequence[ConfigFile], flags: Sequence[str]) -> Entry | str | None:
+    """The line that the message starts with, or else what last set the first option it names."""
+    entries = [entry for text in texts for entry in text.entries]
+    if placed := [entry for entry in entries if message.startswith(f"{entry.place}: ")]:
+        return placed[0]
+    # Other programs' sections have options of the same names as ours.
+    read = {"DEFAULT", "oslo_messaging_rabbit", *(group for group, _ in options.IN_FILES)}
+    setters: dict[str, Entry | str] = {each.name: each for each in entries if each.section in read}
+    setters |= {_flag_name(flag): flag for flag in flags}
+    words = (word.lstrip("-").replace("-", "_") for word in re.findall(r"[\w-]+", message))
+    return next((setters[word] for word in words if word in setters), None)
+
+
+def _flag_name(flag: str) -> str:
+    return flag.partition("=")[0].lstrip("-").replace("-", "_")
+
+
+def _without(entry: Entry, text: ConfigFile) -> ConfigFile:
+    return replace(text, entries=tuple(each for each in text.entries if each != entry))

@@ -1,0 +1,89 @@
+"""What the files and the command line alone can show."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from metadata_proxy import accounts
+from metadata_proxy.config import scopes, survey
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.scopes import Scope
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.config.survey import Survey
+from metadata_proxy.ctl.checks import Finding
+from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
+from metadata_proxy.dhcp.host import settings as host_settings
+from metadata_proxy.logs import senders, writer
+from metadata_proxy.master.listeners import parse_health_bind
+from metadata_proxy.metadata import settings as metadata_settings
+
+# Whether these are right depends on the node's users and on its /etc/resolv.conf.
+_OF_THE_NODE = ("there is no user", "there is no group", "/etc/resolv.conf names no server")
+# Which scopes are in use follows from these.
+_SWITCHES = (
+    "services|dhcp_mode|interface_driver|force_metadata|enable_isolated_metadata|"
+    "rate_limit_enabled|nova_metadata_protocol|ovsdb_connection"
+)
+# A finding about one of these parts is worth nothing if the option was refused.
+_RESTS_ON = {"secret": "metadata_proxy_shared_secret", "host": "host|services|dhcp_mode"}
+
+
+def examine(argv: Sequence[str], program: str) -> Survey:
+    return survey.take(argv, program, [_formats, _levels, _health, _metadata, _account, _dhcp])
+
+
+def _formats(settings: Settings) -> None:
+    writer.check_formats(settings.conf)
+
+
+def _levels(settings: Settings) -> None:
+    try:
+        senders.levels(settings.conf)
+    except ConfigError as error:
+        option = "log_config_append" if settings.conf.log_config_append else "default_log_levels"
+        raise ConfigError(str(error) if option in str(error) else f"{option}: {error}") from None
+
+
+def _health(settings: Settings) -> None:
+    if settings.conf.health_bind:
+        parse_health_bind(settings.conf.health_bind)
+
+
+def _metadata(settings: Settings) -> None:
+    if "metadata" in settings.services:
+        metadata_settings.parse(settings.conf)
+
+
+def _account(settings: Settings) -> None:
+    if scopes.in_use(settings) & {Scope.HOST, Scope.HAPROXY}:
+        accounts.find(settings.conf.metadata_proxy_user, settings.conf.metadata_proxy_group)
+
+
+def _dhcp(settings: Settings) -> None:
+    if "dhcp" in settings.services:
+        (host_settings.parse if settings.host_mode else dnsmasq_settings.parse)(settings.conf)
+
+
+def findings(found: Survey, *, offline: bool) -> Iterator[Finding]:
+    excused = [f for f in found.faults if offline and any(w in f.message for w in _OF_THE_NODE)]
+    if (settings := found.settings) and len(excused) == len(found.faults):
+        sources = ", ".join(each.source for each in settings.files)
+        yield Finding("config", "ok", f"read {sources or 'no file'}")
+    for fault in found.faults:
+        if fault in excused:
+            yield Finding("config", "note", f"{fault.message} here, which may differ on the node")
+        else:
+            yield Finding("config", "error", fault.message)
+    if not settings:
+        return
+    yield from (Finding("config", "warning", warning) for warning in settings.warnings)
+    if not found.spoilt(_SWITCHES):
+        for each in scopes.ignored(settings, scopes.in_use(settings)):
+            yield Finding("config", "note" if each.is_expected else "warning", each.message)
+    if not settings.report_interval:
+        message = "[agent] report_interval is 0, so Neutron will take this agent for dead"
+        yield Finding("config", "warning", message)
+
+
+def without_guesses(made: Iterable[Finding], found: Survey) -> Iterator[Finding]:
+    for each in made:
+        if each.part not in _RESTS_ON or not found.spoilt(_RESTS_ON[each.part]):
+            yield each

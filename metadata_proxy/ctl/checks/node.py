@@ -1,0 +1,147 @@
+"""What else on this node would stand in the agent's way."""
+
+import errno
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from metadata_proxy import kernel
+from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.ctl.checks import Finding
+from metadata_proxy.health import service as health
+from metadata_proxy.master.listeners import parse_health_bind
+from metadata_proxy.privileged import system
+from metadata_proxy.web import unix
+
+SELINUX_MODULE = "metadata_proxy"
+
+_ENFORCE = Path("/sys/fs/selinux/enforce")
+# The second is this user namespace's own limit.
+_INOTIFY_LIMITS = ("fs.inotify.max_user_instances", "user.max_inotify_instances")
+# systemd, udev and the like take about this many of root's instances.
+_OTHERS_INSTANCES = 32
+
+
+def stock_agents(settings: Settings) -> Iterator[Finding]:
+    services = settings.services
+    pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in services}
+    for process in psutil.process_iter(["cmdline"]):
+        # The program is the first word, or the second after an interpreter.
+        words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
+        program = words[-1:] if words and words[0].startswith("python") else words[:1]
+        for name in pids.keys() & (word.rstrip(":") for word in program):
+            pids[name].append(str(process.pid))
+    for name, found in pids.items():
+        if found:
+            message = f"{name} is running as pid {', '.join(found)}; {stock_remedy(name, services)}"
+            yield Finding("stock", "warning", message)
+
+
+def stock_remedy(name: str, services: Sequence[str]) -> str:
+    """Both services in one master run as the DHCP unit, which conflicts only with its own agent."""
+    if name == STOCK_NAMES["metadata"] and "dhcp" in services:
+        return f"first run `systemctl disable --now {name}`"
+    return "starting our unit stops it"
+
+
+def linux(settings: Settings) -> Iterator[Finding]:
+    if reason := kernel.unsupported():
+        yield Finding("kernel", "error", reason)
+
+
+def selinux(settings: Settings) -> Iterator[Finding]:
+    if not os.access(_ENFORCE, os.R_OK) or _ENFORCE.read_text().strip() != "1":
+        return
+    risk = f"without the {SELINUX_MODULE} module, routers' haproxy cannot connect to our socket"
+    try:
+        modules = system.run("semodule", "--list-modules").split()
+    except OSError:
+        message = f"SELinux is enforcing, and this user cannot list its modules; {risk}"
+        yield Finding("selinux", "note" if os.geteuid() else "warning", message)
+        return
+    if SELINUX_MODULE in modules:
+        yield Finding("selinux", "ok", f"the {SELINUX_MODULE} module is loaded")
+    else:
+        yield Finding("selinux", "warning", f"SELinux is enforcing; {risk}. It is in etc/selinux")
+
+
+def inotify(settings: Settings) -> Iterator[Finding]:
+    try:
+        limits = {
+            name: int(Path("/proc/sys", *name.split(".")).read_text()) for name in _INOTIFY_LIMITS
+        }
+    except OSError as error:
+        yield Finding("inotify", "note", f"cannot read {error.filename}: {error.strerror}")
+        return
+    # Each dnsmasq has a hosts file, in its network's folder or in that of a segment.
+    networks = sum("host" in names for _, _, names in os.walk(settings.conf.dhcp_confs))
+    name = min(limits, key=limits.__getitem__)
+    yield judge_inotify(name, limits[name], networks)
+
+
+def judge_inotify(name: str, limit: int, networks: int) -> Finding:
+    facts = f"{name} is {limit}, and each dnsmasq takes one; this node has {networks}"
+    if limit >= networks + _OTHERS_INSTANCES:
+        return Finding("inotify", "ok", facts)
+    advice = f"raise it to {max(1024, 2 * networks)}"
+    return Finding("inotify", "warning" if limit > networks else "error", f"{facts}, so {advice}")
+
+
+def metadata_socket(settings: Settings) -> Iterator[Finding]:
+    """haproxy passes isolated networks' requests to whichever metadata agent runs here."""
+    if "metadata" in settings.services:
+        return
+    path = Path(settings.conf.metadata_proxy_socket).absolute()
+    try:
+        if _is_listening(path):
+            yield Finding("socket", "ok", f"a metadata agent listens on {path}")
+        else:
+            message = (
+                f"nothing listens on metadata_proxy_socket {path}, so guests get no metadata "
+                "through DHCP ports; start a metadata agent, or add metadata to services"
+            )
+            yield Finding("socket", "error", message)
+    except PermissionError:
+        yield Finding("socket", "note", f"this user may not connect to {path}")
+
+
+def _is_listening(path: Path) -> bool:
+    """Raises PermissionError if we may not know."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe, unix.short_name(path) as name:
+            probe.setblocking(False)
+            probe.connect(name)
+    except PermissionError:
+        raise
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # Then its backlog is full.
+    return True
+
+
+def health_listener(settings: Settings) -> Iterator[Finding]:
+    if not (text := settings.conf.health_bind):
+        return
+    if isinstance(where := parse_health_bind(text).where, Path):
+        return
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in where[0] else socket.AF_INET) as probe:
+            # With this option, a socket that never listens keeps no other from the address.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(where)
+    except PermissionError:
+        yield Finding("health", "note", f"this user may not listen on {text}")
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE or not _may_be_running(settings):
+            yield Finding("health", "error", f"cannot listen on health_bind {text}: {error}")
+
+
+def _may_be_running(settings: Settings) -> bool:
+    try:
+        folders = map(settings.private_folder, settings.services)
+        return any(_is_listening(folder / health.SOCKET) for folder in folders)
+    except PermissionError:
+        return True

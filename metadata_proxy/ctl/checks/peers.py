@@ -1,0 +1,84 @@
+"""Whether the broker, Neutron and Nova answer, and know this node."""
+
+from collections.abc import Iterator, Sequence
+
+from metadata_proxy.config.settings import HOST_AGENT, Settings
+from metadata_proxy.ctl import access
+from metadata_proxy.ctl.checks import SECONDS, Finding
+from metadata_proxy.metadata import nova_check
+from metadata_proxy.metadata import settings as metadata_settings
+from metadata_proxy.metadata.nova import Nova
+from metadata_proxy.neutron import ports
+from metadata_proxy.neutron.client import Client, Method
+from metadata_proxy.neutron.pushes import DATA
+from metadata_proxy.peers import Unavailable
+
+GET_AGENTS = Method("get_agents", topic="q-reports-plugin", version="1.4")
+
+_ADVICE = {
+    "broker": "check transport_url, [oslo_messaging_rabbit] and that RabbitMQ runs",
+    "neutron": "check that Neutron's RPC server runs, on this virtual host and control_exchange",
+    "nova": "check nova_metadata_host, _port and _protocol, the TLS options and that Nova runs",
+}
+
+
+def _failed(error: Unavailable) -> Finding:
+    return Finding(error.peer, "error", f"{error.reason}; {_ADVICE.get(error.peer, 'try again')}")
+
+
+def neutron(settings: Settings) -> Iterator[Finding]:
+    client = access.connect(settings)
+    try:
+        ports.ping(client, SECONDS)
+    except Unavailable as error:
+        if error.peer == "neutron":
+            yield Finding("broker", "ok", "takes messages")
+        yield _failed(error)
+        return
+    yield Finding("broker", "ok", "takes messages")
+    yield Finding("neutron", "ok", "answers a lookup")
+    for service in settings.services:
+        yield _host(client, settings.agent_type(service), settings.host)
+
+
+def _host(client: Client, agent_type: str, host: str) -> Finding:
+    try:
+        rows = client.call(GET_AGENTS, {"agent_type": agent_type}, SECONDS)
+    except Unavailable:
+        message = (
+            f"this Neutron cannot list agents; see that `openstack network agent list` has {host}"
+        )
+        return Finding("host", "note", message)
+    hosts = [row.get(DATA, row)["host"] for row in rows]
+    return compare_host(host, hosts, agent_type)
+
+
+def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
+    if host in listed:
+        return Finding("host", "ok", f"takes over the row of the {agent_type} on {host}")
+    short = host.partition(".")[0].lower()
+    if alike := [other for other in listed if other.partition(".")[0].lower() == short]:
+        message = f"Neutron has a {agent_type} on {alike[0]}, not {host}; set host = {alike[0]}"
+    elif agent_type == HOST_AGENT:
+        return Finding("host", "note", f"see that this node's ports have binding:host_id {host}")
+    else:
+        message = f"Neutron has no {agent_type} on {host}; unless this node is new, correct host"
+    return Finding("host", "warning", message)
+
+
+def nova(settings: Settings) -> Iterator[Finding]:
+    endpoint = metadata_settings.parse(settings.conf).nova
+    server = Nova(endpoint)
+    try:
+        nova_check.check_api(server, SECONDS)
+        yield Finding("nova", "ok", f"answers at {endpoint.authority}")
+        nova_check.check_secret(server, SECONDS)
+    except nova_check.Misconfigured as error:
+        yield Finding("nova" if error.cause == "not nova" else "secret", "error", error.reason)
+    except Unavailable as error:
+        yield _failed(error)
+    else:
+        if endpoint.secret:
+            yield Finding("secret", "ok", "Nova accepts it")
+        else:
+            yield Finding("secret", "warning", "it is empty; set one here and in nova.conf")

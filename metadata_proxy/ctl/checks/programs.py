@@ -1,0 +1,111 @@
+"""Whether the programs that the DHCP service runs are there, and work."""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+from metadata_proxy.config import scopes
+from metadata_proxy.config.scopes import Scope
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.ctl.checks import Finding
+from metadata_proxy.dhcp.dnsmasq import conffile, preflight
+from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
+from metadata_proxy.privileged import helper, system
+
+# dnsmasq and haproxy are tried on their config instead.
+_VERSION_FLAGS = {"ip": "-V", "ovs-vsctl": "--version", "ovs-ofctl": "--version"}
+# The family and hook that host mode's rules use.
+_SAMPLE_RULES = """table netdev metadata_proxy_check {
+    chain sample { type filter hook ingress device "lo" priority 0; }
+}
+"""
+
+
+def needed(settings: Settings) -> list[str]:
+    used = scopes.in_use(settings)
+    is_userspace = Scope.HOST in used and settings.conf.ovs.datapath_type == "netdev"
+    wanted = {
+        "ip": True,
+        "nft": Scope.HOST in used,
+        "dnsmasq": Scope.DNSMASQ in used,
+        "haproxy": Scope.HAPROXY in used,
+        "ovs-ofctl": is_userspace,
+        "ovs-vsctl": is_userspace or Scope.OPENVSWITCH in used,
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def _is_installed(name: str) -> bool:
+    return bool(shutil.which(name, path=system.search_path()))
+
+
+def installed(settings: Settings) -> Iterator[Finding]:
+    names = needed(settings)
+    if missing := [name for name in names if not _is_installed(name)]:
+        yield Finding("programs", "error", f"DHCP needs {', '.join(missing)}; install that")
+    else:
+        yield Finding("programs", "ok", f"found {', '.join(names)}")
+    for name in names:
+        if name in _VERSION_FLAGS and name not in missing:
+            try:
+                system.run(name, _VERSION_FLAGS[name])
+            except OSError as error:
+                yield Finding("programs", "error", str(error))
+
+
+def if_installed(settings: Settings) -> Iterator[Finding]:
+    if missing := [name for name in needed(settings) if not _is_installed(name)]:
+        message = f"not installed here, but the node needs: {', '.join(missing)}"
+        yield Finding("programs", "note", message)
+
+
+def dnsmasq(settings: Settings) -> Iterator[Finding]:
+    own = dnsmasq_settings.parse(settings.conf)
+    path = own.dnsmasq.config_file
+    is_private = conffile.read(path).is_private and os.geteuid() != 0
+    if is_private:
+        yield Finding("dnsmasq", "note", f"this user may not read {path}; run this as root too")
+    if _is_installed("dnsmasq"):
+        yield from _verdict("dnsmasq", preflight.dnsmasq_problems(own))
+    elif path and not is_private and not os.path.exists(path):
+        yield Finding("dnsmasq", "error", f"dnsmasq_config_file {path} does not exist")
+
+
+def haproxy(settings: Settings) -> Iterator[Finding]:
+    if _is_installed("haproxy"):
+        own = dnsmasq_settings.parse(settings.conf)
+        yield from _verdict("haproxy", preflight.haproxy_problems(own))
+
+
+def _verdict(program: str, problems: list[str]) -> Iterator[Finding]:
+    yield from (Finding(program, "error", problem) for problem in problems)
+    if not problems:
+        yield Finding(program, "ok", "accepts its settings")
+
+
+def nftables(settings: Settings) -> Iterator[Finding]:
+    if not _is_installed("nft"):
+        return  # The check of programs says so.
+    try:
+        if os.geteuid() == 0:
+            # With --check the kernel judges the rules, and then discards them.
+            system.run("nft", "--check", "-f", "-", text=_SAMPLE_RULES)
+            yield Finding("nft", "ok", "the kernel accepts netdev rules")
+        else:
+            system.run("nft", "--version")
+            yield Finding("nft", "note", "runs, but only root can try rules; run this as root too")
+    except OSError as error:
+        yield Finding("nft", "error", f"host mode needs nft and nftables' netdev family: {error}")
+
+
+def privileged_helper(settings: Settings) -> Iterator[Finding]:
+    root_helper = settings.conf.agent.root_helper or ""
+    if os.geteuid() == 0:
+        yield Finding("helper", "note", "root needs no root_helper; run this as the agent's user")
+        return
+    try:
+        helper.launch(root_helper, ()).close()
+    except helper.CannotStart as error:
+        yield Finding("helper", "error", str(error))
+    else:
+        yield Finding("helper", "ok", f"starts through {root_helper}")

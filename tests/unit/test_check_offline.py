@@ -1,0 +1,168 @@
+"""What `check` finds in the files alone."""
+
+import socket
+
+import pytest
+
+from metadata_proxy.config import options, scopes
+from metadata_proxy.ctl import check
+from metadata_proxy.privileged import system
+
+DNS = "dnsmasq_dns_servers = 192.0.2.53\n"
+HOST = f"dhcp_mode = host\n{DNS}"
+LIMITS = "[metadata_rate_limiting]\nrate_limit_enabled = true\n"
+
+
+@pytest.fixture
+def said(tmp_path, monkeypatch):
+    """Checks these files where no program is installed, and no socket can be made."""
+    monkeypatch.setattr(system, "search_path", lambda: str(tmp_path))
+    monkeypatch.setattr(socket, "socket", None)
+    monkeypatch.chdir(tmp_path)
+
+    def said(*texts, services="metadata,dhcp", flags=(), names="abc"):
+        argv = ["--config-dir=/dev/null", f"--services={services}", *flags]
+        for name, text in zip(names, texts, strict=False):
+            (tmp_path / name).write_text(text if text.startswith("[") else f"[DEFAULT]\n{text}")
+            argv.append(f"--config-file={name}")
+        outcome = check.run(argv, "metadata-proxy", offline=True)
+        found = {"ok": [], "note": [], "warning": [], "error": []}
+        for each in outcome.data["findings"]:
+            found[each["level"]].append(each["message"])
+        assert outcome.ok == (not found["error"])
+        assert "s3cr" not in str(found)
+        return found
+
+    return said
+
+
+def assert_one_each(messages, *parts):
+    assert [sum(part in each for each in messages) for part in parts] == [1] * len(parts), messages
+    assert len(messages) == len(parts), messages
+
+
+def test_every_error_of_every_file_and_service_comes_in_one_run(said):
+    found = said(
+        "metadata_workers = many\ndebug = maybe\nnova_metadata_port = 99999\nhost = a # mine\n"
+        "transport_url = rabit://u:s3cr@h\nno equals sign\nmetadata_threads =\n"
+        "default_log_levels = amqp=LOUD\nmetadata_proxy_shared_secret = $s3cr\n"
+        "[oslo_messaging_rabbit]\nheartbeat_rate = 0\n[nova]\ndns_domain = foreign",
+        "dhcp_lease_duration = 0\ndns_domain = a b\ninterface_driver = ivs\ndhcp_driver = other\n"
+        f"nova_metadata_protocol = https\nauth_ca_cert = /no/ca.pem\n{LIMITS}ip_versions = 4,6",
+        flags=["--health-bind=nowhere", "--reporter=nobody"],
+    )
+    assert_one_each(
+        found["error"],
+        *("a, line 2: metadata_workers", "a, line 3: ", "a, line 4: nova_metadata_port"),
+        *("a, line 5: the value of host", "a, line 6: transport_url", "a, line 7: expected"),
+        *("a, line 8: metadata_threads", "a, line 9: default_log_levels", "a, line 10: a $"),
+        *("a, line 12: [oslo_messaging_rabbit] heartbeat_rate", "b, line 2: dhcp_lease_duration"),
+        *("b, line 3: dns_domain", "b, line 4: interface_driver", "b, line 5: dhcp_driver"),
+        *("b, line 7: cannot use auth_ca_cert", "b, line 10: [metadata_rate_limiting] ip_versions"),
+        *("--health-bind nowhere", "--reporter"),
+    )
+
+
+def test_files_that_cannot_be_read_hide_no_error_in_the_others(said):
+    flags = ["--config-file=missing", "--config-dir=absent"]
+    found = said("metadata_workers = -1", "[agent\nreport_interval = 1", flags=flags)
+    assert_one_each(found["error"], "read missing", "--config-dir absent", "a, line 2", "b, line 1")
+
+
+def test_a_bad_value_that_a_later_file_overrides_is_a_warning(said):
+    found = said("metadata_workers = many", "metadata_workers = 2", services="metadata")
+    assert (found["error"], found["warning"]) == (
+        [],
+        ["a, line 2: metadata_workers is not valid, but b, line 2 overrides it"],
+    )
+
+
+@pytest.mark.parametrize("separator", [": ", " "])
+def test_a_secret_that_the_line_above_swallows_is_not_quoted(said, separator):
+    found = said(f"nova_metadata_host = a\n  metadata_proxy_shared_secret{separator}s3cr")
+    assert_one_each(found["error"], "runs on into the indented metadata_proxy_shared_secret")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("nova_metadata_ip = 192.0.2.1", "did you mean nova_metadata_host?"),
+        ("nova-metadata-host = a", "did you mean nova_metadata_host?"),
+        ("hots = a", "did you mean host?"),
+        ("dhcp_domain = a", "did you mean dns_domain?"),
+        ("ovs_integration_bridge = a", "did you mean [ovs] integration_bridge?"),
+        ("rabbit_password = s3cr", "did you mean transport_url?"),
+        ("report_intervall = 1", "did you mean [agent] report_interval?"),
+        ("[DEFUALT]\ndhcp_mode = host", "in [DEFUALT]; did you mean [DEFAULT]?"),
+        ("[defaults]\nhost = a", "did you mean [DEFAULT]?"),
+        ("[agents]\nreport_interval = 1", "did you mean [agent]?"),
+        ("[osv]\ndatapath_type = netdev", "did you mean [ovs]?"),
+        ("[oslo_messaging_rabit]\nssl = true", "did you mean [oslo_messaging_rabbit]?"),
+        ("[ovs]\ndhcp_mode = host", "move it to [DEFAULT]"),
+        ("[dhcp]\nforce_metadata = true", "move it to [DEFAULT]"),
+        ("datapath_type = netdev", "move it to [ovs]"),
+    ],
+)
+def test_the_name_that_was_meant_is_suggested(said, text, advice):
+    assert_one_each(said(text, services="metadata")["warning"], advice)
+
+
+def test_other_programs_options_and_the_libraries_older_names_draw_no_warning(said):
+    found = said(
+        "core_plugin = ml2\nbind_host = a\nagent_down_time = 75\nrpc_conn_pool_size = 30\n"
+        "dhcp_agents_per_network = 2\ndhcp_agent_notification = true\napi_workers = 2\n"
+        "[nova]\nhost = a\n[ovn]\novn_nb_connection = a\novsdb_connection_timeout = 1\n"
+        "[ovs]\nbridge_mappings = a:b\n[agent]\nextensions = qos\n[ssl]\nca_file = a",
+        services="metadata",
+    )
+    assert found["warning"] == []
+
+
+def test_every_option_has_a_scope():
+    names = [option.dest for _, listed in options.list_opts() for option in listed]
+    assert sorted(scopes.SCOPES) == sorted(names)
+
+
+@pytest.mark.parametrize(
+    ("services", "text", "ignored"),
+    [
+        ("dhcp", HOST + LIMITS, ["rate_limit_enabled"]),
+        ("dhcp", HOST + "dnsmasq_config_file = /none", ["dnsmasq_config_file"]),
+        ("dhcp", HOST + "[metadata_haproxy]\ntimeout_client = 1", ["timeout_client"]),
+        ("dhcp", HOST + "host_sync_interval = 9\n[ovs]\nintegration_bridge = b", []),
+        ("dhcp", DNS + "host_sync_interval = 9", ["host_sync_interval"]),
+        ("dhcp", DNS + "[ovs]\ndatapath_type = netdev\novsdb_timeout = 1", ["datapath_type"]),
+        ("dhcp", DNS + "interface_driver = null\n[ovs]\novsdb_timeout = 1", ["ovsdb_timeout"]),
+        ("dhcp", DNS + LIMITS, ["rate_limit_enabled"]),
+        ("dhcp", DNS + "force_metadata = true\n" + LIMITS + "ip_versions = 6", []),
+        ("dhcp", DNS + "dnsmasq_local_resolv = true", ["dnsmasq_local_resolv"]),
+        ("dhcp", DNS + "nova_metadata_port = 1", ["nova_metadata_port"]),
+        ("metadata", HOST, ["dhcp_mode", "dnsmasq_dns_servers"]),
+        ("metadata", "nova_metadata_insecure = true\nauth_ca_cert =", ["nova_metadata_insecure"]),
+    ],
+)
+def test_each_setting_without_effect_is_warned_of(said, services, text, ignored):
+    warnings = said(text, services=services)["warning"]
+    assert_one_each(warnings, *(f": {name} is ignored" for name in ignored))
+
+
+def test_neutron_conf_may_hold_another_services_options(said):
+    found = said("dns_domain = a", services="metadata", names=["neutron.conf"])
+    assert found["warning"] == []
+    assert "dns_domain is ignored" in found["note"][0]
+
+
+def test_having_no_forwarders_is_a_warning(said, tmp_path):
+    assert_one_each(said("dhcp_mode = host")["warning"], "no DNS forwarders")
+    (own := tmp_path / "dnsmasq.conf").write_text("# server=192.0.2.53\n")
+    assert_one_each(said(f"dnsmasq_config_file = {own}")["warning"], "no DNS forwarders")
+    own.write_text("server=192.0.2.53\n")
+    assert said(f"dnsmasq_config_file = {own}")["warning"] == []
+
+
+def test_what_only_the_node_has_is_no_error_but_a_missing_file_is(said):
+    text = f"{DNS}force_metadata = true\nmetadata_proxy_user = nobody-here\nstate_path = /dev/null"
+    found = said(text, flags=["--log-file=/no/folder/agent.log"])
+    assert (found["error"], found["warning"]) == ([], [])
+    assert_one_each(found["note"], "nobody-here", "dnsmasq, haproxy, ovs-vsctl", "not checked")
+    assert_one_each(said("dnsmasq_config_file = /none")["error"], "/none does not exist")
