@@ -19,10 +19,17 @@ from oslo_reports import opts as report_options
 
 from metadata_proxy import __version__
 from metadata_proxy.config import broker, files, lint, options
-from metadata_proxy.config.files import ConfigError, ConfigFile
+from metadata_proxy.config.files import ConfigError, ConfigFile, Entry
 
 # oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
 _RECONNECT_CEILING = 2
+
+_BAD_REFERENCE = cfg.NoSuchOptError, cfg.TemplateSubstitutionError, RecursionError
+_PLAIN_DOLLAR = "refers to no other option; write $$ for a plain $"
+_NUMBER_WORDS = {
+    "invalid literal for int() with base 10:": "expected a whole number, not",
+    "could not convert string to float:": "expected a number, not",
+}
 
 HOST_AGENT = "Host DHCP agent"
 
@@ -77,7 +84,10 @@ def build(
             conf.set_default("services", [service])
     entries = [entry for text in texts for entry in text.entries]
     warnings = lint.warnings(entries, known)
-    _parse(conf, program, texts, rest)
+    try:
+        _parse(conf, program, texts, rest)
+    except _BAD_REFERENCE as error:
+        raise _bad_reference_in_flag(error, entries, flags) from None
     places = {(entry.section, entry.name): entry.place for entry in entries}
     for key, option in known.items():
         _check_value(conf, key[0], option, places.get(key, "the config"))
@@ -157,6 +167,8 @@ def _complaints_as_errors() -> Iterator[None]:
     try:
         with contextlib.redirect_stderr(complaints):
             yield
+    except _BAD_REFERENCE:
+        raise
     except cfg.Error as error:
         raise ConfigError(str(error)) from None
     except SystemExit as exiting:
@@ -170,13 +182,27 @@ def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str
     """oslo.config converts a value only when it is first used; do that now."""
     try:
         (conf if section == "DEFAULT" else conf[section])[option.dest]
-    except (cfg.NoSuchOptError, cfg.TemplateSubstitutionError, RecursionError):
-        raise ConfigError(
-            f"{place}: a $ in {option.dest} refers to no other option; write $$ for a plain $"
-        ) from None
+    except _BAD_REFERENCE:
+        raise ConfigError(f"{place}: a $ in {option.dest} {_PLAIN_DOLLAR}") from None
     except (cfg.Error, ValueError) as error:
         detail = "" if option.secret else f": {str(error).partition('is not valid: ')[2] or error}"
+        for pythons, ours in _NUMBER_WORDS.items():
+            detail = detail.replace(pythons, ours)
+        # A URL may have been pasted where a host belongs.
+        detail = re.sub(r"://\S*@", "://***@", detail)
         raise ConfigError(f"{place}: {option.dest} is not valid{detail}") from None
+
+
+def _bad_reference_in_flag(
+    error: BaseException, entries: Sequence[Entry], flags: Sequence[cfg.Opt]
+) -> ConfigError:
+    """oslo.config expands the options that are flags too as it parses, and names none of them."""
+    names = {option.dest for option in (options.SERVICES, *flags, *logging_flags())}
+    suspects = [each for each in entries if each.name in names and "$" in each.value]
+    missing = getattr(error, "opt_name", "")
+    if found := [each for each in suspects if missing in each.value] or suspects:
+        return ConfigError(f"{found[-1].place}: a $ in {found[-1].name} {_PLAIN_DOLLAR}")
+    return ConfigError(f"a $ on the command line {_PLAIN_DOLLAR}")
 
 
 def _check_transport_url(conf: cfg.ConfigOpts) -> None:

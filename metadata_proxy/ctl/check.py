@@ -56,8 +56,8 @@ _CHECKS = (
     Check("switch", Scope.OPENVSWITCH, _OVSDB, switch.for_dnsmasq),
     Check("switch", Scope.HOST, "integration_bridge|datapath_type", switch.for_host),
     Check("dns", Scope.DHCP, _DNS, forwarders.answering, forwarders.named),
-    Check("broker", Scope.ALWAYS, _BROKER, peers.neutron),
-    Check("nova", Scope.METADATA, _NOVA, peers.nova),
+    Check("broker", Scope.ALWAYS, _BROKER, peers.neutron, peers.broker_named),
+    Check("nova", Scope.METADATA, _NOVA, peers.nova, peers.secret_named),
 )
 
 

@@ -38,7 +38,10 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
         mode = deduce_mode(account, group_named=bool(group), uid=os.geteuid(), gid=os.getegid())
     path = Path(required(conf, "metadata_proxy_socket")).absolute()
     if len(os.fsencode(path)) > unix.MAX_PATH:
-        raise ConfigError(f"metadata_proxy_socket {path} is longer than {unix.MAX_PATH} bytes")
+        raise ConfigError(
+            f"metadata_proxy_socket {path} is longer than {unix.MAX_PATH} bytes; "
+            "shorten it, or state_path"
+        )
     return MetadataSettings(
         socket=path,
         socket_mode=_MODES[mode],

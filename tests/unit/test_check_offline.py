@@ -20,8 +20,11 @@ def said(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)
     monkeypatch.chdir(tmp_path)
 
-    def said(*texts, services="metadata,dhcp", flags=(), names="abc"):
+    def said(*texts, services="metadata,dhcp", flags=(), names="abc", base=True):
+        secret = "metadata_proxy_shared_secret = s3cr" * ("metadata" in services)
+        (tmp_path / "base").write_text(f"[DEFAULT]\ntransport_url = rabbit://u:s3cr@h\n{secret}")
         argv = ["--config-dir=/dev/null", f"--services={services}", *flags]
+        argv += ["--config-file=base"] if base else []
         for name, text in zip(names, texts, strict=False):
             (tmp_path / name).write_text(text if text.startswith("[") else f"[DEFAULT]\n{text}")
             argv.append(f"--config-file={name}")
@@ -61,6 +64,38 @@ def test_every_error_of_every_file_and_service_comes_in_one_run(said):
         *("b, line 7: cannot use auth_ca_cert", "b, line 10: [metadata_rate_limiting] ip_versions"),
         *("--health-bind nowhere", "--reporter"),
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("log_file = $nope", "line 2: a $ in log_file"),
+        ("log_file = $log_file", "line 2: a $ in log_file"),
+        ("nova_metadata_host = https://u:s3cr@a", "https://***@a is not a valid host"),
+        ("metadata_workers = 1.5", "expected a whole number, not '1.5'"),
+        (f"state_path = /{'a' * 120}", "line 2: metadata_proxy_socket /aaa"),
+        ("dhcp_mode = host\ndnsmasq_dns_servers = a,192.0.2.53,b", "not a or b"),
+        ("[agent]\nroot_helper = sudo 'x", "root_helper is not a command line"),
+        ("[ovs]\novsdb_connection = 192.0.2.1:6640", "must be tcp:HOST:PORT"),
+        (
+            "[ovs]\novsdb_connection = ssl:a:1\nssl_key_file = /k\nssl_cert_file = a\n"
+            "ssl_ca_cert_file = /c",
+            "missing: ssl_key_file /k, ssl_ca_cert_file /c",
+        ),
+    ],
+)
+def test_an_error_is_named_and_hides_no_other(said, text, complaint):
+    assert_one_each(said(text, "metadata_threads =")["error"], complaint, "metadata_threads")
+
+
+def test_values_that_are_seldom_meant_are_warned_of(said):
+    found = said(
+        f"{DNS}nova_metadata_protocol = https\nnova_client_cert = a\ndhcp_lease_duration = 60\n"
+        "dhcp_renewal_time = 60\ndhcp_rebinding_time = 59\n[agent]\nreport_interval = 0",
+        base=False,
+    )
+    doubts = "report_interval", "nova_client_cert", "dhcp_renewal_time", "transport_url", "is empty"
+    assert_one_each(found["warning"], *doubts)
 
 
 def test_files_that_cannot_be_read_hide_no_error_in_the_others(said):

@@ -1,5 +1,8 @@
 """What the files and the command line alone can show."""
 
+import os
+import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from metadata_proxy import accounts
@@ -22,12 +25,15 @@ _SWITCHES = (
     "services|dhcp_mode|interface_driver|force_metadata|enable_isolated_metadata|"
     "rate_limit_enabled|nova_metadata_protocol|ovsdb_connection"
 )
+_DOUBTED = "services|report_interval|nova_client_.*|dhcp_lease_duration"
+_OVSDB_ADDRESS = re.compile(r"(tcp|ssl):\S+|unix:.+")
 # A finding about one of these parts is worth nothing if the option was refused.
 _RESTS_ON = {"secret": "metadata_proxy_shared_secret", "host": "host|services|dhcp_mode"}
 
 
 def examine(argv: Sequence[str], program: str) -> Survey:
-    return survey.take(argv, program, [_formats, _levels, _health, _metadata, _account, _dhcp])
+    parsers = _formats, _levels, _health, _metadata, _account, _dhcp, _switch, _root_helper
+    return survey.take(argv, program, parsers)
 
 
 def _formats(settings: Settings) -> None:
@@ -62,6 +68,40 @@ def _dhcp(settings: Settings) -> None:
         (host_settings.parse if settings.host_mode else dnsmasq_settings.parse)(settings.conf)
 
 
+def _switch(settings: Settings) -> None:
+    """The agent leaves these to ovs-vsctl, which would refuse them for every network."""
+    ovs, used = settings.conf.ovs, scopes.in_use(settings)
+    if Scope.OPENVSWITCH not in used:
+        return
+    if not all(_OVSDB_ADDRESS.fullmatch(each.strip()) for each in ovs.ovsdb_connection.split(",")):
+        raise ConfigError(
+            "[ovs] ovsdb_connection must be tcp:HOST:PORT, ssl:HOST:PORT or unix:PATH"
+        )
+    if Scope.OVSDB_TLS in used:
+        names = "ssl_key_file", "ssl_cert_file", "ssl_ca_cert_file"
+        if missing := [f"{name} {ovs[name]}" for name in names if _is_missing(ovs[name])]:
+            raise ConfigError(
+                f"ovsdb_connection needs files that are missing: {', '.join(missing)}"
+            )
+
+
+def _is_missing(path: str) -> bool:
+    """Root reads the file, and may see into a folder that we cannot."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _root_helper(settings: Settings) -> None:
+    if "dhcp" in settings.services:
+        try:
+            shlex.split(settings.conf.agent.root_helper or "")
+        except ValueError as error:
+            raise ConfigError(f"[agent] root_helper is not a command line: {error}") from None
+
+
 def findings(found: Survey, *, offline: bool) -> Iterator[Finding]:
     excused = [f for f in found.faults if offline and any(w in f.message for w in _OF_THE_NODE)]
     if (settings := found.settings) and len(excused) == len(found.faults):
@@ -78,9 +118,21 @@ def findings(found: Survey, *, offline: bool) -> Iterator[Finding]:
     if not found.spoilt(_SWITCHES):
         for each in scopes.ignored(settings, scopes.in_use(settings)):
             yield Finding("config", "note" if each.is_expected else "warning", each.message)
+    if not found.spoilt(_DOUBTED):
+        yield from (Finding("config", "warning", message) for message in _doubts(settings))
+
+
+def _doubts(settings: Settings) -> Iterator[str]:
+    """Values that the agent accepts, but that are seldom meant."""
+    conf, used = settings.conf, scopes.in_use(settings)
     if not settings.report_interval:
-        message = "[agent] report_interval is 0, so Neutron will take this agent for dead"
-        yield Finding("config", "warning", message)
+        yield "[agent] report_interval is 0, so Neutron will take this agent for dead"
+    if Scope.NOVA_TLS in used and bool(conf.nova_client_cert) != bool(conf.nova_client_priv_key):
+        yield "nova_client_cert and nova_client_priv_key are ignored unless both are set"
+    if Scope.DHCP in used and (lease := conf.dhcp_lease_duration or 0) > 0:
+        for name in "dhcp_renewal_time", "dhcp_rebinding_time":
+            if (conf[name] or 0) >= lease:
+                yield f"{name} has no effect, since it is not below dhcp_lease_duration"
 
 
 def without_guesses(made: Iterable[Finding], found: Survey) -> Iterator[Finding]:

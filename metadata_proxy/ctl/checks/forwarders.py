@@ -13,7 +13,6 @@ import dns.query
 import dns.rcode
 import dns.resolver
 
-from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding, Level
 from metadata_proxy.dhcp.host.settings import Forwarder, read_forwarder
@@ -63,8 +62,7 @@ def answering(settings: Settings) -> Iterator[Finding]:
 def _forwarders(settings: Settings) -> Iterator[Forwarder]:
     conf = settings.conf
     for text in filter(None, conf.dnsmasq_dns_servers):
-        with contextlib.suppress(ConfigError):  # dnsmasq takes more forms, and judges them itself.
-            yield from read_forwarder(text)
+        yield from read_forwarder(text)  # dnsmasq takes more forms, which are not tried.
     if conf.dnsmasq_local_resolv and not any(conf.dnsmasq_dns_servers):
         with contextlib.suppress(dns.exception.DNSException):
             yield from (Forwarder(str(each)) for each in dns.resolver.Resolver().nameservers)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import oslo_messaging
+
 from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.checks import SECONDS, Finding
@@ -20,6 +22,17 @@ _ADVICE = {
     "neutron": "check that Neutron's RPC server runs, on this virtual host and control_exchange",
     "nova": "check nova_metadata_host, _port and _protocol, the TLS options and that Nova runs",
 }
+
+
+def broker_named(settings: Settings) -> Iterator[Finding]:
+    if not oslo_messaging.TransportURL.parse(settings.conf).hosts:
+        message = "transport_url names no host; unless RabbitMQ runs on the node, add neutron.conf"
+        yield Finding("broker", "warning", message)
+
+
+def secret_named(settings: Settings) -> Iterator[Finding]:
+    if not settings.conf.metadata_proxy_shared_secret:
+        yield Finding("secret", "warning", "it is empty; set one here and in nova.conf")
 
 
 def _failed(error: Unavailable) -> Finding:
@@ -80,5 +93,4 @@ def nova(settings: Settings) -> Iterator[Finding]:
     else:
         if endpoint.secret:
             yield Finding("secret", "ok", "Nova accepts it")
-        else:
-            yield Finding("secret", "warning", "it is empty; set one here and in nova.conf")
+        yield from secret_named(settings)

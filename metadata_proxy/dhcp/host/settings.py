@@ -87,6 +87,11 @@ def _bridge(conf: cfg.ConfigOpts) -> str:
 
 def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:
     if named := [each for each in conf.dnsmasq_dns_servers if each]:
+        if wrong := [text for text in named if not read_forwarder(text)]:
+            raise ConfigError(
+                "dnsmasq_dns_servers: host mode takes [/DOMAIN/]ADDRESS[#PORT], "
+                f"not {' or '.join(wrong)}"
+            )
         return tuple(forwarder for text in named for forwarder in read_forwarder(text))
     if not conf.dnsmasq_local_resolv:
         return ()
@@ -99,6 +104,7 @@ def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:
 
 
 def read_forwarder(text: str) -> list[Forwarder]:
+    """One for each domain, or none if the text has another form."""
     *domains, server = text.split("/")
     address, _, port = server.partition("#")
     try:
@@ -106,8 +112,6 @@ def read_forwarder(text: str) -> list[Forwarder]:
         if not 0 < int(port or 53) < 2**16 or (domains and (domains[0] or len(domains) < 2)):
             raise ValueError
     except ValueError:
-        raise ConfigError(
-            f"dnsmasq_dns_servers: host mode takes [/DOMAIN/]ADDRESS[#PORT], not {text}"
-        ) from None
+        return []
     suffixes = [f"{domain.strip('.').lower()}." for domain in domains if domain] or [""]
     return [Forwarder(address, int(port or 53), suffix) for suffix in suffixes]
