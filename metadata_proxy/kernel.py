@@ -44,22 +44,15 @@ def open_process(pid: int) -> int:
 
 
 def unsupported() -> str | None:
-    """Why this kernel cannot run the DHCP service, or None if it can.
-
-    It tries the call, since vendors add it to older kernels and containers filter it from newer.
-    """
+    """Why this kernel cannot run the DHCP service, or None if it can."""
+    release, oldest = os.uname().release, "{}.{}".format(*OLDEST_LINUX)
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_LINUX:
+        return f"Linux {release} is too old; the DHCP service needs {oldest} or later"
     try:
         os.close(open_process(os.getpid()))
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.EPERM):
-            return None
-        release, oldest = os.uname().release, "{}.{}".format(*OLDEST_LINUX)
-        if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_LINUX:
-            return f"Linux {release} is too old; the DHCP service needs {oldest} or later"
-        return (
-            f"pidfd_open is refused ({error.strerror}); the DHCP service needs Linux {oldest} or "
-            "later, and a seccomp profile that allows that call"
-        )
+        if error.errno in (errno.ENOSYS, errno.EPERM):
+            return f"pidfd_open is refused ({error.strerror}); allow it in the seccomp profile"
     return None
 
 

@@ -8,15 +8,28 @@ import signal
 import sys
 from pathlib import Path
 
-from metadata_proxy import scoreboard, systemd
+from metadata_proxy import kernel, scoreboard, systemd
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.config.settings import Settings
 from metadata_proxy.health.processes import ProcessList
 from metadata_proxy.logs import channel
-from metadata_proxy.master import roles
+from metadata_proxy.master import roles, stock_agent
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import Estate
 from metadata_proxy.master.listeners import InUse, Listeners, claim
+
+
+def _check_node_for_dhcp(settings: Settings) -> None:
+    if reason := kernel.unsupported():
+        raise ConfigError(reason)
+    if settings.host_mode:  # It shares no file or namespace with a central agent.
+        return
+    if pids := stock_agent.conflicting(settings.state_path, Path(settings.conf.dhcp_confs)):
+        raise InUse(
+            f"{stock_agent.NAME} is running as pid {', '.join(map(str, pids))}, on the same "
+            "state_path or dhcp_confs; stop it first"
+        )
 
 
 def main() -> None:
@@ -30,6 +43,8 @@ def main() -> None:
     try:
         blueprint = read()
         settings = blueprint.settings
+        if "dhcp" in settings.services:
+            _check_node_for_dhcp(settings)
         claims = [claim(settings.private_folder(service)) for service in settings.services]
         listeners.open(blueprint.addresses)
     except ConfigError as error:
