@@ -167,3 +167,19 @@ def test_the_manual_has_the_blocks_that_the_vm_tests_run():
     named = set(re.findall(r"(?<= )etc/(\S+)", "".join(blocks)))
     assert "rootwrap.d/metadata-proxy.filters" in named
     assert [name for name in named if not any(ETC.glob(name))] == []
+
+
+@pytest.mark.parametrize("name", [MASTER_UNIT, "metadata-proxy-dhcp.service"])
+def test_the_units_start_after_neutrons_cleanup(name):
+    cleanups = {f"neutron-{what}-cleanup.service" for what in ("ovs", "netns", "linuxbridge")}
+    assert cleanups <= set(units.settings(name)["After"])
+
+
+def test_the_selinux_module_compiles(tmp_path):
+    install.apt("checkpolicy", "semodule-utils")
+    module, package = tmp_path / "metadata_proxy.mod", tmp_path / "metadata_proxy.pp"
+    run("checkmodule", "-M", "-m", "-o", module, ETC / "selinux/metadata_proxy.te")
+    run("semodule_package", "-o", package, "-m", module)
+    run("checkmodule", "-M", "-b", "-C", "-o", rules := tmp_path / "metadata_proxy.cil", module)
+    allowed = "(allow haproxy_t unconfined_service_t (unix_stream_socket (connectto)))"
+    assert [line for line in rules.read_text().splitlines() if "allow" in line] == [allowed]
