@@ -93,8 +93,12 @@ def _name(ip: model.FixedIp, domain: str) -> Name:
     # Without a domain, dnsmasq would take a name such as "ignore" or "12h" for a keyword.
     if values.is_domain(ip.hostname) and values.is_domain(ip.fqdn) and ip.fqdn[-1] == ".":
         return Name(ip.address, ip.hostname, ip.fqdn)
-    hostname = "host-" + ip.address.replace(".", "-").replace(":", "-")
-    return Name(ip.address, hostname, f"{hostname}.{domain}" if domain else hostname)
+    return generated_name(ip.address, domain)
+
+
+def generated_name(address: str, domain: str) -> Name:
+    hostname = "host-" + address.replace(".", "-").replace(":", "-")
+    return Name(address, hostname, f"{hostname}.{domain}" if domain else hostname)
 
 
 def port_offer(port: Port, subnets: Mapping[str, Subnet], domain: str) -> PortOffer:

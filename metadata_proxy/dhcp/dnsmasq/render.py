@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metadata_proxy.dhcp import policy
+from metadata_proxy.dhcp.dnsmasq import reply_size
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
 from metadata_proxy.dhcp.dnsmasq.settings import Dnsmasq
 from metadata_proxy.dhcp.extras import Option
 from metadata_proxy.dhcp.model import Network, Port, Subnet
-from metadata_proxy.dhcp.policy import PortOffer, Rules, Surroundings
+from metadata_proxy.dhcp.policy import Name, PortOffer, Rules, Surroundings
 
 LOG = logging.getLogger(__name__)
 
@@ -26,8 +27,6 @@ PROOF_OPTION = {4: 254, 6: 65000}
 # dnsmasq reads what follows as a line of its own.
 _LONGEST_LINE = 1000
 _ADDRESSES_PER_LINE = 8
-# An option holds 255 bytes. At this size the longest spelling still fits in a line.
-_ROUTE_BYTES = 248
 
 
 @dataclass(frozen=True)
@@ -40,13 +39,17 @@ class Files:
 
 @dataclass(frozen=True, slots=True)
 class Lines:
-    """One port's part of each file."""
+    """One port's part of each file.
+
+    `route_bytes` names the subnets whose routes may be too many for this port, with its room.
+    """
 
     port: Port
     offer: PortOffer
     hosts: str
     names: str
     options: str
+    route_bytes: tuple[tuple[str, int], ...] = ()
 
 
 def arguments(
@@ -109,7 +112,7 @@ def subnet_options(
             rules,
             hop=policy.metadata_hop(subnet, around, own),
             resolvers=agents if len(agents) > 1 else (),
-            route_bytes=_ROUTE_BYTES,
+            route_bytes=reply_size.usual_route_bytes(subnet, rules.domain),
         )
     return found
 
@@ -117,14 +120,22 @@ def subnet_options(
 def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines:
     offer = policy.port_offer(port, subnets, rules.domain)
     extras = offer.extras
-    tag = [f"set:port-{port.id}"] if extras.options else []
+    leases = [(key, _lease_name(name, rules.domain)) for key, name in offer.leases]
+    route_bytes: dict[str, int] = {}
+    for key, name in leases:
+        if (subnet := subnets[key]).version == 4:
+            room = reply_size.route_bytes(subnet, name.hostname, rules.domain, extras.options)
+            most = reply_size.most_route_bytes(subnet, len(subnets))
+            if room < most and room < reply_size.usual_route_bytes(subnet, rules.domain):
+                route_bytes[key] = min(room, route_bytes.get(key, room))
+    tag = [f"set:port-{port.id}"] if extras.options or route_bytes else []
     # A lone byte has no colon, by which dnsmasq knows hex; it can only have been a plain word.
     spelled = extras.client_id.hex(":") if len(extras.client_id) > 1 else extras.client_id.decode()
     start = [port.mac, *([f"id:{spelled}"] if spelled else [])]
     # dnsmasq takes the last line that matches, so for DHCPv4 this one must not be it.
     hosts = [[port.mac, "tag:dhcpv6", *tag]] if offer.stateless and tag else []
-    for subnet_id in dict(offer.leases):
-        names = [name for key, name in offer.leases if key == subnet_id]
+    for subnet_id in dict(leases):
+        names = [name for key, name in leases if key == subnet_id]
         if subnets[subnet_id].version == 4:
             hosts += [[*start, name.fqdn, name.address, *tag] for name in names]
             continue
@@ -135,8 +146,47 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines
         port,
         offer,
         hosts=_text(map(",".join, hosts)),
-        names=_text(f"{name.address}\t{name.fqdn} {name.hostname}" for name in offer.names),
+        names=_text(f"{name.address}\t{name.fqdn} {name.hostname}".lower() for name in offer.names),
         options=_text(_option_line(f"port-{port.id}", option) for option in extras.options),
+        route_bytes=tuple(route_bytes.items()),
+    )
+
+
+def _lease_name(name: Name, domain: str) -> Name:
+    """dnsmasq drops a whole host line for a name that it rejects. DNS still has the port's own."""
+    for each in name, policy.generated_name(name.address, domain):
+        # Capitals would make it apply the rules for international names.
+        labels = each.fqdn.lower().removesuffix(".").split(".")
+        if labels[0][0] != "_" and all(map(_is_host_label, labels)):
+            return Name(each.address, labels[0], each.fqdn.lower())
+    return policy.generated_name(name.address, "")
+
+
+def _is_host_label(label: str) -> bool:
+    """Some builds of dnsmasq apply IDNA's rules for hyphens to every name."""
+    if label.startswith("xn--"):
+        try:
+            return bool(label.encode().decode("idna"))
+        except UnicodeError:
+            return False
+    return not (label.startswith("-") or label.endswith("-") or label[2:4] == "--")
+
+
+def options_for(lines: Lines, options: Mapping[str, Sequence[Option]]) -> dict[str, list[Option]]:
+    """Each subnet's options as this port gets them."""
+    rooms = dict(lines.route_bytes)
+    return {
+        key: [reply_size.shortened(o, rooms[key]) if key in rooms else o for o in some]
+        for key, some in options.items()
+    }
+
+
+def _shortened_routes(lines: Lines, options: Mapping[str, Sequence[Option]]) -> str:
+    return _text(
+        f"tag:subnet-{key},{_option_line(f'port-{lines.port.id}', fewer)}"
+        for key, room in lines.route_bytes
+        for option in options.get(key, ())
+        if (fewer := reply_size.shortened(option, room)) is not option
     )
 
 
@@ -162,7 +212,13 @@ def _text(lines: Iterable[str]) -> str:
 def files(options: Mapping[str, Sequence[Option]], ports: Sequence[Lines]) -> Files:
     hosts = "".join([lines.hosts for lines in ports])
     names = "".join([lines.names for lines in ports])
+    # The last line is sent first. If a guest asks for both forms of the routes, 121 must fit.
+    options = {
+        key: sorted(some, key=lambda option: option.code == policy.ROUTES)
+        for key, some in options.items()
+    }
     opts = _text(_option_line(f"subnet-{key}", o) for key, some in options.items() for o in some)
+    opts += "".join([_shortened_routes(lines, options) for lines in ports if lines.route_bytes])
     opts += "".join([lines.options for lines in ports])
     generation = hashlib.sha256(f"{hosts}\0{opts}\0{names}".encode()).digest()[:8]
     # Sent only to a client that has no host line of that family.
