@@ -12,6 +12,7 @@ from metadata_proxy.dhcp.dnsmasq import casts, layout, readiness, render, statio
 from metadata_proxy.dhcp.dnsmasq.calls import Calls
 from metadata_proxy.dhcp.dnsmasq.dealings import Dealings
 from metadata_proxy.dhcp.dnsmasq.devices import DeviceMonitor
+from metadata_proxy.dhcp.dnsmasq.host_record import HostRecord
 from metadata_proxy.dhcp.dnsmasq.process import Watch
 from metadata_proxy.dhcp.dnsmasq.ready import Reports
 from metadata_proxy.dhcp.dnsmasq.reconcile import Reconciler
@@ -47,8 +48,9 @@ class DnsmasqAgent:
             client, host, self._state, self._sync_wanted.set, settings.child_timeout / 2
         )
         is_registered = functools.partial(status.is_registered, "dhcp", host)
+        record = HostRecord(settings.private_folder("dhcp"), host)
         self._sync = sync.Sync(
-            self._state, calls, own, host, self._sync_wanted, is_registered, self._listed
+            self._state, calls, own, host, record, self._sync_wanted, is_registered, self._listed
         )
         monitor = DeviceMonitor(
             own.driver,
@@ -179,8 +181,8 @@ class DnsmasqAgent:
             for segment in layout.segments(network, ports, self._settings.host):
                 of_all = render.subnet_options(network, segment, around, rules)
                 options |= {subnet.id: of_all[subnet.id] for subnet in segment.served}
-            offer = policy.port_offer(port, {s.id: s for s in network.subnets}, rules.domain)
-            return policy.describe(port, offer, network, options)
+            lines = render.port_lines(port, {s.id: s for s in network.subnets}, rules)
+            return policy.describe(port, lines.offer, network, render.options_for(lines, options))
         return None
 
     def resync(self, *, confirm_removal: bool) -> None:

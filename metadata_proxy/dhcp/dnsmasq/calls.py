@@ -1,6 +1,7 @@
 """What the DHCP agent asks of Neutron. Each raises Unavailable, or its kind Rejected."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from metadata_proxy.dhcp import model
 from metadata_proxy.dhcp.model import Network, Port, Snapshot
@@ -14,6 +15,15 @@ _CREATE_PORT = Method("create_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWO
 _UPDATE_PORT = Method("update_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
 _RELEASE_PORT = Method("release_dhcp_port", refusals=_ABOUT_A_NETWORK)
 _READY = Method("dhcp_ready_on_ports", version="1.5")
+
+
+@dataclass(frozen=True)
+class DhcpPort:
+    """Whose a DHCP port is. `host` is empty if the port is not bound."""
+
+    id: str
+    device_id: str
+    host: str
 
 
 class Calls:
@@ -38,6 +48,16 @@ class Calls:
         """With the subnets that have no DHCP too, as a sync gives them."""
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
         return _snapshot(reply) if reply else None
+
+    def dhcp_ports(self, network_id: str) -> list[DhcpPort]:
+        """Those of every agent. A network that does not exist has none."""
+        reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
+        with parsing("the network"):
+            return [
+                DhcpPort(port["id"], port["device_id"] or "", port.get("binding:host_id") or "")
+                for port in (reply["ports"] if reply else ())
+                if port["device_owner"] == model.DHCP_OWNER
+            ]
 
     def create_port(
         self, network: Network, device_id: str, fixed_ips: Sequence[Mapping[str, str]]

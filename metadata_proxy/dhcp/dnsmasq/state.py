@@ -159,7 +159,18 @@ class State:
                 self.network_left(network_id)
             return bool(gone or self.unclaimed()) and not may_remove
 
+    def segments_on_disk(self, network_id: str) -> set[int]:
+        with self._lock:
+            return set(self._unclaimed.get(network_id, ()))
+
+    def abandon(self, network_id: str) -> None:
+        """Remove a network that was found on disk, unless it has been scheduled here since."""
+        with self._lock:
+            if network_id not in self._known.networks:
+                self.network_left(network_id)
+
     def confirm_removal(self) -> None:
+        """`host` is right, so a sync may remove the networks on disk that it does not list."""
         with self._lock:
             self._any_claimed = True
 

@@ -6,9 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 
 from metadata_proxy import metrics, pacing
+from metadata_proxy.dhcp import disk
+from metadata_proxy.dhcp.dnsmasq import host_record, layout
 from metadata_proxy.dhcp.dnsmasq.calls import Calls
+from metadata_proxy.dhcp.dnsmasq.host_record import HostRecord, Verdict
 from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.dnsmasq.state import State
+from metadata_proxy.neutron.client import Rejected
 from metadata_proxy.peers import Unavailable
 
 LOG = logging.getLogger(__name__)
@@ -20,6 +24,8 @@ HELD = (
 
 _LONGEST_RETRY = 120
 _SPACING_SECONDS = 1
+# Neutron sends no cast when it takes a network from an agent that it thinks is dead.
+_HELD_SECONDS = 60
 _FAILURES_UNTIL_UNREADY = 3
 
 
@@ -32,6 +38,7 @@ class Sync:
         calls: Calls,
         own: DnsmasqSettings,
         host: str,
+        record: HostRecord,
         wanted: threading.Event,
         registered: Callable[[], bool],
         synced: Callable[[Sequence[str]], None],
@@ -40,9 +47,13 @@ class Sync:
         self._wanted, self._registered, self._synced = wanted, registered, synced
         self._again_once_registered = False
         self.held = False
+        self._record = record
+        if record.confirmed == host:
+            state.confirm_removal()
         self.problem: str | None = None  # Why syncs keep failing, if they do.
 
     def reported(self, reply: str) -> None:
+        self._record.reported(reply)
         if reply != "alive" or self._again_once_registered:
             self._wanted.set()
 
@@ -50,8 +61,10 @@ class Sync:
         listening.wait()
         self._wanted.set()
         failures = 0
-        while self._wanted.wait():
+        while True:
+            self._wanted.wait(_HELD_SECONDS if self.held else None)
             self._wanted.clear()
+            self._record.save()
             own = self._own
             try:
                 self._once(
@@ -81,8 +94,38 @@ class Sync:
         )
         if self._again_once_registered and self._registered():
             self._wanted.set()
-        unclaimed = self._state.unclaimed()
+        if registered and not self._record.confirmed:
+            self._ask_about_unlisted()
+        if not (unclaimed := self._state.unclaimed()):
+            self._record.confirm()
+        self._record.save()
         self.held = registered and bool(unclaimed)
         LOG.info("Synced: Neutron lists %d networks", len(listed))
         if self.held:
             LOG.error("%s", HELD.format(count=len(unclaimed), host=self._host))
+
+    def _ask_about_unlisted(self) -> None:
+        """Without a saved name, only the DHCP ports can show that these networks have left."""
+        unlisted = self._state.unclaimed()
+        for network_id in unlisted:
+            verdict = self._judge(network_id)
+            if verdict is Verdict.HOST_IS_RIGHT:
+                self._state.confirm_removal()
+                for each in unlisted:
+                    self._state.abandon(each)
+                return
+            if verdict is Verdict.NETWORK_HAS_LEFT:
+                self._state.abandon(network_id)
+
+    def _judge(self, network_id: str) -> Verdict:
+        numbers = self._state.segments_on_disk(network_id)
+        folders = [layout.folder(self._own.folder, network_id, number) for number in numbers]
+        try:
+            devices = [disk.read(folder / "interface").strip() for folder in folders]
+            ports = self._calls.dhcp_ports(network_id)
+        except (OSError, Rejected) as error:
+            LOG.warning("Network %s: cannot tell whether it has left: %s", network_id, error)
+            return Verdict.UNKNOWN
+        return host_record.judge(
+            network_id, devices, ports, self._host, is_established=self._record.is_established()
+        )

@@ -177,12 +177,12 @@ class Neutron(cloud.Neutron):
             return None
         fixed_ips = self._allocate(asked["network_id"], asked["fixed_ips"])
         fields = {"device_id": asked["device_id"], "device_owner": DHCP_OWNER}
-        return self._new_port(asked["network_id"], fixed_ips, **fields)
+        return self._new_port(asked["network_id"], fixed_ips, **fields, **{"binding:host_id": host})
 
     def update_dhcp_port(self, host, port_id, port):
         if port_id not in self._ports:
             return None
-        fields = dict(port["port"])
+        fields = port["port"] | {"binding:host_id": host}
         if "fixed_ips" in fields:
             fields["fixed_ips"] = self._allocate(fields["network_id"], fields["fixed_ips"])
         return self._change(port_id, **fields)
