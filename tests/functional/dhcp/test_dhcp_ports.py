@@ -180,3 +180,39 @@ def test_kill_scripts_send_the_signals(node):
         f"dnsmasq 15 {dnsmasq.pid}",
         f"haproxy 15 {haproxy.pid}",
     }
+
+
+def test_a_flat_segment_has_the_stock_agents_folder_and_keeps_its_leases(node):
+    """It starts in the folder of a network without segments, where earlier releases put it."""
+    node.start()
+    network = node.network()
+    subnet = node.neutron.add_subnet(network, "fd00:1::/64")
+    guest = node.guest(node.port(network, "fd00:1::5"))
+    guest.lease("dhclient", 6)
+    lease = wait.until(lambda: node.leases(network).get("fd00:1::5"))
+    [own] = node.neutron.ports(network, DHCP_OWNER)
+    devices = node.namespace.show("link", "show", f"tap{own['id'][:11]}")
+    assert node.agent.stop() == 0
+    subnet["segment_id"] = new_id()
+    segment = {"id": subnet["segment_id"], "segmentation_id": None}
+    node.neutron.networks[network]["segments"] = [segment]
+
+    node.start()
+    node.port(network, "fd00:1::6")
+    dnsmasq = node.daemon(flat := f"None/{network}")
+    assert node.daemons(network) == {dnsmasq}
+    assert dnsmasq.environ()["PROCESS_TAG"] == f"dnsmasq-{flat}"
+    assert node.leases(flat)["fd00:1::5"][1:3] == lease[1:3]
+    assert node.namespace.show("link", "show", f"tap{own['id'][:11]}") == devices
+    assert [each["device_id"] for each in node.neutron.ports(network, DHCP_OWNER)] == [
+        layout.device_id(HOST, network)
+    ]
+    assert node.agent.stop() == 0
+    # The stock agent leaves this empty folder beside the segment's.
+    (node.folder / "dhcp" / network).mkdir()
+
+    node.start()
+    node.port(network, "fd00:1::7")
+    assert node.daemons(network) == {dnsmasq}
+    node.neutron.delete_network(network)
+    node.wait_gone(network)
