@@ -76,7 +76,8 @@ def _limit_rules(limit: RateLimit) -> list[str]:
 class Proxy:
     """Its files have the stock agent's names, so that either agent can stop the other's.
 
-    Only on a metadata network do they differ: stock uses the router's id, as the L3 agent does.
+    On a metadata network stock uses the router's id, which would collide with the L3 agent's
+    files. We keep the network's there too: stock ends a haproxy of that name when it starts.
     """
 
     def __init__(self, own: Haproxy, network_id: str, kill_scripts: str, watch: Watch) -> None:
