@@ -4,6 +4,7 @@ from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.scoreboard import Counter, Gauge, Histogram, Latest
 
 _SERVICES = tuple(STOCK_NAMES)
+_PEERS = ("neutron", "nova")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _STATUSES = ("200", "400", "403", "404", "408", "409", "413", "431", "502", "503", "other")
 
@@ -75,4 +76,10 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
 LAST_HEARTBEAT = Latest("last_heartbeat", "Neutron's last acceptance.", "service", _SERVICES)
 # A checksum of the host name that it was for, since a reload may change that name.
 HEARTBEAT_HOST = Gauge("heartbeat_host", "Whose heartbeat Neutron last took.", "service", _SERVICES)
+REPORTER_ASKED = Latest("reporter_asked", "A reporter's last question.", "service", _SERVICES)
+READINESS_ASKED = Latest("readiness_asked", "The last probe of readiness.")
+OUT_OF_DESCRIPTORS = Latest("out_of_descriptors", "The last shortage.", "service", _SERVICES)
+SECRET_ACCEPTED = Latest("secret_accepted", "The last time that a probe proved the secret.")
+GUEST_SERVED = Latest("guest_served", "A peer's last success for a guest.", "peer", _PEERS)
+FAILING_TENANT = Gauge("failing_tenant", "A checksum of the last that failed.", "peer", _PEERS)
 DROPS_ANNOUNCED = Latest("drops_announced", "The dropped lines that the log has mentioned.")

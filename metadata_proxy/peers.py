@@ -20,6 +20,10 @@ class Unavailable(Exception):
         self.peer, self.reason = peer, reason
 
 
+class Unusable(Unavailable):
+    """A peer answers, but in a way that serves no guest. Further answers do not disprove it."""
+
+
 class Peer:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -50,28 +54,42 @@ class Peer:
 
 
 class Probe:
-    """Finds the first failing peer on a path, and asks it only if there is no recent news."""
+    """Finds the first failing peer on a path, and asks it only if there is no recent news.
+
+    One guest's request can fail for reasons of its own, so only a failed probe counts.
+    """
 
     def __init__(self, path: Sequence[Peer], ask: Callable[[], object]) -> None:
         self._path, self._ask = path, ask
         self._lock = threading.Lock()
         self._asked_at = float("-inf")
+        self._failed = False
+        # A failure that the peers take no note of, such as an answer from the wrong server.
+        self._other: dict[str, str] = {}
+
+    def suspects(self) -> bool:
+        return bool(self._other or self._first_problem())
 
     def problems(self) -> dict[str, str]:
         with self._lock:
-            if self._first_problem():
-                # One guest's request can fail for reasons of its own, so see for ourselves.
+            if self.suspects():
                 due = self._asked_at + _BAD_NEWS_SECONDS
             else:
+                self._failed = False
                 due = max(self._asked_at, self._path[-1].answered_at) + _GOOD_NEWS_SECONDS
             if time.monotonic() > due:
-                try:
-                    self._ask()
-                except Unavailable:
-                    pass  # The peers have taken note.
-                finally:
-                    self._asked_at = time.monotonic()
-        return self._first_problem()
+                self._probe()
+            return (self._other or self._first_problem()) if self._failed else {}
+
+    def _probe(self) -> None:
+        try:
+            self._ask()
+            self._failed, self._other = False, {}
+        except Unavailable as error:
+            self._failed = True
+            self._other = {error.peer: error.reason} if isinstance(error, Unusable) else {}
+        finally:
+            self._asked_at = time.monotonic()
 
     def _first_problem(self) -> dict[str, str]:
         return next(({p.name: problem} for p in self._path if (problem := p.problem)), {})

@@ -96,6 +96,11 @@ class Gauge(Metric):
         times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
         return max(zip(times, numbers, strict=True))[1]
 
+    def set_since(self, moment: float, value: str = "") -> frozenset[float]:
+        """The latest number of each process that has set one after this moment."""
+        times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
+        return frozenset(n for at, n in zip(times, numbers, strict=True) if at > max(moment, 0))
+
 
 class Histogram:
     def __init__(self, name: str, doc: str, bounds: Sequence[float]) -> None:

@@ -3,9 +3,7 @@
 All that must outlive a reporter is kept by the service, so a new reporter carries on in step.
 """
 
-import fcntl
 import logging
-import os
 import random
 import threading
 import time
@@ -15,20 +13,25 @@ from pathlib import Path
 from typing import Any
 
 from metadata_proxy import pacing
+from metadata_proxy.health import heartbeats
 from metadata_proxy.health.status import SOCKET
 from metadata_proxy.neutron.client import Client, Method
 from metadata_proxy.peers import Unavailable
 from metadata_proxy.web import unix
+from reporter.lock import Lock
 
 LOG = logging.getLogger(__name__)
 
 REPORT_STATE = Method("report_state", topic="q-reports-plugin", version="1.1")
 
 _WORKER_SECONDS = 3
-_SHORTEST_CALL_SECONDS = 10
 _LONGEST_CALL_SECONDS = 30
 _LOCAL_RETRY_SECONDS = 1
 _FIRST_RETRY_SECONDS = 2
+# A restart discards the one report that waited in the queue. A second server's may take another.
+_DISCARDS_OF_A_WRONG_CLOCK = 3
+# Beyond its call to Neutron, an attempt asks the workers twice.
+_STUCK_SECONDS = 15
 
 
 def arguments(agent_state: dict[str, Any], now: datetime, *, first: bool) -> dict[str, object]:
@@ -46,31 +49,40 @@ class Heartbeat:
         self._spread = min(spread, interval)
         self._service, self._folder, self._interval = service, folder, interval
         self._client = client
-        self._lock: int | None = None
+        self._lock = Lock(folder / "reporter.lock")
+        self._call_seconds = min(
+            max(interval, heartbeats.SHORTEST_CALL_SECONDS), _LONGEST_CALL_SECONDS
+        )
+        self._created = self._next_attempt = time.monotonic()
         self._complaint = ""
         self._in_step = False
-        self._failures = 0
+        self._failures = self._discards = 0
+
+    def is_stuck(self) -> bool:
+        """Whether an attempt has outlasted all its timeouts, as it may on a stalled disk."""
+        return time.monotonic() > self._next_attempt + self._call_seconds + _STUCK_SECONDS
 
     def run(self, stop: threading.Event) -> None:
         pause = 0.0
         while not stop.wait(pause):
-            started = time.monotonic()
+            started = self._next_attempt = time.monotonic()
             try:
                 period = self._attempt()
             except OSError as error:
                 self._complain(f"its workers do not answer ({error})")
                 period = min(self._interval, _LOCAL_RETRY_SECONDS)
             pause = max(0, started + period - time.monotonic())
+            self._next_attempt = time.monotonic() + pause
 
     def _attempt(self) -> float:
         """Returns the seconds from the start of this attempt to the next."""
         soon = min(self._interval, _LOCAL_RETRY_SECONDS)
-        if not self._hold_lock():
+        if not (self._lock.hold() or self._take_over()):
             self._complain("another reporter sends them")
             return soon
+        state = unix.ask(self._folder / SOCKET, "/state?reporter", _WORKER_SECONDS)
         if self._client.overdue_seconds():
             return soon  # Blocked reports would all arrive at once, however dead the workers.
-        state = unix.ask(self._folder / SOCKET, "/state", _WORKER_SECONDS)
         age = state["heartbeat_age"]
         if not self._in_step:
             if age is not None and age < self._interval:
@@ -79,21 +91,20 @@ class Heartbeat:
             self._in_step = True
             if age is None and self._spread:
                 return random.uniform(0, self._spread)
-        timeout = min(max(self._interval, _SHORTEST_CALL_SECONDS), _LONGEST_CALL_SECONDS)
         report = arguments(state["agent_state"], datetime.now(UTC), first=age is None)
         try:
-            reply = self._client.call(REPORT_STATE, report, timeout)
+            reply = self._client.call(REPORT_STATE, report, self._call_seconds)
         except Unavailable:
             return self._retry_period()
         if reply is None:
-            self._complain("Neutron discards them as older than its start; check the clocks")
+            self._discarded()
             # A restart discards every host's report. Those with time in hand must not crowd out
             # those without, who have missed two.
             has_time = not self._failures and age is not None and age < 1.5 * self._interval
             return self._interval if has_time else self._retry_period()
         if self._complaint or reply != "alive" or age is None:
             LOG.info("Neutron accepts the heartbeats of %s, and calls it %s", self._service, reply)
-        self._complaint, self._failures = "", 0
+        self._complaint, self._failures, self._discards = "", 0, 0
         outcome = {"reply": reply, "host": state["agent_state"].get("host")}
         unix.ask(self._folder / SOCKET, "/reported", _WORKER_SECONDS, post=outcome)
         return self._interval
@@ -102,17 +113,24 @@ class Heartbeat:
         self._failures += 1
         return pacing.back_off(self._failures, _FIRST_RETRY_SECONDS, self._interval)
 
-    def _hold_lock(self) -> bool:
-        """However many reporters are started for a service, one reports."""
-        if self._lock is None:
-            flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
-            lock = os.open(self._folder / "reporter.lock", flags, 0o644)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(lock)
-                return False
-            self._lock = lock
+    def _discarded(self) -> None:
+        self._discards += 1
+        if self._discards == 1:
+            LOG.info("Neutron discarded a heartbeat of %s as older than its start", self._service)
+        elif self._discards == _DISCARDS_OF_A_WRONG_CLOCK:
+            self._complaint = ""  # An earlier complaint must not keep this one out of the log.
+            self._complain(
+                "Neutron keeps discarding them as older than its start; check the clocks"
+            )
+
+    def _take_over(self) -> bool:
+        """Take the lock from a reporter that has stopped asking the workers."""
+        state = unix.ask(self._folder / SOCKET, "/state", _WORKER_SECONDS)
+        ages = [age for key in ("reporter_age", "heartbeat_age") if (age := state.get(key))]
+        silent = min(ages, default=time.monotonic() - self._created)
+        if silent <= heartbeats.longest_silence(self._interval) or not self._lock.seize():
+            return False
+        LOG.warning("Taking over %s from a reporter frozen for %.0f s", self._service, silent)
         return True
 
     def _complain(self, why: str) -> None:

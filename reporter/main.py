@@ -78,11 +78,12 @@ def _report(
 ) -> int:
     client = Client(settings.conf, f"reporter-{'-'.join(settings.services)}")
     stop = threading.Event()
-    threads = []
+    beats, threads = [], []
     spread = (settings.conf.host_start_spread or 0) if settings.host_mode else 0
     for service in settings.services if settings.report_interval else ():
         folder = settings.private_folder(service)
         heartbeat = Heartbeat(service, folder, settings.report_interval, client, spread)
+        beats.append(heartbeat)
         threads.append(threading.Thread(target=heartbeat.run, args=[stop], name=service))
         threads[-1].start()
     while not stopping():
@@ -91,7 +92,9 @@ def _report(
             return 1
         if not all(thread.is_alive() for thread in threads):
             return 1
-        show_progress()
+        # Without progress the master or systemd ends us, which needs no help from this process.
+        if not any(heartbeat.is_stuck() for heartbeat in beats):
+            show_progress()
         time.sleep(0.2)
     stop.set()
     for thread in threads:

@@ -17,6 +17,11 @@ def peer_states(services: Sequence[str], failing: Mapping[str, str]) -> dict[str
     return {peer: failing.get(peer, "unknown" if peer in hidden else "ok") for peer in peers}
 
 
+def _heartbeat(age: float | None, overdue: str | None) -> str:
+    last = "none accepted yet" if age is None else f"{age:.0f} s ago"
+    return f"{last}; overdue: {overdue}" if overdue else last
+
+
 def run(settings: Settings, *, live_only: bool) -> Outcome:
     path = settings.private_folder(settings.services[0]) / health.SOCKET
     overview = ask_agent(path, "/overview", 5)
@@ -25,9 +30,10 @@ def run(settings: Settings, *, live_only: bool) -> Outcome:
     peers = {} if live_only else peer_states(list(ages), failing)
     processes = [(p["role"], p["pid"], p["state"], f"{p['age']} s") for p in overview["processes"]]
     facts = list((peers | failing).items())
-    facts += [
-        (f"{service} heartbeat", "none accepted yet" if age is None else f"{age:.0f} s ago")
-        for service, age in ages.items()
-    ]
+    # An agent that has not been restarted since an upgrade may lack these.
+    overdue, refused = overview.get("heartbeats_overdue", {}), overview.get("reload_refused")
+    facts += [(f"{name} heartbeat", _heartbeat(ages[name], overdue.get(name))) for name in ages]
+    if refused:
+        facts.append(("reload", f"refused, so the old config stays: {refused}"))
     lines = [*table([("PROCESS", "PID", "STATE", "AGE"), *processes]), "", *table(facts)]
     return Outcome(not failing, overview | {"peers": peers, "failing": failing}, lines)

@@ -83,12 +83,14 @@ def build(
     listener: socket.socket,
     doors: Sequence[Door] = (),
     stop: Callable[[bool], None] = lambda for_good: None,
+    more_problems: Callable[[], dict[str, str]] = dict,
 ) -> Service:
     probe = Probe([client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS))
     wedge = status.WedgeDetector(NAME, client.overdue_seconds)
 
     def problems() -> dict[str, str]:
-        return probe.problems() | ({"sync": why} if (why := agent.unreadiness()) else {})
+        found = probe.problems() | more_problems()
+        return found | ({"sync": why} if (why := agent.unreadiness()) else {})
 
     def resync(request: webob.Request) -> webob.Response:
         agent.resync(confirm_removal=request.json_body["confirm_removal"])

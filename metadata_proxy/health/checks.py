@@ -3,14 +3,18 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from metadata_proxy.health import status
+from metadata_proxy.health import descriptors, status
+from metadata_proxy.health.findings import Findings
+from metadata_proxy.health.processes import ProcessList
 from metadata_proxy.web import unix
 
 Failing = dict[str, str]
 
 _ANSWER_SECONDS = 3
+_PROBLEMS_SECONDS = 4 * status.PROBE_SECONDS
 _REUSE_SECONDS = 0.25
 
 
@@ -34,13 +38,23 @@ class _Shared:
 class Checks:
     """Each check returns the failing parts with their reasons; empty means all is well."""
 
-    def __init__(self, folders: Mapping[str, Path]) -> None:
+    def __init__(
+        self, folders: Mapping[str, Path], processes: ProcessList, findings: Findings
+    ) -> None:
+        self._processes, self._findings = processes, findings
         self._sockets = {service: folder / status.SOCKET for service, folder in folders.items()}
         self.live = _Shared(self._live)
         self._problems = _Shared(self._ask_problems)
 
     def ready(self) -> Failing:
-        return self.live() or self._problems()
+        notes = self._processes.notes()
+        failing = dict(self.live() or self._problems())
+        for service in self._sockets:
+            if service in failing and (error := notes.start_errors.get(service)):
+                failing[service] += f"; the last one could not start: {error}"
+            if shortage := descriptors.problem(service):
+                failing["descriptors"] = shortage
+        return failing | ({"socket": notes.socket_problem} if notes.socket_problem else {})
 
     def _live(self) -> Failing:
         failing = {}
@@ -52,10 +66,17 @@ class Checks:
         return failing
 
     def _ask_problems(self) -> Failing:
+        asked_at = self._findings.ask()
         failing: Failing = {}
-        for service, path in self._sockets.items():
-            try:
-                failing |= unix.ask(path, "/problems", 3 * status.PROBE_SECONDS)
-            except OSError as error:
-                failing[service] = f"no worker answers: {error}"
-        return failing
+        # In turn, two services' waits for one silent peer would outlast the probe's deadline.
+        with ThreadPoolExecutor(len(self._sockets), "problems") as pool:
+            for found in pool.map(self._problems_of, self._sockets):
+                failing |= found
+        workers = [each for each in self._processes.read() if each.state == "ready"]
+        return self._findings.collect(workers, asked_at, asked_at + _PROBLEMS_SECONDS) | failing
+
+    def _problems_of(self, service: str) -> Failing:
+        try:
+            return dict(unix.ask(self._sockets[service], "/problems", _PROBLEMS_SECONDS))
+        except OSError as error:
+            return {service: f"no worker answers: {error}"}

@@ -1,15 +1,12 @@
-"""The master's list of its children, in shared memory for the health listener to read."""
+"""What the master knows, in shared memory for the health listener to read."""
 
 import dataclasses
-import json
-import mmap
-import struct
-import time
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-_HEADER = struct.Struct("II")
+from metadata_proxy.health.shared import SharedRecords
+
+_PROCESSES, _NOTES = 0, 1
 _SIZE = 2**17
 
 
@@ -19,28 +16,34 @@ class Process:
     pid: int
     state: str
     started: float  # By time.monotonic().
+    slot: int = 0
+
+
+@dataclass(frozen=True)
+class Notes:
+    report_interval: float = 0
+    reload_refused: str | None = None
+    # Why haproxy cannot reach the metadata workers.
+    socket_problem: str | None = None
+    # By role, why the last child ended before it was ready.
+    start_errors: Mapping[str, str] = field(default_factory=dict)
 
 
 class ProcessList:
-    """Make it before forking. In place of a lock, a reader checks a sum and tries again."""
+    """Make it before forking."""
 
     def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, _SIZE)
-        self.publish([])
+        self._records = SharedRecords(2, _SIZE)
 
-    def publish(self, processes: Sequence[Process]) -> None:
-        data = json.dumps([dataclasses.astuple(each) for each in processes]).encode()
-        record = _HEADER.pack(len(data), zlib.crc32(data)) + data
-        self._memory[: len(record)] = record
+    def publish(self, processes: Sequence[Process], notes: Notes) -> None:
+        self._records.write(_PROCESSES, [dataclasses.astuple(each) for each in processes])
+        self._records.write(_NOTES, dataclasses.asdict(notes))
 
     def read(self) -> list[Process]:
-        for _ in range(100):
-            length, checksum = _HEADER.unpack(self._memory[: _HEADER.size])
-            data = self._memory[_HEADER.size : _HEADER.size + length]
-            if zlib.crc32(data) == checksum:
-                return [Process(*fields) for fields in json.loads(data)]
-            time.sleep(0.001)
-        raise TimeoutError("the master is stuck while writing its list of children")
+        return [Process(*fields) for fields in self._records.read(_PROCESSES) or ()]
+
+    def notes(self) -> Notes:
+        return Notes(**self._records.read(_NOTES) or {})
 
     def close(self) -> None:
-        self._memory.close()
+        self._records.close()

@@ -10,6 +10,7 @@ import webob
 
 from metadata_proxy.health import healthcheck, status
 from metadata_proxy.health.checks import Checks, Failing
+from metadata_proxy.health.findings import Findings
 from metadata_proxy.health.processes import ProcessList
 from metadata_proxy.health.prometheus import Exporter
 from metadata_proxy.web.routes import Handler, Routes, json_reply
@@ -33,19 +34,26 @@ def open_folders(folders: Mapping[str, Path]) -> dict[str, Path]:
 
 
 def build(
-    folders: Mapping[str, Path], listeners: Mapping[str, socket.socket], processes: ProcessList
+    folders: Mapping[str, Path],
+    listeners: Mapping[str, socket.socket],
+    processes: ProcessList,
+    findings: Findings,
 ) -> Service:
-    checks = Checks(folders)
+    checks = Checks(folders, processes, findings)
 
     def overview(_: webob.Request) -> webob.Response:
-        now = time.monotonic()
+        now, running, notes = time.monotonic(), processes.read(), processes.notes()
+        started = min((each.started for each in running), default=now)
+        overdue = {s: status.overdue(s, notes.report_interval, started) for s in folders}
         return json_reply(
             {
                 "processes": [
                     {"role": p.role, "pid": p.pid, "state": p.state, "age": round(now - p.started)}
-                    for p in processes.read()
+                    for p in running
                 ],
                 "heartbeat_age": {service: status.heartbeat_age(service) for service in folders},
+                "heartbeats_overdue": {service: why for service, why in overdue.items() if why},
+                "reload_refused": notes.reload_refused,
             }
         )
 

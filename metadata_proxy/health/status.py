@@ -1,6 +1,7 @@
 """A service's private routes, through which the reporter and the health listener know it.
 
 GET /state      what to report to Neutron; any answer at all shows that the service is alive
+                (the reporter that sends it on adds ?reporter)
 GET /problems   each peer that keeps it from serving, with the reason
 POST /reported  Neutron's reply to a heartbeat
 """
@@ -13,6 +14,7 @@ from collections.abc import Callable, Mapping
 import webob
 
 from metadata_proxy import metrics
+from metadata_proxy.health import heartbeats
 from metadata_proxy.web.routes import Handler, Routes, json_reply
 from metadata_proxy.web.server import Door
 
@@ -26,6 +28,21 @@ def heartbeat_age(service: str) -> float | None:
     """Seconds since Neutron last accepted a heartbeat; None if it has not since the start."""
     when = metrics.LAST_HEARTBEAT.read(service)
     return time.monotonic() - when if when else None
+
+
+def reporter_age(service: str) -> float | None:
+    """Seconds since the reporter last asked for the state; None if it has not since the start."""
+    when = metrics.REPORTER_ASKED.read(service)
+    return time.monotonic() - when if when else None
+
+
+def overdue(service: str, interval: float, started: float) -> str | None:
+    """Why this service's heartbeats are overdue, if they are. `started` is the agent's start."""
+    accepted, asked = (
+        time.monotonic() - max(started, event.read(service))
+        for event in (metrics.LAST_HEARTBEAT, metrics.REPORTER_ASKED)
+    )
+    return heartbeats.overdue(interval, accepted, asked)
 
 
 def is_registered(service: str, host: object) -> bool:
@@ -43,10 +60,14 @@ def routes(
     problems: Callable[[], Mapping[str, str]],
     reported: Callable[[str], None] = lambda reply: None,
 ) -> dict[str, Handler]:
-    def state(_: webob.Request) -> webob.Response:
+    def state(request: webob.Request) -> webob.Response:
+        if "reporter" in request.GET:
+            metrics.REPORTER_ASKED.set(time.monotonic(), service)
         own = agent_state()
         age = heartbeat_age(service) if is_registered(service, own["host"]) else None
-        return json_reply({"agent_state": own, "heartbeat_age": age})
+        return json_reply(
+            {"agent_state": own, "heartbeat_age": age, "reporter_age": reporter_age(service)}
+        )
 
     def take_reply(request: webob.Request) -> webob.Response:
         # The heartbeat may have carried the state of a worker from before a reload.

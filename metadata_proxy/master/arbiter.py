@@ -19,9 +19,9 @@ from setproctitle import setproctitle
 
 from metadata_proxy import __version__, meditation, metrics, pulse, scoreboard, supervision
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.health.processes import Process
+from metadata_proxy.health.processes import Notes, Process
 from metadata_proxy.logs import senders
-from metadata_proxy.master import forkcheck, plan
+from metadata_proxy.master import forkcheck, plan, socket_access, start_error
 from metadata_proxy.master.application import Application
 from metadata_proxy.master.children import Child, Estate, Role
 from metadata_proxy.master.listeners import Listeners
@@ -52,6 +52,8 @@ class Master(Arbiter):  # type: ignore[misc]
         self._settled = False
         self._trial: Trial | None = None
         self._proven: Blueprint | None = None  # The last whose workers were all ready.
+        self._refusal: str | None = None
+        self._start_errors: dict[str, str] = {}
         super().__init__(Application(self._before_fork, self._child_ended))
 
     def start(self) -> None:
@@ -112,10 +114,26 @@ class Master(Arbiter):  # type: ignore[misc]
         self._settled = self._progress.update(self._blueprint, children)
         if self._progress.ready:
             self._keep_config()
-        self._estate.processes.publish(
-            [Process("master", self.pid, "ready", self._progress.started)]
-            + [Process(c.role.name, c.pid, c.phase.name.lower(), c.started) for c in children]
-        )
+        self._publish(children)
+
+    def _publish(self, children: list[Child]) -> None:
+        processes = [Process("master", self.pid, "ready", self._progress.started)]
+        for child in children:
+            state = child.phase.name.lower()
+            processes.append(Process(child.role.name, child.pid, state, child.started, child.slot))
+            if child.phase is Phase.READY:
+                self._start_errors.pop(child.role.name, None)
+        interval = self._blueprint.settings.report_interval
+        notes = Notes(interval, self._refusal, self._socket_problem(), self._start_errors)
+        self._estate.processes.publish(processes, notes)
+
+    def _socket_problem(self) -> str | None:
+        for role in self._blueprint.roles:
+            if address := role.addresses.get("guests"):
+                group_named = bool(self._blueprint.settings.conf.metadata_proxy_group)
+                haproxy = socket_access.haproxy_account(role.account, group_named=group_named)
+                return self._listeners.problem(address, haproxy)
+        return None
 
     def _manage(self, role: Role) -> None:
         seen = [
@@ -164,6 +182,8 @@ class Master(Arbiter):  # type: ignore[misc]
             self._back_off[child.role.name].died(
                 now, now - child.started, was_ready=child.was_ready
             )
+            if not child.was_ready:
+                self._start_errors[child.role.name] = child.why_not_started()
             if self._trial:
                 self._trial.died(child, self._blueprint)
 
@@ -198,6 +218,8 @@ class Master(Arbiter):  # type: ignore[misc]
         if self._trial:
             metrics.RELOADS.add("applied")
             LOG.info("Reloaded the config")
+            if not self._trial.superseded:
+                self._refusal = None
         self._proven, self._trial = self._blueprint, None
 
     def _roll_back(self, fallback: Blueprint, reason: str) -> None:
@@ -215,6 +237,9 @@ class Master(Arbiter):  # type: ignore[misc]
         LOG.error("Reload refused, so the old config stays: %s", reason, exc_info=trace)
         metrics.RELOADS.add("refused")
         self._progress.refused(reason)
+        self._refusal = start_error.one_line(reason)
+        if self._trial:
+            self._trial.superseded = True
 
     def handle_usr1(self) -> None:
         """Reopen the log, by replacing its writer."""

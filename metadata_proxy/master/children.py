@@ -17,10 +17,13 @@ from metadata_proxy import kernel, meditation, pulse, scoreboard, supervision
 from metadata_proxy.accounts import Account
 from metadata_proxy.config import files
 from metadata_proxy.config.settings import Settings
+from metadata_proxy.health.descriptors import Shortage
+from metadata_proxy.health.findings import Findings
 from metadata_proxy.health.processes import ProcessList
 from metadata_proxy.logs.writer import Receiver
 from metadata_proxy.master import privileges
 from metadata_proxy.master.listeners import Address
+from metadata_proxy.master.start_error import StartError
 from metadata_proxy.pulse import Phase
 from metadata_proxy.web.drain import drain
 from metadata_proxy.web.server import Server, Service
@@ -55,6 +58,7 @@ class Estate:
     processes: ProcessList
     listeners: Mapping[Address, socket.socket]
     claims: list[int]
+    findings: Findings = field(default_factory=Findings)
 
 
 class Child(Worker):  # type: ignore[misc]
@@ -65,6 +69,7 @@ class Child(Worker):  # type: ignore[misc]
         self.started = time.monotonic()
         self.phase = Phase.STARTING
         self.was_ready = self.dismissed = self.stopping = False
+        self.start_error = StartError()
         self.notify()
 
     def init_process(self) -> None:
@@ -74,11 +79,16 @@ class Child(Worker):  # type: ignore[misc]
             self._settle()
             self.run()
             status = 0
-        except BaseException:
+        except BaseException as error:
+            self.start_error.write(error)
             LOG.exception("The %s process failed", self.role.name)
         finally:
             # Threads may be blocked inside a library, and a normal exit would wait for them.
             os._exit(status)
+
+    def why_not_started(self) -> str:
+        """For the master, once the process has ended without having been ready."""
+        return self.start_error.read() or ("it froze" if self.aborted else "it was killed")
 
     def _settle(self) -> None:
         privileges.die_with(self.ppid)
@@ -130,16 +140,19 @@ class WsgiWorker(Child):
         server = Server(service.doors)
         await server.open()
         self.enter(Phase.READY)
+        shortage = Shortage(self.role.name)
         while self.alive:
             await self._tick()
-            if trouble := self._stuck(server) or service.trouble():
+            if trouble := self._stuck(server, shortage) or service.trouble():
                 LOG.error("Replacing this %s process: %s", self.role.name, trouble)
                 break
         self.enter(Phase.LEAVING)
         await drain(server, self._tick, lambda: self.stopping)
         service.stop(self.stopping)
 
-    def _stuck(self, server: Server) -> str | None:
+    def _stuck(self, server: Server, shortage: Shortage) -> str | None:
+        if shortage.seconds() > self.settings.child_timeout:
+            return "it is out of file descriptors"
         stuck = server.overdue_seconds() > self.settings.child_timeout
         return "a request's thread is stuck" if stuck else None
 

@@ -82,7 +82,9 @@ def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
         def assemble(client: Client) -> Service:
             agent = HostAgent(settings, own, local, client, folder)
             listener = child.listeners["status"]
-            return service.build(settings, client, agent, listener, agent.doors, agent.stop)
+            return service.build(
+                settings, client, agent, listener, agent.doors, agent.stop, agent.problems
+            )
 
         return assemble
 

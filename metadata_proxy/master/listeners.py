@@ -6,11 +6,13 @@ import fcntl
 import logging
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from metadata_proxy.accounts import Account
 from metadata_proxy.config.files import ConfigError
+from metadata_proxy.master import socket_access
 from metadata_proxy.web import unix
 
 LOG = logging.getLogger(__name__)
@@ -68,7 +70,8 @@ class Listeners:
         self.sockets: dict[Address, socket.socket] = {}
         self._inherited = list(inherited)
         self._our_inodes: dict[Path, int] = {}
-        self._lost: set[Address] = set()
+        self._inherited_inodes: dict[Path, int | None] = {}
+        self._lost: dict[Address, str] = {}
 
     def open(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
@@ -96,26 +99,48 @@ class Listeners:
         """Bind again the paths that were removed or left dead by someone else; return those."""
         repaired = set()
         for address in addresses:
-            if address.where not in self._our_inodes or self._still_ours(Path(str(address))):
+            if not isinstance(path := address.where, Path):
+                continue
+            if self._is_in_place(path):
+                self._lost.pop(address, None)
+                self._restore_access(path, address.mode)
                 continue
             try:
                 old, self.sockets[address] = self.sockets[address], self._bind(address)
             except (OSError, ConfigError) as error:
                 if address not in self._lost:
                     LOG.error("Lost the socket %s, and cannot take it back: %s", address, error)
-                self._lost.add(address)
+                self._lost[address] = (
+                    f"lost the socket {address}, and cannot make it again: {error}"
+                )
             else:
                 LOG.warning("The socket %s was removed or replaced; made it again", address)
                 old.close()
-                self._lost.discard(address)
+                self._lost.pop(address, None)
                 repaired.add(address)
         return repaired
 
+    def problem(self, address: Address, client: Account) -> str | None:
+        """Why this account cannot connect to the unix socket, as of the last `repair`."""
+        return self._lost.get(address) or socket_access.problem(Path(str(address)), client)
+
+    def _is_in_place(self, path: Path) -> bool:
+        inode = _inode(path)
+        return inode is not None and inode == (self._inherited_inodes | self._our_inodes).get(path)
+
+    def _restore_access(self, path: Path, mode: int) -> None:
+        """Undo a change that may have shut a client out. systemd's sockets keep what it gave."""
+        if path not in self._our_inodes:
+            return
+        # If this fails and haproxy is shut out, `problem` says so.
+        with contextlib.suppress(OSError), _opened(path) as name:
+            found = os.stat(name)
+            if found.st_ino == self._our_inodes[path] and mode & ~found.st_mode & 0o222:
+                os.chmod(name, mode)
+                LOG.warning("The mode of the socket %s was narrowed; set it again", path)
+
     def _still_ours(self, path: Path) -> bool:
-        try:
-            return path.stat().st_ino == self._our_inodes[path]
-        except OSError:
-            return False
+        return _inode(path) == self._our_inodes[path]
 
     def close(self) -> None:
         """Remove only the files we made, and only if nobody has replaced them since."""
@@ -135,6 +160,8 @@ class Listeners:
                 same = name[:2] == where
             if same:
                 self._inherited.remove(listener)
+                if isinstance(where, Path):
+                    self._inherited_inodes[where] = _inode(where)
                 return listener
         return None
 
@@ -156,6 +183,23 @@ class Listeners:
         path.chmod(address.mode)
         listener.listen(address.backlog)
         return listener
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[str]:
+    """A name that stays with this file, so that a link put in its place cannot redirect us."""
+    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        yield f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
 
 
 def _answers(name: str) -> bool:

@@ -58,7 +58,9 @@ def _metadata(settings: Settings) -> Role:
 
     def prepare(child: Child) -> Callable[[], Service]:
         child.estate.processes.close()
-        return functools.partial(metadata.build, settings, own, child.listeners, child.slot)
+        return functools.partial(
+            metadata.build, settings, own, child.listeners, child.slot, child.estate.findings
+        )
 
     addresses = {
         "guests": Address(own.socket, own.socket_mode, own.backlog),
@@ -86,8 +88,9 @@ def _health(settings: Settings) -> Role:
     folders = {service: settings.private_folder(service) for service in settings.services}
 
     def prepare(child: Child) -> Callable[[], Service]:
+        shared = child.estate.processes, child.estate.findings
         return functools.partial(
-            health.build, health.open_folders(folders), child.listeners, child.estate.processes
+            health.build, health.open_folders(folders), child.listeners, *shared
         )
 
     addresses = {service: Address(folder / health.SOCKET) for service, folder in folders.items()}

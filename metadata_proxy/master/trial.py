@@ -9,6 +9,8 @@ from metadata_proxy.master.roles import Blueprint
 class Trial:
     def __init__(self) -> None:
         self.failure: str | None = None
+        # Whether a later reload was refused meanwhile, so that the files are not what runs.
+        self.superseded = False
         self._failed_starts: Counter[str] = Counter()
 
     def died(self, child: Child, tried: Blueprint) -> None:
@@ -20,4 +22,4 @@ class Trial:
             self._failed_starts[role.name] += 1
             # One round of deaths may be chance. A frozen start has taken too long to try again.
             if child.aborted or self._failed_starts[role.name] > role.count:
-                self.failure = f"its {role.name} process cannot start; the log says why"
+                self.failure = f"its {role.name} process cannot start: {child.why_not_started()}"

@@ -30,13 +30,16 @@ class Identify(Protocol):
 
 
 class App:
+    """`saw` is told Nova's status for each question, or None if Nova kept failing."""
+
     def __init__(
         self,
         identify: Identify,
         nova: Nova,
+        saw: Callable[[Question, int | None], None],
         parse: Callable[[Mapping[str, str]], asker.Asker] = asker.parse,
     ) -> None:
-        self._identify, self._nova, self._parse = identify, nova, parse
+        self._identify, self._nova, self._saw, self._parse = identify, nova, saw, parse
         self._budget = ReplyBudget()
         self._next_secret_warning = 0.0
 
@@ -89,8 +92,12 @@ class App:
         )
         try:
             reply = self._ask(question, deadline, reservation)
+        except Unavailable:
+            self._saw(question, None)
+            raise
         finally:
             metrics.NOVA_SECONDS.observe(time.monotonic() - identified)
+        self._saw(question, reply.status)
         if reply.status == 403:
             self._warn_of_secret()
         headers = [

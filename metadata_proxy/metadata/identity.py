@@ -114,6 +114,16 @@ class Identifier:
                 return _identity(search, *wait_for_guess(), interfaces)
         return _identity(search, *lookup.ask(search, request_id, deadline), interfaces)
 
+    def finds(self, asker: Asker, timeout: float) -> bool:
+        """Whether a lookup finds a port, in one try that no guest shares. Raises Unavailable."""
+        networks = frozenset([asker.via_id])
+        if asker.via != "network":
+            timeout /= 2
+            interfaces = self._fetch_interfaces([asker.via_id], timeout, "").get(asker.via_id, ())
+            networks = frozenset(port.network_id for port in interfaces)
+        fetch = self._fetch_by_mac if asker.by_mac else self._fetch_by_address
+        return bool(networks and fetch([Search(networks, asker.mark)], timeout, ""))
+
     def _fetch_interfaces(self, routers: Sequence[str], timeout: float, id_: str) -> PortsByKey:
         filters = {"device_id": sorted(set(routers)), "device_owner": list(ROUTER_INTERFACES)}
         found = defaultdict(list)

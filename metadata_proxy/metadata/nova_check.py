@@ -8,7 +8,7 @@ import uuid
 from typing import Literal
 
 from metadata_proxy.metadata.nova import TEMPORARY, Nova, Question
-from metadata_proxy.peers import Unavailable
+from metadata_proxy.peers import Unavailable, Unusable
 from metadata_proxy.web.client import Reply
 
 Cause = Literal["not nova", "wrong secret", "ignores signatures"]
@@ -18,7 +18,7 @@ NOT_NOVA = "This is not Nova's metadata API"
 _VERSIONS = {b"2009-04-04", b"latest"}
 
 
-class Misconfigured(Unavailable):
+class Misconfigured(Unusable):
     """The server answers, but no guest can be served. The reason says what to change."""
 
     def __init__(self, cause: Cause, reason: str) -> None:

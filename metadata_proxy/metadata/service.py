@@ -8,16 +8,18 @@ from collections.abc import Mapping, Sequence
 from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.health import status
+from metadata_proxy.health.findings import Findings
 from metadata_proxy.metadata import asker
 from metadata_proxy.metadata.access import AccessLog
 from metadata_proxy.metadata.app import App, Identify
 from metadata_proxy.metadata.identity import Identifier
 from metadata_proxy.metadata.nova import Nova
+from metadata_proxy.metadata.readiness import NeutronReadiness, NovaReadiness
 from metadata_proxy.metadata.remembering import Remembering
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client
-from metadata_proxy.peers import Probe, Unavailable
+from metadata_proxy.peers import Unavailable
 from metadata_proxy.threads import Crew
 from metadata_proxy.web.server import Direct, Door, Service
 
@@ -70,28 +72,35 @@ def _connect(client: Client) -> None:
 
 
 def build(
-    settings: Settings, own: MetadataSettings, listeners: Mapping[str, socket.socket], slot: int
+    settings: Settings,
+    own: MetadataSettings,
+    listeners: Mapping[str, socket.socket],
+    slot: int,
+    findings: Findings,
 ) -> Service:
     client, nova = Client(settings.conf, f"{NAME}{slot}"), Nova(own.nova)
-    neutron_probe = Probe(
-        [client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS)
-    )
-    nova_probe = Probe([nova.peer], lambda: nova.ping(status.PROBE_SECONDS))
     threading.Thread(target=_connect, args=(client,), name="connect", daemon=True).start()
     crew, identifier = Crew(), Identifier(client)
+    of_neutron, of_nova = NeutronReadiness(client, identifier), NovaReadiness(nova)
     identify: Identify = identifier.identify
     cached = None
     if own.cache_seconds:
         cached = Remembering(client, identifier, own.cache_seconds, f"{settings.host}.{NAME}{slot}")
         crew.start("pushes", cached.listen)
         identify = cached.identify
+    identify = of_neutron.watching(identify)
     wedge = status.WedgeDetector(NAME, client.overdue_seconds)
-    guests = guests_door([listeners["guests"]], App(identify, nova), own)
-    routes = status.routes(
-        NAME,
-        agent_state=lambda: agent_state(settings, own),
-        problems=lambda: neutron_probe.problems() | nova_probe.problems(),
-    )
+    guests = guests_door([listeners["guests"]], App(identify, nova, of_nova.saw), own)
+
+    def suspects() -> bool:
+        return of_neutron.suspects() or of_nova.suspects()
+
+    def problems() -> dict[str, str]:
+        return of_neutron.problems() | of_nova.problems()
+
+    if own.workers > 1:
+        crew.start("findings", lambda: findings.publish(slot, suspects, problems))
+    routes = status.routes(NAME, lambda: agent_state(settings, own), problems)
     return Service(
         doors=[guests, status.door(listeners["status"], routes)],
         trouble=lambda: wedge.trouble() or crew.trouble(),

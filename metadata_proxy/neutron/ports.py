@@ -58,3 +58,9 @@ def get_ports(
 def ping(client: Client, timeout: float) -> None:
     """The cheapest call that goes the whole way to the database, through the lookups' queue."""
     get_ports(client, {"id": [_NO_PORT]}, timeout)
+
+
+def look_up_nobody(client: Client, timeout: float) -> None:
+    """Like `ping`, but with the filters of a guest's lookup, which join more tables."""
+    filters = {"network_id": [_NO_PORT], "fixed_ips": {"ip_address": ["192.0.2.1"]}}
+    get_ports(client, filters, timeout)

@@ -17,7 +17,9 @@ NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
 def test_the_largest_body_needs_no_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     nova = mock.Mock(**{"ask.return_value": Reply(200, {}, b"", reusable=False)})
-    app = App(lambda *_: Identity("instance", "project", "port", NETWORK, "lookup"), nova)
+    app = App(
+        lambda *_: Identity("instance", "project", "port", NETWORK, "lookup"), nova, lambda *_: None
+    )
     headers = {asker.NETWORK: NETWORK, asker.FORWARDED: "10.0.0.5"}
     request = parsing.Request("POST", "/", headers, b"x" * parsing.MAX_BODY)
     exchange = wsgi.Exchange(time.monotonic() + 60, UNKNOWN, request=request)

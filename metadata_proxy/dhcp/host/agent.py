@@ -18,10 +18,12 @@ from metadata_proxy.dhcp.host.saver import Saver
 from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.dhcp.host.store import Store
 from metadata_proxy.dhcp.host.tap_lookup import TapLookup
+from metadata_proxy.metadata.readiness import NovaReadiness
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.privileged import capture, system
 from metadata_proxy.threads import Crew
+from metadata_proxy.web.server import Door
 
 LOG = logging.getLogger(__name__)
 
@@ -76,7 +78,10 @@ class HostAgent:
         self._responder = Responder(sockets["frames"], roster, follower.news_is_due)
         resolver = Resolver(roster.guest_at, lambda: roster.inventory, follower.names, own.dns)
         identify = TapLookup(roster, devices, follower.sync.for_guest).identify
-        self.doors = metadata.doors(listeners, roster.seat_at, identify, local) if local else []
+        self.doors: list[Door] = []
+        self._nova: NovaReadiness | None = None
+        if local:
+            self.doors, self._nova = metadata.doors(listeners, roster.seat_at, identify, local)
         self._crew.start("responder", self._respond)
         self._diverter.start(self._crew)
         self._crew.start("resolver", functools.partial(resolver.run, datagrams, streams))
@@ -154,6 +159,10 @@ class HostAgent:
             or self._pinner.error
             or None
         )
+
+    def problems(self) -> dict[str, str]:
+        """What else keeps all guests from being served, by part."""
+        return self._nova.problems() if self._nova else {}
 
     def trouble(self) -> str | None:
         if time.monotonic() - self._responder.turned_at > self._settings.child_timeout:

@@ -8,6 +8,7 @@ from metadata_proxy.metadata import asker
 from metadata_proxy.metadata.app import App, Identify
 from metadata_proxy.metadata.asker import Asker
 from metadata_proxy.metadata.nova import Nova
+from metadata_proxy.metadata.readiness import NovaReadiness
 from metadata_proxy.metadata.service import guests_door
 from metadata_proxy.metadata.settings import MetadataSettings
 from metadata_proxy.web.admission import Lane
@@ -30,7 +31,7 @@ def doors(
     seat_at: Callable[[str], Seat | None],
     identify: Identify,
     own: MetadataSettings,
-) -> list[Door]:
+) -> tuple[list[Door], NovaReadiness]:
     """All listeners share one door, so that a guest's limits hold across its addresses."""
 
     def lane(peer: str) -> Lane:
@@ -46,5 +47,6 @@ def doors(
             headers |= {asker.NETWORK: network_id, asker.FORWARDED: seat.address_at(peer)}
         return Request(request.method, request.target, headers, request.body)
 
-    app = App(identify, Nova(own.nova), _parse)
-    return [guests_door(listeners, app, own, Direct(lane, stamp, _HEAD_SECONDS))]
+    readiness = NovaReadiness(nova := Nova(own.nova))
+    app = App(identify, nova, readiness.saw, _parse)
+    return [guests_door(listeners, app, own, Direct(lane, stamp, _HEAD_SECONDS))], readiness
