@@ -1,6 +1,7 @@
 """`check` on a sealed host, with real Open vSwitch, nftables and dnsmasq."""
 
 import http.server
+import os
 import socket
 import threading
 
@@ -136,3 +137,22 @@ def test_forwarders_are_asked(site, check):
     assert_found(found, "dns", "error", "127.0.0.2 does not answer")
     found = check(dhcp_mode="host", dnsmasq_dns_servers="127.0.0.1")
     assert_found(found, "dns", "error", "127.0.0.1 refuses")
+
+
+@pytest.mark.usefixtures("switch")
+def test_what_this_user_cannot_tell_is_a_note(site, check):
+    (state := site.folder / "state").mkdir()
+    (own := site.folder / "dnsmasq.conf").write_text("dhcp-option-force=26,1400\n")
+    for path in state, own, (database := site.folder / "ovs/db.sock"):
+        os.chown(path, 1, 1)
+        path.chmod(0o700)
+    # This user still reads the installation, but has none of root's capabilities.
+    common = {
+        "prefix": ["unshare", "--user", "--map-user=1000"],
+        "ovs": f"ovsdb_connection = unix:{database}\n[agent]\nroot_helper = false",
+        "state_path": state,
+    }
+    found = check(**common, dnsmasq_config_file=own, force_metadata=True)
+    assert {found[part][0] for part in ("folders", "switch", "dnsmasq", "socket")} == {"note"}
+    found = check(**common, dhcp_mode="host")
+    assert {found[part][0] for part in ("folders", "switch", "nft")} == {"note"}
