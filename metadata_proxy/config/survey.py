@@ -56,7 +56,9 @@ def take(argv: Sequence[str], program: str, parsers: Sequence[Parser]) -> Survey
         culprit = _culprit(message, texts, flags)
         if isinstance(culprit, Entry):
             placed = message.startswith(f"{culprit.place}: ")
-            note(message if placed else f"{culprit.place}: {message}", culprit.name)
+            # The value's further lines may have been meant as other options.
+            name = None if culprit.continued else culprit.name
+            note(message if placed else f"{culprit.place}: {message}", name)
             texts = [_without(culprit, text) for text in texts]
         elif culprit:
             note(message, _flag_name(culprit))

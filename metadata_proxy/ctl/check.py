@@ -44,6 +44,7 @@ _CHECKS = (
     Check("folders", Scope.ALWAYS, "state_path", folders.writable),
     Check("health", Scope.ALWAYS, "state_path|health_bind", node.health_listener),
     Check("stock", Scope.ALWAYS, "services", node.stock_agents),
+    Check("stock", Scope.DNSMASQ, "state_path|dhcp_confs", node.stock_dhcp_agent),
     Check("selinux", Scope.METADATA, "services", node.selinux),
     Check("programs", Scope.DHCP, "interface_driver", programs.installed, programs.if_installed),
     Check("kernel", Scope.DHCP, "services", node.linux),
@@ -62,7 +63,7 @@ _CHECKS = (
 
 
 def run(argv: Sequence[str], program: str, *, offline: bool) -> Outcome:
-    findings = list(_findings(argv, program, offline))
+    findings = list(dict.fromkeys(_findings(argv, program, offline)))
     return Outcome(
         ok=all(finding.level != "error" for finding in findings),
         data={"findings": [dataclasses.asdict(finding) for finding in findings]},
@@ -87,6 +88,7 @@ def _findings(argv: Sequence[str], program: str, offline: bool) -> Iterator[Find
         else:
             yield from config.without_guesses(find(settings), survey)
     if left_out:
-        yield Finding("config", "note", f"not checked until that is fixed: {', '.join(left_out)}")
+        parts = ", ".join(dict.fromkeys(left_out))
+        yield Finding("config", "note", f"not checked, since an option above is unusable: {parts}")
     if offline:
         yield Finding("offline", "note", "the node and its peers were not checked")

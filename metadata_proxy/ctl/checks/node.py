@@ -13,6 +13,7 @@ from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.health import service as health
+from metadata_proxy.master import stock_agent
 from metadata_proxy.master.listeners import parse_health_bind
 from metadata_proxy.privileged import system
 from metadata_proxy.web import unix
@@ -27,8 +28,10 @@ _OTHERS_INSTANCES = 32
 
 
 def stock_agents(settings: Settings) -> Iterator[Finding]:
+    """`stock_dhcp_agent` covers dnsmasq mode."""
     services = settings.services
-    pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in services}
+    replaced = [service for service in services if service != "dhcp" or settings.host_mode]
+    pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in replaced}
     for process in psutil.process_iter(["cmdline"]):
         # The program is the first word, or the second after an interpreter.
         words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
@@ -39,6 +42,17 @@ def stock_agents(settings: Settings) -> Iterator[Finding]:
         if found:
             message = f"{name} is running as pid {', '.join(found)}; {stock_remedy(name, services)}"
             yield Finding("stock", "warning", message)
+
+
+def stock_dhcp_agent(settings: Settings) -> Iterator[Finding]:
+    """Only a warning, since `check` is run just before a swap."""
+    name = stock_agent.NAME
+    if pids := stock_agent.conflicting(settings.state_path, Path(settings.conf.dhcp_confs)):
+        message = (
+            f"{name} is running as pid {', '.join(map(str, pids))} on the same files, "
+            f"and ours will not start beside it; {stock_remedy(name, settings.services)}"
+        )
+        yield Finding("stock", "warning", message)
 
 
 def stock_remedy(name: str, services: Sequence[str]) -> str:

@@ -3,6 +3,8 @@
 import http.server
 import os
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -42,10 +44,22 @@ def test_a_stock_command_line_is_taken_as_it_is_and_nothing_is_written(site, che
     before = set(site.folder.iterdir())
     found = check(*argv, services=None, **LINUX_BRIDGES)
     assert_found(found, "folders", "ok", str(log))
-    assert [part for part, (level, _) in found.items() if level == "error"] in ([], ["stock"])
+    assert [part for part, (level, _) in found.items() if level == "error"] == []
+    assert "stock" not in found
     assert (found["dnsmasq"][0], "nova" in found) == ("ok", False)
     assert set(site.folder.iterdir()) == before
     assert ctl.run("check", "--offline", "--no-such-flag").returncode == 2
+
+
+def test_a_stock_dhcp_agent_on_the_same_files_is_named(site, check):
+    site.configure()
+    (script := site.folder / "neutron-dhcp-agent").write_text("print(flush=True); input()")
+    command = [*site.host.prefix, sys.executable, script, "--config-file", site.config]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stock:
+        stock.stdout.readline()
+        found = check(**LINUX_BRIDGES)
+        stock.kill()
+    assert_found(found, "stock", "warning", f"pid {stock.pid} on the same files")
 
 
 def test_a_bad_value_stops_only_the_checks_that_depend_on_it(site, check):
