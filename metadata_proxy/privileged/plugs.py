@@ -1,11 +1,12 @@
 """The interface drivers: how a DHCP port's device comes to be in its namespace."""
 
 import os
+import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.privileged import system
+from metadata_proxy.privileged import links, system
 from metadata_proxy.privileged.system import checked, has_device, ip
 
 OPENVSWITCH, LINUXBRIDGE, NULL = "openvswitch", "linuxbridge", "null"
@@ -13,6 +14,9 @@ OPENVSWITCH, LINUXBRIDGE, NULL = "openvswitch", "linuxbridge", "null"
 _DEAD_VLAN = 4095
 _APPEAR_SECONDS = 5
 _QUERY_SECONDS = 2
+
+# The index of each outer end that has been seen on a Linux bridge, by its name.
+_bridged: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ def off_switch(driver: Driver, devices: Sequence[str]) -> set[str]:
 
     The switch goes on forwarding without its database, so no answer from that counts as none.
     """
+    if driver.kind == LINUXBRIDGE:
+        return {device for device in devices if _has_left_bridge(_outer(device))}
     if not (driver.kind == OPENVSWITCH and driver.veth and devices):
         return set()
     query = ["find", "Interface", "ofport>0", 'external_ids:iface-id!=""']
@@ -84,6 +90,17 @@ def off_switch(driver: Driver, devices: Sequence[str]) -> set[str]:
     return {device for device in devices if _outer(device) not in working}
 
 
+def _has_left_bridge(outer: str) -> bool:
+    """The L2 agent attaches only new devices. One that it has yet to attach has not left."""
+    try:
+        if links.has_master(index := socket.if_nametoindex(outer)):
+            _bridged[outer] = index
+            return False
+    except OSError:  # It is gone or out of sight, so only the carrier can tell.
+        return False
+    return _bridged.get(outer) == index
+
+
 def unplug(driver: Driver, device: str) -> None:
     """Remove what lies outside the namespace."""
     outer = _outer(device)
@@ -91,6 +108,7 @@ def unplug(driver: Driver, device: str) -> None:
         _vsctl(driver, "--if-exists", "del-port", outer)
     if driver.veth:
         delete_device(outer)
+        _bridged.pop(outer, None)
 
 
 def delete_device(name: str) -> None:

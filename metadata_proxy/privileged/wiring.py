@@ -87,9 +87,10 @@ def faults(
 
 def _faults(driver: Driver, places: Sequence[Sequence[str]], *, ask_switch: bool) -> list[str]:
     off = plugs.off_switch(driver, [device for _, device in places]) if ask_switch else set()
+    bridge = driver.bridge or "its bridge"
     return [
         _link_fault(namespace, device)
-        or (f"{device} has no port on {driver.bridge}" if device in off else "")
+        or (f"{device} has no port on {bridge}" if device in off else "")
         for namespace, device in places
     ]
 

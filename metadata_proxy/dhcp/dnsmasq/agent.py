@@ -55,7 +55,7 @@ class DnsmasqAgent:
         monitor = DeviceMonitor(
             own.driver,
             lambda: {key: each.devices for key, each in self._reconciler.stations.copy().items()},
-            lambda network_id: self._changed(network_id, Urgency.EVENT),
+            self._state.device_changed,
         )
         crew.start("devices", monitor.run)
         crew.start("watch", watch.run)

@@ -32,6 +32,9 @@ class Reports:
             for lane in self._waiting.values():
                 lane.pop(port_id, None)
 
+    def is_waiting(self, port_id: str) -> bool:
+        return any(port_id in lane for lane in self._waiting.values())
+
     def depth(self) -> int:
         return sum(map(len, self._waiting.values()))
 

@@ -213,6 +213,15 @@ class State:
                 self._reports.withdraw(key)
                 del reported[key]
 
+    def device_changed(self, network_id: str) -> None:
+        """Reports that still wait for Neutron are taken back, until the network is served again."""
+        with self._lock:
+            reported = self._reported.get(network_id, {})
+            for port_id in list(filter(self._reports.is_waiting, reported)):
+                self._reports.withdraw(port_id)
+                del reported[port_id]
+            self._changed(network_id, Urgency.EVENT)
+
     def unreported(self, network_id: str, ports: Iterable[Port]) -> list[Port]:
         with self._lock:
             reported = self._reported.get(network_id, {})

@@ -25,7 +25,9 @@ def row(node, network):
     return next(each for each in node.ctl("networks")["networks"] if each["id"] == network)
 
 
-@pytest.mark.parametrize("loss", ["down", "deleted", "inner end down", "namespace deleted"])
+@pytest.mark.parametrize(
+    "loss", ["down", "deleted", "inner end down", "namespace deleted", "off its bridge"]
+)
 def test_a_lost_veth_is_repaired_with_no_event(running, loss):
     network = running.network(V4)
     port = running.port(network, "10.0.0.5")
@@ -33,6 +35,9 @@ def test_a_lost_veth_is_repaired_with_no_event(running, loss):
     tap, before = tap_of(running, network), running.daemons(network)
     if loss == "namespace deleted":
         running.namespace.ip(f"netns delete {qdhcp(network).name}")
+    elif loss == "off its bridge":
+        running.port(network, "10.0.0.6")  # By now the agent has seen it attached.
+        running.namespace.ip(f"link set {tap} nomaster")
     elif loss == "inner end down":
         qdhcp(network).ip(f"link set ns-{tap[3:]} down")
     else:
@@ -52,13 +57,22 @@ def test_a_device_that_cannot_be_repaired_fails_its_network(node):
     peer = f"peer name {(tap := tap_of(node, network))} netns {qdhcp(network).name}"
     node.namespace.ip(f"link add outer up master {bridge(network)} type veth {peer}")
     node.wait_ready(first)
-    node.namespace.ip("link set outer down")
-    second = node.neutron.create_port(network, "10.0.0.6")
-    wait.until(lambda: node.states()[network] == "failing")
+
+    def refuse(port_ids):
+        raise RuntimeError("the database is read-only")
+
+    with node.neutron.hook("dhcp_ready_on_ports", refuse):
+        reports = node.neutron.count("dhcp_ready_on_ports")
+        queued = node.neutron.create_port(network, "10.0.0.7")
+        wait.until(lambda: node.neutron.count("dhcp_ready_on_ports") > reports)
+        node.namespace.ip("link set outer down")
+        second = node.neutron.create_port(network, "10.0.0.6")
+        wait.until(lambda: node.states()[network] == "failing")
+        wait.until(lambda: not node.metric("dhcp_queue_depth", "ready"), what="the withdrawal")
     assert f"{tap} has no carrier" in row(node, network)["error"]
-    assert second["id"] not in node.neutron.ready
+    assert not {queued["id"], second["id"]} & set(node.neutron.ready)
     node.namespace.ip("link set outer up")
-    node.wait_ready(second)
+    node.wait_ready(queued, second)
     node.assert_offered(first, second)
 
 
