@@ -18,8 +18,9 @@ from metadata_proxy.config.options import STOCK_NAMES
 NAME = STOCK_NAMES["dhcp"]
 
 _DEFAULTS = {"state_path": "/var/lib/neutron", "dhcp_confs": "$state_path/dhcp"}
-# Once it has started, the agent wraps its command line in this.
-_TITLE = re.compile(rf"{NAME} \((.*?)\)?\s*")
+# Once it has started, the agent wraps its command line in `(...)`, or since it left eventlet in
+# `: master process [...]`.
+_TITLE = re.compile(rf"{NAME}(?: \(|: master process \[)(.*?)[)\]]?\s*")
 _REFERENCE = re.compile(r"\$\{?(\w+)\}?")
 
 

@@ -12,14 +12,17 @@ from tests.support import wait
 from tests.support.agent import COMMAND
 from tests.support.dhcp_clients import Namespace
 
-# The stock agent has this title, and no other mark. The interop tests use the real one.
+# The titles of Neutron 29's agent and of Neutron 24's. The interop tests use the real agent.
+MASTER = """import setproctitle, sys
+setproctitle.setproctitle(f"neutron-dhcp-agent: master process [{' '.join(sys.argv)}]")
+"""
 RETITLED = """import setproctitle
 setproctitle.setproctitle(f"neutron-dhcp-agent ({setproctitle.getproctitle()})")
 """
 
 
 @contextlib.contextmanager
-def look_alike(script, *argv, prefix=(), text=RETITLED, **popen):
+def look_alike(script, *argv, prefix=(), text=MASTER, **popen):
     script.write_text(f"{text}import sys\nprint(flush=True)\nsys.stdin.read()\n")
     command = [*prefix, sys.executable, script, *argv]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **popen) as it:
@@ -61,6 +64,7 @@ def test_only_a_stock_agent_on_the_same_files_conflicts(tmp_path):
             return stock_agent.conflicting(tmp_path, confs) == [pid]
 
     assert conflicts("--config-file", same)
+    assert conflicts("--config-file", same, text=RETITLED)
     assert conflicts(f"--config-file={same}", text=""), "before it has set its title"
     assert conflicts("--config-file", apart, "--config-dir", ".", cwd=tmp_path)
     assert conflicts("--config-file", shared, "--config-file", "/nonexistent")
