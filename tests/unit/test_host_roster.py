@@ -1,7 +1,7 @@
 """Which taps are served, which are waited for, and what that means for readiness."""
 
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -188,3 +188,18 @@ def test_a_port_for_which_no_offer_can_be_made_costs_only_its_guest(roster, capl
     assert absurd.id in errors[samples.NETWORK.id]
     roster.taps_changed(frozenset({OTHER}))
     assert absurd.id in problem(roster)
+
+
+def test_a_reader_never_pairs_a_verdict_with_a_seat_from_another_moment(roster):
+    def read_after_each_write(self, name, value):
+        object.__setattr__(self, name, value)
+        if found := self.verdict_at(peer):
+            seen.add((found[0].desk.guest.port.device_id, found[1]))
+
+    sync(roster, inventory(port(5)))
+    pin(roster)
+    peer, seen = samples.peer(roster.seats[TAP]), set()
+    with patch.object(type(roster), "__setattr__", read_after_each_write):
+        for instance in "b", "a":
+            sync(roster, inventory(port(5, instance)))
+    assert seen == {("a", Verdict.CONFIRMED), ("b", Verdict.MOVED)}
