@@ -215,11 +215,14 @@ def test_once_the_gate_is_open_the_helper_does_nothing_else(site):
     assert said.split() == ["done", "refused", "refused", "done"]
 
 
-@pytest.mark.parametrize(("result", "rules_stay"), [("success", False), ("watchdog", True)])
-def test_after_a_stop_the_unit_removes_rules_that_the_worker_left(result, rules_stay):
+@pytest.mark.parametrize(
+    ("result", "rules_stay"), [("success", False), ("timeout", False), ("watchdog", True)]
+)
+def test_after_a_stop_the_unit_removes_rules_that_the_worker_left(tmp_path, result, rules_stay):
     command = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
     argv = [word.removeprefix("-+").replace("$$", "$") for word in command]
     with ComputeHost() as host:
         host.run("nft", "-f", "-", input=capture.new_table())
-        host.run("env", f"SERVICE_RESULT={result}", *argv)
+        # The command must not reach a switch that this machine may have.
+        host.run("env", f"SERVICE_RESULT={result}", f"OVS_RUNDIR={tmp_path}", *argv)
         assert bool(host.rules()) == rules_stay
