@@ -22,6 +22,7 @@ FRAMES, STACK = "mp-frames", "mp-stack"
 SERVER_MAC = "02:00:a9:fe:a9:fe"
 SERVER_V4, SERVER_V6 = METADATA_V4, "fe80::a9fe:a9fd"
 
+TAP_PRIORITY = -500
 MAX_SLOT = 2**24 - 2
 # For each tap.
 MAX_SERVERS, MAX_SOURCES = 64, 256
@@ -179,6 +180,12 @@ def _keys(each: Diversion) -> list[tuple[str, str]]:
     ]
 
 
+def show(each: Diversion, serial: int) -> list[str]:
+    """Commands that list this tap's first chain, then the gate's, then its keys in the maps."""
+    keys = [f"get element {TABLE} {name} {{ {key} }}" for name, key in dict(_keys(each)).items()]
+    return [f"list chain {TABLE} tap_{serial}", f"list chain {TABLE} from_stack", "; ".join(keys)]
+
+
 def _limit(rate: int) -> str:
     return f"limit rate over {rate}/second burst {2 * rate} packets counter drop"
 
@@ -210,7 +217,7 @@ def add(each: Diversion, serial: int, frames_index: int, stack_index: int) -> st
         ],
         "back": _replies(each, frames_index),
         "tap": [
-            f'type filter hook ingress device "{each.tap}" priority -500;',
+            f'type filter hook ingress device "{each.tap}" priority {TAP_PRIORITY};',
             # Newer kernels hook a chain to whatever device takes the name next.
             f"iif != {each.index} accept",
             # Nearly all of a guest's traffic leaves the chain here.

@@ -16,6 +16,7 @@ from metadata_proxy.privileged.capture import Diversion
 COOKIE = "0x6d70726f7879"
 
 _OFCTL = ("ovs-ofctl", "--timeout=10")
+_VERSIONS = "OpenFlow10,OpenFlow13,OpenFlow14"
 _TRUNK_PREFIX = "tbr-"
 _TABLES = {"Bridge": "name,ports", "Port": "_uuid,name", "Interface": "name,ofport"}
 # A monitor ends by itself, so none is left for long by a helper that was killed.
@@ -72,6 +73,15 @@ def _replace(bridge: str, flows: Collection[str]) -> None:
     system.run(*_OFCTL, "--bundle", "add-flows", bridge, "-", text="\n".join([*lines, ""]))
 
 
+def remove_leftovers(keep: Collection[str] = ()) -> None:
+    """Delete our flows from every other bridge, as far as there is a switch that answers."""
+    with contextlib.suppress(OSError):
+        for bridge in {*system.run("ovs-vsctl", "--timeout=2", "list-br").split()} - {*keep}:
+            with contextlib.suppress(OSError):
+                command = ("del-flows", system.checked(bridge), f"cookie={COOKIE}/-1")
+                system.run("ovs-ofctl", "--timeout=2", "-O", _VERSIONS, *command)
+
+
 class DropFlows:
     """Neutron's L2 agent deletes all flows but its own from the integration bridge when it starts.
 
@@ -82,6 +92,7 @@ class DropFlows:
         self._bridge = system.checked(integration_bridge)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._written: dict[str, frozenset[str]] = {}
+        self._has_swept = False
         self._monitor: subprocess.Popen[str] | None = None
         threading.Thread(target=self._watch, name="flow monitor", daemon=True).start()
 
@@ -95,6 +106,9 @@ class DropFlows:
             self._written = {name: self._written[name] for name in self._written.keys() & bridges}
             for bridge, numbers in bridges.items():
                 self._sync_bridge(bridge, numbers, diversions)
+            if not self._has_swept:  # An earlier run may have had another integration bridge.
+                self._has_swept = True
+                remove_leftovers(keep=self._written)
         return [d.tap for d in diversions if not any(d.tap in each for each in bridges.values())]
 
     def _sync_bridge(

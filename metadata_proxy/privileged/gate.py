@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from metadata_proxy.forms import METADATA_V6
-from metadata_proxy.privileged import CONTEXT, capture, pins, plugs, system
+from metadata_proxy.privileged import CONTEXT, capture, drop_flows, inspection, pins, plugs, system
 from metadata_proxy.privileged.capture import FRAMES, STACK, Diversion
 from metadata_proxy.privileged.drop_flows import DropFlows
 
@@ -30,6 +30,7 @@ _HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
 _serials = itertools.count()
 _diverted: dict[int, tuple[Diversion, int]] = {}
 _edition = ""
+_transactions = 0  # Odd while one is under way.
 _flows: DropFlows | None = None
 
 
@@ -37,7 +38,9 @@ _flows: DropFlows | None = None
 def open_gate(address: str) -> None:
     """Send the sockets to whoever listens on this abstract unix address."""
     # The worker is about to read guests' packets, so from now on it may ask only for these.
-    allowed = (divert, is_intact, silence_switch, close_gate, *pins.ENTRY_POINTS)
+    allowed: tuple[object, ...]
+    allowed = (divert, is_intact, inspect, raise_devices, silence_switch, close_gate)
+    allowed += pins.ENTRY_POINTS
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
     for device in FRAMES, STACK:
         plugs.delete_device(device)
@@ -99,6 +102,15 @@ def _bound(address: str, port: int, kind: int) -> socket.socket:
 @CONTEXT.entrypoint
 def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
     """One transaction: all of it takes effect, or none. `removed` are slots."""
+    global _transactions
+    _transactions += 1
+    try:
+        _divert(added, removed, afresh)
+    finally:
+        _transactions += 1
+
+
+def _divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
     global _edition
     edition = secrets.token_hex(8)
     indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
@@ -116,6 +128,10 @@ def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: b
 @CONTEXT.entrypoint
 def is_intact() -> bool:
     """Whether our table is as the last transaction left it, not flushed or an older copy."""
+    return _has_last_edition()
+
+
+def _has_last_edition() -> bool:
     try:
         # Listing the table, or even its name, would make nft read every tap's rules.
         return f'"{_edition}"' in system.run("nft", f"list chain {capture.TABLE} from_frames")
@@ -124,8 +140,35 @@ def is_intact() -> bool:
 
 
 @CONTEXT.entrypoint
+def inspect() -> tuple[bool, str]:
+    """Whether our rules seem whole, and what else, if anything, takes every guest's frames."""
+    transactions, diverted = _transactions, list(_diverted.values())
+    if not diverted:
+        return True, ""
+    is_whole = (
+        inspection.is_table_active()
+        and _has_last_edition()
+        and inspection.has_rules(*secrets.choice(diverted))
+    )
+    # What changed while we looked may have been our own doing.
+    is_whole |= bool(transactions % 2) or transactions != _transactions or not _diverted
+    return is_whole, inspection.obstacle([each.tap for each, _ in diverted])
+
+
+@CONTEXT.entrypoint
+def raise_devices() -> None:
+    system.ip([f"link set {device} up" for device in (FRAMES, STACK)])
+
+
+@CONTEXT.entrypoint
 def silence_switch(bridge: str) -> list[str]:
-    """Make our drop flows match the diversions. Returns the taps that are on no bridge yet."""
+    """Make our drop flows match the diversions. Returns the taps that are on no bridge yet.
+
+    Without a bridge none are wanted, but an earlier run with another config may have left some.
+    """
+    if not bridge:
+        drop_flows.remove_leftovers()
+        return []
     return _drop_flows(bridge).sync([each for each, _ in list(_diverted.values())])
 
 

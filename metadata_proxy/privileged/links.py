@@ -41,8 +41,8 @@ def read(index: int) -> Link | None:
         if error.errno == errno.ENODEV:
             return None
         raise
-    found = dict(_attributes(reply[_INFO.size :]))
-    kind = dict(_attributes(found.get(_IFLA_LINKINFO, b""))).get(_IFLA_INFO_KIND)
+    found = dict(attributes(reply[_INFO.size :]))
+    kind = dict(attributes(found.get(_IFLA_LINKINFO, b""))).get(_IFLA_INFO_KIND)
     return Link(
         name=os.fsdecode(found[_IFLA_IFNAME].rstrip(b"\0")),
         alias=found.get(_IFLA_IFALIAS, b"").rstrip(b"\0"),
@@ -67,8 +67,8 @@ def set_alias(index: int, alias: bytes) -> None:
     _request(_RTM_SETLINK, _NLM_F_ACK, index, attribute + bytes(-len(alias) % 4))
 
 
-def _request(kind: int, flags: int, index: int, attributes: bytes = b"") -> bytes:
-    body = _INFO.pack(socket.AF_UNSPEC, 0, index, 0, 0) + attributes
+def _request(kind: int, flags: int, index: int, extra: bytes = b"") -> bytes:
+    body = _INFO.pack(socket.AF_UNSPEC, 0, index, 0, 0) + extra
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(
             _HEADER.pack(_HEADER.size + len(body), kind, _NLM_F_REQUEST | flags, 1, 0) + body
@@ -80,7 +80,7 @@ def _request(kind: int, flags: int, index: int, attributes: bytes = b"") -> byte
     return reply[_HEADER.size : length]
 
 
-def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+def attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
     at = 0
     while at + _ATTRIBUTE.size <= len(data):
         length, kind = _ATTRIBUTE.unpack_from(data, at)

@@ -3,6 +3,7 @@
 import functools
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from metadata_proxy import metrics
@@ -76,7 +77,9 @@ class HostAgent:
             for kind in ("dns-udp", "dns-tcp", "http")
         )
         self._responder = Responder(sockets["frames"], roster, follower.news_is_due)
-        resolver = Resolver(roster.guest_at, lambda: roster.inventory, follower.names, own.dns)
+        resolver = self._resolver = Resolver(
+            roster.guest_at, lambda: roster.inventory, follower.names, own.dns
+        )
         identify = TapLookup(roster, devices, follower.sync.for_guest).identify
         self.doors: list[Door] = []
         self._nova: NovaReadiness | None = None
@@ -131,7 +134,7 @@ class HostAgent:
             self._follower.taps_changed(self._taps.present())
             # A tap's joining the switch shows only as a change of its flags.
             self._pinner.changed.set()
-            self._diverter.switch_changed()
+            self._diverter.devices_changed()
 
     def stop(self, for_good: bool) -> None:
         """In a reload the rules stay, and drop what they capture, until the next worker's come."""
@@ -162,7 +165,12 @@ class HostAgent:
 
     def problems(self) -> dict[str, str]:
         """What else keeps all guests from being served, by part."""
-        return self._nova.problems() if self._nova else {}
+        checks = [self._diverter.problems, self._resolver.problems]
+        checks += [self._nova.problems] if self._nova else []
+        # In turn, their waits could outlast the probe's deadline.
+        with ThreadPoolExecutor(len(checks), "problems") as pool:
+            results = [pool.submit(check) for check in checks]
+        return {part: why for each in results for part, why in each.result().items()}
 
     def trouble(self) -> str | None:
         if time.monotonic() - self._responder.turned_at > self._settings.child_timeout:

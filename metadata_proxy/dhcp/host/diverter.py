@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from metadata_proxy import pacing
+from metadata_proxy.dhcp.host.inspector import Inspector, Interference, down_devices
 from metadata_proxy.dhcp.host.settings import HostSettings
 from metadata_proxy.privileged import capture, gate, system
 from metadata_proxy.privileged.capture import Diversion
@@ -54,6 +55,9 @@ class Diverter:
         self._logged: set[int] = set()
         self.closed = False
         self._errors = {_RULES: "", _FLOWS: ""}
+        self._damaged = threading.Event()
+        self._inspector = Inspector(self._damaged, self.changed)
+        self._removals, self._downs = Interference(), Interference()
         self._in_step = False
         self._lock = threading.Lock()
         self._advanced_at = time.monotonic()
@@ -62,14 +66,40 @@ class Diverter:
     def error(self) -> str:
         return "; ".join(filter(None, self._errors.values()))
 
+    def problems(self) -> dict[str, str]:
+        """What other programs do that keeps guests' frames from the gate, by part."""
+        found = {}
+        if down := down_devices():
+            found["gate"] = f"the gate's device {down[0]} is down"
+        elif self._downs.is_repeated():
+            found["gate"] = (
+                f"something keeps setting {capture.FRAMES} or {capture.STACK} down; tell the "
+                "host's network manager to leave them alone"
+            )
+        if obstacle := self._inspector.problem():
+            found["rules"] = obstacle
+        elif self._removals.is_repeated():
+            found["rules"] = (
+                f"something keeps removing or changing the nftables table {capture.TABLE}; "
+                "tell the host's firewall to leave it alone"
+            )
+        elif self._damaged.is_set():
+            found["rules"] = f"the nftables table {capture.TABLE} was removed or changed"
+        return found
+
     def is_stuck(self) -> bool:
         return time.monotonic() - self._advanced_at > _STUCK_SECONDS
 
     def start(self, crew: Crew) -> None:
         """The flows have their own thread, so that a switch which hangs holds up no new guest."""
         crew.start("diverter", lambda: self._repeat(_RULES, self._apply_rules, self.changed))
+        crew.start("inspector", self._inspector.run)
         if self._switch:
             crew.start("flows", lambda: self._repeat(_FLOWS, self._apply_flows, self._flows_due))
+        else:
+            threading.Thread(
+                target=gate.silence_switch, args=[""], name="flows", daemon=True
+            ).start()
 
     def _repeat(self, what: str, apply: Callable[[], bool], due: threading.Event) -> None:
         """`apply` returns whether all is in place. If not, it is soon called again."""
@@ -96,17 +126,35 @@ class Diverter:
     def _apply_rules(self) -> bool:
         self._advanced_at, before = time.monotonic(), self.applied
         with self._lock:
+            self._raise_devices()
+            self._check_rules()
             self._apply()
         if self.applied != before:
             self._flows_due.set()
         return not self.refused
 
-    def switch_changed(self) -> None:
+    def devices_changed(self) -> None:
         self._flows_due.set()
+        if down_devices():
+            self.changed.set()
+
+    def _raise_devices(self) -> None:
+        if down := down_devices():
+            if not self._downs.is_repeated():
+                LOG.warning("Something set %s down; setting it up again", down[0])
+            self._downs.note()
+            gate.raise_devices()
+
+    def _check_rules(self) -> None:
+        if self._in_step and (self._damaged.is_set() or not gate.is_intact()):
+            if not self._removals.is_repeated():
+                LOG.warning("Something removed or changed our nftables rules; restoring them")
+            self._removals.note()
+            self._in_step = False
 
     def _apply(self) -> None:
         wanted = self._wanted()
-        afresh = not (self._in_step and gate.is_intact())
+        afresh = not self._in_step
         old = {} if afresh else self.applied or {}
         added = [each for slot, each in wanted.items() if old.get(slot) != each]
         removed = [*old.keys() - wanted.keys()]
@@ -120,6 +168,8 @@ class Diverter:
             if refused and len(refused) == len(wanted):
                 raise OSError(refused.popitem()[1])
             self._in_step = True
+        if afresh:
+            self._damaged.clear()
         for slot in refused.keys() & self.refused.keys() - self._logged:
             LOG.error("Cannot divert the frames of %s: %s", wanted[slot].tap, refused[slot])
         self._logged = refused.keys() & self.refused.keys()  # A tap that has gone fails only once.

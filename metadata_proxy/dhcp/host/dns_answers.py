@@ -178,7 +178,8 @@ class Answerer:
             return _local(query, match)
 
         async def forward() -> Answer:
-            reply = await self._forwarders.ask(query, guest.port.id, over_tcp=over_tcp)
+            port = guest.port
+            reply = await self._forwarders.ask(query, port.id, port.project_id, over_tcp=over_tcp)
             code = dns_wire.code_of(reply) if reply else rcode.SERVFAIL
             # The name exists here, and a denial would hide its addresses and the names beneath it.
             if match.kind in (Kind.HOST, Kind.NON_TERMINAL) and code == rcode.NXDOMAIN:

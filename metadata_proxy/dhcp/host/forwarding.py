@@ -5,11 +5,10 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
-from dns import rcode
-
 from metadata_proxy.dhcp.host import dns_wire
 from metadata_proxy.dhcp.host.dns_limits import Quota
 from metadata_proxy.dhcp.host.dns_wire import Query
+from metadata_proxy.dhcp.host.forwarder_check import DECLINED, ForwarderCheck
 from metadata_proxy.dhcp.host.settings import Forwarder
 from metadata_proxy.dhcp.host.upstream import OnReply, Upstream
 
@@ -17,7 +16,6 @@ UDP_SOCKETS = 32
 # Just under the 10 s after which most guests give up.
 QUERY_SECONDS = 9.5
 _NEXT_SERVER_SECONDS, _REPEAT_SECONDS, _TRIES = 1, 2, 3
-_DECLINED = (rcode.SERVFAIL, rcode.REFUSED)
 
 
 class Forwarders:
@@ -32,6 +30,10 @@ class Forwarders:
             with contextlib.suppress(ValueError):  # No query can be for such a domain.
                 listed = self._by_domain.setdefault(dns_wire.name_from_text(each.domain), [])
                 listed.append(servers[each.address, each.port])
+        # Where there are general forwarders, one for a single domain fails only those who use it.
+        general = dict.fromkeys(self._by_domain.get(dns_wire.ROOT, ()), dns_wire.ROOT)
+        every = {each: domain for domain, listed in self._by_domain.items() for each in listed}
+        self.check = ForwarderCheck(general or every)
 
     def chosen_for(self, name: bytes) -> list[Upstream]:
         """Those of the longest domain that matches. The last one to answer comes first."""
@@ -40,7 +42,7 @@ class Forwarders:
                 return self._by_domain[domain]
         return self._by_domain.get(dns_wire.ROOT, [])
 
-    async def ask(self, query: Query, guest: str, *, over_tcp: bool) -> bytes | None:
+    async def ask(self, query: Query, guest: str, project: str, *, over_tcp: bool) -> bytes | None:
         """The first answer, or else the last refusal. A slow server may answer until the end."""
         chosen, loop = self.chosen_for(query.name), asyncio.get_running_loop()
         untried, failed, refusal = list(chosen), set[Upstream](), None
@@ -67,11 +69,14 @@ class Forwarders:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout_at(until):
                         server, reply = await events.get()
-                    if reply and dns_wire.code_of(reply) not in _DECLINED:
+                    if reply and dns_wire.code_of(reply) not in DECLINED:
+                        self.check.answered(server, query)
                         chosen.insert(0, chosen.pop(chosen.index(server)))
                         return reply
                     failed.add(server)
                     refusal = reply or refusal
+        for server in chosen:
+            self.check.failed(project, server)
         return refusal
 
     async def _try_tcp(self, server: Upstream, query: Query, guest: str, on_reply: OnReply) -> None:

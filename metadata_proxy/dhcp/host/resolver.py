@@ -21,6 +21,7 @@ from metadata_proxy.dhcp.host.dns_answers import Answer, Answerer, Deferred
 from metadata_proxy.dhcp.host.dns_limits import Limits
 from metadata_proxy.dhcp.host.dns_udp import UdpServer
 from metadata_proxy.dhcp.host.dns_wire import Query
+from metadata_proxy.dhcp.host.forwarder_check import CHECK_SECONDS
 from metadata_proxy.dhcp.host.forwarding import Forwarders
 from metadata_proxy.dhcp.host.guests import Guest
 from metadata_proxy.dhcp.host.inventory import Inventory
@@ -47,6 +48,8 @@ class Resolver:
         self._guest_at = guest_at
         self._limits = Limits(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         forwarders = Forwarders(settings.forwarders, self._limits.upstream_connections)
+        self._check = forwarders.check
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._answerer = Answerer(
             inventory,
             names,
@@ -64,12 +67,24 @@ class Resolver:
         self, datagrams: Sequence[socket.socket], streams: Sequence[socket.socket]
     ) -> None:
         """Runs until it is cancelled."""
-        loop = asyncio.get_running_loop()
+        loop = self._loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._log_error)
         udp = UdpServer(self._guest_at, self._answerer, self._limits)
         for each in datagrams:
             udp.listen(each)
         await asyncio.gather(loop.create_future(), *map(self._accept, streams))
+
+    def problems(self) -> dict[str, str]:
+        """Why no guest can resolve outside names. Call it from another thread."""
+        if not self._loop:
+            return {}
+        checking = asyncio.run_coroutine_threadsafe(self._check.problem(), self._loop)
+        try:
+            problem = checking.result(2 * CHECK_SECONDS + 1)
+        except TimeoutError:
+            checking.cancel()
+            problem = "the resolver's thread does not respond"
+        return {"dns": problem} if problem else {}
 
     def _log_error(self, _: object, context: dict[str, Any]) -> None:
         """A query that meets a bug could otherwise fill the log."""

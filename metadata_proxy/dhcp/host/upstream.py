@@ -113,6 +113,9 @@ class Upstream:
         self._udp: list[_UdpSocket] = []
         self._idle: dict[socket.socket, asyncio.TimerHandle] = {}
 
+    def __str__(self) -> str:
+        return f"{self._address}#{self._port}"
+
     def _socket(self, kind: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         return socket.socket(family, kind | socket.SOCK_NONBLOCK)

@@ -257,7 +257,7 @@ class Host(contextlib.ExitStack):
         self.listed, self.fetches = listed, 0
         self.bind(bound)
         self.names = Names(self._fetch, "openstacklocal")
-        resolver = Resolver(
+        resolver = self.resolver = Resolver(
             lambda peer: self._guests.get(peer.rpartition(".")[2]),
             lambda: self.inventory,
             self.names,

@@ -1,9 +1,12 @@
 """Real Open vSwitch. Its userspace datapath reads a tap before nftables, so flows must drop."""
 
 import os
+import re
 
 import pytest
 
+from metadata_proxy.privileged.drop_flows import COOKIE
+from tests.functional import units
 from tests.functional.host import wire
 from tests.functional.site import owner
 from tests.lab import install
@@ -109,6 +112,39 @@ def test_flows_that_an_l2_agent_deletes_return_without_waiting_for_the_next_chec
         worker.resume()
     assert site.agent.stop() == 0
     wait.until(lambda: not site.host.processes("ovs-ofctl"), what="the monitor to end")
+
+
+def leave_flows(switch):
+    """As an earlier run would have. Returns a function that lists the cookies on all bridges."""
+    bridges = ("br-int", "tbr-12345678-9", "br-old")
+    for bridge in bridges:
+        if bridge != "br-int":
+            add_bridge(switch, bridge)
+        switch("ovs-ofctl", "del-flows", bridge)
+        for cookie, protocol in (COOKIE, "udp"), ("0x7", "tcp"):
+            switch("ovs-ofctl", "add-flow", bridge, f"cookie={cookie},{protocol},actions=drop")
+
+    def cookies():
+        flows = "".join(switch("ovs-ofctl", "dump-flows", bridge) for bridge in bridges)
+        return re.findall(r"cookie=(\w+)", flows)
+
+    assert cookies().count(COOKIE) == 3
+    return cookies
+
+
+def test_after_a_stuck_stop_the_unit_removes_our_flows_from_every_bridge(switch):
+    cookies = leave_flows(switch)
+    command = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
+    argv = [word.removeprefix("-+").replace("$$", "$") for word in command]
+    switch("env", "SERVICE_RESULT=success", *argv)
+    assert cookies() == ["0x7"] * 3
+
+
+@pytest.mark.parametrize("datapath", ["netdev", pytest.param("system", marks=pytest.mark.long)])
+def test_a_start_removes_flows_that_were_left_under_another_config(site, switch, datapath):
+    cookies = leave_flows(switch)
+    site.start(sections=f"[ovs]\ndatapath_type = {datapath}")
+    wait.until(lambda: cookies() == ["0x7"] * 3, 60, "our flows to go", interval=0.2)
 
 
 def test_check_warns_of_hardware_offload_and_refuses_an_impossible_bridge(site, switch):

@@ -1,0 +1,42 @@
+"""Which of other programs' rules count as stopping every guest."""
+
+import pytest
+
+from metadata_proxy.privileged import obstacles
+
+
+@pytest.mark.parametrize(
+    ("policy", "rules", "takes"),
+    [
+        ("drop", [], True),
+        ("accept", ["udp dport { 53, 67 } counter packets 0 bytes 0 drop"], True),
+        ("accept", ['ip daddr 169.254.169.254 fwd to "other"'], True),
+        ("accept", [], False),
+        ("accept", ["tcp dport 25 drop"], False),
+        ("accept", ["udp sport 67 udp dport 68 drop"], False),
+        ("accept", ["ip saddr != 10.0.0.5 drop"], False),
+        ("drop", ["ether saddr fa:16:3e:00:00:05 accept", "drop"], False),
+    ],
+)
+def test_only_a_chain_that_takes_a_whole_kind_of_request_counts(policy, rules, takes):
+    hook = f'type filter hook ingress device "tap1" priority -600; policy {policy};'
+    listing = "\n".join(["table netdev t {", "chain c {", hook, *rules, "}", "}"])
+    assert obstacles.chain_takes_frames(listing, sees_requests=True) == takes
+
+
+def test_chains_that_come_after_ours_and_our_own_are_not_in_the_way():
+    listing = "".join(
+        f'table netdev {table} {{\n\tchain {name} {{\n\t\ttype filter hook ingress device "tap1" '
+        f"priority {priority}; policy drop;\n\t}}\n}}\n"
+        for table, name, priority in (
+            ("metadata_proxy", "a", -500),
+            ("t", "b", 0),
+            ("t", "c", -501),
+        )
+    )
+    assert [each.name for each in obstacles.chains_in_the_way(listing)] == ["netdev t c"]
+
+
+def test_one_blocked_tap_among_others_leaves_the_host_ready():
+    assert not obstacles.stops_every_guest({"tap1"}, ["tap1", "tap2"])
+    assert obstacles.stops_every_guest({"mp-frames"}, ["tap1", "tap2"])
