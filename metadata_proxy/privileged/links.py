@@ -59,7 +59,7 @@ def has_carrier(index: int) -> bool:
 
 def has_master(index: int) -> bool:
     """Whether the device is a port of a bridge."""
-    return _IFLA_MASTER in dict(_attributes(_request(_RTM_GETLINK, 0, index)[_INFO.size :]))
+    return _IFLA_MASTER in dict(attributes(_request(_RTM_GETLINK, 0, index)[_INFO.size :]))
 
 
 def set_alias(index: int, alias: bytes) -> None:
