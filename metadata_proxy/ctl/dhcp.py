@@ -1,5 +1,6 @@
-"""`networks`, `offer` and `resync`: ask the running DHCP worker."""
+"""`networks`, `offer`, `resync` and `restart`: ask the running DHCP worker."""
 
+import time
 import urllib.parse
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.dhcp.codes import CODES
 from metadata_proxy.health import status
 
+_POLL_SECONDS = 0.2
 _NAMES = {(version, code): name for (version, name), code in CODES.items()}
 
 
@@ -55,3 +57,27 @@ def _rows(options: Iterable[Mapping[str, Any]]) -> list[tuple[str, str]]:
 def resync(settings: Settings, *, confirm_removal: bool) -> Outcome:
     _ask(settings, "/resync", {"confirm_removal": confirm_removal})
     return Outcome(True, {}, ["A sync is on its way; `networks` shows the result."])
+
+
+def restart(settings: Settings, network_id: str | None) -> Outcome:
+    chosen = _ask(settings, "/restart", {"network": network_id and network_id.lower()})
+    if chosen is None:
+        raise Failure("host mode runs no dnsmasq or haproxy, so there is nothing to restart")
+    if network_id is not None and not chosen:
+        raise Failure(f"this agent runs no dnsmasq for network {network_id}; see `networks`")
+    found = _await_restarts(settings, set(chosen))
+    failed = [(each["id"], each["error"]) for each in found if each["error"]]
+    lines = table([("NOT RESTARTED", "WHY"), *failed]) if failed else []
+    lines.append(f"Restarted {len(found) - len(failed)} of {len(found)} networks.")
+    return Outcome(not failed, {"networks": found}, lines)
+
+
+def _await_restarts(settings: Settings, chosen: set[str]) -> list[dict[str, str]]:
+    """Each step of a restart has a time limit, and a worker that is stuck is replaced."""
+    while True:
+        found = [each for each in _ask(settings, "/restart") if each["id"] in chosen]
+        if chosen and not found:
+            raise Failure("the DHCP worker was replaced meanwhile; run this again")
+        if all(each["state"] != "pending" for each in found):
+            return found
+        time.sleep(_POLL_SECONDS)

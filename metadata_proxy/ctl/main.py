@@ -114,6 +114,8 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="tear down the networks found on disk even if Neutron lists none of them",
     )
+    sub = command("restart", "restart dnsmasq and haproxy, a few networks at a time, and wait")
+    sub.add_argument("network", metavar="NETWORK_ID", nargs="?", help="by default, every network")
     return parser
 
 
@@ -131,6 +133,8 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
         return dhcp.networks(settings)
     if args.command == "offer":
         return dhcp.offer(settings, args.port)
+    if args.command == "restart":
+        return dhcp.restart(settings, args.network)
     return dhcp.resync(settings, confirm_removal=args.confirm_removal)
 
 

@@ -2,7 +2,11 @@
 
 import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from metadata_proxy import kernel
 
 
 def read(path: Path) -> str:
@@ -49,3 +53,23 @@ def make_folder(path: Path) -> None:
         with contextlib.suppress(FileExistsError):
             path.mkdir()
         path.chmod(0o755)
+
+
+def write_problem(folder: Path) -> str:
+    """Why nothing can be written there, as when the disk is full or read-only. Else empty."""
+    try:
+        make_folder(folder)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"\n")
+    except OSError as error:
+        return f"cannot write in {folder}: {error.strerror}"
+    return ""
+
+
+@contextlib.contextmanager
+def in_memory(text: str) -> Iterator[str]:
+    """The path of a file that needs no disk. Root can open it until the block ends."""
+    with open(kernel.memory_file("file"), "wb") as file:
+        file.write(text.encode(errors="surrogateescape"))
+        file.flush()
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}"

@@ -1,8 +1,13 @@
-"""The DHCP worker's private routes, which are the same in both modes.
+"""The DHCP worker's private routes.
 
 GET /networks        each network, with its state and last error
 GET /offer?port=ID   what that port is offered
 POST /resync         fetch everything again
+
+dnsmasq mode has two more:
+
+POST /restart        restart the daemons of one network, or of all
+GET /restart         how each restart went
 """
 
 import fcntl
@@ -11,7 +16,7 @@ import io
 import os
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import webob
 
@@ -23,7 +28,7 @@ from metadata_proxy.neutron import ports
 from metadata_proxy.neutron.client import Client
 from metadata_proxy.peers import Probe
 from metadata_proxy.privileged import helper
-from metadata_proxy.web.routes import json_reply
+from metadata_proxy.web.routes import Handler, json_reply
 from metadata_proxy.web.server import Door, Service
 
 NAME = "dhcp"
@@ -47,6 +52,22 @@ class Agent(Protocol):
     def offer(self, port_id: str) -> dict[str, object] | None: ...
 
     def resync(self, *, confirm_removal: bool) -> None: ...
+
+
+@runtime_checkable
+class RunsDaemons(Protocol):
+    def restart(self, network_id: str | None) -> list[str]: ...
+
+    def restarts(self) -> list[dict[str, object]]: ...
+
+
+def _restart_routes(agent: Agent) -> dict[str, Handler]:
+    if not isinstance(agent, RunsDaemons):
+        return {"POST /restart": lambda _: json_reply(None)}
+    return {
+        "POST /restart": lambda request: json_reply(agent.restart(request.json_body["network"])),
+        "GET /restart": lambda _: json_reply(agent.restarts()),
+    }
 
 
 def take_charge(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
@@ -103,6 +124,7 @@ def build(
         "GET /networks": lambda _: json_reply(agent.networks()),
         "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
         "POST /resync": resync,
+        **_restart_routes(agent),
     }
     return Service(
         doors=[*doors, status.door(listener, routes)],

@@ -4,9 +4,12 @@ A process is ours only if one of its arguments is its `mark`, a path that names 
 """
 
 import contextlib
+import filecmp
 import os
+import shutil
 import signal
 import socket
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,6 +44,36 @@ def start(namespace: str, program: str, arguments: Sequence[str], tag: str) -> N
     """Returns when the command does, which may be before the daemon exists."""
     command = ("ip", "netns", "exec", checked(namespace), _program(program), *arguments)
     system.run("setsid", "--wait", *command, environment={"PROCESS_TAG": f"{program}-{tag}"})
+
+
+@CONTEXT.entrypoint
+def test_dnsmasq(arguments: Sequence[str]) -> None:
+    """For a config that only root can read."""
+    system.run("dnsmasq", "--test", *arguments)
+
+
+@CONTEXT.entrypoint
+def started_at(pid: int) -> float:
+    """As a time.time(). The kernel counts in ticks, so this is the end of the tick."""
+    ticks = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+    booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted_at + (ticks + 1) / os.sysconf("SC_CLK_TCK")
+
+
+@CONTEXT.entrypoint
+def is_superseded(pid: int, program: str) -> bool:
+    """Whether its executable has been replaced, or a start would now run another."""
+    running = f"/proc/{pid}/exe"
+    installed = shutil.which(_program(program), path=system.search_path())
+    try:
+        if os.readlink(running).endswith(" (deleted)"):
+            return True
+        if not installed or system.is_script(installed):
+            return False
+        # In another container, the same program is another file.
+        return not (os.path.samefile(running, installed) or filecmp.cmp(running, installed, False))
+    except OSError:
+        return False
 
 
 @CONTEXT.entrypoint

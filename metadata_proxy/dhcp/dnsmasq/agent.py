@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from metadata_proxy import metrics
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.dhcp import policy
-from metadata_proxy.dhcp.dnsmasq import casts, layout, readiness, render, station, sync
+from metadata_proxy.dhcp.dnsmasq import casts, layout, preflight, readiness, render, station, sync
 from metadata_proxy.dhcp.dnsmasq.calls import Calls
 from metadata_proxy.dhcp.dnsmasq.dealings import Dealings
 from metadata_proxy.dhcp.dnsmasq.devices import DeviceMonitor
@@ -16,12 +16,14 @@ from metadata_proxy.dhcp.dnsmasq.host_record import HostRecord
 from metadata_proxy.dhcp.dnsmasq.process import Watch
 from metadata_proxy.dhcp.dnsmasq.ready import Reports
 from metadata_proxy.dhcp.dnsmasq.reconcile import Reconciler
+from metadata_proxy.dhcp.dnsmasq.rollout import Rollout
 from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.dnsmasq.state import State
 from metadata_proxy.dhcp.dnsmasq.workqueue import Urgency, WorkQueue
 from metadata_proxy.dhcp.extras import Option
 from metadata_proxy.health import status
 from metadata_proxy.neutron.client import Client
+from metadata_proxy.privileged import daemons
 from metadata_proxy.threads import Crew
 
 _RECONCILERS = 16
@@ -40,7 +42,12 @@ class DnsmasqAgent:
         self._state = State(found, self._reports, self._changed, self._sync_wanted.set)
         self._dealings = Dealings(self._state, calls, host)
         watch = Watch(lambda network_id: self._changed(network_id, Urgency.NEW_PORT))
-        self._reconciler = Reconciler(self._state, own, host, found, watch, self._ask_neutron)
+        self._rollout = Rollout(
+            own.dnsmasq.config_file, self._test, lambda key: self._at_host.add(key, Urgency.SYNC)
+        )
+        self._reconciler = Reconciler(
+            self._state, own, host, found, watch, self._rollout, self._ask_neutron
+        )
         self._at_host = WorkQueue("reconciler", self._reconciler.reconcile, _RECONCILERS, crew)
         self._at_neutron = WorkQueue("dealings", self._settle, own.calls_at_once, crew)
         self._urgencies: dict[str, Urgency] = {}
@@ -64,6 +71,14 @@ class DnsmasqAgent:
         crew.start("new-ports", functools.partial(self._reports.run, urgent=True))
         crew.start("old-ports", functools.partial(self._reports.run, urgent=False))
         crew.start("upkeep", self._keep_up)
+        # Their daemons are watched from now on, whatever Neutron says and however long it takes.
+        for network_id in found:
+            self._at_host.add(network_id, Urgency.EVENT)
+
+    def _test(self, program: str) -> list[str]:
+        if program == "haproxy":
+            return preflight.haproxy_problems(self._own)
+        return preflight.dnsmasq_problems(self._own, daemons.test_dnsmasq)
 
     def _changed(self, network_id: str, urgency: Urgency) -> None:
         self._urgencies[network_id] = urgency
@@ -95,14 +110,16 @@ class DnsmasqAgent:
             if time.monotonic() > next_audit:
                 next_audit = time.monotonic() + (self._own.audit_seconds or 60)
                 self._audit()
+            self._rollout.call_next()
             time.sleep(0.5)
 
     def _audit(self) -> None:
-        present = {*self._state.networks(), *self._state.leaving()}
+        present = {*self._state.networks(), *self._state.leaving(), *self._state.unclaimed()}
         for network_id in set(self._urgencies) - present:
             self._at_host.forget(network_id)
             self._at_neutron.forget(network_id)
             self._urgencies.pop(network_id, None)
+            self._reconciler.restarts.forget(network_id)
         for network_id in present if self._own.audit_seconds else ():
             if not self._at_host.is_busy(network_id):
                 self._reconciler.to_audit.add(network_id)
@@ -129,7 +146,8 @@ class DnsmasqAgent:
             return "the worker hears no casts, although the broker takes them"
         count = len(self._state.networks())
         return (
-            readiness.host_problem(self._failing(self._at_host))
+            self._rollout.problem
+            or readiness.host_problem(self._failing(self._at_host))
             or readiness.neutron_problem(self._failing(self._at_neutron), count)
             or self._reports.problem()
             or self._sync.problem
@@ -189,3 +207,21 @@ class DnsmasqAgent:
         if confirm_removal:
             self._state.confirm_removal()
         self._sync_wanted.set()
+        self._rollout.resume()
+        for network_id in self._reconciler.stations.copy():
+            self._reconciler.to_review.add(network_id)
+            self._at_host.add(network_id, Urgency.SYNC)
+
+    def restart(self, network_id: str | None) -> list[str]:
+        """Returns the networks whose daemons will be restarted."""
+        stations = self._reconciler.stations.copy()
+        serving = {key for key, each in stations.items() if each.servers} - {*self._state.leaving()}
+        if chosen := sorted(serving & {network_id} if network_id is not None else serving):
+            self._rollout.resume()
+        self._reconciler.restarts.ask(chosen)
+        for key in chosen:
+            self._at_host.add(key, Urgency.SYNC)
+        return chosen
+
+    def restarts(self) -> list[dict[str, object]]:
+        return self._reconciler.restarts.rows()

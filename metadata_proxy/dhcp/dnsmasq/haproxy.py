@@ -1,13 +1,16 @@
 """A namespace's haproxy, which tells the metadata agent where a guest's request came from."""
 
+import contextlib
+import functools
 import logging
 import shlex
 import time
 from pathlib import Path
 
 from metadata_proxy.dhcp import disk
-from metadata_proxy.dhcp.dnsmasq import layout
-from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
+from metadata_proxy.dhcp.dnsmasq import layout, programs
+from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch, is_diskless
+from metadata_proxy.dhcp.dnsmasq.rollout import Restarter, Rollout
 from metadata_proxy.dhcp.dnsmasq.settings import Haproxy, RateLimit
 from metadata_proxy.forms import METADATA_V4, METADATA_V6
 from metadata_proxy.privileged import daemons
@@ -15,6 +18,7 @@ from metadata_proxy.privileged import daemons
 LOG = logging.getLogger(__name__)
 
 _PORT = 80
+_START_ATTEMPTS = 3
 _LISTEN_SECONDS, _ANSWER_SECONDS = 10, 5
 # haproxy answers this itself, and neither logs nor counts it.
 _PROBE = "/metadata-proxy-probe"
@@ -73,6 +77,18 @@ def _limit_rules(limit: RateLimit) -> list[str]:
     return rules
 
 
+def _settings_part(text: str) -> list[str]:
+    """The lines that do not follow from the network."""
+    return [line for line in text.splitlines() if "bind " not in line and "X-Neutron" not in line]
+
+
+def _serves(text: str, asks_as: tuple[str, str], v6_device: str | None) -> bool:
+    """Whether a config of ours, or of the stock agent's, does for guests what they need."""
+    binds = f"{METADATA_V6}:{_PORT} interface {v6_device}" in text
+    identity = "set-header X-Neutron-{}-ID {}".format(*asks_as)
+    return identity in text and (binds if v6_device else METADATA_V6 not in text)
+
+
 class Proxy:
     """Its files have the stock agent's names, so that either agent can stop the other's.
 
@@ -80,42 +96,122 @@ class Proxy:
     files. We keep the network's there too: stock ends a haproxy of that name when it starts.
     """
 
-    def __init__(self, own: Haproxy, network_id: str, kill_scripts: str, watch: Watch) -> None:
+    def __init__(
+        self, own: Haproxy, network_id: str, kill_scripts: str, watch: Watch, rollout: Rollout
+    ) -> None:
         self._own, self._network_id = own, network_id
         self._namespace = layout.namespace(network_id)
         self._file = own.folder / f"{network_id}.conf"
         self._pid_file = own.pid_folder / f"{network_id}.pid.haproxy"
         who = (network_id, self._namespace, "haproxy", str(self._file), self._pid_file, network_id)
         self.process = Process(Identity(*who), kill_scripts, watch)
-        self._serving = ""
+        self.restarter = Restarter(rollout, network_id, "haproxy", (own.folder, own.pid_folder))
+        # The config and the program that it last worked with.
+        self._text = self._program_digest = ""
+
+    def adopt(self) -> None:
+        """Take over from an earlier worker, or from the stock agent."""
+        self._text, self._program_digest = disk.read(self._file), programs.digest("haproxy")
+        self.process.adopt(expected=bool(self._text))
+
+    def revive(self) -> None:
+        """If it has ended, start it as it was. This needs neither Neutron nor a writable disk."""
+        if self._text and self.process.should_run and not self.process.runs():
+            self._start(self._text)
 
     def ensure(self, asks_as: tuple[str, str], v6_device: str | None, *, restart: bool) -> None:
+        """`restart` says that its sockets are bound to a device that is gone. Raises OSError."""
         text = config(self._own, self._network_id, asks_as, self._pid_file, v6_device)
-        if not restart and self._serving == text and self.process.runs():
-            if self._answers():
+        process, restarter = self.process, self.restarter
+        if not process.runs() and process.find():
+            self._text = disk.read(self._file)
+        urgent = restart or not _serves(self._text, asks_as, v6_device)
+        if process.runs() and (urgent or self._is_due(text)):
+            everywhere = not urgent or _settings_part(text) != _settings_part(self._text)
+            anew = functools.partial(self._restart, text)
+            if restarter.replace(anew, self._change(text), everywhere=everywhere, urgent=urgent):
                 return
+        if process.runs() and not self._answers():
             LOG.warning("Network %s: haproxy does not answer; restarting it", self._network_id)
-            restart = True
-        self._serving = ""
-        if restart or disk.read(self._file) != text or not self.process.find():
-            self.remove()
-            disk.make_folder(self._own.folder)
-            disk.make_folder(self._own.pid_folder)
+            process.clear()
+        if not process.runs():
+            self._recover(text, may_keep_old=_serves(self._text, asks_as, v6_device))
+        elif restart and v6_device:
+            raise OSError(f"haproxy needs a restart for its new device: {restarter.refusal}")
+        if not _serves(self._text, asks_as, v6_device):
+            raise OSError(f"haproxy needs a restart for a change: {restarter.refusal}")
+
+    @staticmethod
+    def _change(text: str) -> tuple[str, str]:
+        return text, programs.digest("haproxy")
+
+    def _is_due(self, text: str) -> bool:
+        """Whether the running process should make way for a new one."""
+        restarter = self.restarter
+        if text != self._text or restarter.is_forced:
+            return True
+        if restarter.in_review and (
+            self._program_digest != programs.digest("haproxy") or self.process.is_superseded()
+        ):
+            return True
+        restarter.settle()
+        # Without a pid file, the stock agent would not find it after a roll back.
+        return is_diskless(self.process.arguments) and not restarter.disk_problem()
+
+    def _recover(self, text: str, *, may_keep_old: bool) -> None:
+        """Start it with the present settings or those that last worked, whichever answers."""
+        restarter, error = self.restarter, ""
+        choices = [text]
+        if self._text not in ("", text):
+            has_failed = restarter.has_failed(self._change(text))
+            if has_failed or may_keep_old:
+                choices.insert(0 if has_failed else 1, self._text)
+        for choice in choices:
+            try:
+                self._restart(choice)
+            except OSError as failure:
+                error = error or str(failure)
+                continue
+            restarter.refusal = restarter.refusal or error
+            restarter.settle()
+            return
+        raise OSError(error)
+
+    def _restart(self, text: str) -> None:
+        for _ in range(_START_ATTEMPTS):
+            self._start(text)
+            deadline = time.monotonic() + _LISTEN_SECONDS
+            while self.process.runs() and time.monotonic() < deadline:
+                if self._answers():
+                    self._text = text
+                    return
+                time.sleep(0.05)
+            if self.process.runs():
+                break
+        self.process.clear()
+        raise OSError("haproxy was started but does not answer; see its log in syslog")
+
+    def _start(self, text: str) -> None:
+        if self._file.exists() or self.process.should_run:
+            self.process.clear()
+        problem = self.restarter.disk_problem()
+        if disk.read(self._file) != text:
             disk.write(self._file, text)
-            self.process.start(["-f", str(self._file)])
-        deadline = time.monotonic() + _LISTEN_SECONDS
-        while not self._answers():
-            if time.monotonic() > deadline or not self.process.runs():
-                self.remove()
-                raise OSError("haproxy was started but does not answer; see its log in syslog")
-            time.sleep(0.05)
-        self._serving = text
+        arguments = ["-f", str(self._file)]
+        with contextlib.ExitStack() as files:
+            if problem:
+                LOG.warning("Network %s: haproxy has no pid file: %s", self._network_id, problem)
+                arguments += ["-p", files.enter_context(disk.in_memory(""))]
+            self.process.start(arguments)
+        self._program_digest = programs.digest("haproxy")
 
     def _answers(self) -> bool:
         return daemons.answers_http(self._namespace, METADATA_V4, _PORT, _PROBE, _ANSWER_SECONDS)
 
     def remove(self) -> None:
         """The config is written before a start and removed after a stop, so it marks both."""
-        if self._file.exists() or self.process.pid:
+        self._text = ""
+        self.restarter.settle()
+        if self._file.exists() or self.process.should_run:
             self.process.stop()
             self._file.unlink(missing_ok=True)

@@ -1,12 +1,17 @@
 """Make the host match the wanted state, one network per job."""
 
+import functools
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from metadata_proxy.dhcp.dnsmasq import dealings, layout
+from metadata_proxy.dhcp.dnsmasq.haproxy import Proxy
 from metadata_proxy.dhcp.dnsmasq.process import Watch
+from metadata_proxy.dhcp.dnsmasq.restarts import Restarts
+from metadata_proxy.dhcp.dnsmasq.rollout import Rollout
+from metadata_proxy.dhcp.dnsmasq.server import Server
 from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.dnsmasq.state import State
 from metadata_proxy.dhcp.dnsmasq.station import Station
@@ -60,23 +65,50 @@ class Reconciler:
         host: str,
         found: Mapping[str, set[int]],
         watch: Watch,
+        rollout: Rollout,
         ask_neutron: Callable[[str], None],
     ) -> None:
-        self._state, self._own, self._host, self._watch = state, own, host, watch
+        self._state, self._host = state, host
+        self._station = functools.partial(Station, host=host, own=own, watch=watch, rollout=rollout)
         self._ask_neutron = ask_neutron
-        self.stations = {key: Station(key, some, host, own, watch) for key, some in found.items()}
+        self.stations = {key: self._station(key, some) for key, some in found.items()}
         self.first_sync = FirstSync()
         self.to_verify: set[str] = set()
         self.to_audit: set[str] = set()
+        self.to_review: set[str] = set()
+        self.restarts = Restarts()
 
     def reconcile(self, network_id: str) -> None:
+        force, review = self.restarts.begin(network_id), _take(self.to_review, network_id)
+        for daemon in self._daemons(network_id):
+            daemon.restarter.is_waiting = False
+            if force or review:
+                daemon.restarter.ask(force=force)
         try:
-            if self._reconcile(network_id):
-                self.first_sync.tried(network_id)
-        except BaseException:
+            is_done = self._reconcile(network_id)
+        except BaseException as error:
             self.to_verify.add(network_id)
             self.first_sync.tried(network_id)
+            self._end_restart(network_id, str(error))
             raise
+        if not any(daemon.restarter.is_waiting for daemon in self._daemons(network_id)):
+            self._end_restart(network_id, "")
+            if is_done:
+                self.first_sync.tried(network_id)
+
+    def _daemons(self, network_id: str) -> list[Server | Proxy]:
+        return station.daemons() if (station := self.stations.get(network_id)) else []
+
+    def _end_restart(self, network_id: str, error: str) -> None:
+        if not self.restarts.has_begun(network_id):
+            return
+        restarters = [daemon.restarter for daemon in self._daemons(network_id)]
+        error = error or next((each.refusal for each in restarters if each.refusal), "")
+        if not error and (not restarters or any(each.is_forced for each in restarters)):
+            error = "Neutron has not confirmed that this agent serves it"
+        for restarter in restarters:
+            restarter.is_forced = False
+        self.restarts.end(network_id, error)
 
     def _reconcile(self, network_id: str) -> bool:
         """Returns whether nothing is left to do."""
@@ -84,14 +116,21 @@ class Reconciler:
         if state.is_leaving(network_id):
             self._remove(network_id)
             return True
-        if not (view := state.view(network_id)):
-            return True
-        if lacking := dealings.are_needed(view, self._host):
+        view = state.view(network_id)
+        if lacking := view and dealings.are_needed(view, self._host):
             self._ask_neutron(network_id)
-        if not view.network:
-            return False
+        if station := self.stations.get(network_id):
+            try:
+                station.revive()
+            except OSError:
+                if not (view and view.network):
+                    raise
+                self.to_verify.add(network_id)  # The cause may be one that serving it repairs.
+        if not (view and view.network):
+            # One that is on disk comes back here if Neutron lists it.
+            return not (view or station)
         if network_id not in self.stations:
-            self.stations[network_id] = Station(network_id, (), self._host, self._own, self._watch)
+            self.stations[network_id] = self._station(network_id, ())
         station = self.stations[network_id]
         verify = _take(self.to_verify, network_id)
         if _take(self.to_audit, network_id) and not station.answers():
@@ -115,6 +154,7 @@ class Reconciler:
             LOG.info("Network %s is no longer served here", network_id)
         self.to_verify.discard(network_id)
         self.to_audit.discard(network_id)
+        self.to_review.discard(network_id)
         self._state.erased(network_id)
 
 

@@ -17,6 +17,7 @@ from metadata_proxy.dhcp.dnsmasq.devices import Devices
 from metadata_proxy.dhcp.dnsmasq.haproxy import Proxy
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
 from metadata_proxy.dhcp.dnsmasq.process import Identity, Process, Watch
+from metadata_proxy.dhcp.dnsmasq.rollout import Restarter, Rollout
 from metadata_proxy.dhcp.dnsmasq.server import Server, Wanted
 from metadata_proxy.dhcp.dnsmasq.settings import DnsmasqSettings
 from metadata_proxy.dhcp.model import Network, Port
@@ -39,13 +40,21 @@ def on_disk(base: Path) -> dict[str, set[int]]:
 
 class Station:
     def __init__(
-        self, network_id: str, numbers: Iterable[int], host: str, own: DnsmasqSettings, watch: Watch
+        self,
+        network_id: str,
+        numbers: Iterable[int],
+        host: str,
+        own: DnsmasqSettings,
+        watch: Watch,
+        rollout: Rollout,
     ) -> None:
+        self._rollout = rollout
         self._id, self._host, self._own, self._watch = network_id, host, own, watch
         self._namespace = layout.namespace(network_id)
         self._driver = asdict(own.driver)
         self.servers = {number: self._server(number) for number in numbers}
-        self.proxy = Proxy(own.haproxy, network_id, own.kill_scripts, watch)
+        self.proxy = Proxy(own.haproxy, network_id, own.kill_scripts, watch, rollout)
+        self._is_adopted = False
         self.devices = Devices(network_id, own.driver)
         self._wired: dict[int, Wiring] = {}
         self._contacts: dict[int, talk.Contact] = {}
@@ -62,7 +71,29 @@ class Station:
         tag = layout.process_tag(self._id, number)
         mark = render.pid_argument(folder)
         who = Identity(self._id, self._namespace, "dnsmasq", mark, folder / "pid", tag)
-        return Server(folder, Process(who, self._own.kill_scripts, self._watch))
+        restarter = Restarter(self._rollout, self._id, "dnsmasq", [folder])
+        return Server(folder, Process(who, self._own.kill_scripts, self._watch), restarter)
+
+    def daemons(self) -> list[Server | Proxy]:
+        return [*self.servers.values(), self.proxy]
+
+    def revive(self) -> None:
+        """Start again each daemon that has ended. Raises OSError, once all have been tried."""
+        # After a reboot there is nothing to take over, and nowhere to start one.
+        if not plugs.exists(self._namespace):
+            self._is_adopted = True
+            return
+        errors = []
+        for daemon in self.daemons():
+            try:
+                if not self._is_adopted:
+                    daemon.adopt()
+                daemon.revive()
+            except OSError as error:
+                errors.append(error)
+        self._is_adopted = True
+        if errors:
+            raise errors[0]
 
     def serve(self, network: Network, ports: Mapping[str, Port], *, verify: bool) -> set[str]:
         """Returns the subnets that are now served with exactly these ports. Raises OSError."""
@@ -161,7 +192,7 @@ class Station:
         if self.devices.wire(number, wanted, watch=enabled):
             self._replugged = True
             if server.process.find():
-                server.process.stop()  # Its sockets may be bound to the old device.
+                server.process.clear()  # Its sockets may be bound to the old device.
         self._wired[number] = wanted
 
     def _contact(self, segment: Segment, device: str) -> talk.Contact:
