@@ -168,6 +168,7 @@ class Master(Arbiter):  # type: ignore[misc]
         if slot >= scoreboard.ROWS:
             raise OSError("too many children are still running")
         child.assign(self._spawning, slot, self._blueprint.settings, self._estate)
+        child.on_trial = self._trial is not None
 
     def reap_workers(self) -> None:
         for child in self.WORKERS.values():

@@ -45,6 +45,8 @@ class Role:
     prepare: Callable[["Child"], Callable[[], Service]] | None = None
     account: Account | None = None
     privileged: bool = False
+    # Raises ConfigError. It may wait for commands, so the master runs it only before its loop.
+    preflight: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Child(Worker):  # type: ignore[misc]
         self.phase = Phase.STARTING
         self.was_ready = self.dismissed = self.stopping = False
         self.start_error = StartError()
+        self.on_trial = False  # Whether a failure to start would undo a reload.
         self.notify()
 
     def init_process(self) -> None:

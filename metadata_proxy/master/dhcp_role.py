@@ -1,6 +1,7 @@
 """The DHCP worker: what it does with the master's privileges, and what it runs afterwards."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -9,8 +10,10 @@ from pathlib import Path
 import stevedore
 
 from metadata_proxy import accounts
+from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.dhcp import service
+from metadata_proxy.dhcp.dnsmasq import preflight
 from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
 from metadata_proxy.dhcp.dnsmasq.agent import DnsmasqAgent
 from metadata_proxy.health import status
@@ -18,6 +21,7 @@ from metadata_proxy.master.children import Child, Role, WsgiWorker
 from metadata_proxy.master.listeners import Address
 from metadata_proxy.metadata import settings as metadata_settings
 from metadata_proxy.neutron.client import Client
+from metadata_proxy.privileged import daemons
 from metadata_proxy.web.server import Service
 
 LOG = logging.getLogger(__name__)
@@ -53,13 +57,24 @@ def role(settings: Settings, title: str) -> Role:
         account=account,
         # With dnsmasq no guest's packet reaches it, and root must replace files that others own.
         privileged=os.geteuid() == 0 and not settings.host_mode,
+        preflight=functools.partial(_test_daemons, settings),
     )
+
+
+def _test_daemons(settings: Settings, as_root: preflight.TestAsRoot | None = None) -> None:
+    if settings.host_mode:
+        return
+    if found := preflight.problems(dnsmasq_settings.parse(settings.conf), as_root):
+        raise ConfigError("; ".join(found))
 
 
 def _for_dnsmasq(settings: Settings) -> Prepare:
     own = dnsmasq_settings.parse(settings.conf)
 
     def assemble(child: Child, client: Client) -> Service:
+        # Any other worker must start even so, to look after the daemons that are running.
+        if child.on_trial:
+            _test_daemons(settings, daemons.test_dnsmasq)
         agent = DnsmasqAgent(settings, own, client)
         return service.build(settings, client, agent, child.listeners["status"])
 

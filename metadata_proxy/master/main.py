@@ -46,6 +46,8 @@ def main() -> None:
         if "dhcp" in settings.services:
             _check_node_for_dhcp(settings)
         claims = [claim(settings.private_folder(service)) for service in settings.services]
+        for role in blueprint.roles:
+            role.preflight()
         listeners.open(blueprint.addresses)
     except ConfigError as error:
         listeners.close()

@@ -124,10 +124,12 @@ class Node(Site):
         wait.until(lambda: self.metric("dhcp_syncs_total", "done") > done, what="a sync")
 
     def wrap(self, program, script):
-        """Run this shell text before each start of the program."""
-        wrapper = self.bin / program
-        wrapper.write_text(f'#!/bin/bash\n{script}\nexec {shutil.which(program)} "$@"\n')
-        wrapper.chmod(0o755)
+        """Run this shell text before each start of the program, but not before its self-tests."""
+        real, draft = f'exec {shutil.which(program)} "$@"', self.bin / "draft"
+        tests = f"case $1 in --version|--test|-c) {real};; esac"
+        draft.write_text(f"#!/bin/bash\n{tests}\n{script}\n{real}\n")
+        draft.chmod(0o755)
+        draft.replace(self.bin / program)
 
     def network(self, *cidrs, **fields):
         self.made.append(network_id := self.neutron.add_network(**fields))
