@@ -43,7 +43,10 @@ def _is_ours(words: Sequence[str], program: str, mark: str) -> bool:
 def start(namespace: str, program: str, arguments: Sequence[str], tag: str) -> None:
     """Returns when the command does, which may be before the daemon exists."""
     command = ("ip", "netns", "exec", checked(namespace), _program(program), *arguments)
-    system.run("setsid", "--wait", *command, environment={"PROCESS_TAG": f"{program}-{tag}"})
+    try:
+        system.run("setsid", "--wait", *command, environment={"PROCESS_TAG": f"{program}-{tag}"})
+    except OSError as error:
+        raise OSError(f"{program} cannot start: {system.complaint(error)}") from None
 
 
 @CONTEXT.entrypoint

@@ -85,6 +85,11 @@ def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None
     return said
 
 
+def complaint(error: OSError) -> str:
+    """An error of `run` without the command line, which says little if it is long."""
+    return str(error).rpartition("` failed: ")[2]
+
+
 def ip(commands: Sequence[str]) -> None:
     if commands:
         run("ip", "-batch", "-", text="\n".join([*commands, ""]))

@@ -41,7 +41,7 @@ class DnsmasqAgent:
         self._reports = Reports(calls.ready)
         self._state = State(found, self._reports, self._changed, self._sync_wanted.set)
         self._dealings = Dealings(self._state, calls, host)
-        watch = Watch(lambda network_id: self._changed(network_id, Urgency.NEW_PORT))
+        watch = Watch(lambda network_id: self._at_host.add(network_id, Urgency.CRASH))
         self._rollout = Rollout(
             own.dnsmasq.config_file, self._test, lambda key: self._at_host.add(key, Urgency.SYNC)
         )

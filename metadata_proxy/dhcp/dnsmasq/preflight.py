@@ -3,6 +3,7 @@
 Nothing here changes anything or needs privileges. Each problem is one sentence for the operator.
 """
 
+import fnmatch
 import grp
 import os
 import pwd
@@ -51,7 +52,9 @@ def dnsmasq_problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = Non
                 as_root(arguments)
         except OSError as error:
             found.append(f"dnsmasq refuses {name}: {_said(error)}")
-    found += [f"dnsmasq_config_file {path}: {each}" for each in _option_problems(config.options())]
+    options, device = config.options(), settings.driver.device(_ANY_ID)
+    for each in *_start_problems(options), *_answer_problems(options, device):
+        found.append(f"dnsmasq_config_file {path}: {each}")
     if (folder := settings.dnsmasq.log_folder) and _has_file_on_path(Path(folder)):
         found.append(f"dnsmasq_base_log_dir {folder} is not a folder, and cannot be made one")
     return found
@@ -80,20 +83,30 @@ def _arguments(settings: DnsmasqSettings) -> dict[str, list[str]]:
 
 
 def _said(error: OSError) -> str:
-    return str(error).rpartition("` failed: ")[2].removeprefix("dnsmasq: ")
+    return system.complaint(error).removeprefix("dnsmasq: ")
 
 
-def _option_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """What stops dnsmasq only when it really starts, or keeps it from answering."""
-    yield from (f"{name} {why}; remove it" for name, why in _UNUSABLE.items() if name in options)
+def _answer_problems(options: Mapping[str, Sequence[str]], device: str) -> Iterator[str]:
+    """What lets dnsmasq start, and keeps it from answering guests or us."""
+    for name in "except-interface", "no-dhcp-interface":
+        for pattern in ",".join(options.get(name, ())).split(","):
+            if fnmatch.fnmatchcase(device, pattern.strip()):
+                yield f"{name}={pattern} covers every network's device; remove it"
     ignored = {value.replace(" ", "") for value in options.get("dhcp-ignore", ())}
+    if ignored & {"tag:known", "known", "net:known"}:
+        yield "dhcp-ignore=tag:known ignores every port that Neutron has; remove it"
     port = options.get("port", ["53"])[-1]
     if port != "53" and ignored & {"tag:!known", "#known", "!known", "tag:#known", "net:#known"}:
         yield (
             f"with both port={port} and dhcp-ignore, dnsmasq cannot confirm that it serves a port, "
             "so none would become ready; remove one of them"
         )
-    if "dnssec" in options and "trust-anchor" not in options:
+
+
+def _start_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """What stops dnsmasq only when it really starts."""
+    yield from (f"{name} {why}; remove it" for name, why in _UNUSABLE.items() if name in options)
+    if options.get("port") != ["0"] and "dnssec" in options and "trust-anchor" not in options:
         yield "dnssec needs a trust-anchor"
     for kind, look_up in ("user", pwd.getpwnam), ("group", grp.getgrnam):
         for name in filter(None, options.get(kind, ())):

@@ -19,6 +19,7 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.5, 60
 
 
 class Urgency(enum.IntEnum):
+    CRASH = -1
     NEW_PORT = 0
     EVENT = 1
     SYNC = 2
@@ -99,7 +100,8 @@ class WorkQueue:
             while self._resting and self._resting[0][0] <= now:
                 _, ticket, key = heapq.heappop(self._resting)
                 if (record := self._records.get(key)) and record.urgency is not None:
-                    urgency = Urgency.RETRY if record.failures else record.urgency
+                    is_retry = record.failures and record.urgency is not Urgency.CRASH
+                    urgency = Urgency.RETRY if is_retry else record.urgency
                     heapq.heappush(self._due, (urgency, ticket, key))
             while self._due and self._has_room(self._due[0][0]):
                 urgency, ticket, key = heapq.heappop(self._due)

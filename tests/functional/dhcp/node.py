@@ -180,11 +180,14 @@ class Node(Site):
         lines = map(str.split, self.file(network_id, "leases").read_text().splitlines())
         return {words[2]: words for words in lines if len(words) == 5}
 
+    def pid_file(self, network_id, program):
+        if program == "haproxy":
+            return self.folder / "external" / "pids" / f"{network_id}.pid.haproxy"
+        return self.file(network_id, "pid")
+
     def daemon(self, network_id, program="dnsmasq", other_than=None):
         """Wait for the process that the pid file names."""
-        pid_file = self.file(network_id, "pid")
-        if program == "haproxy":
-            pid_file = self.folder / "external" / "pids" / f"{network_id}.pid.haproxy"
+        pid_file = self.pid_file(network_id, program)
 
         def find():
             with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
