@@ -85,7 +85,8 @@ def test_a_broken_change_ends_no_daemon(node):
     node.neutron.add_subnet(network, "10.0.1.0/24")
     waiting = node.neutron.create_port(network, "10.0.1.5")
     wait.until(lambda: node.states()[network] == "failing")
-    assert (dnsmasq := node.daemon(network)) in before
+    dnsmasq = node.daemon(network)
+    assert dnsmasq in before
     dnsmasq.kill()
     node.daemon(network, other_than=dnsmasq)
     assert told(node, port) == "first"
