@@ -63,7 +63,10 @@ class Server:
 
     def adopt(self) -> None:
         """Take over from an earlier worker, or from the stock agent."""
-        self._launch, self._launch_pid = launch.load(self.folder)
+        saved, pid = launch.load(self.folder)
+        # In a folder that has been moved, it names files that are no longer there.
+        if saved and self.process.mark in saved.arguments:
+            self._launch, self._launch_pid = saved, pid
         self.process.adopt(expected=bool(self._launch) and (self.folder / "interface").exists())
         self._learn_launch()
 
