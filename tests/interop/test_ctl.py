@@ -1,7 +1,9 @@
-"""`metadata-proxy-ctl check` against real Neutron and Nova."""
+"""`metadata-proxy-ctl check` and readiness against real Neutron and Nova."""
+
+import json
 
 from tests.lab import config
-from tests.support import ctl, wait
+from tests.support import ctl, guest, wait
 
 
 def test_check_tries_the_real_secret_and_compares_the_host(lab, cloud, serving, tmp_path):
@@ -19,3 +21,13 @@ def test_check_tries_the_real_secret_and_compares_the_host(lab, cloud, serving, 
     else:
         assert (good["host"][0], bad["host"][0]) == ("ok", "warning")
         assert bad["host"][1].endswith(f"set host = {serving.host}")
+
+
+def test_readiness_tries_the_real_secret_before_any_guest_asks(node):
+    def failing():
+        return json.loads(guest.fetch(health, None, "/readyz").body or "{}").get("failing", {})
+
+    health = node.dir / "health"
+    node.start({"health_bind": f"unix:{health}", "metadata_proxy_shared_secret": "wrong"})
+    wait.until(lambda: "shared secret" in failing().get("nova", ""), 60, "/readyz", interval=0.2)
+    wait.until(lambda: list(failing()) == ["nova"], what="Neutron to pass", interval=0.2)
