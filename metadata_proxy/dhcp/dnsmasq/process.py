@@ -158,7 +158,10 @@ class Process:
         for attempt in range(_START_ATTEMPTS):
             is_looping = self._short_lives >= _MOST_SHORT_LIVES
             if is_looping and time.monotonic() < self._ended_at + _PAUSE_SECONDS:
-                break
+                raise OSError(
+                    f"{who.program} keeps ending, so its starts are {_PAUSE_SECONDS} s apart; "
+                    "see its log in syslog"
+                )
             if attempt:
                 self.clear()
             self._started_at = time.monotonic()
@@ -166,7 +169,7 @@ class Process:
             if self._appears(diskless=is_diskless(arguments)):
                 return
             self._note_end(self._named())
-        raise OSError(f"{who.program} keeps ending soon after its start; see its log in syslog")
+        raise OSError(f"{who.program} ends as soon as it has started; see its log in syslog")
 
     def _appears(self, *, diskless: bool) -> bool:
         """False if it has come and gone."""

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 
+import psutil
 import pytest
 
 from tests.functional.dhcp.node import DAEMONS, qdhcp
@@ -59,16 +60,20 @@ def test_one_that_ends_just_after_writing_its_pid_file(running, program):
     (running.bin / program).unlink()
 
 
+@pytest.mark.long
 def test_one_that_keeps_ending_is_not_started_without_pause(running):
-    network, _ = served(running)
-    pid_file, starts = running.file(network, "pid"), running.folder / "starts"
-    crash = f'echo >> {starts}; /usr/sbin/dnsmasq "$@"; kill -9 $(< {pid_file}); exit'
-    running.wrap("dnsmasq", crash)
-    running.daemon(network).kill()
-    wait.until(lambda: "keeps ending" in str(running.ctl("networks")))
-    assert running.states()[network] == "failing"
-    (running.bin / "dnsmasq").unlink()
-    wait.until(lambda: running.states()[network] == "served", 60)
+    network, port = served(running)
+
+    def is_paused():
+        with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
+            psutil.Process(int(running.file(network, "pid").read_text())).kill()
+        return f"Network {network}: dnsmasq keeps ending" in running.agent.output
+
+    wait.until(is_paused, 120)
+    wait.until(lambda: running.states()[network] == "failing")
+    assert not qdhcp(network).processes("dnsmasq")
+    wait.until(lambda: running.states()[network] == "served", 90)
+    running.assert_offered(port)
 
 
 def test_before_the_first_sync_and_while_held(node):
@@ -87,7 +92,7 @@ def test_before_the_first_sync_and_while_held(node):
     assert "dnsmasq ended while no worker ran" in node.agent.output
 
 
-@pytest.mark.parametrize("fault", ["full", "read-only"])
+@pytest.mark.parametrize("fault", ["read-only", pytest.param("full", marks=pytest.mark.long)])
 def test_without_a_disk_to_write_on(node, fault):
     (disk := node.folder / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "none", disk], check=True)

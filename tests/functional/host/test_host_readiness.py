@@ -122,3 +122,7 @@ def test_a_leftover_tap_causes_syncs_for_one_minute_only(site):
         site.boot(network, "10.0.0.6")
     site.heartbeats(20)
     assert lookups(site) == before + 1
+
+
+def test_restart_says_that_host_mode_has_no_daemons(running):
+    assert "host mode runs no dnsmasq" in running.ctl("restart")["error"]
