@@ -1,7 +1,12 @@
 """An operator swaps the stock DHCP agent for ours, and back."""
 
 import socket
+import uuid
 
+import pytest
+
+from tests.lab import services
+from tests.lab.dhcp_node import namespace
 from tests.support import dhcp_probe, wait
 
 OPTIONS = {"enable_isolated_metadata": True, "agent.report_interval": 1}
@@ -66,3 +71,85 @@ def test_ours_adopts_what_stock_started_and_stock_takes_it_back(dhcp_node, cloud
     assert dhcp_ports() == ports
     for program in ("dnsmasq", "haproxy"):
         wait.until(lambda p=program: len(node.daemons(network_id, p)) == 1, what=f"one {program}")
+
+
+def swap_in_and_back(node, options, check):
+    """From a running stock agent to ours and back. `check` is told whose turn it is."""
+    check("stock")
+    stock, node.agent = node.agent, None
+    with stock:
+        refused = node.launch("ours", options)
+        assert refused.popen.wait(60) == 1
+        assert f"neutron-dhcp-agent is running as pid {stock.pid}" in refused.output
+        node.kill()
+    for kind in "ours", "stock":
+        node.start(kind, options)
+        check(kind)
+        node.kill()
+
+
+@pytest.mark.long
+def test_a_metadata_network_has_one_haproxy_whichever_agent_runs(dhcp_node, cloud):
+    node, options = dhcp_node, OPTIONS | {"enable_metadata_network": True}
+    node.start("stock", options)
+    router = cloud.router()
+    network_id = cloud.network("169.254.169.240/28", router=router, **node.zone).network_id
+    node.wait_until_plugged(network_id)
+    # The stock agent learns of the router only when it starts.
+    node.kill()
+    node.start("stock", options)
+
+    def check(kind):
+        name = router["id"] if kind == "stock" else network_id
+        pid_file = node.dir / f"external/pids/{name}.pid.haproxy"
+
+        def is_alone():
+            pids = node.daemons(network_id, "haproxy")
+            return pid_file.exists() and [*map(str, pids)] == pid_file.read_text().split()
+
+        wait.until(is_alone, what=f"the haproxy of {kind}, and no other")
+        config = (node.dir / f"ns-metadata-proxy/{name}.conf").read_text()
+        assert f"X-Neutron-Router-ID {router['id']}" in config
+
+    swap_in_and_back(node, options, check)
+
+
+@pytest.mark.long
+def test_a_flat_segment_has_one_dnsmasq_whichever_agent_runs(lab, dhcp_node, cloud):
+    node, project = dhcp_node, {"project_id": uuid.uuid4().hex}
+    node.start("stock", OPTIONS)
+    network_id = cloud.create("network", **project, **node.zone)["id"]
+    owned = {"network_id": network_id, **project}
+    segment = cloud.create("segment", **owned, network_type="flat", physical_network=node.host)
+    # An L2 agent's report would make this row.
+    row = segment["id"], node.host
+    services.sql(lab, f"INSERT INTO segmenthostmappings (segment_id, host) VALUES {row}")
+    cloud.create("subnet", **owned, segment_id=segment["id"], ip_version=4, cidr="10.61.0.0/24")
+    pids = []
+
+    def check(kind):
+        bound = {"device_owner": "compute:nova", "binding:host_id": node.host}
+        port = cloud.create("port", **owned, **bound)
+        node.wait_until_active(port["id"])
+        address = port["fixed_ips"][0]["ip_address"]
+        wire = node.wire(network_id)
+        wait.until(lambda: wire.offered(port["mac_address"]) == address, what="an offer")
+        pids.append(int((node.dir / f"dhcp/None/{network_id}/pid").read_text()))
+        assert node.daemons(network_id) == pids[-1:]
+
+    swap_in_and_back(node, OPTIONS, check)
+    assert pids[0] == pids[1], "ours adopts it"
+
+
+@pytest.mark.long
+def test_a_disabled_agent_tears_down_what_stock_left(dhcp_node, cloud):
+    node = dhcp_node
+    node.start("stock", OPTIONS)
+    network_id = cloud.network("10.31.0.0/24", **node.zone).network_id
+    node.wait_until_plugged(network_id)
+    wait.until(lambda: node.daemons(network_id), what="dnsmasq")
+    node.kill()
+    cloud.call("PUT", f"agents/{node.row()['id']}", {"agent": {"admin_state_up": False}})
+    node.start("ours", OPTIONS)
+    wait.until(lambda: node.ctl("networks")["networks"] == [], what="the teardown")
+    assert not namespace(network_id).exists()
