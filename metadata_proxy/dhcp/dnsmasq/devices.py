@@ -19,6 +19,8 @@ _CHECK_SECONDS = 1
 _DEVICES_PER_SECOND = 200
 # A repair is tried this often, so that the switch's return need not wait for a long back-off.
 _RETRY_SECONDS = 5
+# An L2 agent may take a new device down for a moment while it attaches it.
+_GRACE_SECONDS = 0.5
 
 
 class Devices:
@@ -53,9 +55,12 @@ class Devices:
 
     def confirm(self) -> None:
         """Raises OSError if a device was lost while dnsmasq was loading its files."""
+        deadline = time.monotonic() + _GRACE_SECONDS
         for number in self.watched:
-            if fault := self._fault(number, ask_switch=False):
-                raise OSError(fault)
+            while fault := self._fault(number, ask_switch=False):
+                if time.monotonic() > deadline:
+                    raise OSError(fault)
+                time.sleep(0.02)
 
     def forget(self, number: int) -> None:
         self.watched.pop(number, None)
