@@ -6,14 +6,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.privileged import links, system
+from metadata_proxy.privileged import links, ovsdb, system
 from metadata_proxy.privileged.system import checked, has_device, ip
 
 OPENVSWITCH, LINUXBRIDGE, NULL = "openvswitch", "linuxbridge", "null"
 
 _DEAD_VLAN = 4095
 _APPEAR_SECONDS = 5
-_QUERY_SECONDS = 2
 
 # The index of each outer end that has been seen on a Linux bridge, by its name.
 _bridged: dict[str, int] = {}
@@ -79,12 +78,9 @@ def off_switch(driver: Driver, devices: Sequence[str]) -> set[str]:
         return {device for device in devices if _has_left_bridge(_outer(device))}
     if not (driver.kind == OPENVSWITCH and driver.veth and devices):
         return set()
-    query = ["find", "Interface", "ofport>0", 'external_ids:iface-id!=""']
-    if len(devices) == 1:
-        query.append(f"name={_outer(devices[0])}")
-    options = [*driver.vsctl, f"--timeout={_QUERY_SECONDS}", "--bare", "--", "--columns=name"]
+    only = _outer(devices[0]) if len(devices) == 1 else None
     try:
-        working = set(system.run("ovs-vsctl", *options, *query).split())
+        working = ovsdb.working_interfaces(driver.vsctl, only)
     except OSError:
         return set()
     return {device for device in devices if _outer(device) not in working}

@@ -5,6 +5,7 @@ import os
 import psutil
 import pytest
 
+from metadata_proxy.privileged import ovsdb
 from tests.functional.dhcp.neutron import DHCP_OWNER
 from tests.functional.dhcp.node import bridge, qdhcp
 from tests.functional.dhcp.test_dhcp_drivers import start_switch
@@ -125,6 +126,23 @@ def test_a_veth_is_put_back_on_the_switch_before_any_port_is_reported(node):
     switch.vsctl("add-br", "br-int", "--", "set", "Bridge", "br-int", "datapath_type=netdev")
     node.wait_ready(waiting)
     switch.assert_served()
+
+
+def test_every_kind_of_database_address_shows_the_same_working_interfaces(node):
+    database, vsctl = start_switch(node, "--remote=ptcp:6640:127.0.0.1")
+    node.namespace.ip("link add good type veth peer name unmarked")
+    vsctl("add-port", "br-int", "unmarked")
+    for name in "good", "missing":
+        marked = "set", "Interface", name, "external_ids:iface-id=1"
+        vsctl("add-port", "br-int", name, "--", *marked)
+    # A list of addresses is left to ovs-vsctl.
+    for address in database, "tcp:127.0.0.1:6640", f"{database},{database}":
+        with node.namespace.inside():
+            found = [
+                ovsdb.working_interfaces([f"--db={address}"], name)
+                for name in (None, "good", "missing")
+            ]
+        assert found == [{"good"}, {"good"}, set()], address
 
 
 def test_an_internal_port_is_plugged_again_after_the_switch_restarts(node):
