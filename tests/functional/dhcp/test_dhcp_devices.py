@@ -50,6 +50,7 @@ def test_a_lost_veth_is_repaired_with_no_event(running, loss):
     assert [is_running(each) for each in before] == ["down" in loss] * 2
 
 
+@pytest.mark.long
 def test_a_device_that_cannot_be_repaired_fails_its_network(node):
     node.start(interface_driver="null")
     network = node.network(V4)

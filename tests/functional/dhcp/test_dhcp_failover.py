@@ -56,9 +56,8 @@ def test_so_they_are_at_the_first_start_after_a_swap(node, cause):
     node.wait_synced()
 
 
-@pytest.mark.parametrize(
-    "host", ["node-9", pytest.param(f"{HOST}.example.org", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("host", ["node-9", f"{HOST}.example.org"])
 def test_a_wrong_host_at_a_swap_holds_them_at_every_start(node, host):
     network, port = served_then_stopped(node)
     record(node).write_text("{damaged")
