@@ -12,7 +12,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from tests.support import wait
+from tests.support import haproxy, wait
 
 METADATA_V4 = "169.254.169.254"
 METADATA_V6 = "fe80::a9fe:a9fe"
@@ -46,31 +46,9 @@ class Namespace:
 def haproxy_config(guest, by, socket_path):
     if by == "network":
         binds = [f"{METADATA_V4}:80", f"{METADATA_V6}:80 interface {PROXY_DEVICE}"]
-        own, other = "Network", "Router"
     else:
         binds = [f":::{ROUTER_PORT}"]
-        own, other = "Router", "Network"
-    bind_lines = "\n    ".join(f"bind {bind}" for bind in binds)
-    return f"""\
-global
-    maxconn 1024
-    nbthread 2
-defaults
-    mode http
-    option http-server-close
-    option forwardfor
-    retries 3
-    timeout connect 30s
-    timeout http-request 30s
-    timeout http-keep-alive 30s
-    timeout client 32s
-    timeout server 32s
-listen guests
-    {bind_lines}
-    http-request del-header X-Neutron-{other}-ID
-    http-request set-header X-Neutron-{own}-ID {guest.via(by)[by]}
-    server metadata {socket_path}
-"""
+    return haproxy.stock_config(binds, by, guest.via(by)[by], socket_path)
 
 
 def _cable(guest, inside, proxy):

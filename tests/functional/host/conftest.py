@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 
 pytest.register_assert_rewrite("tests.functional.host.site")
 
+from tests.functional.host.dns_peers import Upstream  # noqa: E402
 from tests.functional.host.site import HostSite  # noqa: E402
 from tests.lab import install  # noqa: E402
 from tests.support import compute_host  # noqa: E402
@@ -10,6 +13,17 @@ from tests.support import compute_host  # noqa: E402
 @pytest.fixture(scope="session", autouse=True)
 def _tools():
     install.apt(*compute_host.PACKAGES)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def upstream(stack):
+    return stack.enter_context(Upstream())
 
 
 @pytest.fixture

@@ -6,28 +6,7 @@ import subprocess
 import threading
 import urllib.parse
 
-from tests.support import wait
-
-_CONFIG = """\
-global
-    maxconn 1024
-    nbthread 2
-defaults
-    mode http
-    option http-server-close
-    option forwardfor
-    retries 3
-    timeout http-request 30s
-    timeout http-keep-alive 30s
-    timeout connect 30s
-    timeout client 32s
-    timeout server 32s
-listen guests
-    bind {address}:{port}
-    http-request del-header X-Neutron-Router-ID
-    http-request set-header X-Neutron-Network-ID {network}
-    server metadata {backend}
-"""
+from tests.support import haproxy, wait
 
 
 @contextlib.contextmanager
@@ -35,7 +14,7 @@ def running(vm, port, backend, folder):
     """It listens in the guest's own namespace, so requests come from the guest's address."""
     address, config = vm.port["fixed_ips"][0]["ip_address"], folder / f"haproxy-{port}.conf"
     config.write_text(
-        _CONFIG.format(address=address, port=port, network=vm.port["network_id"], backend=backend)
+        haproxy.stock_config([f"{address}:{port}"], "network", vm.port["network_id"], backend)
     )
 
     def listens():

@@ -13,7 +13,6 @@ from metadata_proxy.dhcp.host import dns_limits, dns_tcp, zones
 from tests.functional.host.dns_peers import (
     OUTSIDE,
     Host,
-    Upstream,
     framed,
     outcome,
     port,
@@ -24,17 +23,6 @@ from tests.support import wait
 
 GUESTS = [port(5, "greedy"), port(6, "modest")]
 GREEDY, MODEST = 5, 6
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def upstream(stack):
-    return stack.enter_context(Upstream())
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The resolver on loopback: where its names come from, and how it forwards."""
 
-import contextlib
 import threading
 from dataclasses import replace
 
@@ -26,17 +25,6 @@ from tests.unit.dhcp_samples import V4, V6
 
 VM, WEB, DB = port(5, "vm"), port(6, "web"), port(8, "db", "team.example")
 BOTH = pytest.mark.parametrize("over", ["udp", "tcp"])
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def upstream(stack):
-    return stack.enter_context(Upstream())
 
 
 @pytest.fixture
