@@ -12,7 +12,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from tests.support import haproxy, wait
+from tests.support import wait
+from tests.support.haproxy import stock_config
 
 METADATA_V4 = "169.254.169.254"
 METADATA_V6 = "fe80::a9fe:a9fe"
@@ -48,7 +49,7 @@ def haproxy_config(guest, by, socket_path):
         binds = [f"{METADATA_V4}:80", f"{METADATA_V6}:80 interface {PROXY_DEVICE}"]
     else:
         binds = [f":::{ROUTER_PORT}"]
-    return haproxy.stock_config(binds, by, guest.via(by)[by], socket_path)
+    return stock_config(binds, by, guest.via(by)[by], socket_path)
 
 
 def _cable(guest, inside, proxy):
