@@ -169,10 +169,14 @@ class Restarter:
         turn here; any other comes back for it.
         """
         turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        place = self._network_id, self._program
         if everywhere or self.is_forced:
-            place = self._network_id, self._program
             turn = self._rollout.turn(*place, wait=urgent, forced=self.is_forced)
-        self.refusal = self._own_failure(change) or self.objection() or self.disk_problem()
+        earlier, self.refusal = self.refusal, self._own_failure(change) or self.objection()
+        if not self.refusal and (problem := self.disk_problem()):
+            self.refusal = problem
+            if problem != earlier:
+                LOG.error("Network %s: %s is not restarted: %s", *place, problem)
         try:
             if not self.refusal:
                 with turn:

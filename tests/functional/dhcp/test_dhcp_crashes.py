@@ -119,6 +119,7 @@ def test_without_a_disk_to_write_on(node, fault):
     node.wait_synced()
     assert "cannot write in" in node.ctl("restart")["networks"][0]["error"]
     assert node.daemons(network) == diskless
+    wait.until(lambda: "dnsmasq is not restarted: cannot write" in node.agent.output)
 
     subprocess.run(["mount", "-o", "remount,rw,size=4m", disk], check=True)
     node.assert_offered(node.port(network, "10.0.0.6"))
