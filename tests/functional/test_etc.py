@@ -160,6 +160,7 @@ def test_the_manual_has_the_blocks_that_the_vm_tests_run():
     """Those tests are outside CI, so they would not notice a renamed heading or file."""
     source = "".join(path.read_text() for path in Path(manual.__file__).parent.glob("*.py"))
     headings = set(re.findall(r'\.follow\("(.+?)"\)', source))
+    headings.add("SELinux")  # The machines have no SELinux, so a test below runs this one.
     blocks = [manual.block(heading) for heading in headings]
     assert len(blocks) == manual.PAGE.read_text().count("```sh\n")
     for block in blocks:
@@ -177,9 +178,11 @@ def test_the_units_start_after_neutrons_cleanup(name):
 
 def test_the_selinux_module_compiles(tmp_path):
     install.apt("checkpolicy", "semodule-utils")
-    module, package = tmp_path / "metadata_proxy.mod", tmp_path / "metadata_proxy.pp"
-    run("checkmodule", "-M", "-m", "-o", module, ETC / "selinux/metadata_proxy.te")
-    run("semodule_package", "-o", package, "-m", module)
+    (tmp_path / "etc").symlink_to(ETC)
+    *compiling, loading = manual.block("SELinux").splitlines()
+    run("sh", "-ec", "\n".join([f"cd {tmp_path}", *compiling]))
+    assert (tmp_path / loading.removeprefix("semodule -i ")).exists()
+    module = tmp_path / "metadata_proxy.mod"
     run("checkmodule", "-M", "-b", "-C", "-o", rules := tmp_path / "metadata_proxy.cil", module)
     allowed = "(allow haproxy_t unconfined_service_t (unix_stream_socket (connectto)))"
     assert [line for line in rules.read_text().splitlines() if "allow" in line] == [allowed]
