@@ -79,7 +79,9 @@ def test_the_agent_does_nothing_that_its_sandbox_forbids(site):
     unit, trace = units.settings(MASTER_UNIT), site.folder / "trace"
     site.configure(log_dir=site.folder, nova_metadata_host="localhost")
     notes = site.enter_context(units.Notifications(site.folder / "notify"))
-    prefix = [*notes.prefix, "PYTHONDONTWRITEBYTECODE=1", "setpriv", "--no-new-privs"]
+    # Python and stevedore write caches if they can, and do without if they cannot.
+    prefix = [*notes.prefix, "PYTHONDONTWRITEBYTECODE=1", f"XDG_CACHE_HOME={site.folder}"]
+    prefix += ["setpriv", "--no-new-privs"]
     prefix += ["--bounding-set=-all", "strace", "-DfqqI2", "-o", trace]
     agent = units.start(site, MASTER_UNIT, prefix=prefix)
     notes.wait_ready()
