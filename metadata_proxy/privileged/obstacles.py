@@ -24,6 +24,7 @@ _TAKES_ALL = re.compile(
 _MAY_PASS = re.compile(r"\b(accept|return|jump|goto|vmap)\b")
 _SERVER_PORTS = {"udp": {53, 67, 547}, "tcp": {53, 80}, "th": {53, 67, 80, 547}}
 _CLIENT_PORTS = {68, 546}
+_OUR_PROTOCOLS = ("all", "ip", "arp")
 _GATE = (capture.FRAMES, capture.STACK)
 
 
@@ -76,11 +77,20 @@ def filter_takes_frames(filters: Sequence[Mapping[str, Any]]) -> bool:
         options = each.get("options", {})
         if each.get("kind") == "u32" and "match" not in options:
             continue  # A hash table, which the filters proper follow.
-        if options:
+        # Frames reach any chain but 0 only by way of another filter.
+        if options and not each.get("chain") and each.get("protocol") in _OUR_PROTOCOLS:
             matches_all = each["kind"] == "matchall" or options.get("match", {}).get("mask") == "0"
-            ends = {a.get("control_action", {}).get("type") for a in options.get("actions", ())}
-            return matches_all and bool(ends & {"drop", "stolen"})
+            return matches_all and any(map(_always_takes, options.get("actions", ())))
     return False
+
+
+def _always_takes(action: Mapping[str, Any]) -> bool:
+    """A policer shows `drop` too, but that is only for what exceeds its rate."""
+    return (
+        action.get("kind") in ("gact", "mirred")
+        and action.get("prob", {}).get("random_type", "none") == "none"
+        and action.get("control_action", {}).get("type") in ("drop", "stolen")
+    )
 
 
 def stops_every_guest(devices: Collection[str], taps: Collection[str]) -> bool:

@@ -40,3 +40,26 @@ def test_chains_that_come_after_ours_and_our_own_are_not_in_the_way():
 def test_one_blocked_tap_among_others_leaves_the_host_ready():
     assert not obstacles.stops_every_guest({"tap1"}, ["tap1", "tap2"])
     assert obstacles.stops_every_guest({"mp-frames"}, ["tap1", "tap2"])
+
+
+def tc_filter(kind, end, *, protocol="all", chain=0, **more):
+    action = {"order": 1, "kind": kind, "control_action": {"type": end}, **more}
+    options = {"match": {"value": "0", "mask": "0"}, "actions": [action]}
+    return {"protocol": protocol, "kind": "u32", "chain": chain, "options": options}
+
+
+@pytest.mark.parametrize(
+    ("filters", "takes"),
+    [
+        ([tc_filter("gact", "drop", prob={"random_type": "none"})], True),
+        ([tc_filter("mirred", "stolen", protocol="ip")], True),
+        ([tc_filter("mirred", "pipe", chain=3), tc_filter("gact", "drop")], True),
+        # A bandwidth limit, as Neutron's QoS and libvirt set it. Only the excess is dropped.
+        ([tc_filter("police", "drop")], False),
+        ([tc_filter("gact", "drop", prob={"random_type": "determ"})], False),
+        ([tc_filter("gact", "drop", protocol="802.1Q")], False),
+        ([tc_filter("gact", "drop", chain=3)], False),
+    ],
+)
+def test_only_a_tc_filter_that_takes_every_frame_counts(filters, takes):
+    assert obstacles.filter_takes_frames(filters) == takes
