@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from metadata_proxy.privileged import capture, links, obstacles, system
 from metadata_proxy.privileged.capture import Diversion
 
-# What stops every guest shows on any tap, so a few are enough.
+# What stops every guest shows on any tap, so a few are enough to rule it out.
 _SAMPLED_TAPS = 3
 _NETLINK_NETFILTER, _NFPROTO_NETDEV, _NFT_MSG_GETTABLE, _NLM_F_REQUEST = 12, 5, 0xA01, 1
 _NLMSG_ERROR, _NFTA_TABLE_NAME, _NFTA_TABLE_FLAGS, _NFT_TABLE_F_DORMANT = 2, 1, 2, 1
@@ -49,7 +49,7 @@ def obstacle(taps: Sequence[str]) -> str:
     for find in _nftables_chain, _tc_filter:
         # A chain or tap may go while we look, and tc need not be installed.
         with contextlib.suppress(OSError, ValueError):
-            if found := find(sample):
+            if find(sample) and (found := find(taps)):
                 return found
     return ""
 

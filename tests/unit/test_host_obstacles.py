@@ -1,8 +1,10 @@
 """Which of other programs' rules count as stopping every guest."""
 
+import json
+
 import pytest
 
-from metadata_proxy.privileged import obstacles
+from metadata_proxy.privileged import inspection, obstacles
 
 
 @pytest.mark.parametrize(
@@ -63,3 +65,17 @@ def tc_filter(kind, end, *, protocol="all", chain=0, **more):
 )
 def test_only_a_tc_filter_that_takes_every_frame_counts(filters, takes):
     assert obstacles.filter_takes_frames(filters) == takes
+
+
+def test_blocked_taps_in_the_sample_do_not_speak_for_the_others(monkeypatch):
+    def run(program, *words):
+        is_blocked = program == "tc" and words[-2] in blocked
+        return json.dumps([tc_filter("gact", "drop")] * is_blocked)
+
+    taps = [f"tap{n}" for n in range(5)]
+    monkeypatch.setattr(inspection.system, "run", run)
+    monkeypatch.setattr(inspection.random, "sample", lambda listed, count: listed[:count])
+    blocked = taps[:-1]
+    assert not inspection.obstacle(taps)
+    blocked = taps
+    assert inspection.obstacle(taps) == "a tc filter on tap0"
