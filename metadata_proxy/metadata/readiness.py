@@ -124,7 +124,15 @@ class NovaReadiness:
 
     def _check(self) -> None:
         self._ping()
-        nova_check.check_secret(self._nova, PROBE_SECONDS)
+        try:
+            nova_check.check_secret(self._nova, PROBE_SECONDS)
+        except nova_check.Misconfigured:
+            raise
+        except Unavailable:
+            # Nova may be slower than a probe waits, or fail only on an instance that is in no cell.
+            if self._witnesses.vouch(self._ask_again):
+                return
+            raise
         metrics.SECRET_ACCEPTED.set(time.monotonic())
         self._witnesses.confirm(self._ask_again)
 

@@ -4,6 +4,7 @@ Recent guests' questions are kept as witnesses. After a failure a few are asked 
 is blamed only if none succeeds and more than one tenant has failed.
 """
 
+import contextlib
 import threading
 import time
 import zlib
@@ -18,7 +19,7 @@ Question = TypeVar("Question")
 
 # Of each kind: tenants that were served, and tenants that failed.
 _KEPT = 2
-# A failure that is older than this says nothing about the present.
+# A failure or success that is older than this says nothing about the present.
 _RECENT_SECONDS = 120
 
 
@@ -44,6 +45,20 @@ class Witnesses(Generic[Question]):
             _keep(self._failed, tenant, question)
             self.failed_at = time.monotonic()
         metrics.FAILING_TENANT.set(_number(tenant), self._peer)
+
+    def vouch(self, ask: Callable[[Question], bool]) -> bool:
+        """Whether a guest was served of late and none has failed since, or the last still is."""
+        since = max(self.failed_at, time.monotonic() - _RECENT_SECONDS)
+        if metrics.GUEST_SERVED.read(self._peer) > since:
+            return True
+        with self._lock:
+            latest = [*self._served.items()][-1:]
+        for tenant, question in latest:
+            with contextlib.suppress(Unavailable):
+                if ask(question):
+                    self.served(tenant, question)
+                    return True
+        return False
 
     def confirm(self, ask: Callable[[Question], bool]) -> None:
         """Raises Unavailable if the peer fails everyone.

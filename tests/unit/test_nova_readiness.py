@@ -1,0 +1,57 @@
+"""What readiness makes of probes that fail while guests are served."""
+
+import pytest
+
+from metadata_proxy import metrics
+from metadata_proxy.metadata import readiness
+from metadata_proxy.metadata.nova import Question
+from metadata_proxy.peers import Peer, Unavailable
+from metadata_proxy.web.client import Reply
+
+GUEST = Question("GET", "/openstack", b"", "instance", "project", "10.0.0.5", "req-1")
+
+
+class Nova:
+    """A status of None is an answer that comes too late for a probe."""
+
+    authority = "nova:8775"
+
+    def __init__(self, *, known, unknown):
+        self.peer, self.known, self.unknown = Peer("nova"), known, unknown
+
+    def ping(self, timeout):
+        return Reply(200, {}, b"2009-04-04\nlatest", True)
+
+    def ask_once(self, question, timeout, *, forged=False):
+        is_known = question.instance_id == GUEST.instance_id
+        if not (status := 403 if forged else self.known if is_known else self.unknown):
+            raise Unavailable("nova", "timed out")
+        return Reply(status, {}, b"", True)
+
+
+@pytest.fixture(autouse=True)
+def _no_history(monkeypatch):
+    monkeypatch.setattr(readiness, "_FIRST_GAP_SECONDS", 0)
+    metrics.GUEST_SERVED.set(float("-inf"), "nova")
+
+
+@pytest.mark.parametrize(("known", "unknown"), [(200, 500), (None, None)])
+def test_a_served_guest_outweighs_a_failure_on_the_made_up_instance(known, unknown):
+    judge = readiness.NovaReadiness(Nova(known=known, unknown=unknown))
+    assert "nova" in judge.problems()
+    judge.saw(GUEST, 200)
+    assert judge.problems() == {}
+
+
+@pytest.mark.parametrize(("known", "is_named"), [(200, False), (500, True)])
+def test_after_a_guests_failure_a_real_instance_decides(known, is_named):
+    judge = readiness.NovaReadiness(Nova(known=known, unknown=500))
+    judge.saw(GUEST, 200)
+    judge.saw(GUEST, None)
+    assert ("nova" in judge.problems()) == is_named
+
+
+def test_a_served_guest_does_not_excuse_a_wrong_secret():
+    judge = readiness.NovaReadiness(Nova(known=403, unknown=403))
+    judge.saw(GUEST, 200)
+    assert "shared secret" in judge.problems()["nova"]
