@@ -67,7 +67,8 @@ class Witnesses(Generic[Question]):
         """
         with self._lock:
             witnesses = [*self._served.items(), *self._failed.items()] if self._failed else []
-        if not witnesses:
+        # Another worker may have served a guest since.
+        if not witnesses or metrics.GUEST_SERVED.read(self._peer) > self.failed_at:
             return
         with ThreadPoolExecutor(len(witnesses), "witness") as pool:
             asked = [

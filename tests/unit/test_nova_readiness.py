@@ -5,6 +5,7 @@ import pytest
 from metadata_proxy import metrics
 from metadata_proxy.metadata import readiness
 from metadata_proxy.metadata.nova import Question
+from metadata_proxy.metadata.witnesses import Witnesses
 from metadata_proxy.peers import Peer, Unavailable
 from metadata_proxy.web.client import Reply
 
@@ -55,3 +56,16 @@ def test_a_served_guest_does_not_excuse_a_wrong_secret():
     judge = readiness.NovaReadiness(Nova(known=403, unknown=403))
     judge.saw(GUEST, 200)
     assert "shared secret" in judge.problems()["nova"]
+
+
+def test_a_guest_whom_another_worker_has_served_since_clears_the_peer():
+    def fail(question):
+        raise Unavailable("nova", "status 500")
+
+    ours, theirs = Witnesses("nova"), Witnesses("nova")
+    for tenant in "ab":
+        ours.failed(tenant, GUEST)
+    with pytest.raises(Unavailable):
+        ours.confirm(fail)
+    theirs.served("c", GUEST)
+    ours.confirm(fail)
