@@ -73,8 +73,10 @@ class Rollout:
         return self._version(program) in self._halted
 
     @contextlib.contextmanager
-    def turn(self, network_id: str, program: str, *, wait: bool, forced: bool) -> Iterator[None]:
-        """Raises NotYet, or OSError if restarts have stopped. An OSError inside stops them."""
+    def turn(
+        self, network_id: str, program: str, *, wait: bool, forced: bool, may_halt: bool = True
+    ) -> Iterator[None]:
+        """Raises NotYet, or OSError if restarts have stopped. An OSError inside may stop them."""
         version = self._version(program)
         with self._changed:
             while True:
@@ -90,6 +92,8 @@ class Rollout:
         try:
             yield
         except OSError as error:
+            if not may_halt:
+                raise
             reason = (
                 f"restarts have stopped, since the {program} of network {network_id} did not come "
                 f"back: {error}. Correct that, then reload or run `metadata-proxy-ctl resync`"
@@ -127,7 +131,8 @@ class Restarter:
     """One daemon's part in the rollout. It is used by one thread at a time.
 
     `in_review` asks for a restart if the program or its config has changed, and `is_forced` for
-    one in any case. `refusal` says why the last restart did not happen.
+    one in any case. `refusal` says why the last restart did not happen. `may_halt` is false while
+    the network's own record would explain a failure.
     """
 
     def __init__(
@@ -136,7 +141,7 @@ class Restarter:
         self._rollout, self._network_id, self._program = rollout, network_id, program
         self._folders = folders
         self.in_review, self.is_forced, self.is_waiting = True, False, False
-        self.refusal = ""
+        self.refusal, self.may_halt = "", True
         self._failed: tuple[object, float, str] | None = None
 
     def ask(self, *, force: bool) -> None:
@@ -171,7 +176,9 @@ class Restarter:
         turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         place = self._network_id, self._program
         if everywhere or self.is_forced:
-            turn = self._rollout.turn(*place, wait=urgent, forced=self.is_forced)
+            turn = self._rollout.turn(
+                *place, wait=urgent, forced=self.is_forced, may_halt=self.may_halt
+            )
         earlier, self.refusal = self.refusal, self._own_failure(change) or self.objection()
         if not self.refusal and (problem := self.disk_problem()):
             self.refusal = problem

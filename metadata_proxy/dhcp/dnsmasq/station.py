@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from metadata_proxy.dhcp import disk, model, policy
-from metadata_proxy.dhcp.dnsmasq import layout, leases, process, render, talk
+from metadata_proxy.dhcp.dnsmasq import layout, leases, process, readiness, render, talk
 from metadata_proxy.dhcp.dnsmasq.devices import Devices
 from metadata_proxy.dhcp.dnsmasq.haproxy import Proxy
 from metadata_proxy.dhcp.dnsmasq.layout import Segment
@@ -118,6 +118,8 @@ class Station:
         wirings = layout.wirings(network, plugged, self._own.driver, self._own.rules)
         for segment in plugged:
             self._wire(segment, wirings[segment.number], verify=verify)
+        for daemon in self.daemons():
+            daemon.restarter.may_halt = not readiness.is_impossible(network)
         # Any process that still listens on every device must make way before another starts.
         for segment in sorted(
             plugged, key=lambda s: not (self.servers[s.number].folder / "pid").exists()

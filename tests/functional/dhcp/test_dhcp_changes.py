@@ -176,3 +176,17 @@ def test_the_operator_restarts_one_network_or_all(node):
     assert not any(map(is_running, old))
     assert all(len(node.daemons(network)) == 2 for network in node.made)
     node.assert_offered(*ports)
+
+
+def test_a_tenants_impossible_subnet_stops_no_other_restart(node):
+    config, [_, port] = serve(node, 2)
+    odd, healthy = node.made
+    assert node.agent.stop() == 0
+    node.neutron.add_subnet(odd, "::ffff:10.0.0.0/120")
+    config.write_text(setting("second"))
+    start(node)
+    wait.until(lambda: f"Network {odd}: dnsmasq cannot start" in node.agent.output)
+    assert "restarts have stopped" not in node.agent.output
+    node.wait_synced()
+    wait.until(lambda: node.states() == {odd: "failing", healthy: "served"})
+    assert told(node, port) == "second"
