@@ -138,7 +138,8 @@ class Station:
     def _move(self, old: int, new: int) -> None:
         """Give a port's files their new folder. The device and the leases stay."""
         source = self.servers[old]
-        if source.process.runs() and (why := source.restarter.objection()):
+        restarter = source.restarter
+        if source.process.runs() and (why := restarter.objection() or restarter.disk_problem()):
             raise OSError(f"dnsmasq needs a restart in its new folder: {why}")
         target = self.servers.setdefault(new, self._server(new))
         source.process.stop()

@@ -1,11 +1,14 @@
 """Changed settings and programs: those that can work take effect, and the others end nothing."""
 
+import contextlib
 import os
 import shutil
 import signal
+import subprocess
 
 from metadata_proxy.dhcp.dnsmasq import launch, rollout
 from tests.functional.dhcp.node import address
+from tests.functional.site import new_id
 from tests.support import wait
 from tests.support.agent import running as is_running
 from tests.support.dhcp_clients import offered
@@ -190,3 +193,27 @@ def test_a_tenants_impossible_subnet_stops_no_other_restart(node):
     node.wait_synced()
     wait.until(lambda: node.states() == {odd: "failing", healthy: "served"})
     assert told(node, port) == "second"
+
+
+def test_a_folder_is_not_moved_on_a_read_only_disk(node):
+    (disk := node.folder / "dhcp").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "none", disk], check=True)
+    node.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
+    node.start()
+    subnet = node.neutron.add_subnet(network := node.network(), "10.0.0.0/24")
+    port = node.port(network, "10.0.0.5")
+    assert node.agent.stop() == 0
+    subnet["segment_id"] = new_id()
+    segment = {"id": subnet["segment_id"], "segmentation_id": None}
+    node.neutron.networks[network]["segments"] = [segment]
+    dnsmasq = node.daemon(network)
+    # dnsmasq holds its lease file open, so only a new mount can be read-only.
+    subprocess.run(["mount", "--bind", "-o", "ro", disk, disk], check=True)
+    with contextlib.ExitStack() as read_only:
+        read_only.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
+        node.start()
+        wait.until(lambda: "Read-only file system" in node.agent.output)
+        assert is_running(dnsmasq)
+        node.assert_offered(port)
+    node.port(network, "10.0.0.6")
+    assert node.daemons(network) == {node.daemon(f"None/{network}")}
