@@ -21,6 +21,8 @@ OLDEST_DNSMASQ = 2, 81
 TestAsRoot = Callable[[Sequence[str]], None]
 
 _ANY_ID = "00000000-0000-0000-0000-000000000000"
+# Set by dnsmasq itself, by our arguments and files, or after a device.
+_USUAL_TAG = re.compile(r"known(-othernet)?|bootp|dhcpv6|ipxe6?|(subnet-|port-|tap|ns-).*")
 _IN_FOREGROUND = "keeps dnsmasq in the foreground, so its start never ends"
 # These pass `dnsmasq --test`.
 _UNUSABLE = {
@@ -53,7 +55,11 @@ def dnsmasq_problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = Non
         except OSError as error:
             found.append(f"dnsmasq refuses {name}: {_said(error)}")
     options, device = config.options(), settings.driver.device(_ANY_ID)
-    for each in *_start_problems(options), *_answer_problems(options, device):
+    for each in (
+        *_start_problems(options),
+        *_answer_problems(options, device),
+        *_tag_problems(config),
+    ):
         found.append(f"dnsmasq_config_file {path}: {each}")
     if (folder := settings.dnsmasq.log_folder) and _has_file_on_path(Path(folder)):
         found.append(f"dnsmasq_base_log_dir {folder} is not a folder, and cannot be made one")
@@ -88,7 +94,9 @@ def _said(error: OSError) -> str:
 
 def _answer_problems(options: Mapping[str, Sequence[str]], device: str) -> Iterator[str]:
     """What lets dnsmasq start, and keeps it from answering guests or us."""
-    for name in "except-interface", "no-dhcp-interface":
+    if "dhcp-alternate-port" in options:
+        yield "dhcp-alternate-port moves DHCP to a port that no guest uses; remove it"
+    for name in "except-interface", "no-dhcp-interface", "no-dhcpv4-interface":
         for pattern in ",".join(options.get(name, ())).split(","):
             if fnmatch.fnmatchcase(device, pattern.strip()):
                 yield f"{name}={pattern} covers every network's device; remove it"
@@ -101,6 +109,19 @@ def _answer_problems(options: Mapping[str, Sequence[str]], device: str) -> Itera
             f"with both port={port} and dhcp-ignore, dnsmasq cannot confirm that it serves a port, "
             "so none would become ready; remove one of them"
         )
+
+
+def _tag_problems(config: conffile.Config) -> Iterator[str]:
+    """A mistyped `tag:!known` ignores every guest, since none has the mistyped tag."""
+    options = config.options()
+    if config.unread or options.keys() & {"conf-script", "dhcp-hostsfile", "dhcp-hostsdir"}:
+        return  # A file that we do not read may set it.
+    rules = options.pop("dhcp-ignore", ())
+    named = {word for each in options.values() for word in re.findall(r"[\w-]+", ",".join(each))}
+    for rule in rules:
+        match = re.fullmatch(r"tag:!([\w-]+)", rule)
+        if match and match[1] not in named and not _USUAL_TAG.fullmatch(match[1]):
+            yield f"dhcp-ignore={rule} ignores every guest, since nothing sets that tag; correct it"
 
 
 def _start_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:

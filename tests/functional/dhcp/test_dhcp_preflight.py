@@ -29,7 +29,14 @@ def problems(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "port=0", "dhcp-ignore=tag:!known", "#no-daemon\nuser=nobody # x", "except-interface=lo"],
+    [
+        "",
+        "port=0",
+        "dhcp-ignore=tag:!known",
+        "#no-daemon\nuser=nobody # x",
+        "except-interface=lo",
+        "dhcp-mac=set:ours,fa:16:3e:*:*:*\ndhcp-ignore=tag:!ours",
+    ],
 )
 def test_usable_settings_pass(problems, text):
     assert problems(text, force_metadata=True, dnsmasq_dns_servers="192.0.2.1") == []
@@ -45,6 +52,9 @@ def test_usable_settings_pass(problems, text):
         ("port = 0\ndhcp-ignore=tag:!known", {}, "port=0 and dhcp-ignore"),
         ("dhcp-ignore=tag:known", {}, "ignores every port"),
         ("no-dhcp-interface=eth0,ns-*", {}, "every network's device"),
+        ("dhcp-ignore=tag:!knwon", {}, "nothing sets that tag"),
+        ("no-dhcpv4-interface=*", {}, "every network's device"),
+        ("dhcp-alternate-port", {}, "no guest uses"),
         ("no-daemon", {}, "foreground"),
         ("bind-interfaces", {}, "--bind-dynamic"),
         ("dhcp-leasefile=/tmp/leases", {}, "same lease file"),
