@@ -89,6 +89,8 @@ def _note(config: Config, mark: str, error: OSError) -> None:
 def _listed(config: Config, folder: str, *suffixes: str) -> Iterator[str]:
     try:
         names = sorted(os.listdir(folder))
+        # Only the folder shows that a file has been removed.
+        config.changed_at = max(config.changed_at, os.stat(folder).st_ctime)
     except OSError as error:
         _note(config, folder, error)
         return

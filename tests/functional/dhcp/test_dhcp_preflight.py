@@ -7,7 +7,8 @@ import pytest
 
 from metadata_proxy.config import options
 from metadata_proxy.config.settings import load
-from metadata_proxy.dhcp.dnsmasq import conffile, preflight, settings
+from metadata_proxy.dhcp.dnsmasq import conffile, launch, preflight, settings
+from tests.support import wait
 
 
 def parsed(ini):
@@ -100,6 +101,22 @@ def test_a_folder_includes_the_files_that_dnsmasq_reads(tmp_path, suffixes):
         test = subprocess.run(["/usr/sbin/dnsmasq", "--test", "-C", config], capture_output=True)
         assert conffile.read(str(config)).lines == ["bogus"] * test.returncode, name
         (folder / name).unlink()
+
+
+def test_a_file_removed_from_a_folder_is_a_change_to_an_adopted_process(tmp_path):
+    (folder := tmp_path / "d").mkdir()
+    (included := folder / "a.conf").write_text("cache-size=1\n")
+    (config := tmp_path / "main").write_text(f"conf-dir={folder}\n")
+    arguments, started_at = [f"--conf-file={config}"], config.stat().st_ctime
+    assert launch.adopted(arguments, started_at) == launch.now(arguments)
+
+    def has_the_clock_ticked():
+        included.touch()
+        return included.stat().st_ctime > started_at
+
+    wait.until(has_the_clock_ticked)
+    included.unlink()
+    assert launch.adopted(arguments, started_at) != launch.now(arguments)
 
 
 def test_only_real_comments_are_dropped(tmp_path):
