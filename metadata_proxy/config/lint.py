@@ -12,6 +12,7 @@ from metadata_proxy.config.files import ConfigError, Entry
 Known = Mapping[tuple[str, str], cfg.Opt]
 
 _TRAILING_COMMENT = re.compile(r"(^|\s)(#|;|//)")
+_SECRET_REFERENCE = re.compile(r"\$\{?(DEFAULT\.)?(metadata_proxy_shared_secret|transport_url)\b")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d")
 
 # Neutron's own options, which resemble one of ours without being a mistake.
@@ -52,6 +53,9 @@ def warnings(entries: Sequence[Entry], known: Known) -> list[str]:
                 f"{entry.place}: the value of {entry.name} runs on into the indented {swallowed}; "
                 f"write that as {swallowed} = value"
             )
+        # Messages quote the values of all options but the secret ones.
+        if not option.secret and _SECRET_REFERENCE.search(entry.value.replace("$$", "")):
+            raise ConfigError(f"{entry.place}: {entry.name} may not refer to a secret")
         if (doubt := _doubt(entry.value)) and not entry.name.endswith(("_string", "_format")):
             if not option.secret and not entry.name.startswith("logging_"):
                 raise ConfigError(f"{entry.place}: the value of {entry.name} {doubt}")

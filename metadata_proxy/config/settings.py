@@ -186,10 +186,6 @@ def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str
         raise ConfigError(f"{place}: a $ in {option.dest} {_PLAIN_DOLLAR}") from None
     except (cfg.Error, ValueError) as error:
         detail = "" if option.secret else f": {str(error).partition('is not valid: ')[2] or error}"
-        # The value may have been built from a secret, with `$name`.
-        for name in "metadata_proxy_shared_secret", "transport_url":
-            with contextlib.suppress(cfg.Error, ValueError, *_BAD_REFERENCE):
-                detail = detail.replace(secret, "***") if (secret := conf[name]) else detail
         for pythons, ours in _NUMBER_WORDS.items():
             detail = detail.replace(pythons, ours)
         # A URL may have been pasted where a host belongs.

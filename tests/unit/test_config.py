@@ -74,6 +74,7 @@ REFUSED = {
     "empty": (CLEAN.replace("= 3", "="), "metadata_workers is empty"),
     "range": (CLEAN.replace("= 3", "= -1"), "line 4: metadata_workers is not valid"),
     "a secret by reference": (CLEAN.replace("= 3", "= $metadata_proxy_shared_secret"), "line 4"),
+    "a secret as a user": (CLEAN + "[DEFAULT]\nmetadata_proxy_user = ${transport_url}", "secret"),
     "nan": (CLEAN.replace("= 7", "= nan"), "report_interval must be a number"),
     "flag in a file": (CLEAN + "[DEFAULT]\ndebug = maybe", "maybe"),
     "library option": (CLEAN + "[oslo_messaging_rabbit]\nssl = maybe", "line 11: ssl is not"),
