@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 
 from metadata_proxy import pacing
@@ -10,6 +11,8 @@ from metadata_proxy.peers import Unavailable
 
 MAX_BATCH = 64
 _FAILURES_UNTIL_UNREADY = 3
+# Neutron looks this id up like any other, finds no port, and changes nothing.
+_NO_PORT = str(uuid.UUID(int=0))
 
 
 class Reports:
@@ -47,6 +50,7 @@ class Reports:
 
     def run(self, *, urgent: bool) -> None:
         lane, failures = self._waiting[urgent], 0
+        failed_alone: set[str] = set()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: lane)
@@ -54,11 +58,15 @@ class Reports:
                 batch = dict(itertools.islice(lane.items(), max(1, MAX_BATCH >> failures)))
             try:
                 self._send([*batch])
-                failures, self._errors[urgent] = 0, ""
+                failures, self._errors[urgent], failed_alone = 0, "", set()
             except Unavailable as error:
                 failures += 1
+                if len(batch) == 1 and len(failed_alone) < 2:
+                    failed_alone.update(batch)
                 if failures >= _FAILURES_UNTIL_UNREADY:
-                    self._errors[urgent] = str(error)
+                    # One port that Neutron trips over is no fault of the whole node.
+                    is_general = len(failed_alone) > 1 or not self._takes_any_report()
+                    self._errors[urgent] = str(error) if is_general else ""
             with self._changed:
                 for port_id, added in batch.items():
                     if lane.get(port_id) is added:
@@ -67,3 +75,10 @@ class Reports:
                             lane[port_id] = added
             if failures:
                 time.sleep(pacing.back_off(failures, 0.5, 5))
+
+    def _takes_any_report(self) -> bool:
+        try:
+            self._send([_NO_PORT])
+        except Unavailable:
+            return False
+        return True

@@ -44,3 +44,29 @@ def test_networks_that_fail_for_their_own_records_leave_the_node_ready(node):
         assert "create_dhcp_port raised KeyError" in failing
     node.ctl("resync")
     node.wait_synced()
+
+
+def test_one_port_that_neutron_trips_over_leaves_the_node_ready_but_two_do_not(node):
+    node.start()
+    node.port(network := node.network(V4), "10.0.0.4")
+    node.wait_synced()
+    odd, tries = [], []
+
+    def trip(port_ids):
+        tries.append(port_ids)
+        if any(port["id"] in port_ids for port in odd):
+            raise KeyError
+
+    def failing():
+        return json.loads(node.health("/readyz")[1])["failing"].get("sync", "")
+
+    with node.neutron.hook("dhcp_ready_on_ports", trip):
+        for address in "10.0.0.5", "10.0.0.6":
+            assert failing() == ""
+            with node.neutron.quiet():
+                odd.append(node.neutron.create_port(network, address))
+            node.neutron.cast("port_create_end", port=odd[-1])
+            wait.until(lambda: tries.count([odd[0]["id"]]) > 3, what="some retries")
+        wait.until(lambda: "cannot report ports" in failing(), 90, "/readyz", interval=0.2)
+    node.wait_ready(*odd)
+    node.wait_synced()
