@@ -2,7 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-pytest.register_assert_rewrite("tests.functional.demo", "tests.functional.site")
+pytest.register_assert_rewrite(
+    *(f"tests.functional.{name}" for name in ("demo", "site", "dhcp.node", "host.site"))
+)
 
 from tests.functional.site import Site  # noqa: E402
 

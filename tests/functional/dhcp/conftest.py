@@ -1,10 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.functional.dhcp.node")
-
-from tests.functional.dhcp.node import Node  # noqa: E402
-from tests.lab import install  # noqa: E402
-from tests.support import dhcp_clients, wait  # noqa: E402
+from tests.functional.dhcp.node import Node
+from tests.lab import install
+from tests.support import dhcp_clients, wait
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,12 +2,10 @@ import contextlib
 
 import pytest
 
-pytest.register_assert_rewrite("tests.functional.host.site")
-
-from tests.functional.host.dns_peers import Upstream  # noqa: E402
-from tests.functional.host.site import HostSite  # noqa: E402
-from tests.lab import install  # noqa: E402
-from tests.support import compute_host  # noqa: E402
+from tests.functional.host.dns_peers import Upstream
+from tests.functional.host.site import HostSite
+from tests.lab import install
+from tests.support import compute_host
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import dns.exception
@@ -152,11 +153,16 @@ def compare(cases, expected, *, forwarding):
         with place.inside():
             wait.until(lambda: host.ask("web") == ["10.0.0.6"], what="the network's names")
 
+        # dnsmasq gives one reply to all who wait for the same name, so they must take turns.
+        names = {case: data[12:].partition(b"\0")[0].lower() for case, data in cases.items()}
+        turns = {name: threading.Lock() for name in names.values()}
+
         def ask(side, case, over):
             server, source = [(DNSMASQ, GUEST), (host.address, "127.0.0.5")][side]
             # Where silence is expected, a second of it is enough.
             is_silent = expected.get((case, over), ("", ""))[side] == NOTHING or case in NO_QUERY
-            with place.inside():
+            turn = turns[names[case]] if (side, over) == (0, "udp") else contextlib.nullcontext()
+            with turn, place.inside():
                 reply = dns_peers.exchange(
                     server, cases[case], over, source, 1 if is_silent else 20
                 )
