@@ -1,6 +1,5 @@
 """What the files and the command line alone can show."""
 
-import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.config.survey import Survey
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
+from metadata_proxy.dhcp.dnsmasq.preflight import is_missing
 from metadata_proxy.dhcp.host import settings as host_settings
 from metadata_proxy.logs import senders, writer
 from metadata_proxy.master.listeners import parse_health_bind
@@ -79,19 +79,10 @@ def _switch(settings: Settings) -> None:
         )
     if Scope.OVSDB_TLS in used:
         names = "ssl_key_file", "ssl_cert_file", "ssl_ca_cert_file"
-        if missing := [f"{name} {ovs[name]}" for name in names if _is_missing(ovs[name])]:
+        if missing := [f"{name} {ovs[name]}" for name in names if is_missing(ovs[name])]:
             raise ConfigError(
                 f"ovsdb_connection needs files that are missing: {', '.join(missing)}"
             )
-
-
-def _is_missing(path: str) -> bool:
-    """Root reads the file, and may see into a folder that we cannot."""
-    try:
-        os.stat(path)
-    except OSError as error:
-        return not isinstance(error, PermissionError)
-    return False
 
 
 def _root_helper(settings: Settings) -> None:

@@ -136,15 +136,15 @@ def _start_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:
             except KeyError:
                 yield f"the {kind} {name} does not exist"
     for log in options.get("log-facility", ()):
-        if "/" in log and _is_missing(folder := os.path.dirname(log)):
+        if "/" in log and is_missing(folder := os.path.dirname(log)):
             yield f"the folder {folder} of log-facility does not exist"
     if "enable-tftp" in options and "tftp-no-fail" not in options:
         for root in (value.partition(",")[0] for value in options.get("tftp-root", ())):
-            if _is_missing(root):
+            if is_missing(root):
                 yield f"the tftp-root {root} does not exist"
 
 
-def _is_missing(path: str) -> bool:
+def is_missing(path: str) -> bool:
     """One that we may not look at may well be there for root."""
     try:
         os.stat(path)
