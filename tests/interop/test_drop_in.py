@@ -78,13 +78,21 @@ def journal_of(site):
             yield reader.outcomes
 
 
+def tcp_connections(process):
+    """A process that is starting runs short commands, which may have ended by now."""
+    try:
+        return process.net_connections("tcp")
+    except psutil.NoSuchProcess:
+        return []
+
+
 def broker_ports(agent):
     """What kolla's and helm's probes look for: the stock name on a connected process."""
     return {
         connection.raddr.port
         for process in agent.session()
         if STOCK_NAME in title(process)
-        for connection in process.net_connections("tcp")
+        for connection in tcp_connections(process)
         if connection.status == psutil.CONN_ESTABLISHED
     }
 

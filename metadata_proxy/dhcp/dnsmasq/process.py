@@ -176,14 +176,16 @@ class Process:
         who = self._who
         deadline, pause = time.monotonic() + START_SECONDS, 0.002
         has_existed = not programs.is_wrapper(who.program)
-        while not (self._find_diskless() if diskless else self.find()):
+        find = self._find_diskless if diskless else self.find
+        while not find():
             has_existed |= not diskless and self._named() is not None
             if daemons.search(who.program, who.mark):
                 if has_existed and self._is_gone(self._named()) and not diskless:
                     return False  # Only its children are left.
                 has_existed = True
             elif has_existed:
-                return False
+                # A search misses a daemon that forks and leaves its parent while it is under way.
+                return find()
             if time.monotonic() > deadline:
                 raise OSError(f"{who.program} wrote no {who.pid_file}; see its log in syslog")
             time.sleep(pause := min(0.1, 2 * pause))
