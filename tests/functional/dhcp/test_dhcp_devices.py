@@ -152,6 +152,10 @@ def test_an_internal_port_is_plugged_again_after_the_switch_restarts(node):
     vswitchd = psutil.Process(int((folder / "ovs-vswitchd.pid").read_text()))
     vswitchd.kill()
     wait.until(lambda: not is_running(vswitchd))
+    # Its other threads can hold the tap open for a moment after the first has ended.
+    wait.until(
+        lambda: "LOWER_UP" not in qdhcp(switch.network).run("ip", "link", "show", "type", "tun")
+    )
     waiting = node.neutron.create_port(switch.network, "10.0.0.6")
     wait.until(lambda: node.states()[switch.network] == "failing")
     assert f"{switch.tap} has no carrier" in row(node, switch.network)["error"]
