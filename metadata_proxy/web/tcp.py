@@ -1,5 +1,6 @@
 """Socket controls that the standard library has no names for."""
 
+import contextlib
 import fcntl
 import socket
 import struct
@@ -32,5 +33,6 @@ def unacknowledged(connection: socket.socket) -> int:
 
 
 def reset_on_close(connection: socket.socket) -> None:
-    """Otherwise the kernel keeps unsent bytes for minutes, where no limit of ours counts them."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    """Otherwise the kernel keeps the port and unsent bytes for minutes, outside our limits."""
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

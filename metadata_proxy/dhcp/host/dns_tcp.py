@@ -13,7 +13,8 @@ from metadata_proxy.dhcp.host import dns_wire
 from metadata_proxy.dhcp.host.dns_answers import Answer, Deferred, refusal
 from metadata_proxy.dhcp.host.dns_limits import Limits
 from metadata_proxy.dhcp.host.dns_wire import Query
-from metadata_proxy.dhcp.host.upstream import receive_exactly, reset_on_close
+from metadata_proxy.dhcp.host.upstream import receive_exactly
+from metadata_proxy.web.tcp import reset_on_close
 
 IDLE_SECONDS = 10
 _KERNEL_BUFFER_BYTES = 2**15

@@ -27,7 +27,7 @@ from metadata_proxy.dhcp.host.guests import Guest
 from metadata_proxy.dhcp.host.inventory import Inventory
 from metadata_proxy.dhcp.host.names import Names
 from metadata_proxy.dhcp.host.settings import DnsSettings
-from metadata_proxy.dhcp.host.upstream import reset_on_close
+from metadata_proxy.web.tcp import reset_on_close
 
 LOG = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import contextlib
 import random
 import secrets
 import socket
-import struct
 from collections.abc import Callable
 
 from metadata_proxy.dhcp.host import dns_wire
 from metadata_proxy.dhcp.host.dns_wire import Query
+from metadata_proxy.web.tcp import reset_on_close
 
 # Gets the reply for the guest, or None if the server cannot be reached.
 OnReply = Callable[[bytes | None], None]
@@ -20,12 +20,6 @@ _RECEIVE_BUFFER_BYTES = 2**20
 _MAX_QUERIES_PER_SOCKET = 2**15
 _IDLE_SECONDS = 1
 _IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_DONT = 10, 23, 0
-
-
-def reset_on_close(connection: socket.socket) -> None:
-    """The kernel then keeps neither unsent data nor the port."""
-    with contextlib.suppress(OSError):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def _allow_fragments(shared: socket.socket) -> None:

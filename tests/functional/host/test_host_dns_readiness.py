@@ -18,12 +18,6 @@ def _short_waits(monkeypatch):
 
 
 @pytest.fixture
-def upstream():
-    with dns_peers.Upstream() as made:
-        yield made
-
-
-@pytest.fixture
 def host(upstream):
     subnet = dns_peers.NETWORK.subnets[0]
     ports = [
