@@ -74,6 +74,30 @@ def system_calls(name):
     return set().union(*map(system_calls, members))
 
 
+def traced_calls(trace):
+    """Return the names of the system calls in strace's output.
+
+    When a process exits, the kernel kills its other threads, and strace can misread the number
+    of the call that such a thread was entering. It prints that as an unknown call that never
+    returned. An unknown call that did return is real, and is kept.
+    """
+    entered = set(re.findall(r"^\d+ +(\w+)\(", trace, re.MULTILINE))
+    returned = set(re.findall(r"^\d+ +(?:<\.\.\. )?(\w+).*\) += [^?]", trace, re.MULTILINE))
+    return {name for name in entered if name in returned or not name.startswith("syscall_0x")}
+
+
+def test_an_unknown_call_counts_only_if_it_returned():
+    trace = """\
+7 syscall_0x5458(0x1, 0x2 <unfinished ...>
+8 syscall_0x1c4(0x1, 0x2 <unfinished ...>
+9 pause( <unfinished ...>
+8 <... syscall_0x1c4 resumed>)      = 0
+6 syscall_0x1c5(0x1, 0x2)           = -1 ENOSYS (Function not implemented)
+7 <... syscall_0x5458 resumed>)     = ?
+"""
+    assert traced_calls(trace) == {"syscall_0x1c4", "syscall_0x1c5", "pause"}
+
+
 def test_the_agent_does_nothing_that_its_sandbox_forbids(site):
     """Only a running systemd can apply the sandbox, so compare it with a trace of a whole life."""
     unit, trace = units.settings(MASTER_UNIT), site.folder / "trace"
@@ -94,7 +118,7 @@ def test_the_agent_does_nothing_that_its_sandbox_forbids(site):
     assert agent.stop() == 0
     text = trace.read_text()
 
-    calls = set(re.findall(r"^\d+ +(\w+)\(", text, re.MULTILINE))
+    calls = traced_calls(text)
     assert {"capset", "execve", "memfd_create"} <= calls
     assert calls - set().union(*map(system_calls, unit["SystemCallFilter"])) == set()
     families = set(re.findall(r" socket(?:pair)?\((AF_\w+)", text))
