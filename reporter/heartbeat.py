@@ -12,12 +12,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from metadata_proxy import pacing
-from metadata_proxy.health import heartbeats
-from metadata_proxy.health.status import SOCKET
-from metadata_proxy.neutron.client import Client, Method
-from metadata_proxy.peers import Unavailable
-from metadata_proxy.web import unix
+from metadata_proxy.http import unix
+from metadata_proxy.monitoring.health import heartbeats
+from metadata_proxy.monitoring.health.status import SOCKET
+from metadata_proxy.runtime import backoff
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron.client import Client, Method
 from reporter.lock import Lock
 
 LOG = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class Heartbeat:
 
     def _retry_period(self) -> float:
         self._failures += 1
-        return pacing.back_off(self._failures, _FIRST_RETRY_SECONDS, self._interval)
+        return backoff.back_off(self._failures, _FIRST_RETRY_SECONDS, self._interval)
 
     def _discarded(self) -> None:
         self._discards += 1

@@ -11,15 +11,16 @@ from collections.abc import Callable
 
 from setproctitle import setproctitle
 
-from metadata_proxy import meditation, pulse, scoreboard, supervision
 from metadata_proxy.config import files
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings, load
-from metadata_proxy.logs import senders
-from metadata_proxy.neutron.client import Client
-from reporter.alone import Alone
+from metadata_proxy.monitoring import guru_report
+from metadata_proxy.monitoring.logs import senders
+from metadata_proxy.runtime import liveness, scoreboard, supervision
+from metadata_proxy.sources.neutron.client import Client
 from reporter.heartbeat import Heartbeat
+from reporter.standalone import Alone
 
 LOG = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def main() -> None:
     except ConfigError as error:
         print(f"{PROGRAM}: {error}", file=sys.stderr)
         sys.exit(os.EX_CONFIG)
-    signal.signal(signal.SIGUSR2, lambda _, frame: meditation.report(settings.conf, frame))
+    signal.signal(signal.SIGUSR2, lambda _, frame: guru_report.report(settings.conf, frame))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     setproctitle(f"{PROGRAM} ({', '.join(STOCK_NAMES[name] for name in settings.services)})")
     status = _report(
@@ -69,8 +70,8 @@ def _read() -> Settings:
 def _join_master(settings: Settings, inheritance: supervision.Inheritance) -> Callable[[], None]:
     scoreboard.attach(inheritance.scoreboard, inheritance.row)
     senders.send_to(socket.socket(fileno=inheritance.log), senders.levels(settings.conf))
-    pulse.enter(inheritance.pulse, pulse.Phase.READY)
-    return lambda: pulse.beat(inheritance.pulse)
+    liveness.enter(inheritance.pulse, liveness.Phase.READY)
+    return lambda: liveness.beat(inheritance.pulse)
 
 
 def _report(

@@ -20,8 +20,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Under xdist, keep together the tests that share a lab or a module's agent."""
     for item in items:
-        group = "lab" if item.path.is_relative_to(INTEROP) else item.path.stem
-        if group != "test_causes":  # Its many slow cases share nothing.
+        group = "lab" if item.path.is_relative_to(INTEROP) else item.module.__name__
+        if item.path.stem != "test_causes":  # Its many slow cases share nothing.
             item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from oslo_config import cfg
 
-from metadata_proxy import kernel
+from metadata_proxy.runtime import kernel
 
 _SECTION = re.compile(r"\[\s*([^\]]*[^\]\s])\s*\]\s*([#;].*)?")
 _OPTION = re.compile(r"([^=:\[][^=:]*?)\s*[=:]\s*(.*)")

@@ -5,8 +5,8 @@ from typing import Any
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.outcome import Failure
-from metadata_proxy.neutron.client import Client
-from metadata_proxy.web import unix
+from metadata_proxy.http import unix
+from metadata_proxy.sources.neutron.client import Client
 
 CALL_SECONDS = 8
 

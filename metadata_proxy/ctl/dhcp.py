@@ -8,8 +8,8 @@ from typing import Any
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
-from metadata_proxy.dhcp.codes import CODES
-from metadata_proxy.health import status
+from metadata_proxy.monitoring.health import status
+from metadata_proxy.protocols.dhcp.codes import CODES
 
 _POLL_SECONDS = 0.2
 _NAMES = {(version, code): name for (version, name), code in CODES.items()}

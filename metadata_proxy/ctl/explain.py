@@ -3,24 +3,30 @@
 import time
 import uuid
 
+from metadata_proxy.agents.metadata.port_lookup import Identifier
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
-from metadata_proxy.metadata import asker
-from metadata_proxy.metadata.identity import Identifier
-from metadata_proxy.peers import Unavailable
+from metadata_proxy.protocols.metadata import proxy_headers
+from metadata_proxy.runtime.upstream_health import Unavailable
 
 
 def run(settings: Settings, network: str | None, router: str | None, address: str) -> Outcome:
-    named = {asker.NETWORK: network, asker.ROUTER: router, asker.FORWARDED: address}
+    named = {
+        proxy_headers.NETWORK: network,
+        proxy_headers.ROUTER: router,
+        proxy_headers.FORWARDED: address,
+    }
     try:
-        guest = asker.parse({name: value for name, value in named.items() if value is not None})
+        guest = proxy_headers.parse(
+            {name: value for name, value in named.items() if value is not None}
+        )
         identity = Identifier(access.connect(settings)).identify(
             guest, f"req-{uuid.uuid4()}", time.monotonic() + access.CALL_SECONDS
         )
-    except asker.Malformed as error:
+    except proxy_headers.Malformed as error:
         return _refused(400, error)
-    except asker.Unknown as error:
+    except proxy_headers.Unknown as error:
         return _refused(404, error)
     except Unavailable as error:
         raise Failure(f"the lookup failed ({error}); try `metadata-proxy-ctl check`") from None

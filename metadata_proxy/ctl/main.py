@@ -16,7 +16,7 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
 from metadata_proxy.ctl import check, dhcp, explain, status
 from metadata_proxy.ctl.outcome import Failure, Outcome
-from metadata_proxy.logs.channel import one_line
+from metadata_proxy.monitoring.logs.channel import one_line
 
 PROGRAM = "metadata-proxy-ctl"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.access import ask_agent
 from metadata_proxy.ctl.outcome import Outcome, table
-from metadata_proxy.health import service as health
+from metadata_proxy.monitoring.health import service as health
 
 
 def peer_states(services: Sequence[str], failing: Mapping[str, str]) -> dict[str, str]:

@@ -17,19 +17,21 @@ from gunicorn.arbiter import Arbiter
 from gunicorn.errors import HaltServer
 from setproctitle import setproctitle
 
-from metadata_proxy import __version__, meditation, metrics, pulse, scoreboard, supervision
+from metadata_proxy import __version__
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.health.processes import Notes, Process
-from metadata_proxy.logs import senders
-from metadata_proxy.master import forkcheck, plan, socket_access, start_error
+from metadata_proxy.http.drain import DRAIN_SECONDS
+from metadata_proxy.master import forkcheck, respawn_policy, socket_access, start_error
 from metadata_proxy.master.application import Application
 from metadata_proxy.master.children import Child, Estate, Role
 from metadata_proxy.master.listeners import Listeners
-from metadata_proxy.master.progress import Progress
+from metadata_proxy.master.pending_reload import Trial
 from metadata_proxy.master.roles import LOG_WRITER, Blueprint
-from metadata_proxy.master.trial import Trial
-from metadata_proxy.pulse import Phase
-from metadata_proxy.web.drain import DRAIN_SECONDS
+from metadata_proxy.master.systemd_status import Progress
+from metadata_proxy.monitoring import guru_report, metrics
+from metadata_proxy.monitoring.health.processes import Notes, Process
+from metadata_proxy.monitoring.logs import senders
+from metadata_proxy.runtime import liveness, scoreboard, supervision
+from metadata_proxy.runtime.liveness import Phase
 
 LOG = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class Master(Arbiter):  # type: ignore[misc]
         self._blueprint, self._reread = blueprint, reread
         self._listeners, self._estate = listeners, estate
         self._progress = Progress()
-        self._back_off: dict[str, plan.BackOff] = defaultdict(plan.BackOff)
+        self._back_off: dict[str, respawn_policy.BackOff] = defaultdict(respawn_policy.BackOff)
         self._awake_since = self._last_turn = time.monotonic()
         self._settled = False
         self._trial: Trial | None = None
@@ -88,7 +90,7 @@ class Master(Arbiter):  # type: ignore[misc]
         for pid, child in self.WORKERS.items():
             to_start = self._back_off[child.role.name].starting_allowance()
             allowed = self.timeout * (1 if child.was_ready else to_start)
-            silent = now - max(pulse.read(child.tmp.fileno())[1], self._awake_since)
+            silent = now - max(liveness.read(child.tmp.fileno())[1], self._awake_since)
             if silent > allowed and not child.aborted:
                 LOG.error(
                     "Killing the %s process %d: frozen for %.0f s", child.role.name, pid, silent
@@ -137,11 +139,11 @@ class Master(Arbiter):  # type: ignore[misc]
 
     def _manage(self, role: Role) -> None:
         seen = [
-            plan.Seen(pid, child.phase, current=child.role is role)
+            respawn_policy.Seen(pid, child.phase, current=child.role is role)
             for pid, child in self.WORKERS.items()
             if child.role.name == role.name
         ]
-        step = plan.plan(seen, role.count, singleton=role.singleton)
+        step = respawn_policy.plan(seen, role.count, singleton=role.singleton)
         for pid in step.retire:
             self._dismiss(pid, supervision.RETIRE)
         if time.monotonic() >= self._back_off[role.name].until:
@@ -249,7 +251,7 @@ class Master(Arbiter):  # type: ignore[misc]
                 self._dismiss(pid, supervision.RETIRE)
 
     def handle_usr2(self) -> None:
-        meditation.report(self._blueprint.settings.conf)
+        guru_report.report(self._blueprint.settings.conf)
 
     def handle_ttin(self) -> None:
         """Only the config sets the number of workers."""
@@ -288,6 +290,6 @@ class Master(Arbiter):  # type: ignore[misc]
 
 
 def _observe(child: Child) -> None:
-    phase, _ = pulse.read(child.tmp.fileno())
+    phase, _ = liveness.read(child.tmp.fileno())
     child.was_ready |= phase is not Phase.STARTING
     child.phase = max(child.phase, phase)

@@ -13,20 +13,21 @@ from dataclasses import dataclass, field
 from gunicorn.workers.base import Worker
 from setproctitle import setproctitle
 
-from metadata_proxy import kernel, meditation, pulse, scoreboard, supervision
-from metadata_proxy.accounts import Account
 from metadata_proxy.config import files
+from metadata_proxy.config.accounts import Account
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.health.descriptors import Shortage
-from metadata_proxy.health.findings import Findings
-from metadata_proxy.health.processes import ProcessList
-from metadata_proxy.logs.writer import Receiver
+from metadata_proxy.http.drain import drain
+from metadata_proxy.http.server import Server, Service
 from metadata_proxy.master import privileges
 from metadata_proxy.master.listeners import Address
 from metadata_proxy.master.start_error import StartError
-from metadata_proxy.pulse import Phase
-from metadata_proxy.web.drain import drain
-from metadata_proxy.web.server import Server, Service
+from metadata_proxy.monitoring import guru_report
+from metadata_proxy.monitoring.health.descriptors import Shortage
+from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.health.worker_problems import Findings
+from metadata_proxy.monitoring.logs.writer import Receiver
+from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
+from metadata_proxy.runtime.liveness import Phase
 
 LOG = logging.getLogger(__name__)
 
@@ -115,7 +116,9 @@ class Child(Worker):  # type: ignore[misc]
             signal.signal(number, signal.SIG_IGN)
         for number in signal.SIGTERM, supervision.RETIRE:
             signal.signal(number, self._leave)
-        signal.signal(signal.SIGUSR2, lambda _, frame: meditation.report(self.settings.conf, frame))
+        signal.signal(
+            signal.SIGUSR2, lambda _, frame: guru_report.report(self.settings.conf, frame)
+        )
         if not isinstance(self, Reporter):
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
@@ -124,7 +127,7 @@ class Child(Worker):  # type: ignore[misc]
         self.stopping |= number == signal.SIGTERM
 
     def enter(self, phase: Phase) -> None:
-        pulse.enter(self.tmp.fileno(), phase)
+        liveness.enter(self.tmp.fileno(), phase)
 
 
 class WsgiWorker(Child):

@@ -9,20 +9,19 @@ from pathlib import Path
 
 import stevedore
 
-from metadata_proxy import accounts
+from metadata_proxy.agents import dhcp_service, metadata_settings
+from metadata_proxy.agents.network import settings as dnsmasq_settings
+from metadata_proxy.agents.network.agent import DnsmasqAgent
+from metadata_proxy.agents.network.dnsmasq import preflight
+from metadata_proxy.config import accounts
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.dhcp import service
-from metadata_proxy.dhcp.dnsmasq import preflight
-from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
-from metadata_proxy.dhcp.dnsmasq.agent import DnsmasqAgent
-from metadata_proxy.health import status
+from metadata_proxy.http.server import Service
 from metadata_proxy.master.children import Child, Role, WsgiWorker
 from metadata_proxy.master.listeners import Address
-from metadata_proxy.metadata import settings as metadata_settings
-from metadata_proxy.neutron.client import Client
+from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import daemons
-from metadata_proxy.web.server import Service
+from metadata_proxy.sources.neutron.client import Client
 
 LOG = logging.getLogger(__name__)
 
@@ -38,21 +37,21 @@ def role(settings: Settings, title: str) -> Role:
 
     def prepare(child: Child) -> Callable[[], Service]:
         child.estate.processes.close()
-        attach_helper = service.take_charge(settings, list(child.listeners.values()))
+        attach_helper = dhcp_service.take_charge(settings, list(child.listeners.values()))
         assemble = for_mode(child)
 
         def build() -> Service:
             attach_helper()
-            return assemble(Client(conf, service.NAME))
+            return assemble(Client(conf, dhcp_service.NAME))
 
         return build
 
     return Role(
-        service.NAME,
+        dhcp_service.NAME,
         title,
         WsgiWorker,
         singleton=True,
-        addresses={"status": Address(settings.private_folder(service.NAME) / status.SOCKET)},
+        addresses={"status": Address(settings.private_folder(dhcp_service.NAME) / status.SOCKET)},
         prepare=prepare,
         account=account,
         # With dnsmasq no guest's packet reaches it, and root must replace files that others own.
@@ -76,15 +75,15 @@ def _for_dnsmasq(settings: Settings) -> Prepare:
         if child.on_trial:
             _test_daemons(settings, daemons.test_dnsmasq)
         agent = DnsmasqAgent(settings, own, client)
-        return service.build(settings, client, agent, child.listeners["status"])
+        return dhcp_service.build(settings, client, agent, child.listeners["status"])
 
     return lambda child: lambda client: assemble(child, client)
 
 
 def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
     # dnspython is large, and only this mode needs it.
-    from metadata_proxy.dhcp.host import settings as host_settings
-    from metadata_proxy.dhcp.host.agent import HostAgent
+    from metadata_proxy.agents.compute import settings as host_settings
+    from metadata_proxy.agents.compute.agent import HostAgent
 
     # As another user, the worker may be unable to read the installation.
     stevedore.DriverManager("oslo.messaging.executors", "threading")
@@ -92,12 +91,12 @@ def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
     local = metadata_settings.parse(settings.conf) if "metadata" in settings.services else None
 
     def prepare(child: Child) -> Callable[[Client], Service]:
-        folder = _own_folder(settings.private_folder(service.NAME) / "host", account)
+        folder = _own_folder(settings.private_folder(dhcp_service.NAME) / "host", account)
 
         def assemble(client: Client) -> Service:
             agent = HostAgent(settings, own, local, client, folder)
             listener = child.listeners["status"]
-            return service.build(
+            return dhcp_service.build(
                 settings, client, agent, listener, agent.doors, agent.stop, agent.problems
             )
 

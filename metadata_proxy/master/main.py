@@ -8,16 +8,17 @@ import signal
 import sys
 from pathlib import Path
 
-from metadata_proxy import kernel, scoreboard, systemd
+from metadata_proxy.agents.network import stock_agent
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.health.processes import ProcessList
-from metadata_proxy.logs import channel
-from metadata_proxy.master import roles, stock_agent
+from metadata_proxy.master import roles
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import Estate
 from metadata_proxy.master.listeners import InUse, Listeners, claim
+from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.logs import channel
+from metadata_proxy.runtime import kernel, scoreboard, systemd
 
 
 def _check_node_for_dhcp(settings: Settings) -> None:

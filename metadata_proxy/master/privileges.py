@@ -5,8 +5,8 @@ import os
 import signal
 from pathlib import Path
 
-from metadata_proxy.accounts import Account
-from metadata_proxy.kernel import checked, libc
+from metadata_proxy.config.accounts import Account
+from metadata_proxy.runtime.kernel import checked, libc
 
 _PR_SET_PDEATHSIG = 1
 _PR_CAPBSET_DROP = 24

@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from metadata_proxy.agents import metadata_settings
+from metadata_proxy.agents.metadata import agent as metadata
 from metadata_proxy.config import options
 from metadata_proxy.config.settings import Settings, load
-from metadata_proxy.health import service as health
-from metadata_proxy.health import status
-from metadata_proxy.logs import senders, writer
+from metadata_proxy.http.server import Service
 from metadata_proxy.master.children import Child, LogWriter, Reporter, Role, WsgiWorker
 from metadata_proxy.master.listeners import Address, parse_health_bind
-from metadata_proxy.metadata import service as metadata
-from metadata_proxy.metadata import settings as metadata_settings
-from metadata_proxy.neutron import preload
-from metadata_proxy.web.server import Service
+from metadata_proxy.monitoring.health import service as health
+from metadata_proxy.monitoring.health import status
+from metadata_proxy.monitoring.logs import senders, writer
+from metadata_proxy.sources.neutron import preload
 
 LOG_WRITER = "log-writer"
 

@@ -13,9 +13,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from metadata_proxy import kernel
 from metadata_proxy.privileged import CONTEXT, system
 from metadata_proxy.privileged.system import checked, inside
+from metadata_proxy.runtime import kernel
 
 _PROGRAMS = ("dnsmasq", "haproxy")
 

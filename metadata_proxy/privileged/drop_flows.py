@@ -10,8 +10,8 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from metadata_proxy.privileged import capture, system
-from metadata_proxy.privileged.capture import Diversion
+from metadata_proxy.privileged import nft_rules, system
+from metadata_proxy.privileged.nft_rules import Diversion
 
 COOKIE = "0x6d70726f7879"
 
@@ -37,7 +37,7 @@ def matches(each: Diversion) -> Iterator[str]:
     for server, protocol, port in each.services():
         suffix, field = ("6", "ipv6") if ":" in server else ("", "nw")
         for mac, source, _ in each.sources:
-            if capture.family(source) == capture.family(server):
+            if nft_rules.family(source) == nft_rules.family(server):
                 between = f"{field}_src={source},{field}_dst={server}"
                 yield f"dl_src={mac},{protocol}{suffix},{between},tp_dst={port}"
 

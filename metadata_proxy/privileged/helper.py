@@ -21,7 +21,7 @@ from oslo_config import cfg
 from oslo_privsep import comm, daemon
 from setproctitle import setproctitle
 
-from metadata_proxy.privileged import CONTEXT, succession
+from metadata_proxy.privileged import CONTEXT, helper_lock
 
 LOG = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def main() -> None:
 
 
 def _serve(connection: socket.socket) -> None:
-    setproctitle(succession.TITLE)
+    setproctitle(helper_lock.TITLE)
     # It must outlast a signal to the whole group: the worker still needs it in order to stop.
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda *_: None)
@@ -119,7 +119,7 @@ def attach(connection: socket.socket, lock: Path) -> None:
     CONTEXT.channel = daemon._ClientChannel(connection, CONTEXT)
     # Left to itself the library would start another helper, by its own means, on the next call.
     CONTEXT.start = _refuse  # type: ignore[method-assign]
-    for pid in succession.take_over(str(lock)):
+    for pid in helper_lock.take_over(str(lock)):
         LOG.warning("Killed the helper %d, which had outlived its worker", pid)
 
 

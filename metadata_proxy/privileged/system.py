@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from metadata_proxy import kernel
+from metadata_proxy.runtime import kernel
 
 NAMESPACES = Path("/run/netns")
 COMMAND_SECONDS = 60

@@ -19,11 +19,10 @@ from pathlib import Path
 import oslo_messaging
 
 from metadata_proxy.config.settings import load
-from metadata_proxy.dhcp.host import inventory
-from metadata_proxy.neutron import ports
-from metadata_proxy.neutron.client import Client
-from metadata_proxy.neutron.pushes import Pushes
-from metadata_proxy.peers import Unavailable
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron import inventory, ports
+from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.fanout import Pushes
 from reporter import heartbeat
 from tests.benchmarks import report
 from tests.lab import config, processes, seed, services

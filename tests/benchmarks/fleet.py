@@ -14,20 +14,20 @@ import threading
 import time
 from pathlib import Path
 
-from metadata_proxy import pacing
+from metadata_proxy.agents.compute import agent, taps
+from metadata_proxy.agents.compute import settings as host_settings
+from metadata_proxy.agents.compute.guest_table import Roster
 from metadata_proxy.config.settings import load
-from metadata_proxy.dhcp.host import agent, taps
-from metadata_proxy.dhcp.host import settings as host_settings
-from metadata_proxy.dhcp.host.follower import Follower
-from metadata_proxy.dhcp.host.inventory import Inventory
-from metadata_proxy.dhcp.host.roster import Roster
-from metadata_proxy.dhcp.model import FixedIp, Network, Port
-from metadata_proxy.health import status
-from metadata_proxy.neutron.client import Client
-from metadata_proxy.peers import Unavailable
-from metadata_proxy.threads import Crew
-from metadata_proxy.web.routes import json_reply
-from metadata_proxy.web.server import Server
+from metadata_proxy.http.routes import json_reply
+from metadata_proxy.http.server import Server
+from metadata_proxy.model.records import FixedIp, Network, Port
+from metadata_proxy.monitoring.health import status
+from metadata_proxy.runtime import backoff
+from metadata_proxy.runtime.thread_group import Crew
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.inventory import Inventory
+from metadata_proxy.sources.neutron.source import Follower
 from reporter.heartbeat import Heartbeat
 
 # Each agent has at most two calls out, and a Client allows 48.
@@ -109,7 +109,7 @@ def main():
     plan = json.loads(Path(sys.argv[1]).read_text())
     logging.disable()
     if plan["control"]:
-        pacing.back_off = lambda failures, first, ceiling: 0
+        backoff.back_off = lambda failures, first, ceiling: 0
     hosts = []
     for number, (name, ports) in enumerate(plan["hosts"].items()):
         if number % AGENTS_PER_CLIENT == 0:

@@ -9,9 +9,9 @@ import time
 
 from tests.benchmarks import offers, report
 from tests.benchmarks.dhcp import CROWDED
-from tests.functional.dhcp.node import Node, bridge
 from tests.lab import install, processes
 from tests.support import bare_dnsmasq, dhcp_probe, wait
+from tests.support.network_node import Node, bridge
 
 COLUMNS = ("Measure", "Usual size", "Ten times that", "Growth")
 

@@ -16,15 +16,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from metadata_proxy.dhcp import model
-from metadata_proxy.dhcp.policy import Rules
+from metadata_proxy.model import records
+from metadata_proxy.protocols.dhcp.policy import Rules
 from tests.benchmarks import report
-from tests.functional.host.site import HostSite
-from tests.functional.site import new_id
 from tests.lab import install, processes
 from tests.lab.layout import LabError
 from tests.support import bare_dnsmasq, compute_host, wait
+from tests.support.deployment import new_id
 from tests.support.dhcp_clients import Namespace
+from tests.support.host_deployment import HostSite
 
 PACKAGES = ("gcc", "libc6-dev", "kea-dhcp4-server", *bare_dnsmasq.PACKAGES, *compute_host.PACKAGES)
 COLUMNS = ("Measure", "dnsmasq", "Kea", "Ours", "Our range", "Target", "Verdict")
@@ -86,9 +86,9 @@ def populate(site, count):
 
 @contextlib.contextmanager
 def dnsmasq(namespace, ports):
-    parsed = list(map(model.parse_port, ports))
-    subnet = model.Subnet(parsed[0].fixed_ips[0].subnet_id, CIDR, True, str(CIDR[1]))
-    network = model.Network(parsed[0].network_id, (subnet,), mtu=1450)
+    parsed = list(map(records.parse_port, ports))
+    subnet = records.Subnet(parsed[0].fixed_ips[0].subnet_id, CIDR, True, str(CIDR[1]))
+    network = records.Network(parsed[0].network_id, (subnet,), mtu=1450)
     with bare_dnsmasq.serving(namespace, "wire", network, parsed, Rules()) as process:
         yield process
 

@@ -7,9 +7,6 @@ import statistics
 import time
 
 from tests.benchmarks import offers, report
-from tests.functional.dhcp.node import Node as DhcpSite
-from tests.functional.dhcp.node import bridge, qdhcp
-from tests.functional.host.site import HostSite
 from tests.interop.node import Node
 from tests.lab import install, services
 from tests.lab.cloud import Cloud
@@ -17,6 +14,9 @@ from tests.lab.layout import LabError
 from tests.support import agent, bare_dnsmasq, compute_host, dhcp_probe, wait
 from tests.support import guest as guests
 from tests.support.compute_host import SERVER_V4
+from tests.support.host_deployment import HostSite
+from tests.support.network_node import Node as DhcpSite
+from tests.support.network_node import bridge, qdhcp
 
 COLUMNS = ("Until guests are served, after", "Median (s)", "Slowest (s)", "Target (s)", "Verdict")
 PEERS = {"The broker": "rabbitmq", "Neutron": "neutron-rpc", "Nova": "nova"}

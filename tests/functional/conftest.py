@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"tests.functional.{name}" for name in ("demo", "site", "dhcp.node", "host.site"))
+    *(f"tests.support.{name}" for name in ("demo", "deployment", "host_deployment", "network_node"))
 )
 
-from tests.functional.site import Site  # noqa: E402
+from tests.support.deployment import Site  # noqa: E402
 
 
 @pytest.fixture

@@ -18,18 +18,18 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     import dns.rdata
     import dns.rrset
 
-    from metadata_proxy.dhcp.host import dns_wire, names
-    from metadata_proxy.dhcp.host.dns_answers import Answer, Answerer
-    from metadata_proxy.dhcp.host.dns_limits import Quota
-    from metadata_proxy.dhcp.host.forwarding import Forwarders
-    from metadata_proxy.dhcp.host.inventory import Inventory
-    from metadata_proxy.dhcp.host.respond import Desk  # noqa: F401 - to be instrumented
-    from metadata_proxy.dhcp.wire4 import Malformed
+    from metadata_proxy.agents.frame_handler import Desk  # noqa: F401 - to be instrumented
+    from metadata_proxy.protocols.dhcp.packet4 import Malformed
+    from metadata_proxy.protocols.dns import packet, zone_cache
+    from metadata_proxy.protocols.dns.forwarding import Forwarders
+    from metadata_proxy.protocols.dns.limits import Quota
+    from metadata_proxy.protocols.dns.query_handler import Answer, Answerer
+    from metadata_proxy.sources.neutron.inventory import Inventory
 
     dns.rdata.load_all_types()
 
 from tests.support import host_packets as packets
-from tests.unit.dhcp_samples import DUAL, V4, V6
+from tests.support.dhcp_samples import DUAL, V4, V6
 
 _OPTIONS = [
     ("tag:ipxe,67", "boot", 4),
@@ -38,7 +38,7 @@ _OPTIONS = [
 DESK = packets.desk([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
 GUEST = DESK.guest
 INVENTORY = Inventory({GUEST.port.id: GUEST.port})
-NAMES = names.Names(lambda _: [GUEST.port], "lab")
+NAMES = zone_cache.Names(lambda _: [GUEST.port], "lab")
 ANSWERER = Answerer(
     lambda: INVENTORY, NAMES, Forwarders((), Quota(1, 1)), Quota(1, 1), routed_only=False
 )
@@ -62,21 +62,21 @@ def check_frame(frame):
 
 
 def check_query(data):
-    if query := dns_wire.parse_query(data):
+    if query := packet.parse_query(data):
         answer = ANSWERER.answer(query, GUEST, over_tcp=False)
         if not isinstance(answer, Answer):
             answer = LOOP.run_until_complete(answer())
-        reply = dns_wire.fitted(query, answer.message, query.udp_size)
+        reply = packet.fitted(query, answer.message, query.udp_size)
         assert reply[:2] == data[:2]
-        assert len(reply) <= dns_wire.MAX_UDP_BYTES
+        assert len(reply) <= packet.MAX_UDP_BYTES
         # Without the opcode, since dnspython expects the sections of an update to be a zone's.
         dns.message.from_wire(reply[:2] + bytes([reply[2] & 0x87]) + reply[3:])
-        assert len(dns_wire.outgoing(query, b"id")) <= len(data)
+        assert len(packet.outgoing(query, b"id")) <= len(data)
 
 
 def check_forwarders_reply(data):
-    query = dns_wire.parse_query(FORWARDED.to_wire())
-    if reply := dns_wire.relayed(query, data):
+    query = packet.parse_query(FORWARDED.to_wire())
+    if reply := packet.relayed(query, data):
         assert reply[:2] == query.data[:2]
         assert reply[12:].startswith(query.question)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from metadata_proxy.config.settings import load
-from metadata_proxy.neutron import ports
-from metadata_proxy.neutron.client import Client
+from metadata_proxy.sources.neutron import ports
+from metadata_proxy.sources.neutron.client import Client
 from tests.interop.node import instance_of
 from tests.lab import broker, config, services
 from tests.lab.layout import LOOPBACK

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from metadata_proxy.dhcp.dnsmasq.render import PROOF_OPTION
+from metadata_proxy.agents.network.dnsmasq.render import PROOF_OPTION
 from tests.lab.dhcp_node import DhcpNode, namespace
 from tests.support import dhcp_cases, dhcp_probe, wait
 from tests.support.dhcp_cases import CASES, PROFILES

@@ -6,10 +6,11 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from metadata_proxy.dhcp import model, policy
-from metadata_proxy.dhcp.dnsmasq import render
-from metadata_proxy.dhcp.dnsmasq.layout import Segment
-from metadata_proxy.dhcp.dnsmasq.settings import Dnsmasq
+from metadata_proxy.agents.network.dnsmasq import render
+from metadata_proxy.agents.network.network_plan import Segment
+from metadata_proxy.agents.network.settings import Dnsmasq
+from metadata_proxy.model import records
+from metadata_proxy.protocols.dhcp import policy
 from tests.support import wait
 
 PACKAGES = ("dnsmasq-base",)
@@ -20,8 +21,10 @@ def own_address(subnet):
 
 
 def own_port(network):
-    held = tuple(model.FixedIp(s.id, own_address(s)) for s in network.subnets if s.dhcp)
-    return model.Port(str(uuid.uuid4()), network.id, "fa:16:3e:ff:ff:02", held, model.DHCP_OWNER)
+    held = tuple(records.FixedIp(s.id, own_address(s)) for s in network.subnets if s.dhcp)
+    return records.Port(
+        str(uuid.uuid4()), network.id, "fa:16:3e:ff:ff:02", held, records.DHCP_OWNER
+    )
 
 
 @contextlib.contextmanager

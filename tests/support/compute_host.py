@@ -5,8 +5,8 @@ import socket
 import socketserver
 import threading
 
-from metadata_proxy.dhcp import model
-from metadata_proxy.dhcp.host import servers
+from metadata_proxy.model import records
+from metadata_proxy.protocols.dhcp import server_addresses
 from tests.support import dhcp_clients, guest, wait
 from tests.support.dhcp_clients import DEVICE, Guest, Namespace
 from tests.support.dhcp_probe import Wire
@@ -22,7 +22,7 @@ def tap_name(port):
 
 def own_server(port):
     """The link-local address at which host mode answers a port whose subnet has no DHCP port."""
-    return servers.link_local_address(model.parse_port(port), model.Network("", ()))
+    return server_addresses.link_local_address(records.parse_port(port), records.Network("", ()))
 
 
 class Vm(Guest):

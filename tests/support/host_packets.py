@@ -5,11 +5,12 @@ import struct
 
 import dpkt
 
-from metadata_proxy.dhcp.host import guests, seats
-from metadata_proxy.dhcp.host.inventory import Inventory
-from metadata_proxy.dhcp.host.respond import Desk
-from metadata_proxy.dhcp.policy import Rules
-from tests.unit import dhcp_samples as samples
+from metadata_proxy.agents.compute import guest_entry
+from metadata_proxy.agents.frame_handler import Desk
+from metadata_proxy.protocols.dhcp import dhcp_guest
+from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.sources.neutron.inventory import Inventory
+from tests.support import dhcp_samples as samples
 
 MAC = bytes.fromhex(samples.MAC.replace(":", ""))
 MARK = b"\6\0\0\0\0\7"
@@ -29,11 +30,11 @@ def ip(*addresses):
 
 def desk_for(port, network, rules, gateways=(), local_metadata=True):
     inventory = Inventory({port.id: port}, {network.id: network}, gateways)
-    return desk_of(guests.make(port, inventory, rules, local_metadata=local_metadata))
+    return desk_of(dhcp_guest.make(port, inventory, rules, local_metadata=local_metadata))
 
 
 def desk_of(guest):
-    return Desk(guest, int.from_bytes(MARK[3:]), seats.servers_for([guest]))
+    return Desk(guest, int.from_bytes(MARK[3:]), guest_entry.servers_for([guest]))
 
 
 def desk(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **rules):

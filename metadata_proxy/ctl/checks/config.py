@@ -4,19 +4,18 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
-from metadata_proxy import accounts
-from metadata_proxy.config import scopes, survey
+from metadata_proxy.agents import metadata_settings
+from metadata_proxy.agents.compute import settings as host_settings
+from metadata_proxy.agents.network import settings as dnsmasq_settings
+from metadata_proxy.agents.network.dnsmasq.preflight import is_missing
+from metadata_proxy.config import accounts, scopes, survey
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.scopes import Scope
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.config.survey import Survey
 from metadata_proxy.ctl.checks import Finding
-from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
-from metadata_proxy.dhcp.dnsmasq.preflight import is_missing
-from metadata_proxy.dhcp.host import settings as host_settings
-from metadata_proxy.logs import senders, writer
 from metadata_proxy.master.listeners import parse_health_bind
-from metadata_proxy.metadata import settings as metadata_settings
+from metadata_proxy.monitoring.logs import senders, writer
 
 # Whether these are right depends on the node's users and on its /etc/resolv.conf.
 _OF_THE_NODE = ("there is no user", "there is no group", "/etc/resolv.conf names no server")

@@ -8,7 +8,7 @@ from metadata_proxy.config import scopes
 from metadata_proxy.config.scopes import Scope
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding
-from metadata_proxy.logs import writer
+from metadata_proxy.monitoring.logs import writer
 
 _DENIED = "this user may not write to"
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import oslo_messaging
 
+from metadata_proxy.agents import metadata_settings
 from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.checks import SECONDS, Finding
-from metadata_proxy.metadata import nova_check
-from metadata_proxy.metadata import settings as metadata_settings
-from metadata_proxy.metadata.nova import Nova
-from metadata_proxy.neutron import ports
-from metadata_proxy.neutron.client import Client, Method
-from metadata_proxy.neutron.pushes import DATA
-from metadata_proxy.peers import Unavailable
+from metadata_proxy.protocols.metadata import nova_check
+from metadata_proxy.protocols.metadata.nova import Nova
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron import ports
+from metadata_proxy.sources.neutron.client import Client, Method
+from metadata_proxy.sources.neutron.fanout import DATA
 
 GET_AGENTS = Method("get_agents", topic="q-reports-plugin", version="1.4")
 

@@ -4,12 +4,12 @@ import os
 import shutil
 from collections.abc import Iterator
 
+from metadata_proxy.agents.network import settings as dnsmasq_settings
+from metadata_proxy.agents.network.dnsmasq import conffile, preflight
 from metadata_proxy.config import scopes
 from metadata_proxy.config.scopes import Scope
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding
-from metadata_proxy.dhcp.dnsmasq import conffile, preflight
-from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
 from metadata_proxy.privileged import helper, system
 
 # dnsmasq and haproxy are tried on their config instead.

@@ -5,9 +5,9 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
+from metadata_proxy.agents.network import settings as dnsmasq_settings
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import SECONDS, Finding
-from metadata_proxy.dhcp.dnsmasq import settings as dnsmasq_settings
 from metadata_proxy.privileged import system
 
 

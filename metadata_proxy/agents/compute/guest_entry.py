@@ -1,0 +1,159 @@
+"""Turn the taps that may be served into their offers and their rules. No I/O."""
+
+import itertools
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from metadata_proxy.agents.compute import allowed_sources
+from metadata_proxy.agents.compute.settings import HostSettings
+from metadata_proxy.agents.compute.taps import Tap
+from metadata_proxy.agents.frame_handler import Desk
+from metadata_proxy.model.constants import METADATA_V6
+from metadata_proxy.model.records import Port
+from metadata_proxy.privileged import nft_rules
+from metadata_proxy.privileged.nft_rules import Diversion, Server, Source
+from metadata_proxy.protocols.dhcp import dhcp_guest
+from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.policy import PortOffer
+from metadata_proxy.sources.neutron.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A tap's port. `instance_id` is the instance that the tap is pinned to, once that is known.
+
+    A port is `withheld` if its name and options may be another instance's. It gets no DHCP or DNS.
+    """
+
+    port: Port
+    instance_id: str = ""
+    withheld: bool = False
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Slots are never given out twice, so no guest inherits another's connections."""
+
+    tap: Tap
+    desk: Desk
+    diversion: Diversion
+
+    def slots(self) -> list[int]:
+        return [self.diversion.slot, *(source.slot for source in self.diversion.sources)]
+
+    def address_at(self, peer: str) -> str:
+        """The fixed address that a private address stands for, or else the port's first."""
+        slot, fixed = nft_rules.slot_of(peer), [ip.address for ip in self.desk.guest.port.fixed_ips]
+        used = (each.address for each in self.diversion.sources if each.slot == slot)
+        return next((address for address in (*used, *fixed) if address in fixed), "::")
+
+
+def servers_for(served: Sequence[Guest], old: Sequence[Server] = ()) -> tuple[Server, ...]:
+    """The addresses that a tap is answered at. One that stays keeps its number and connections."""
+    dhcp_ports = {each.address: each.mac for guest in served for each in guest.dhcp_addresses}
+    # A central agent holds the metadata addresses on its DHCP port. With that port's MAC, a
+    # guest's neighbour cache stays right when such an agent takes over.
+    metadata_mac = next(iter(dhcp_ports.values()), nft_rules.SERVER_MAC)
+    macs = dict.fromkeys([nft_rules.SERVER_V4, METADATA_V6], metadata_mac)
+    for address in nft_rules.SERVER_V6, *(guest.link_local for guest in served):
+        macs.setdefault(address, nft_rules.SERVER_MAC)
+    macs = dict(itertools.islice((macs | dhcp_ports).items(), nft_rules.MAX_SERVERS))
+    kept = {each.address: each.number for each in old if each.address in macs}
+    free = (number for number in itertools.count() if number not in kept.values())
+    return tuple(
+        Server(address, mac, kept[address] if address in kept else next(free))
+        for address, mac in macs.items()
+    )
+
+
+class SeatBuilder:
+    """Remembers its last result, so that what has not changed keeps its slots and its rules."""
+
+    def __init__(self, settings: HostSettings, *, local_metadata: bool) -> None:
+        self._settings, self._local_metadata = settings, local_metadata
+        self._seats: Mapping[Tap, Seat] = {}
+        self._groups: Mapping[Tap, Mapping[Tap, Attachment]] = {}
+        self._inventory = Inventory()
+        # Should a firewall restore an earlier worker's rules, their slots must mean nobody.
+        self.last_slot = secrets.randbelow(nft_rules.MAX_SLOT // 4 * 3)
+
+    def build(self, attachments: Mapping[Tap, Attachment], inventory: Inventory) -> dict[Tap, Seat]:
+        """A disabled port gets no seat, so its frames go to the switch, which drops them."""
+        same_gateways = inventory.gateways == self._inventory.gateways
+        same = {k for k, n in inventory.networks.items() if self._inventory.networks.get(k) == n}
+        groups, seats = _groups(attachments), dict[Tap, Seat]()
+        for tap, group in groups.items():
+            unchanged = same_gateways and group[tap].port.network_id in same
+            if unchanged and self._groups.get(tap) == group:
+                seats[tap] = self._seats[tap]
+            elif tap not in seats:
+                seats |= self._seat_group(group, inventory)
+        self._seats, self._groups, self._inventory = seats, groups, inventory
+        return seats
+
+    def _seat_group(self, group: Mapping[Tap, Attachment], inventory: Inventory) -> dict[Tap, Seat]:
+        made = {tap: self._guest(attachment, inventory) for tap, attachment in group.items()}
+        diversions = {
+            tap: self._diversion(tap, guest, [each for each in made.values() if each is not guest])
+            for tap, guest in made.items()
+        }
+        on_taps = [(made[tap], each.slot) for tap, each in diversions.items()]
+        return {
+            tap: Seat(tap, Desk(made[tap], each.slot, each.servers, on_taps), each)
+            for tap, each in diversions.items()
+        }
+
+    def _guest(self, attachment: Attachment, inventory: Inventory) -> Guest:
+        guest = dhcp_guest.make(
+            attachment.port,
+            inventory,
+            self._settings.rules,
+            local_metadata=self._local_metadata,
+            routes_via_own_address=self._settings.routes_via_own_address,
+        )
+        return replace(guest, offer=PortOffer(), subnets={}) if attachment.withheld else guest
+
+    def _diversion(self, tap: Tap, guest: Guest, siblings: Sequence[Guest]) -> Diversion:
+        seat = self._seats.get(tap)
+        old = seat.diversion if seat and seat.desk.guest.port.id == guest.port.id else None
+        kept = {(each.mac, each.address): each.slot for each in old.sources} if old else {}
+        others = [each.port for each in siblings]
+        bonded = allowed_sources.bonded(guest.port, others)
+        served = [guest, *(each for each in siblings if each.port in bonded)]
+        return Diversion(
+            slot=old.slot if old else self._new_slot(),
+            tap=tap.name,
+            index=tap.index,
+            dhcp_macs=tuple(each.port.mac for each in served),
+            sources=tuple(
+                Source(*each, kept.get(each) or self._new_slot())
+                for each in allowed_sources.of(guest.port, others)
+            ),
+            servers=servers_for([guest, *siblings], old.servers if old else ()),
+            dhcp4=any(each.speaks(4) for each in served),
+            dhcp6=any(each.speaks(6) for each in served),
+            dns6=any(each.resolves_over_ipv6() for each in served),
+            metadata=self._local_metadata,
+            queries_per_second=self._settings.dns.queries_per_second,
+        )
+
+    def _new_slot(self) -> int:
+        self.last_slot += 1
+        return self.last_slot
+
+
+def _groups(attachments: Mapping[Tap, Attachment]) -> dict[Tap, dict[Tap, Attachment]]:
+    """For each enabled tap, all those of the same instance on the same network, as in a bond.
+
+    A tenant can write any instance's id into a port of its own, so the project must match too.
+    """
+    by_key: dict[object, dict[Tap, Attachment]] = {}
+    for tap, each in sorted(attachments.items(), key=lambda pair: pair[0].name):
+        if each.port.admin_state_up:
+            is_known = each.instance_id and not each.withheld
+            key = (
+                (each.instance_id, each.port.project_id, each.port.network_id) if is_known else tap
+            )
+            by_key.setdefault(key, {})[tap] = each
+    return {tap: group for group in by_key.values() for tap in group}

@@ -1,0 +1,97 @@
+"""The thread that reads guests' frames from the gate and sends the replies."""
+
+import collections
+import contextlib
+import logging
+import select
+import socket
+import time
+from collections.abc import Callable
+
+from metadata_proxy.agents import frame_handler
+from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.protocols.dhcp.packet4 import Malformed
+from metadata_proxy.protocols.link import frames
+from metadata_proxy.sources.neutron.sync_scheduler import PATIENCE_SECONDS
+
+LOG = logging.getLogger(__name__)
+
+_LONGEST_FRAME = 1514
+_BATCH = 256
+# udhcpc reopens its socket after sending a renewal, and misses a reply that comes sooner.
+_RENEWAL_DELAY = 0.05
+_BUSY_MILLISECONDS, _IDLE_MILLISECONDS = 5, 500
+
+
+class Responder:
+    """`news_is_due` says whether an answer should wait a moment for a sync."""
+
+    def __init__(
+        self, gate: socket.socket, roster: Roster, news_is_due: Callable[[], bool]
+    ) -> None:
+        self._gate, self._roster, self._news_is_due = gate, roster, news_is_due
+        self._delayed: collections.deque[tuple[float, bytes]] = collections.deque()
+        self._parked: dict[bytes, bytes] = {}
+        self._parked_at = 0.0
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._has_failed = False
+        self.turned_at = time.monotonic()
+
+    def run(self) -> None:
+        self._gate.setblocking(False)
+        poll = select.poll()
+        poll.register(self._gate, select.POLLIN)
+        while True:
+            if poll.poll(
+                _BUSY_MILLISECONDS if self._delayed or self._parked else _IDLE_MILLISECONDS
+            ):
+                self._read()
+            now = self.turned_at = time.monotonic()
+            while self._delayed and self._delayed[0][0] <= now:
+                self._send(self._delayed.popleft()[1])
+            if self._parked and (
+                now > self._parked_at + PATIENCE_SECONDS or not self._news_is_due()
+            ):
+                while self._parked:
+                    self._answer(self._parked.popitem()[1])
+            while self._counts:
+                metrics.FRAMES.add(*self._counts.popitem())
+
+    def _read(self) -> None:
+        waiting = None
+        for _ in range(_BATCH):
+            try:
+                frame = self._gate.recv(_LONGEST_FRAME)
+            except BlockingIOError:
+                return
+            is_dhcp = frame[12:14] == frames.IPV4 or frame[20:21] == b"\x11"
+            if is_dhcp and waiting is None:
+                waiting = self._news_is_due()
+            if is_dhcp and waiting:
+                self._parked_at = self._parked_at if self._parked else time.monotonic()
+                self._parked[frame[:14]] = frame
+            else:
+                self._answer(frame)
+
+    def _answer(self, frame: bytes) -> None:
+        if not (desk := self._roster.desks.get(frame[:6])):
+            self._counts["unknown"] += 1
+            return
+        try:
+            kind, reply = desk.respond(frame)
+        except Exception as error:
+            # No frame may end the thread that serves all guests, or fill the log.
+            if not isinstance(error, Malformed) and not self._has_failed:
+                self._has_failed = True
+                LOG.exception("Cannot answer a frame from port %s", desk.guest.port.id)
+            kind, reply = "malformed", None
+        self._counts[kind] += 1
+        if reply and frame_handler.is_renewal(reply):
+            self._delayed.append((time.monotonic() + _RENEWAL_DELAY, reply))
+        elif reply:
+            self._send(reply)
+
+    def _send(self, reply: bytes) -> None:
+        with contextlib.suppress(OSError):  # The guest asks again.
+            self._gate.send(reply)

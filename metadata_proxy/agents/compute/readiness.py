@@ -1,0 +1,50 @@
+"""What the roster's contents mean for an operator. No I/O."""
+
+from collections.abc import Collection, Mapping
+
+from metadata_proxy.agents.compute import tap_state
+from metadata_proxy.agents.compute.tap_state import TapState
+from metadata_proxy.agents.compute.taps import Tap
+from metadata_proxy.sources.neutron.inventory import Inventory
+
+_NAMED_TAPS = 3
+
+
+def unmatched(inventory: Inventory, states: Mapping[Tap, TapState]) -> list[Tap]:
+    """The taps for which a sync has looked in vain."""
+    asked = [tap for tap, state in states.items() if state.looked_up or state.foreign]
+    return sorted(tap_state.unmatched(asked, inventory), key=lambda tap: tap.name)
+
+
+def serves_nobody(
+    host: str, inventory: Inventory, states: Mapping[Tap, TapState], unserved: Mapping[Tap, str]
+) -> str | None:
+    """Why a host that has guests' taps serves none of them. Disabled ports are no fault."""
+    if tap_state.match(states, inventory).keys() - unserved.keys():
+        return None
+    if unserved:
+        return f"no guest is served: {min(unserved.values())}"
+    if not (taps := unmatched(inventory, states)):
+        return None
+    if inventory.unusable:
+        return f"no guest is served: {inventory.unusable[0]}"
+    if inventory.ports:
+        return None  # Then `host` is right, and these taps are left over.
+    return (
+        f"Neutron lists no guest's port for host = {host}, but there are taps ({names(taps)}); "
+        "set `host` to their ports' binding:host_id, or delete them if they are left over"
+    )
+
+
+def network_errors(
+    inventory: Inventory, states: Mapping[Tap, TapState], unserved: Mapping[Tap, str]
+) -> dict[str, str]:
+    """By network, one of its records that cannot be used."""
+    ports = tap_state.match(states, inventory)
+    found = {ports[tap].network_id: reason for tap, reason in unserved.items() if tap in ports}
+    return found | {each.network_id: str(each) for each in inventory.unusable if each.network_id}
+
+
+def names(taps: Collection[Tap]) -> str:
+    more = f" and {len(taps) - _NAMED_TAPS} more" * (len(taps) > _NAMED_TAPS)
+    return ", ".join(sorted(tap.name for tap in taps)[:_NAMED_TAPS]) + more

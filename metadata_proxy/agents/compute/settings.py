@@ -1,0 +1,117 @@
+"""Host mode's options, checked and frozen."""
+
+import ipaddress
+from dataclasses import dataclass
+
+import dns.exception
+import dns.resolver
+from oslo_config import cfg
+
+from metadata_proxy.agents import settings as shared
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.settings import required, required_number
+from metadata_proxy.privileged import system
+from metadata_proxy.protocols.dhcp.policy import Rules
+
+
+@dataclass(frozen=True)
+class Forwarder:
+    """Takes the names that end in `domain`, which is in lower case with a final dot, or empty."""
+
+    address: str
+    port: int = 53
+    domain: str = ""
+
+
+@dataclass(frozen=True)
+class DnsSettings:
+    """The limits are for each guest. With `routed_only`, isolated guests get no outside names."""
+
+    forwarders: tuple[Forwarder, ...] = ()
+    routed_only: bool = False
+    queries_per_second: int = 1024
+    open_queries: int = 256
+
+
+@dataclass(frozen=True)
+class Timing:
+    call: float
+    longest_call: float
+    retry: float
+    interval: float
+    spread: float
+    heartbeat: float
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    """`switch` is the bridge that needs drop flows, if one does."""
+
+    rules: Rules
+    timing: Timing
+    hints: bool
+    dns: DnsSettings
+    switch: str
+    routes_via_own_address: bool
+
+
+def parse(conf: cfg.ConfigOpts) -> HostSettings:
+    return HostSettings(
+        rules=shared.rules(conf),
+        timing=Timing(
+            call=shared.call_seconds(conf),
+            longest_call=required_number(conf, "rpc_response_max_timeout"),
+            retry=max(1, required_number(conf, "resync_interval")),
+            interval=required_number(conf, "host_sync_interval"),
+            spread=required_number(conf, "host_start_spread"),
+            heartbeat=required_number(conf.agent, "report_interval"),
+        ),
+        hints=bool(conf.host_fanout_hints),
+        dns=DnsSettings(
+            forwarders=_forwarders(conf),
+            routed_only=required(conf, "host_dns_forwarding") == "routed",
+            queries_per_second=shared.whole(conf, "host_dns_queries_per_second"),
+            open_queries=shared.whole(conf, "host_dns_open_queries"),
+        ),
+        routes_via_own_address=bool(conf.host_routes_via_own_address),
+        switch=_bridge(conf) if conf.ovs.datapath_type == "netdev" else "",
+    )
+
+
+def _bridge(conf: cfg.ConfigOpts) -> str:
+    try:
+        return system.checked(required(conf.ovs, "integration_bridge"))
+    except OSError as error:
+        raise ConfigError(f"[ovs] integration_bridge: {error}") from None
+
+
+def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:
+    if named := [each for each in conf.dnsmasq_dns_servers if each]:
+        if wrong := [text for text in named if not read_forwarder(text)]:
+            raise ConfigError(
+                "dnsmasq_dns_servers: host mode takes [/DOMAIN/]ADDRESS[#PORT], "
+                f"not {' or '.join(wrong)}"
+            )
+        return tuple(forwarder for text in named for forwarder in read_forwarder(text))
+    if not conf.dnsmasq_local_resolv:
+        return ()
+    try:
+        return tuple(Forwarder(str(each)) for each in dns.resolver.Resolver().nameservers)
+    except dns.exception.DNSException:
+        raise ConfigError(
+            "dnsmasq_local_resolv is on, but /etc/resolv.conf names no server"
+        ) from None
+
+
+def read_forwarder(text: str) -> list[Forwarder]:
+    """One for each domain, or none if the text has another form."""
+    *domains, server = text.split("/")
+    address, _, port = server.partition("#")
+    try:
+        ipaddress.ip_address(address)
+        if not 0 < int(port or 53) < 2**16 or (domains and (domains[0] or len(domains) < 2)):
+            raise ValueError
+    except ValueError:
+        return []
+    suffixes = [f"{domain.strip('.').lower()}." for domain in domains if domain] or [""]
+    return [Forwarder(address, int(port or 53), suffix) for suffix in suffixes]

@@ -1,0 +1,203 @@
+"""The last good state on disk, from which guests are served until Neutron answers.
+
+Format 1 is one JSON object: `version`, `host`, `epoch`, then `ports`, `gateways` and `networks` in
+the shapes of Neutron's API, and `claims`, which hold only while `epoch` is the same.
+
+These keys are optional, and a reader that does not know them loses only what they add:
+`routed_subnets`, `other_ports`, `foreign_taps` (bound to `epoch` too), and each claim's `pin` and
+`carrier_up_count`. A claim whose port has gone to another instance has an empty `instance`.
+"""
+
+import json
+import logging
+import queue
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from metadata_proxy.agents.compute import tap_state
+from metadata_proxy.agents.compute.tap_state import TapState
+from metadata_proxy.agents.compute.taps import Tap
+from metadata_proxy.model import records
+from metadata_proxy.model.records import Port, Raw, Subnet
+from metadata_proxy.privileged import pins
+from metadata_proxy.runtime import disk
+from metadata_proxy.sources.neutron import inventory as inventories
+from metadata_proxy.sources.neutron.inventory import Inventory
+
+LOG = logging.getLogger(__name__)
+
+VERSION = 1
+READ_SECONDS = 5
+
+
+class Store:
+    """`folder` is None if it could not be opened."""
+
+    def __init__(self, folder: Path | None, host: str, epoch: str) -> None:
+        self._folder, self._host, self._epoch = folder, host, epoch
+
+    def _path(self) -> Path:
+        if not self._folder:
+            raise OSError("its folder could not be opened; reload once the disk is repaired")
+        return self._folder / "guests.json"
+
+    def load(self, on_devices: Mapping[Tap, str]) -> tuple[Inventory | None, dict[Tap, TapState]]:
+        """`on_devices` has each present tap, with the pin on it or an empty one."""
+        states: dict[Tap, TapState] = {}
+        try:
+            raw = json.loads(self._read())
+            if raw["version"] != VERSION:
+                known = f"this release knows {VERSION}"
+                raise ValueError(f"its format is {raw['version']}, and {known}")
+            # A claim is about a device, so it holds under any `host`, and if a record is damaged.
+            if raw["epoch"] == self._epoch:
+                states = _states(raw, on_devices)
+            if raw["host"] != self._host:
+                raise ValueError(f"it is for the host {raw['host']}")
+            return _inventory(raw), states
+        except FileNotFoundError:
+            pass
+        except Exception as error:  # Whatever is in it, it must not keep the worker from starting.
+            LOG.error("Cannot use the saved guests.json (%r); rebuilding it from Neutron", error)
+        return None, {tap: TapState(pin=state.pin) for tap, state in states.items()}
+
+    def _read(self) -> bytes:
+        """On another thread, which a stalled disk may keep."""
+        result: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
+
+        def read() -> None:
+            try:
+                result.put(self._path().read_bytes())
+            except Exception as error:
+                result.put(error)
+
+        threading.Thread(target=read, name="load", daemon=True).start()
+        try:
+            found = result.get(timeout=READ_SECONDS)
+        except queue.Empty:
+            raise TimeoutError("the disk does not answer") from None
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    def save(self, inventory: Inventory, states: Mapping[Tap, TapState]) -> None:
+        """Raises OSError. A file that already has this content is left alone."""
+        networks = [
+            {
+                "id": n.id,
+                "mtu": n.mtu,
+                "admin_state_up": n.up,
+                "subnets": [*map(_subnet, n.subnets)],
+            }
+            for n in inventory.networks.values()
+        ]
+        ports, taps = tap_state.match(states, inventory), sorted(states, key=lambda tap: tap.index)
+        content = {
+            "version": VERSION,
+            "host": self._host,
+            "epoch": self._epoch,
+            "ports": [*map(_port, inventory.ports.values())],
+            "gateways": [*map(_port, inventory.gateways)],
+            "networks": networks,
+            "routed_subnets": sorted(inventory.routed_subnets),
+            "other_ports": sorted(inventory.other_ports),
+            "claims": [
+                _claim(tap, state.pin, ports.get(tap))
+                for tap in taps
+                if (state := states[tap]).looked_up and state.pin and not state.proposed
+            ],
+            "foreign_taps": [_tap(tap) for tap in taps if states[tap].foreign],
+        }
+        disk.update(self._path(), json.dumps(content), mode=0o600)
+
+
+def _inventory(raw: Raw) -> Inventory:
+    networks = [
+        inventories.network(each, [records.parse_subnet(subnet) for subnet in each["subnets"]])
+        for each in raw["networks"]
+    ]
+    return Inventory(
+        {port.id: port for port in map(records.parse_port, raw["ports"])},
+        {network.id: network for network in networks},
+        tuple(map(records.parse_port, raw["gateways"])),
+        routed_subnets=frozenset(raw.get("routed_subnets", ())),
+        other_ports=frozenset(map(str, raw.get("other_ports", ()))),
+    )
+
+
+def _states(raw: Raw, on_devices: Mapping[Tap, str]) -> dict[Tap, TapState]:
+    by_device = {(tap.name, tap.index): tap for tap in on_devices}
+
+    def present(saved: Raw) -> Tap | None:
+        tap = by_device.get((saved["tap"], saved["index"]))
+        same = tap and saved.get("carrier_up_count", tap.carrier_up_count) == tap.carrier_up_count
+        return tap if same else None
+
+    foreign = (tap for each in raw.get("foreign_taps", ()) if (tap := present(each)))
+    states = {tap: TapState(foreign=True) for tap in foreign}
+    for each in raw["claims"]:
+        if not (tap := present(each)):
+            continue
+        pin = each.get("pin") or tap_state.digest(each["port"], each["instance"], each["project"])
+        if not pins.DIGEST.fullmatch(pin):
+            raise ValueError(f"{pin!r} is not a pin")
+        # Unless this is surely the same guest, the saved ports may be older than it is. A claim
+        # without a count cannot tell whether a persistent tap has been opened again.
+        is_same = on_devices[tap] == pin if "pin" in each else not tap.carrier_up_count
+        states[tap] = TapState(looked_up=is_same, pin=pin, foreign=tap in states)
+    return states
+
+
+def _tap(tap: Tap) -> dict[str, Any]:
+    return {"tap": tap.name, "index": tap.index, "carrier_up_count": tap.carrier_up_count}
+
+
+def _claim(tap: Tap, pin: str, port: Port | None) -> dict[str, Any]:
+    whose = {"port": "", "instance": "", "project": ""}
+    if port and tap_state.pin_for(port) == pin:
+        whose = {"port": port.id, "instance": port.device_id, "project": port.project_id}
+    return _tap(tap) | whose | {"pin": pin}
+
+
+def _port(port: Port) -> dict[str, object]:
+    return {
+        "id": port.id,
+        "network_id": port.network_id,
+        "mac_address": port.mac,
+        "device_owner": port.owner,
+        "device_id": port.device_id,
+        "project_id": port.project_id,
+        "admin_state_up": port.admin_state_up,
+        "port_security_enabled": port.port_security,
+        "allowed_address_pairs": [
+            {"mac_address": pair.mac, "ip_address": str(pair.address)}
+            for pair in port.address_pairs
+        ],
+        "fixed_ips": [{"subnet_id": i.subnet_id, "ip_address": i.address} for i in port.fixed_ips],
+        "dns_assignment": [
+            {"ip_address": ip.address, "hostname": ip.hostname, "fqdn": ip.fqdn}
+            for ip in port.fixed_ips
+        ],
+        "extra_dhcp_opts": [
+            {"opt_name": o.name, "opt_value": o.value, "ip_version": o.version}
+            for o in port.options
+        ],
+    }
+
+
+def _subnet(subnet: Subnet) -> dict[str, object]:
+    return {
+        "id": subnet.id,
+        "cidr": str(subnet.cidr),
+        "enable_dhcp": subnet.dhcp,
+        "gateway_ip": subnet.gateway,
+        "dns_nameservers": subnet.resolvers,
+        "host_routes": [
+            {"destination": r.destination, "nexthop": r.next_hop} for r in subnet.routes
+        ],
+        "ipv6_address_mode": subnet.address_mode,
+        "ipv6_ra_mode": subnet.ra_mode,
+        "segment_id": subnet.segment_id,
+    }

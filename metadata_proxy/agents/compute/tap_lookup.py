@@ -1,0 +1,58 @@
+"""From a guest's connection to its instance, by the tap that the connection came through."""
+
+import time
+from collections.abc import Callable
+
+from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.agents.compute.tap_pinner import Devices
+from metadata_proxy.agents.compute.tap_state import Verdict
+from metadata_proxy.agents.compute.taps import Tap
+from metadata_proxy.agents.metadata import port_lookup
+from metadata_proxy.agents.metadata.port_lookup import Identity
+from metadata_proxy.protocols.metadata.proxy_headers import Asker, Unknown
+from metadata_proxy.runtime.upstream_health import Unavailable
+
+_POLL_SECONDS = 0.02
+
+
+class TapLookup:
+    """`want_lookup` asks for a sync on a guest's behalf."""
+
+    def __init__(self, roster: Roster, devices: Devices, want_lookup: Callable[[], None]) -> None:
+        self._roster, self._devices, self._want_lookup = roster, devices, want_lookup
+
+    def identify(self, asker: Asker, request_id: str, deadline: float) -> Identity:
+        while not (found := self.known(asker.mark)):
+            if time.monotonic() >= deadline:
+                raise Unavailable("neutron", "no lookup has confirmed this tap yet")
+            time.sleep(_POLL_SECONDS)
+        return found
+
+    def known(self, peer: str) -> Identity | None:
+        """None while the answer is on its way."""
+        if not (found := self._roster.verdict_at(peer)) or not self._is_current(found[0].tap):
+            raise Unavailable("agent", "this tap has gone, or has a new guest")
+        seat, verdict = found
+        port = seat.desk.guest.port
+        if verdict is Verdict.CONFIRMED:
+            port_lookup.check_ids(port.id, port.device_id, port.project_id)
+            return Identity(port.device_id, port.project_id, port.id, port.network_id, "tap")
+        if verdict is Verdict.MOVED:
+            raise Unknown(f"port {port.id}: {verdict.value}")
+        # Neutron may know better by now, and its push may have been lost.
+        state = self._roster.states.get(seat.tap)
+        awaits_pin = state and state.looked_up and not state.contradicts(state.proposed)
+        if verdict is not Verdict.PENDING or not awaits_pin:
+            self._want_lookup()
+        if verdict is Verdict.NO_INSTANCE:
+            raise Unknown(f"port {port.id}: {verdict.value}")
+        if verdict is Verdict.DISPUTED:
+            raise Unavailable("neutron", f"port {port.id}: {verdict.value}")
+        return None
+
+    def _is_current(self, tap: Tap) -> bool:
+        """Linux can take a second to announce a new carrier, so the device itself is asked."""
+        try:
+            return tap.carrier_up_count is None or bool(self._devices.link(tap))
+        except OSError as error:
+            raise Unavailable("agent", f"cannot read {tap.name}: {error}") from None

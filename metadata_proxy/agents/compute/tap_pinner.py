@@ -1,0 +1,92 @@
+"""Keep each tap's pin on its device, and ask Open vSwitch which instance it has there."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.agents.compute.taps import Tap
+from metadata_proxy.privileged import links, pins
+from metadata_proxy.privileged.links import Link
+from metadata_proxy.runtime import backoff
+
+LOG = logging.getLogger(__name__)
+
+# A change in Open vSwitch's database causes no event that we hear.
+_REREAD_SECONDS = 10
+_FIRST_RETRY = 0.5
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The host's devices and its switch. Each call may raise OSError."""
+
+    read: Callable[[int], Link | None] = links.read
+    pin: Callable[[Sequence[tuple[str, int, int | None, str]]], None] = pins.pin_taps
+    switch_instances: Callable[[], Mapping[str, Sequence[str]] | None] = pins.switch_instances
+
+    def link(self, tap: Tap) -> Link | None:
+        """None once the device has gone, or has been opened for another guest."""
+        link = self.read(tap.index)
+        same = link and (link.name, link.carrier_up_count) == (tap.name, tap.carrier_up_count)
+        return link if same else None
+
+    def pins(self, taps: Collection[Tap]) -> dict[Tap, str]:
+        """The pin, or an empty one, on each of these taps that is still there."""
+        return {tap: pins.pin_of(link) for tap in taps if (link := self.link(tap))}
+
+
+class Pinner:
+    """`error` says why a tap could not be pinned in the last round."""
+
+    def __init__(self, roster: Roster, devices: Devices) -> None:
+        self._roster, self._devices = roster, devices
+        self.changed = threading.Event()
+        self.error = ""
+
+    def run(self) -> None:
+        failures, rest = 0, 0.0
+        while True:
+            began = time.monotonic()
+            pause = backoff.back_off(failures or 99, _FIRST_RETRY, _REREAD_SECONDS)
+            self.changed.wait(pause)
+            rest = backoff.rest(rest, time.monotonic() - began)
+            self.changed.clear()
+            self.update()
+            failures = failures + 1 if self.error else 0
+            if failures == 1:
+                LOG.error("New guests get no metadata: %s", self.error)
+            time.sleep(rest)
+
+    def update(self) -> None:
+        try:
+            self._update()
+            self.error = ""
+        except OSError as error:
+            self.error = f"cannot pin taps to their instances: {error}"
+
+    def _update(self) -> None:
+        # A pin waits for an answer of the switch's that is newer than its proposal.
+        if not (before := self._roster.states):
+            return
+        found, witnesses, failure = self._devices.pins(before), {}, None
+        try:
+            if (named := self._devices.switch_instances()) is not None:
+                witnesses = {t: frozenset(map(str.lower, named.get(t.name, ()))) for t in found}
+        except OSError as error:
+            failure = error
+        self._roster.devices_read(found, witnesses)
+        missing = {
+            tap: state
+            for tap, state in self._roster.states.items()
+            if found.get(tap) == "" and state.pin and state.pin == before[tap].pin
+            if not state.contradicts(state.proposed)
+        }
+        due = {tap: s.pin for tap, s in missing.items() if not (failure and s.proposed)}
+        if due:
+            self._devices.pin([(t.name, t.index, t.carrier_up_count, due[t]) for t in due])
+            self._roster.devices_read(self._devices.pins(due), {})
+        if failure and len(due) < len(missing):
+            raise failure

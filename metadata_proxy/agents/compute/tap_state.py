@@ -1,0 +1,128 @@
+"""Which port each tap is, and which instance is behind it. No I/O.
+
+A port that moves to another instance comes back under the same tap name. So the first lookup that
+began after a tap appeared proposes its pin. Unless Open vSwitch names another instance, the pin is
+then written on the device, and from then on it never changes.
+"""
+
+import enum
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from metadata_proxy.agents.compute.taps import Tap, name_for
+from metadata_proxy.model.records import Port
+from metadata_proxy.sources.neutron.inventory import Inventory
+
+# A tap that has matched no port for this long is taken for one that is not a guest's.
+FOREIGN_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class TapState:
+    """What is known of one tap.
+
+    `looked_up` says that the inventory in hand was fetched after the tap appeared. `proposed` is
+    the instance of a pin that is not final yet. `witnesses` are those that Open vSwitch names.
+    """
+
+    looked_up: bool = False
+    pin: str = ""
+    on_device: bool = False
+    proposed: str = ""
+    witnesses: frozenset[str] = frozenset()
+    unmatched_since: float | None = None
+    foreign: bool = False
+
+    def contradicts(self, instance_id: str) -> bool:
+        return bool(instance_id and self.witnesses - {instance_id.lower()})
+
+
+class Verdict(enum.Enum):
+    """Whether a tap's guest may read the metadata of its port's instance, or else why not."""
+
+    CONFIRMED = "its tap is pinned to its instance"
+    PENDING = "no lookup has confirmed its tap yet"
+    DISPUTED = "Open vSwitch names another instance on its tap"
+    MOVED = "it has gone to another instance since its tap came"
+    NO_INSTANCE = "it belongs to no instance"
+
+
+def digest(port_id: str, instance_id: str, project_id: str) -> str:
+    """Tenants choose a port's device_id, which may be too long or too odd for an alias."""
+    return hashlib.sha256(json.dumps([port_id, instance_id, project_id]).encode()).hexdigest()
+
+
+def pin_for(port: Port) -> str:
+    return digest(port.id, port.device_id, port.project_id)
+
+
+def match(taps: Collection[Tap], inventory: Inventory) -> dict[Tap, Port]:
+    """A name holds only part of a port's id. If two ports share that, neither is served."""
+    by_name: dict[str, list[Port]] = {}
+    for port in inventory.ports.values():
+        by_name.setdefault(name_for(port.id), []).append(port)
+    for name in _unusable_names(inventory):
+        by_name.pop(name, None)
+    found = {tap: ports[0] for tap in taps if len(ports := by_name.get(tap.name, [])) == 1}
+    return {tap: port for tap, port in found.items() if port.network_id in inventory.networks}
+
+
+def unmatched(taps: Collection[Tap], inventory: Inventory) -> set[Tap]:
+    """The taps that have no port, but for those that Neutron shows to be no guest's."""
+    others, matched = {*map(name_for, inventory.other_ports)}, match(taps, inventory)
+    return {tap for tap in taps if tap not in matched and tap.name not in others}
+
+
+def _unusable_names(inventory: Inventory) -> set[str]:
+    return {name_for(each.id) for each in inventory.unusable if each.kind == "port"}
+
+
+def after_lookup(
+    states: Mapping[Tap, TapState], there_before: Collection[Tap], inventory: Inventory, now: float
+) -> dict[Tap, TapState]:
+    """`there_before` are the taps that were present when the lookup began."""
+    matched = match(states, inventory)
+    explained = {*map(name_for, inventory.other_ports), *_unusable_names(inventory)}
+    updated = dict(states)
+    for tap in states.keys() & there_before:
+        state = replace(states[tap], looked_up=True)
+        if port := matched.get(tap):
+            state = replace(state, unmatched_since=None, foreign=False)
+            if port.device_id and (not state.pin or state.contradicts(state.proposed)):
+                state = replace(state, pin=pin_for(port), proposed=port.device_id)
+        else:
+            since = now if state.unmatched_since is None else state.unmatched_since
+            foreign = state.foreign or tap.name in explained or now >= since + FOREIGN_SECONDS
+            state = replace(state, unmatched_since=since, foreign=foreign)
+        updated[tap] = state
+    return updated
+
+
+def after_reading(state: TapState, pin: str, witnesses: frozenset[str] | None) -> TapState:
+    """`pin` is the one on the device, if any, and it wins. `witnesses` is None if unknown."""
+    if pin:
+        state = replace(state, pin=pin, on_device=True, proposed="")
+    return state if witnesses is None else replace(state, witnesses=witnesses)
+
+
+def has_moved(state: TapState, port: Port) -> bool:
+    return state.pin not in ("", pin_for(port)) and not state.contradicts(state.proposed)
+
+
+def is_withheld(state: TapState, port: Port) -> bool:
+    """Whether the port's name and options may be those of another instance than the tap's."""
+    return has_moved(state, port) or state.contradicts(port.device_id)
+
+
+def verdict(state: TapState, port: Port) -> Verdict:
+    if not state.looked_up:
+        return Verdict.PENDING
+    if has_moved(state, port):
+        return Verdict.MOVED
+    if not port.device_id:
+        return Verdict.NO_INSTANCE
+    if state.contradicts(port.device_id):
+        return Verdict.DISPUTED
+    return Verdict.CONFIRMED if state.on_device else Verdict.PENDING

@@ -1,0 +1,133 @@
+"""The DHCP worker's private routes.
+
+GET /networks        each network, with its state and last error
+GET /offer?port=ID   what that port is offered
+POST /resync         fetch everything again
+
+dnsmasq mode has two more:
+
+POST /restart        restart the daemons of one network, or of all
+GET /restart         how each restart went
+"""
+
+import fcntl
+import functools
+import io
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import webob
+
+from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.http.routes import Handler, json_reply
+from metadata_proxy.http.server import Door, Service
+from metadata_proxy.monitoring.health import status
+from metadata_proxy.privileged import helper
+from metadata_proxy.runtime import disk
+from metadata_proxy.runtime.upstream_health import Probe
+from metadata_proxy.sources.neutron import ports
+from metadata_proxy.sources.neutron.client import Client
+
+NAME = "dhcp"
+
+# Files that stay open, and so locked, until the process ends.
+_held: list[io.FileIO] = []
+
+
+class Agent(Protocol):
+    def describe(self) -> dict[str, Any]:
+        """This mode's part of the state that is reported to Neutron."""
+
+    def reported(self, reply: str) -> None: ...
+
+    def unreadiness(self) -> str | None: ...
+
+    def trouble(self) -> str | None: ...
+
+    def networks(self) -> list[dict[str, object]]: ...
+
+    def offer(self, port_id: str) -> dict[str, object] | None: ...
+
+    def resync(self, *, confirm_removal: bool) -> None: ...
+
+
+@runtime_checkable
+class RunsDaemons(Protocol):
+    def restart(self, network_id: str | None) -> list[str]: ...
+
+    def restarts(self) -> list[dict[str, object]]: ...
+
+
+def _restart_routes(agent: Agent) -> dict[str, Handler]:
+    if not isinstance(agent, RunsDaemons):
+        return {"POST /restart": lambda _: json_reply(None)}
+    return {
+        "POST /restart": lambda request: json_reply(agent.restart(request.json_body["network"])),
+        "GET /restart": lambda _: json_reply(agent.restarts()),
+    }
+
+
+def take_charge(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
+    """Wait until no earlier worker is left, then launch the privileged helper.
+
+    Call the result, which connects to it, once our own privileges are given up.
+    """
+    folder = settings.private_folder(NAME)
+    _held.append(lock := io.FileIO(disk.open_lock(folder / "worker.lock")))
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    os.close(disk.open_lock(helpers_lock := folder / "helper.lock"))
+    # A forked helper that kept the lock would hold up our successor, which has to end it.
+    connection = helper.launch(settings.conf.agent.root_helper or "", [*listeners, lock])
+    return functools.partial(helper.attach, connection, helpers_lock)
+
+
+def agent_state(settings: Settings, own: dict[str, Any]) -> dict[str, object]:
+    configurations = own["configurations"] | {
+        "dhcp_lease_duration": settings.conf.dhcp_lease_duration,
+        "log_agent_heartbeats": bool(settings.conf.agent.log_agent_heartbeats),
+    }
+    return own | {
+        "agent_type": settings.agent_type(NAME),
+        "binary": STOCK_NAMES[NAME],
+        "host": settings.host,
+        "configurations": configurations,
+    }
+
+
+def build(
+    settings: Settings,
+    client: Client,
+    agent: Agent,
+    listener: socket.socket,
+    doors: Sequence[Door] = (),
+    stop: Callable[[bool], None] = lambda for_good: None,
+    more_problems: Callable[[], dict[str, str]] = dict,
+) -> Service:
+    probe = Probe([client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS))
+    wedge = status.WedgeDetector(NAME, client.overdue_seconds)
+
+    def problems() -> dict[str, str]:
+        found = probe.problems() | more_problems()
+        return found | ({"sync": why} if (why := agent.unreadiness()) else {})
+
+    def resync(request: webob.Request) -> webob.Response:
+        agent.resync(confirm_removal=request.json_body["confirm_removal"])
+        return json_reply({})
+
+    routes = status.routes(
+        NAME, lambda: agent_state(settings, agent.describe()), problems, agent.reported
+    )
+    routes |= {
+        "GET /networks": lambda _: json_reply(agent.networks()),
+        "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
+        "POST /resync": resync,
+        **_restart_routes(agent),
+    }
+    return Service(
+        doors=[*doors, status.door(listener, routes)],
+        trouble=lambda: helper.trouble() or agent.trouble() or wedge.trouble(),
+        stop=stop,
+    )

@@ -1,0 +1,104 @@
+"""From a guest's frame to the frame that answers it. No I/O."""
+
+import logging
+import socket
+from collections.abc import Iterable
+
+from metadata_proxy.privileged import nft_rules
+from metadata_proxy.privileged.nft_rules import Server
+from metadata_proxy.protocols.dhcp import packet4, packet6, server4, server6
+from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Malformed
+from metadata_proxy.protocols.link import frames
+from metadata_proxy.protocols.link.frames import DHCP4_START
+
+LOG = logging.getLogger(__name__)
+
+_REMEMBERED = 4
+
+
+class Desk:
+    """Answers one tap, until anything about it changes. Its `slot` routes a reply to that tap.
+
+    `siblings` are the same instance's ports on the same network, each with its own tap's slot.
+    """
+
+    __slots__ = ("_by_mac", "_declined", "_macs", "_numbers", "_replies", "_slot", "guest")
+
+    def __init__(
+        self,
+        guest: Guest,
+        slot: int,
+        servers: Iterable[Server],
+        siblings: Iterable[tuple[Guest, int]] = (),
+    ) -> None:
+        self.guest, self._slot = guest, slot
+        packed = {frames.packed_address(each.address): each for each in servers}
+        self._macs = {address: frames.packed_mac(each.mac) for address, each in packed.items()}
+        self._numbers = {address: each.number for address, each in packed.items()}
+        self._by_mac = {frames.packed_mac(each[0].port.mac): each for each in siblings}
+        self._replies: dict[bytes, tuple[bytes, bytes]] = {}
+        self._declined = False
+
+    def respond(self, frame: bytes) -> tuple[str, bytes | None]:
+        """The kind of frame, for counting, and its reply if it has one. Raises Malformed.
+
+        The tap's rules have checked that the frame's source MAC is one that its port may use.
+        """
+        sender, kind, packet = frame[6:12], frame[12:14], frame[14:]
+        if kind == frames.IPV4:
+            return "dhcp4", self._dhcp4(sender, packet[16:20], frames.udp4_payload(packet))
+        if kind == frames.ARP:
+            reply = frames.arp_reply(packet, self._macs)
+            return "neighbour", self._head(sender, packet[24:28], kind) + reply
+        if kind != frames.IPV6:
+            raise Malformed("neither IP nor ARP")
+        protocol, source, payload = frames.ipv6_parts(packet)
+        if protocol == frames.ICMPV6:
+            advert = frames.advertisement(source, payload, self._macs)
+            return "neighbour", advert and self._head(sender, payload[8:24], kind) + advert
+        if protocol != frames.UDP:
+            raise Malformed("neither UDP nor ICMPv6")
+        guest, _ = self._by_mac.get(sender, (self.guest, self._slot))
+        message = server6.answer(packet6.parse(payload), guest)
+        head = self._head(sender, frames.SERVER_V6, kind)
+        return "dhcp6", message and head + frames.udp6(source, message)
+
+    def _head(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
+        return destination + nft_rules.mark(self._slot, self._numbers.get(server, 0)) + kind
+
+    def _dhcp4(self, sender: bytes, sent_to: bytes, message: bytes) -> bytes | None:
+        """A guest's requests differ only in xid and secs, so a reply is rendered once."""
+        key = sender + sent_to + message[:4] + message[10:]
+        if parts := self._replies.get(key):
+            return parts[0] + message[4:8] + parts[1]
+        request = packet4.parse(message)
+        guest, slot = self._by_mac.get(request.hardware, (self.guest, self._slot))
+        if request.kind == packet4.DECLINE and not self._declined:
+            self._declined = True
+            LOG.warning("Port %s declines its address: another machine has it", guest.port.id)
+        if not (reply := server4.answer(request, guest, socket.inet_ntoa(sent_to))):
+            return None
+        # RFC 2131, section 4.1.
+        if reply.client_address != NO_ADDRESS:
+            mac, address = sender, reply.client_address
+        elif reply.broadcast:
+            mac, address = frames.EVERYONE, frames.BROADCAST
+        else:
+            mac, address = sender, reply.your_address
+        server = sent_to if sent_to in self._macs else reply.server
+        head = self._head(mac, server, frames.IPV4)
+        if slot != self._slot and sender != request.hardware and sent_to != frames.BROADCAST:
+            # The guest routed one NIC's renewal through another, but listens on the first.
+            head = request.hardware + nft_rules.mark(slot) + frames.IPV4
+        encoded = packet4.encode(reply, request, server4.room(request, guest))
+        frame = head + frames.udp4(server, address, encoded)
+        if len(self._replies) >= _REMEMBERED:
+            self._replies.clear()
+        self._replies[key] = frame[: DHCP4_START + 4], frame[DHCP4_START + 8 :]
+        return frame
+
+
+def is_renewal(reply: bytes) -> bool:
+    client_address = reply[DHCP4_START + 12 : DHCP4_START + 16]
+    return reply[12:14] == frames.IPV4 and client_address != NO_ADDRESS

@@ -1,0 +1,90 @@
+"""The metadata service's options, checked and frozen."""
+
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+from oslo_config import cfg
+
+from metadata_proxy.config import accounts
+from metadata_proxy.config.accounts import Account
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.settings import required, required_number
+from metadata_proxy.http import unix
+from metadata_proxy.protocols.metadata.nova import Endpoint
+
+_MODES = {"user": 0o644, "group": 0o664, "all": 0o666}
+
+
+@dataclass(frozen=True)
+class MetadataSettings:
+    socket: Path
+    socket_mode: int
+    backlog: int
+    workers: int
+    threads: int
+    deadline: float
+    cache_seconds: float
+    account: Account | None
+    nova: Endpoint
+
+
+def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
+    user, group = conf.metadata_proxy_user, conf.metadata_proxy_group
+    account = accounts.find(user, group) if user or group else None
+    mode = conf.metadata_proxy_socket_mode
+    if mode == "deduce":
+        mode = deduce_mode(account, group_named=bool(group), uid=os.geteuid(), gid=os.getegid())
+    path = Path(required(conf, "metadata_proxy_socket")).absolute()
+    if len(os.fsencode(path)) > unix.MAX_PATH:
+        raise ConfigError(
+            f"metadata_proxy_socket {path} is longer than {unix.MAX_PATH} bytes; "
+            "shorten it, or state_path"
+        )
+    return MetadataSettings(
+        socket=path,
+        socket_mode=_MODES[mode],
+        backlog=int(required(conf, "metadata_backlog")),
+        workers=max(1, int(required(conf, "metadata_workers"))),
+        threads=int(required(conf, "metadata_threads")),
+        deadline=required_number(conf, "metadata_request_deadline"),
+        cache_seconds=required_number(conf, "identity_cache_seconds"),
+        account=account,
+        nova=Endpoint(
+            host=required(conf, "nova_metadata_host"),
+            port=int(required(conf, "nova_metadata_port")),
+            tls=_tls(conf) if conf.nova_metadata_protocol == "https" else None,
+            secret=conf.metadata_proxy_shared_secret,
+        ),
+    )
+
+
+def deduce_mode(haproxy: Account | None, *, group_named: bool, uid: int, gid: int) -> str:
+    """Where no group is named, the agents that start haproxy give it their own."""
+    if haproxy is None or haproxy.uid in (0, uid):
+        return "user"
+    return "group" if not group_named or haproxy.gid == gid else "all"
+
+
+def _tls(conf: cfg.ConfigOpts) -> ssl.SSLContext:
+    """Built in the master: a worker may not be allowed to read the key."""
+    ca = None if conf.nova_metadata_insecure else conf.auth_ca_cert or None
+    try:
+        file, folder = (None, ca) if ca and os.path.isdir(ca) else (ca, None)
+        context = ssl.create_default_context(cafile=file, capath=folder)
+    except OSError as error:
+        raise ConfigError(f"cannot use auth_ca_cert {ca}: {error.strerror}") from None
+    if conf.nova_metadata_insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    certificate, key = conf.nova_client_cert, conf.nova_client_priv_key
+    if certificate and key:
+        try:
+            # The empty password keeps OpenSSL from prompting for an encrypted key's.
+            context.load_cert_chain(certificate, key, password="")
+        except OSError as error:
+            raise ConfigError(
+                f"cannot use nova_client_cert {certificate} with nova_client_priv_key {key}: "
+                f"{error.strerror}"
+            ) from None
+    return context

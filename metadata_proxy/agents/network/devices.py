@@ -1,0 +1,117 @@
+"""Keep DHCP devices on their switch.
+
+dnsmasq answers us from inside its namespace, so it cannot show that guests still reach it.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+
+from metadata_proxy.privileged import interface_config
+from metadata_proxy.privileged.interface_config import Wiring
+from metadata_proxy.privileged.interface_drivers import Driver
+
+LOG = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1
+# A large node is checked less often, so that the cost stays the same.
+_DEVICES_PER_SECOND = 200
+# A repair is tried this often, so that the switch's return need not wait for a long back-off.
+_RETRY_SECONDS = 5
+# An L2 agent may take a new device down for a moment while it attaches it.
+_GRACE_SECONDS = 0.5
+
+
+class Devices:
+    """One network's devices, by segment number. Other threads may read `watched`."""
+
+    def __init__(self, network_id: str, driver: Driver) -> None:
+        self._network_id, self._driver = network_id, asdict(driver)
+        self.watched: dict[int, Wiring] = {}
+        self._faults: dict[int, str] = {}
+        self._interrupted: set[int] = set()
+
+    def needs_repair(self, number: int, *, ask_switch: bool) -> bool:
+        if fault := self._fault(number, ask_switch=ask_switch):
+            if number not in self._faults:
+                LOG.warning("Network %s: %s; plugging it again", self._network_id, fault)
+            self._faults.setdefault(number, fault)
+        return number in self._faults or number not in self.watched
+
+    def wire(self, number: int, wanted: Wiring, *, watch: bool) -> bool:
+        """Returns whether the device may have been replaced since the last success."""
+        try:
+            is_new = (
+                interface_config.wire(self._driver, asdict(wanted)) or number in self._interrupted
+            )
+        except OSError as error:
+            if number not in self._faults:
+                raise
+            self._interrupted.add(number)
+            raise OSError(f"{self._faults[number]}, and the repair failed: {error}") from None
+        self.forget(number)
+        if watch:
+            self.watched[number] = wanted
+        return is_new
+
+    def confirm(self) -> None:
+        """Raises OSError if a device was lost while dnsmasq was loading its files."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for number in self.watched:
+            while fault := self._fault(number, ask_switch=False):
+                if time.monotonic() > deadline:
+                    raise OSError(fault)
+                time.sleep(0.02)
+
+    def forget(self, number: int) -> None:
+        self.watched.pop(number, None)
+        self._faults.pop(number, None)
+        self._interrupted.discard(number)
+
+    def _fault(self, number: int, *, ask_switch: bool) -> str:
+        if not (wired := self.watched.get(number)):
+            return ""
+        return interface_config.faults(self._driver, [(wired.namespace, wired.device)], ask_switch)[
+            0
+        ]
+
+
+class DeviceMonitor:
+    """Calls `repair` for each network whose device is lost, or has just come back by itself."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        networks: Callable[[], Mapping[str, Devices]],
+        repair: Callable[[str], None],
+    ) -> None:
+        self._driver, self._networks, self._repair = asdict(driver), networks, repair
+        self._retry_at: dict[str, float] = {}
+
+    def run(self) -> None:
+        while True:
+            count = 0
+            try:
+                count = self._check()
+            except OSError as error:
+                LOG.warning("Cannot check the DHCP devices: %s", error)
+            time.sleep(max(_CHECK_SECONDS, count / _DEVICES_PER_SECOND))
+
+    def _check(self) -> int:
+        watched = [
+            (network_id, (wired.namespace, wired.device))
+            for network_id, devices in self._networks().items()
+            for wired in devices.watched.copy().values()
+        ]
+        places = [place for _, place in watched]
+        faults = interface_config.faults(self._driver, places, True) if places else []
+        lost = {network_id for (network_id, _), fault in zip(watched, faults, strict=True) if fault}
+        for network_id in self._retry_at.keys() - lost:
+            del self._retry_at[network_id]
+            self._repair(network_id)
+        for network_id in lost:
+            if self._retry_at.get(network_id, 0) <= (now := time.monotonic()):
+                self._retry_at[network_id] = now + _RETRY_SECONDS
+                self._repair(network_id)
+        return len(places)

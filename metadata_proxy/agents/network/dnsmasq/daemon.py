@@ -1,0 +1,243 @@
+"""One daemon that need not be our child. It is held by a pidfd, so a reused pid cannot fool us."""
+
+import contextlib
+import logging
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from metadata_proxy.agents.network.dnsmasq import programs
+from metadata_proxy.privileged import daemons
+from metadata_proxy.runtime import kernel
+
+LOG = logging.getLogger(__name__)
+
+START_SECONDS = 30
+_STOP_SECONDS = 3
+_START_ATTEMPTS = 3
+# After this many short lives in a row, each start waits.
+_MOST_SHORT_LIVES, _SHORT_LIFE_SECONDS, _PAUSE_SECONDS = 30, 5, 10
+
+
+class Watch:
+    """Tells at once of each daemon that ends."""
+
+    def __init__(self, ended: Callable[[str], None]) -> None:
+        self._ended = ended
+        self._poll = select.epoll()
+        self._networks: dict[int, str] = {}
+
+    def add(self, pidfd: int, network_id: str) -> None:
+        self._networks[pidfd] = network_id
+        self._poll.register(pidfd, select.EPOLLIN | select.EPOLLONESHOT)
+
+    def remove(self, pidfd: int) -> None:
+        self._poll.unregister(pidfd)
+        del self._networks[pidfd]
+
+    def run(self) -> None:
+        while True:
+            for pidfd, _ in self._poll.poll():
+                if network_id := self._networks.get(pidfd):
+                    self._ended(network_id)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`mark` is the argument by which this daemon differs from all others."""
+
+    network_id: str
+    namespace: str
+    program: str
+    mark: str
+    pid_file: Path
+    tag: str
+
+
+def _has_ended(pidfd: int, seconds: float = 0) -> bool:
+    poll = select.poll()
+    poll.register(pidfd, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def is_diskless(arguments: Sequence[str]) -> bool:
+    """A daemon that was started without a pid file has a file in memory as its last argument."""
+    return bool(arguments) and arguments[-1].startswith("/proc/")
+
+
+class Process:
+    """`should_run` holds from a start or an adoption until a stop."""
+
+    def __init__(self, identity: Identity, kill_scripts: str, watch: Watch) -> None:
+        self._who, self._kill_scripts, self._watch = identity, kill_scripts, watch
+        self.mark = identity.mark
+        self.pid: int | None = None
+        self.arguments: Sequence[str] = ()
+        self.should_run = False
+        self._pidfd: int | None = None
+        self._started_at = self._ended_at = float("-inf")
+        self._short_lives = 0
+
+    def runs(self) -> bool:
+        return self._pidfd is not None and not _has_ended(self._pidfd)
+
+    def is_superseded(self) -> bool:
+        return bool(self.pid and daemons.is_superseded(self.pid, self._who.program))
+
+    def adopt(self, *, expected: bool) -> bool:
+        """Look for what an earlier worker left. One that is `expected` and missing has ended."""
+        if not (found := self.find() or (expected and self._find_diskless())) and expected:
+            who, self.should_run = self._who, True
+            LOG.warning("Network %s: %s ended while no worker ran", who.network_id, who.program)
+        return found
+
+    def find(self) -> bool:
+        """Take hold of the process that the pid file names, if it is the right one."""
+        held = self.pid if self.runs() else None
+        self._let_go()
+        # The one that we hold may have had no disk for its pid file.
+        return self._hold(self._named()) or self._hold(held)
+
+    def _named(self) -> int | None:
+        try:
+            return int(self._who.pid_file.read_text())
+        except (OSError, ValueError):
+            return None
+
+    def _find_diskless(self) -> bool:
+        who = self._who
+        for pid in sorted(daemons.search(who.program, who.mark)):
+            if self._hold(pid) and is_diskless(self.arguments):
+                return True
+            self._let_go()
+        return False
+
+    def _hold(self, pid: int | None) -> bool:
+        who = self._who
+        if pid is None:
+            return False
+        try:
+            self._pidfd = kernel.open_process(pid)
+        except (OSError, OverflowError):
+            return False
+        self._watch.add(self._pidfd, who.network_id)
+        words = daemons.inspect(pid, who.namespace, who.program, who.mark)
+        if words is None or not self.runs():
+            self._let_go()
+            return False
+        self.pid, self.arguments, self.should_run = pid, [word for word in words if word], True
+        return True
+
+    def _let_go(self) -> None:
+        if self.pid and not self.runs():
+            self._note_end(self.pid)
+        if self._pidfd is not None:
+            self._watch.remove(self._pidfd)
+            os.close(self._pidfd)
+        self.pid = self._pidfd = None
+
+    def _note_end(self, pid: int | None) -> None:
+        who, self._ended_at = self._who, time.monotonic()
+        was_short = self._ended_at < self._started_at + _SHORT_LIFE_SECONDS
+        self._short_lives = self._short_lives + 1 if was_short else 0
+        name = f"{who.program} {pid}" if pid else who.program
+        LOG.warning("Network %s: %s ended unexpectedly", who.network_id, name)
+
+    def excuse(self) -> None:
+        """It ended for a reason that a new process does not share, so its start need not wait."""
+        self._let_go()
+        self._short_lives = 0
+
+    def start(self, arguments: Sequence[str]) -> None:
+        """Returns once the process can be found. Stop any earlier one first."""
+        who, self.should_run = self._who, True
+        for attempt in range(_START_ATTEMPTS):
+            is_looping = self._short_lives >= _MOST_SHORT_LIVES
+            if is_looping and time.monotonic() < self._ended_at + _PAUSE_SECONDS:
+                raise OSError(
+                    f"{who.program} keeps ending, so its starts are {_PAUSE_SECONDS} s apart; "
+                    "see its log in syslog"
+                )
+            if attempt:
+                self.clear()
+            self._started_at = time.monotonic()
+            daemons.start(who.namespace, who.program, arguments, who.tag)
+            if self._appears(diskless=is_diskless(arguments)):
+                return
+            self._note_end(self._named())
+        raise OSError(f"{who.program} ends as soon as it has started; see its log in syslog")
+
+    def _appears(self, *, diskless: bool) -> bool:
+        """False if it has come and gone."""
+        who = self._who
+        deadline, pause = time.monotonic() + START_SECONDS, 0.002
+        has_existed = not programs.is_wrapper(who.program)
+        find = self._find_diskless if diskless else self.find
+        while not find():
+            has_existed |= not diskless and self._named() is not None
+            if daemons.search(who.program, who.mark):
+                if has_existed and self._is_gone(self._named()) and not diskless:
+                    return False  # Only its children are left.
+                has_existed = True
+            elif has_existed:
+                # A search misses a daemon that forks and leaves its parent while it is under way.
+                return find()
+            if time.monotonic() > deadline:
+                raise OSError(f"{who.program} wrote no {who.pid_file}; see its log in syslog")
+            time.sleep(pause := min(0.1, 2 * pause))
+        return True
+
+    @staticmethod
+    def _is_gone(pid: int | None) -> bool:
+        if not pid:
+            return False
+        try:
+            with _pidfd_of(pid) as pidfd:
+                return _has_ended(pidfd)
+        except (OSError, OverflowError):
+            return True
+
+    def signal(self, number: int) -> None:
+        if self.pid:
+            daemons.send(self.pid, self._who.program, self.mark, int(number), self._kill_scripts)
+
+    def stop(self) -> None:
+        self.clear()
+        self.should_run = False
+
+    def clear(self) -> None:
+        """Returns once it has exited, and so has any stray twin or unfinished start."""
+        who = self._who
+        self._let_go()
+        while pids := daemons.search(who.program, who.mark):
+            for pid in pids:
+                end(pid, who.program, who.mark, self._kill_scripts)
+        # On a read-only disk it stays, and names no process of ours.
+        with contextlib.suppress(OSError):
+            who.pid_file.unlink()
+
+
+def end(pid: int, program: str, mark: str, kill_scripts: str) -> None:
+    with contextlib.suppress(ProcessLookupError), _pidfd_of(pid) as pidfd:
+        failure = ""
+        for number in signal.SIGTERM, signal.SIGKILL:
+            try:
+                daemons.send(pid, program, mark, int(number), kill_scripts)
+            except OSError as error:  # Some kill scripts know only one of the two.
+                failure = f": {error}"
+            if _has_ended(pidfd, _STOP_SECONDS):
+                return
+        raise OSError(f"{program} {pid} does not exit{failure}; check kill_scripts_path")
+
+
+@contextlib.contextmanager
+def _pidfd_of(pid: int) -> Iterator[int]:
+    pidfd = kernel.open_process(pid)
+    try:
+        yield pidfd
+    finally:
+        os.close(pidfd)

@@ -1,0 +1,301 @@
+"""One dnsmasq. It counts as started or reloaded only once it answers from the new files."""
+
+import contextlib
+import functools
+import ipaddress
+import logging
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from metadata_proxy.agents.network.dnsmasq import launch, leases, probe, render
+from metadata_proxy.agents.network.dnsmasq.daemon import Process, is_diskless
+from metadata_proxy.agents.network.dnsmasq.launch import Launch
+from metadata_proxy.agents.network.dnsmasq.leases import Owner
+from metadata_proxy.agents.network.dnsmasq.rollout import Restarter
+from metadata_proxy.model.records import Cidr
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.privileged import daemons
+from metadata_proxy.runtime import disk
+
+LOG = logging.getLogger(__name__)
+
+# Reloading takes dnsmasq a time that grows with the square of its hosts.
+_ANSWER_SECONDS = 10
+_ANSWER_SECONDS_PER_HOST = 0.003
+_START_ATTEMPTS = _RELEASE_ATTEMPTS = 3
+_RELEASE_SECONDS = 0.3
+# Each release makes dnsmasq rewrite its lease file, so past this many a restart is quicker.
+_MOST_RELEASES = 100
+_MOST_RELEASES_V6 = 4
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A running process is kept if it has either list of arguments; a new one gets the first."""
+
+    arguments: Sequence[list[str]]
+    files: render.Files
+    owners: Mapping[str, Owner]
+    contact: probe.Contact
+    blocks: Sequence[Cidr]
+
+    def hands_out(self, address: str) -> bool:
+        """A lease of another segment could not be released here, and would count to the limit."""
+        return _is_in(address, self.blocks)
+
+
+def _is_in(address: str, blocks: Sequence[Cidr]) -> bool:
+    parsed = ipaddress.ip_address(address)
+    return any(parsed in block for block in blocks)
+
+
+class Server:
+    def __init__(self, folder: Path, process: Process, restarter: Restarter) -> None:
+        self.folder, self.process, self.restarter = folder, process, restarter
+        self._launch: Launch | None = None
+        self._launch_pid: int | None = None
+        self._proved: bytes | None = None
+        self._owners: Mapping[str, Owner] | None = None
+
+    def adopt(self) -> None:
+        """Take over from an earlier worker, or from the stock agent."""
+        saved, pid = launch.load(self.folder)
+        # In a folder that has been moved, it names files that are no longer there.
+        if saved and self.process.mark in saved.arguments:
+            self._launch, self._launch_pid = saved, pid
+        self.process.adopt(expected=bool(self._launch) and (self.folder / "interface").exists())
+        self._learn_launch()
+
+    def _learn_launch(self) -> None:
+        pid, words = self.process.pid, self.process.arguments
+        if not pid or pid == self._launch_pid:
+            return
+        # Only we start one on files in memory, and the disk may have kept us from saying so.
+        if self._launch and any(
+            word.startswith(("/proc/", "--conf-file=/proc/")) for word in words
+        ):
+            self._remember(self._launch)
+            return
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            self._remember(launch.adopted(words, daemons.started_at(pid)))
+
+    def _remember(self, started: Launch) -> None:
+        self._launch, self._launch_pid = started, self.process.pid
+        launch.save(self.folder, started, self.process.pid)
+
+    def revive(self) -> None:
+        """If it has ended, start it as it was. This needs neither Neutron nor a writable disk."""
+        if self._launch and self.process.should_run and not self.process.runs():
+            self._start(self._launch, leases.owners_in(disk.read(self.folder / "host")))
+            self._remember(self._as_started(self._launch))
+
+    def ensure(self, wanted: Wanted, *, verify: bool) -> None:
+        """Returns only when `wanted` is being served. Raises OSError."""
+        process = self.process
+        if verify or not process.runs():
+            self._proved = None
+            process.find()
+            self._learn_launch()
+        is_due = process.runs() and self._is_due(wanted)
+        if process.runs() and not is_due and self._proved == wanted.files.generation:
+            return
+        self._proved = None
+        changed = self._write(wanted.files)
+        if not (is_due and self._replace(wanted)):
+            if not (process.runs() and self._reload(wanted, changed=changed)):
+                self._recover(wanted)
+            elif not self._release(wanted):
+                self._restart_without_stale_leases(wanted)
+        if (earlier := self.folder / "host.earlier").exists():
+            earlier.unlink()
+        self._proved, self._owners = wanted.files.generation, wanted.owners
+        if not self._serves(wanted):
+            raise OSError(f"dnsmasq needs a restart for a change: {self.restarter.refusal}")
+
+    def _serves(self, wanted: Wanted) -> bool:
+        return any(self._launch and self._launch.serves_as(each) for each in wanted.arguments)
+
+    def _is_due(self, wanted: Wanted) -> bool:
+        """Whether the running process should make way for a new one."""
+        old, restarter = self._launch, self.restarter
+        if not old or old.arguments not in wanted.arguments or restarter.is_forced:
+            return True
+        if restarter.in_review and (
+            old != launch.now(old.arguments) or self.process.is_superseded()
+        ):
+            return True
+        restarter.settle()
+        # Its leases are in memory, where we cannot see them.
+        return is_diskless(self.process.arguments) and not self._disk_problem(old)
+
+    def _replace(self, wanted: Wanted) -> bool:
+        old, new = self._launch, launch.now(wanted.arguments[0])
+        serves = self._serves(wanted)
+        return self.restarter.replace(
+            functools.partial(self._restart, new, wanted),
+            new,
+            everywhere=serves or not old or old.settings != new.settings,
+            urgent=not serves,
+        )
+
+    def _restart_without_stale_leases(self, wanted: Wanted) -> None:
+        if self.process.runs() and (why := self.restarter.objection()):
+            raise OSError(f"dnsmasq needs a restart to drop stale leases: {why}")
+        self._recover(wanted)
+
+    def _recover(self, wanted: Wanted) -> None:
+        """Start it with the settings that last worked or the present ones, whichever answers."""
+        restarter, old, new = self.restarter, self._launch, launch.now(wanted.arguments[0])
+        error = restarter.objection()
+        choices = [] if error else [new]
+        if old and old != new:
+            # An edit takes effect only when the operator asks for it.
+            keeps_old = old.arguments in wanted.arguments and not restarter.in_review
+            choices.insert(0 if keeps_old or restarter.has_failed(new) else len(choices), old)
+        for choice in choices or ([old] if old else []):
+            try:
+                self._restart(choice, wanted)
+            except OSError as failure:
+                error = error or str(failure)
+                continue
+            if choice is not new:
+                restarter.refusal = restarter.refusal or error
+                LOG.warning("The dnsmasq of %s runs with its earlier settings", self.folder)
+            restarter.settle()
+            return
+        raise OSError(error)
+
+    def _restart(self, chosen: Launch, wanted: Wanted) -> None:
+        for _ in range(_START_ATTEMPTS):
+            self._start(chosen, wanted.owners)
+            if self._await_proof(wanted):
+                self._remember(self._as_started(chosen))
+                return
+            if self.process.runs():
+                break
+        fate = "does not answer" if self.process.runs() else "ended"
+        self.process.clear()
+        raise OSError(
+            f"dnsmasq was started but {fate}; see its log in syslog, and check dnsmasq_config_file"
+        )
+
+    @staticmethod
+    def _as_started(chosen: Launch) -> Launch:
+        """The program is the installed one, and so is the config unless we have a copy."""
+        present = launch.now(chosen.arguments)
+        if chosen.config is None:
+            return present
+        return replace(chosen, program_digest=present.program_digest)
+
+    def _start(self, chosen: Launch, owners: Mapping[str, Owner]) -> None:
+        self._proved = None
+        if (self.folder / "leases").exists() or self.process.should_run:
+            self.process.clear()
+        blocks = chosen.blocks()
+        owners = {key: owner for key, owner in owners.items() if _is_in(key, blocks)}
+        seeds = leases.seeded(self._leases(), owners, self._earlier_owners())
+        with contextlib.suppress(OSError):
+            disk.write(self.folder / "leases", seeds)
+            seeds = ""
+        problem = self._disk_problem(chosen) or ("cannot write its leases" if seeds else "")
+        if problem:
+            LOG.warning("The dnsmasq of %s keeps its leases in memory: %s", self.folder, problem)
+            seeds = seeds or disk.read(self.folder / "leases")
+        with launch.command_line(chosen, seeds if problem else None) as arguments:
+            self.process.start(arguments)
+        metrics.DNSMASQ.add("start")
+
+    def _disk_problem(self, chosen: Launch) -> str:
+        log = chosen.log_file
+        if log and log.parent.exists() and os.statvfs(log.parent).f_flag & os.ST_RDONLY:
+            return f"{log} is read-only"
+        return self.restarter.disk_problem()
+
+    def _earlier_owners(self) -> Mapping[str, Owner]:
+        if self._owners is None:
+            earlier = self.folder / "host.earlier"
+            text = disk.read(earlier if earlier.exists() else self.folder / "host")
+            self._owners = leases.owners_in(text)
+        return self._owners
+
+    def answers(self, contact: probe.Contact) -> bool:
+        """Whether it still serves what it last proved."""
+        try:
+            return bool(self._proved and probe.has_loaded(contact, self._proved, 2))
+        except OSError:
+            return False
+
+    def _write(self, files: render.Files) -> bool:
+        differing = {n: t for n, t in files.texts.items() if disk.read(self.folder / n) != t}
+        self._earlier_owners()
+        # An IPv6 lease names no MAC, so its holder must be known even after a crash from here on.
+        hosts, earlier = self.folder / "host", self.folder / "host.earlier"
+        if differing and hosts.exists() and not earlier.exists():
+            disk.write(earlier, disk.read(hosts))
+        for name, text in files.texts.items():
+            if name in differing or not (self.folder / name).exists():
+                disk.write(self.folder / name, text)
+        return bool(differing)
+
+    def _reload(self, wanted: Wanted, *, changed: bool) -> bool:
+        # A signal that comes before dnsmasq has its handlers kills it; then it is started afresh.
+        if not changed and probe.has_loaded(wanted.contact, wanted.files.generation, 1):
+            return True
+        self.process.signal(signal.SIGHUP)
+        metrics.DNSMASQ.add("reload")
+        if self._await_proof(wanted):
+            return True
+        fate = "does not answer" if self.process.runs() else "ended"
+        LOG.warning("The dnsmasq of %s %s after a reload; starting it again", self.folder, fate)
+        if changed:
+            self.process.excuse()  # Some builds crash at a reload, and ports may change often.
+        return False
+
+    def _await_proof(self, wanted: Wanted) -> bool:
+        allowed = _ANSWER_SECONDS + _ANSWER_SECONDS_PER_HOST * len(wanted.owners)
+        deadline, pause = time.monotonic() + allowed, 0.002
+        while self.process.runs() and time.monotonic() < deadline:
+            if probe.has_loaded(wanted.contact, wanted.files.generation, 0.25):
+                return self.process.runs()
+            time.sleep(pause := min(0.1, 2 * pause))
+        return False
+
+    def _leases(self) -> leases.LeaseFile:
+        return leases.parse(disk.read(self.folder / "leases"))
+
+    def _release(self, wanted: Wanted) -> bool:
+        """A stale lease keeps its address from the next owner. Returns whether none is left."""
+        before = self._owners or {}
+        for attempt in range(_RELEASE_ATTEMPTS + 1):
+            held = self._settled_leases(wanted)
+            stale = [
+                each
+                for each in held.leases
+                if leases.is_stale(each, wanted.owners, before) and wanted.hands_out(each.address)
+            ]
+            in_v6 = sum(lease.is_v6 for lease in stale)
+            if not stale or len(stale) > _MOST_RELEASES or in_v6 > _MOST_RELEASES_V6:
+                break
+            if attempt == _RELEASE_ATTEMPTS:
+                break
+            time.sleep(_RELEASE_SECONDS * bool(attempt))
+            for lease in stale:
+                probe.release(wanted.contact, lease, held.server_id)
+            # It takes one packet from each socket in turn, so this waits for as many releases.
+            for _ in stale:
+                probe.has_loaded(wanted.contact, wanted.files.generation, 2)
+        return not stale
+
+    def _settled_leases(self, wanted: Wanted) -> leases.LeaseFile:
+        """dnsmasq empties the file before it writes, and answers nothing until it has finished."""
+        text, again = None, disk.read(self.folder / "leases")
+        for _ in range(5):
+            if text == again:
+                break
+            probe.has_loaded(wanted.contact, wanted.files.generation, 2)
+            text, again = again, disk.read(self.folder / "leases")
+        return leases.parse(again)

@@ -1,0 +1,218 @@
+"""A namespace's haproxy, which tells the metadata agent where a guest's request came from."""
+
+import contextlib
+import functools
+import logging
+import shlex
+import time
+from pathlib import Path
+
+from metadata_proxy.agents.network import network_plan
+from metadata_proxy.agents.network.dnsmasq import programs
+from metadata_proxy.agents.network.dnsmasq.daemon import Identity, Process, Watch, is_diskless
+from metadata_proxy.agents.network.dnsmasq.rollout import Restarter, Rollout
+from metadata_proxy.agents.network.settings import Haproxy, RateLimit
+from metadata_proxy.model.constants import METADATA_V4, METADATA_V6
+from metadata_proxy.privileged import daemons
+from metadata_proxy.runtime import disk
+
+LOG = logging.getLogger(__name__)
+
+_PORT = 80
+_START_ATTEMPTS = 3
+_LISTEN_SECONDS, _ANSWER_SECONDS = 10, 5
+# haproxy answers this itself, and neither logs nor counts it.
+_PROBE = "/metadata-proxy-probe"
+
+
+def config(
+    own: Haproxy, network_id: str, asks_as: tuple[str, str], pid_file: Path, v6_device: str | None
+) -> str:
+    kind, value = asks_as
+    other = "Router" if kind == "Network" else "Network"
+    sections = {
+        "global": [
+            "daemon",
+            f"pidfile {shlex.quote(str(pid_file))}",
+            f"{'uid' if own.user.isdecimal() else 'user'} {own.user}",
+            f"{'gid' if own.group.isdecimal() else 'group'} {own.group}",
+            "log /dev/log local0 info",
+            f"log-tag haproxy-metadata-proxy-{network_id}",
+            "maxconn 1024",
+            "nbthread 2",
+        ],
+        "defaults": [
+            "mode http",
+            "log global",
+            *(f"option {n}" for n in ("httplog", "dontlognull", "http-server-close", "forwardfor")),
+            "retries 3",
+            *(f"timeout {name} {seconds}s" for name, seconds in own.timeouts),
+        ],
+        "listen guests": [
+            f"bind {METADATA_V4}:{_PORT}",
+            *([f"bind {METADATA_V6}:{_PORT} interface {v6_device}"] if v6_device else []),
+            f"monitor-uri {_PROBE}",
+            *(_limit_rules(own.rate_limit) if own.rate_limit else []),
+            f"http-request del-header X-Neutron-{other}-ID",
+            f"http-request set-header X-Neutron-{kind}-ID {value}",
+            f"server metadata {shlex.quote(own.socket)}",
+        ],
+    }
+    if limit := own.rate_limit:
+        keep = max(limit.base[0], limit.burst[0])
+        table = f"stick-table type {'ip' if limit.version == 4 else 'ipv6'} size 10k expire {keep}s"
+        for name, (seconds, _) in ("base", limit.base), ("burst", limit.burst):
+            sections[f"backend {name}"] = [f"{table} store http_req_rate({seconds}s)"]
+    return "".join(
+        f"{name}\n" + "".join(f"    {line}\n" for line in lines) for name, lines in sections.items()
+    )
+
+
+def _limit_rules(limit: RateLimit) -> list[str]:
+    rules = []
+    for counter, (name, (_, most)) in enumerate((("base", limit.base), ("burst", limit.burst))):
+        rules.append(f"http-request track-sc{counter} src table {name}")
+        rules.append(
+            f"http-request deny deny_status 429 if {{ sc_http_req_rate({counter}) gt {most} }}"
+        )
+    return rules
+
+
+def _settings_part(text: str) -> list[str]:
+    """The lines that do not follow from the network."""
+    return [line for line in text.splitlines() if "bind " not in line and "X-Neutron" not in line]
+
+
+def _serves(text: str, asks_as: tuple[str, str], v6_device: str | None) -> bool:
+    """Whether a config of ours, or of the stock agent's, does for guests what they need."""
+    binds = f"{METADATA_V6}:{_PORT} interface {v6_device}" in text
+    identity = "set-header X-Neutron-{}-ID {}".format(*asks_as)
+    return identity in text and (binds if v6_device else METADATA_V6 not in text)
+
+
+class Proxy:
+    """Its files have the stock agent's names, so that either agent can stop the other's.
+
+    On a metadata network stock uses the router's id, which would collide with the L3 agent's
+    files. We keep the network's there too: stock ends a haproxy of that name when it starts.
+    """
+
+    def __init__(
+        self, own: Haproxy, network_id: str, kill_scripts: str, watch: Watch, rollout: Rollout
+    ) -> None:
+        self._own, self._network_id = own, network_id
+        self._namespace = network_plan.namespace(network_id)
+        self._file = own.folder / f"{network_id}.conf"
+        self._pid_file = own.pid_folder / f"{network_id}.pid.haproxy"
+        who = (network_id, self._namespace, "haproxy", str(self._file), self._pid_file, network_id)
+        self.process = Process(Identity(*who), kill_scripts, watch)
+        self.restarter = Restarter(rollout, network_id, "haproxy", (own.folder, own.pid_folder))
+        # The config and the program that it last worked with.
+        self._text = self._program_digest = ""
+
+    def adopt(self) -> None:
+        """Take over from an earlier worker, or from the stock agent."""
+        self._text, self._program_digest = disk.read(self._file), programs.digest("haproxy")
+        self.process.adopt(expected=bool(self._text))
+
+    def revive(self) -> None:
+        """If it has ended, start it as it was. This needs neither Neutron nor a writable disk."""
+        if self._text and self.process.should_run and not self.process.runs():
+            self._start(self._text)
+
+    def ensure(self, asks_as: tuple[str, str], v6_device: str | None, *, restart: bool) -> None:
+        """`restart` says that its sockets are bound to a device that is gone. Raises OSError."""
+        text = config(self._own, self._network_id, asks_as, self._pid_file, v6_device)
+        process, restarter = self.process, self.restarter
+        if not process.runs() and process.find():
+            self._text = disk.read(self._file)
+        urgent = restart or not _serves(self._text, asks_as, v6_device)
+        if process.runs() and (urgent or self._is_due(text)):
+            everywhere = not urgent or _settings_part(text) != _settings_part(self._text)
+            anew = functools.partial(self._restart, text)
+            if restarter.replace(anew, self._change(text), everywhere=everywhere, urgent=urgent):
+                return
+        if process.runs() and not self._answers():
+            LOG.warning("Network %s: haproxy does not answer; restarting it", self._network_id)
+            process.clear()
+        if not process.runs():
+            self._recover(text, may_keep_old=_serves(self._text, asks_as, v6_device))
+        elif restart and v6_device:
+            raise OSError(f"haproxy needs a restart for its new device: {restarter.refusal}")
+        if not _serves(self._text, asks_as, v6_device):
+            raise OSError(f"haproxy needs a restart for a change: {restarter.refusal}")
+
+    @staticmethod
+    def _change(text: str) -> tuple[str, str]:
+        return text, programs.digest("haproxy")
+
+    def _is_due(self, text: str) -> bool:
+        """Whether the running process should make way for a new one."""
+        restarter = self.restarter
+        if text != self._text or restarter.is_forced:
+            return True
+        if restarter.in_review and (
+            self._program_digest != programs.digest("haproxy") or self.process.is_superseded()
+        ):
+            return True
+        restarter.settle()
+        # Without a pid file, the stock agent would not find it after a roll back.
+        return is_diskless(self.process.arguments) and not restarter.disk_problem()
+
+    def _recover(self, text: str, *, may_keep_old: bool) -> None:
+        """Start it with the present settings or those that last worked, whichever answers."""
+        restarter, error = self.restarter, ""
+        choices = [text]
+        if self._text not in ("", text):
+            has_failed = restarter.has_failed(self._change(text))
+            if has_failed or may_keep_old:
+                choices.insert(0 if has_failed else 1, self._text)
+        for choice in choices:
+            try:
+                self._restart(choice)
+            except OSError as failure:
+                error = error or str(failure)
+                continue
+            restarter.refusal = restarter.refusal or error
+            restarter.settle()
+            return
+        raise OSError(error)
+
+    def _restart(self, text: str) -> None:
+        for _ in range(_START_ATTEMPTS):
+            self._start(text)
+            deadline = time.monotonic() + _LISTEN_SECONDS
+            while self.process.runs() and time.monotonic() < deadline:
+                if self._answers():
+                    self._text = text
+                    return
+                time.sleep(0.05)
+            if self.process.runs():
+                break
+        self.process.clear()
+        raise OSError("haproxy was started but does not answer; see its log in syslog")
+
+    def _start(self, text: str) -> None:
+        if self._file.exists() or self.process.should_run:
+            self.process.clear()
+        problem = self.restarter.disk_problem()
+        if disk.read(self._file) != text:
+            disk.write(self._file, text)
+        arguments = ["-f", str(self._file)]
+        with contextlib.ExitStack() as files:
+            if problem:
+                LOG.warning("Network %s: haproxy has no pid file: %s", self._network_id, problem)
+                arguments += ["-p", files.enter_context(disk.in_memory(""))]
+            self.process.start(arguments)
+        self._program_digest = programs.digest("haproxy")
+
+    def _answers(self) -> bool:
+        return daemons.answers_http(self._namespace, METADATA_V4, _PORT, _PROBE, _ANSWER_SECONDS)
+
+    def remove(self) -> None:
+        """The config is written before a start and removed after a stop, so it marks both."""
+        self._text = ""
+        self.restarter.settle()
+        if self._file.exists() or self.process.should_run:
+            self.process.stop()
+            self._file.unlink(missing_ok=True)

@@ -1,0 +1,177 @@
+"""Find out whether dnsmasq and haproxy can work with the operator's settings.
+
+Nothing here changes anything or needs privileges. Each problem is one sentence for the operator.
+"""
+
+import fnmatch
+import grp
+import os
+import pwd
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from metadata_proxy.agents.network.dnsmasq import conffile, haproxy
+from metadata_proxy.agents.network.settings import DnsmasqSettings
+from metadata_proxy.privileged import system
+
+OLDEST_DNSMASQ = 2, 81
+
+# Runs `dnsmasq --test` as root with these arguments. Raises OSError.
+TestAsRoot = Callable[[Sequence[str]], None]
+
+_ANY_ID = "00000000-0000-0000-0000-000000000000"
+# Set by dnsmasq itself, by our arguments and files, or after a device.
+_USUAL_TAG = re.compile(r"known(-othernet)?|bootp|dhcpv6|ipxe6?|(subnet-|port-|tap|ns-).*")
+_IN_FOREGROUND = "keeps dnsmasq in the foreground, so its start never ends"
+# These pass `dnsmasq --test`.
+_UNUSABLE = {
+    "no-daemon": _IN_FOREGROUND,
+    "keep-in-foreground": _IN_FOREGROUND,
+    "bind-interfaces": "cannot be combined with the agent's --bind-dynamic",
+    "pid-file": "gives every network's dnsmasq the same pid file",
+    "dhcp-leasefile": "gives every network's dnsmasq the same lease file",
+}
+
+
+def problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = None) -> list[str]:
+    """A file that only root can read is tested only if `as_root` is given."""
+    return dnsmasq_problems(settings, as_root) + haproxy_problems(settings)
+
+
+def dnsmasq_problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = None) -> list[str]:
+    try:
+        found = list(version_problems(system.run("dnsmasq", "--version")))
+    except OSError as error:
+        return [str(error)]
+    path = settings.dnsmasq.config_file
+    config = conffile.read(path)
+    for name, arguments in _arguments(settings).items():
+        try:
+            if name != "dnsmasq_config_file" or not config.is_private or os.geteuid() == 0:
+                system.run("dnsmasq", "--test", *arguments)
+            elif as_root:
+                as_root(arguments)
+        except OSError as error:
+            found.append(f"dnsmasq refuses {name}: {_said(error)}")
+    options, device = config.options(), settings.driver.device(_ANY_ID)
+    for each in (
+        *_start_problems(options),
+        *_answer_problems(options, device),
+        *_tag_problems(config),
+    ):
+        found.append(f"dnsmasq_config_file {path}: {each}")
+    if (folder := settings.dnsmasq.log_folder) and _has_file_on_path(Path(folder)):
+        found.append(f"dnsmasq_base_log_dir {folder} is not a folder, and cannot be made one")
+    return found
+
+
+def version_problems(output: str) -> Iterator[str]:
+    """A build that does not state its version gets the benefit of the doubt."""
+    match = re.search(r"version (\d+)\.(\d+)", output)
+    if match and (int(match[1]), int(match[2])) < OLDEST_DNSMASQ:
+        oldest = ".".join(map(str, OLDEST_DNSMASQ))
+        yield f"dnsmasq {match[1]}.{match[2]} is too old; install {oldest} or later"
+
+
+def _arguments(settings: DnsmasqSettings) -> dict[str, list[str]]:
+    """Each option is tested alone, since dnsmasq does not say which argument it refuses."""
+    own = settings.dnsmasq
+    options = {
+        "dnsmasq_dns_servers": [f"--server={server}" for server in own.forwarders],
+        "dnsmasq_txt_record": [f"--txt-record={own.txt_record}"] if own.txt_record else [],
+        "dns_domain": [f"--domain={settings.rules.domain}"] if settings.rules.domain else [],
+    }
+    found = {name: ["--conf-file=/dev/null", *words] for name, words in options.items() if words}
+    if own.config_file:
+        found["dnsmasq_config_file"] = [f"--conf-file={own.config_file}"]
+    return found
+
+
+def _said(error: OSError) -> str:
+    return system.complaint(error).removeprefix("dnsmasq: ")
+
+
+def _answer_problems(options: Mapping[str, Sequence[str]], device: str) -> Iterator[str]:
+    """What lets dnsmasq start, and keeps it from answering guests or us."""
+    if "dhcp-alternate-port" in options:
+        yield "dhcp-alternate-port moves DHCP to a port that no guest uses; remove it"
+    for name in "except-interface", "no-dhcp-interface", "no-dhcpv4-interface":
+        for pattern in ",".join(options.get(name, ())).split(","):
+            if fnmatch.fnmatchcase(device, pattern.strip()):
+                yield f"{name}={pattern} covers every network's device; remove it"
+    ignored = {value.replace(" ", "") for value in options.get("dhcp-ignore", ())}
+    if ignored & {"tag:known", "known", "net:known"}:
+        yield "dhcp-ignore=tag:known ignores every port that Neutron has; remove it"
+    port = options.get("port", ["53"])[-1]
+    if port != "53" and ignored & {"tag:!known", "#known", "!known", "tag:#known", "net:#known"}:
+        yield (
+            f"with both port={port} and dhcp-ignore, dnsmasq cannot confirm that it serves a port, "
+            "so none would become ready; remove one of them"
+        )
+
+
+def _tag_problems(config: conffile.Config) -> Iterator[str]:
+    """A mistyped `tag:!known` ignores every guest, since none has the mistyped tag."""
+    options = config.options()
+    if config.unread or options.keys() & {"conf-script", "dhcp-hostsfile", "dhcp-hostsdir"}:
+        return  # A file that we do not read may set it.
+    rules = options.pop("dhcp-ignore", ())
+    named = {word for each in options.values() for word in re.findall(r"[\w-]+", ",".join(each))}
+    for rule in rules:
+        match = re.fullmatch(r"tag:!([\w-]+)", rule)
+        if match and match[1] not in named and not _USUAL_TAG.fullmatch(match[1]):
+            yield f"dhcp-ignore={rule} ignores every guest, since nothing sets that tag; correct it"
+
+
+def _start_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """What stops dnsmasq only when it really starts."""
+    yield from (f"{name} {why}; remove it" for name, why in _UNUSABLE.items() if name in options)
+    if options.get("port") != ["0"] and "dnssec" in options and "trust-anchor" not in options:
+        yield "dnssec needs a trust-anchor"
+    for kind, look_up in ("user", pwd.getpwnam), ("group", grp.getgrnam):
+        for name in filter(None, options.get(kind, ())):
+            try:
+                look_up(name)
+            except KeyError:
+                yield f"the {kind} {name} does not exist"
+    for log in options.get("log-facility", ()):
+        if "/" in log and is_missing(folder := os.path.dirname(log)):
+            yield f"the folder {folder} of log-facility does not exist"
+    if "enable-tftp" in options and "tftp-no-fail" not in options:
+        for root in (value.partition(",")[0] for value in options.get("tftp-root", ())):
+            if is_missing(root):
+                yield f"the tftp-root {root} does not exist"
+
+
+def is_missing(path: str) -> bool:
+    """One that we may not look at may well be there for root."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _has_file_on_path(folder: Path) -> bool:
+    return any(map(os.path.isfile, (folder, *folder.parents)))
+
+
+def haproxy_problems(settings: DnsmasqSettings) -> list[str]:
+    if not (settings.rules.force_metadata or settings.rules.isolated_metadata):
+        return []
+    own = settings.haproxy
+    text = haproxy.config(own, _ANY_ID, ("Network", _ANY_ID), own.pid_folder / _ANY_ID, None)
+    try:
+        system.run("haproxy", "-c", "-f", "/dev/stdin", text=text)
+    except OSError as error:
+        if (said := _said(error)) == str(error):
+            return [said]
+        # The first alert has the cause. Notices come before it, and summaries after.
+        alert = re.search(r"\[ALERT\].*?: (?:config : )?(?:.*?stdin:\d+\] : )?(.*?)(?= \[|$)", said)
+        return [
+            f"haproxy refuses its settings: {alert[1] if alert else said}; check "
+            "metadata_proxy_user, metadata_proxy_group, metadata_proxy_socket, "
+            "[metadata_haproxy] and [metadata_rate_limiting]"
+        ]
+    return []

@@ -1,0 +1,233 @@
+"""dnsmasq's arguments and files. No I/O.
+
+Only ids, addresses, checked names and our own spelling of options get into them.
+"""
+
+import hashlib
+import ipaddress
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from metadata_proxy.agents.network.dnsmasq import reply_size
+from metadata_proxy.agents.network.network_plan import Segment
+from metadata_proxy.agents.network.settings import Dnsmasq
+from metadata_proxy.model.records import Network, Port, Subnet
+from metadata_proxy.protocols.dhcp import policy
+from metadata_proxy.protocols.dhcp.extra_opts import Option
+from metadata_proxy.protocols.dhcp.policy import Name, PortOffer, Rules, Surroundings
+
+LOG = logging.getLogger(__name__)
+
+# The files carry their own digest, as a name and as options, so an answer shows what was loaded.
+PROOF_NAME = "generation.metadata-proxy.invalid"
+PROOF_OPTION = {4: 254, 6: 65000}
+
+# dnsmasq reads what follows as a line of its own.
+_LONGEST_LINE = 1000
+_ADDRESSES_PER_LINE = 8
+
+
+@dataclass(frozen=True)
+class Files:
+    """In the order of writing: the proof must be the last thing to change."""
+
+    texts: Mapping[str, str]
+    generation: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Lines:
+    """One port's part of each file.
+
+    `route_bytes` names the subnets whose routes may be too many for this port, with its room.
+    """
+
+    port: Port
+    offer: PortOffer
+    hosts: str
+    names: str
+    options: str
+    route_bytes: tuple[tuple[str, int], ...] = ()
+
+
+def arguments(
+    network: Network, segment: Segment, folder: Path, rules: Rules, own: Dnsmasq
+) -> list[str]:
+    """The same words as the stock agent's, so that either can take over the other's process."""
+    lease = "infinite" if rules.lease == policy.FOREVER else f"{rules.lease}s"
+    ranges = list(filter(policy.has_range, segment.served))
+    words = ["--no-hosts"]
+    if own.forwarders or not own.local_resolv:
+        words.append("--no-resolv")
+    words += [pid_argument(folder), f"--dhcp-hostsfile={folder}/host"]
+    words += [f"--addn-hosts={folder}/addn_hosts", f"--dhcp-optsfile={folder}/opts"]
+    words += [f"--dhcp-leasefile={folder}/leases", "--dhcp-match=set:ipxe,175"]
+    words += ["--dhcp-userclass=set:ipxe6,iPXE", "--local-service", "--bind-dynamic"]
+    for subnet in ranges:
+        size = subnet.cidr.netmask if subnet.version == 4 else subnet.cidr.prefixlen
+        start = subnet.cidr.network_address
+        words.append(f"--dhcp-range=set:subnet-{subnet.id},{start},static,{size},{lease}")
+    if network.mtu > 0:
+        words.append(f"--dhcp-option-force=option:mtu,{network.mtu}")
+    room = sum(subnet.cidr.num_addresses for subnet in ranges)
+    words.append(f"--dhcp-lease-max={min(room, own.lease_max)}")
+    for timer, seconds in ("T1", rules.renewal), ("T2", rules.rebinding):
+        if seconds:
+            words.append(f"--dhcp-option-force=option:{timer},{seconds}s")
+    if own.txt_record:
+        words.append(f"--txt-record={own.txt_record}")
+    words.append(f"--conf-file={own.config_file or '/dev/null'}")
+    words += [f"--server={server}" for server in own.forwarders]
+    if rules.domain:
+        words.append(f"--domain={rules.domain}")
+    if rules.broadcast:
+        words.append("--dhcp-broadcast")
+    if own.log_folder:
+        log = Path(own.log_folder, network.id, "dhcp_dns_log")
+        words += ["--log-queries", "--log-dhcp", f"--log-facility={log}"]
+    return words
+
+
+def pid_argument(folder: Path) -> str:
+    return f"--pid-file={folder}/pid"
+
+
+def confinement(device: str) -> list[str]:
+    """Lets several dnsmasq processes share a namespace."""
+    return [f"--interface={device}", "--except-interface=lo"]
+
+
+def subnet_options(
+    network: Network, segment: Segment, around: Surroundings, rules: Rules
+) -> dict[str, tuple[Option, ...]]:
+    found = {}
+    for subnet in network.subnets:
+        own = segment.address_in(subnet) if policy.proxies_metadata(subnet, around, rules) else None
+        agents = around.dhcp_addresses.get(subnet.id, ())
+        found[subnet.id] = policy.subnet_options(
+            subnet,
+            network,
+            rules,
+            hop=policy.metadata_hop(subnet, around, own),
+            resolvers=agents if len(agents) > 1 else (),
+            route_bytes=reply_size.usual_route_bytes(subnet, rules.domain),
+        )
+    return found
+
+
+def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines:
+    offer = policy.port_offer(port, subnets, rules.domain)
+    extras = offer.extras
+    leases = [(key, _lease_name(name, rules.domain)) for key, name in offer.leases]
+    route_bytes: dict[str, int] = {}
+    for key, name in leases:
+        if (subnet := subnets[key]).version == 4:
+            room = reply_size.route_bytes(subnet, name.hostname, rules.domain, extras.options)
+            most = reply_size.most_route_bytes(subnet, len(subnets))
+            if room < most and room < reply_size.usual_route_bytes(subnet, rules.domain):
+                route_bytes[key] = min(room, route_bytes.get(key, room))
+    tag = [f"set:port-{port.id}"] if extras.options or route_bytes else []
+    # A lone byte has no colon, by which dnsmasq knows hex; it can only have been a plain word.
+    spelled = extras.client_id.hex(":") if len(extras.client_id) > 1 else extras.client_id.decode()
+    start = [port.mac, *([f"id:{spelled}"] if spelled else [])]
+    # dnsmasq takes the last line that matches, so for DHCPv4 this one must not be it.
+    hosts = [[port.mac, "tag:dhcpv6", *tag]] if offer.stateless and tag else []
+    for subnet_id in dict(leases):
+        names = [name for key, name in leases if key == subnet_id]
+        if subnets[subnet_id].version == 4:
+            hosts += [[*start, name.fqdn, name.address, *tag] for name in names]
+            continue
+        for group in [names[:_ADDRESSES_PER_LINE]] if rules.address_lists else zip(names):
+            addresses = [f"[{name.address}]" for name in group]
+            hosts.append([*start, "tag:dhcpv6", group[0].fqdn, *addresses, *tag])
+    return Lines(
+        port,
+        offer,
+        hosts=_text(map(",".join, hosts)),
+        names=_text(f"{name.address}\t{name.fqdn} {name.hostname}".lower() for name in offer.names),
+        options=_text(_option_line(f"port-{port.id}", option) for option in extras.options),
+        route_bytes=tuple(route_bytes.items()),
+    )
+
+
+def _lease_name(name: Name, domain: str) -> Name:
+    """dnsmasq drops a whole host line for a name that it rejects. DNS still has the port's own."""
+    for each in name, policy.generated_name(name.address, domain):
+        # Capitals would make it apply the rules for international names.
+        labels = each.fqdn.lower().removesuffix(".").split(".")
+        if labels[0][0] != "_" and all(map(_is_host_label, labels)):
+            return Name(each.address, labels[0], each.fqdn.lower())
+    return policy.generated_name(name.address, "")
+
+
+def _is_host_label(label: str) -> bool:
+    """Some builds of dnsmasq apply IDNA's rules for hyphens to every name."""
+    if label.startswith("xn--"):
+        try:
+            return bool(label.encode().decode("idna"))
+        except UnicodeError:
+            return False
+    return not (label.startswith("-") or label.endswith("-") or label[2:4] == "--")
+
+
+def options_for(lines: Lines, options: Mapping[str, Sequence[Option]]) -> dict[str, list[Option]]:
+    """Each subnet's options as this port gets them."""
+    rooms = dict(lines.route_bytes)
+    return {
+        key: [reply_size.shortened(o, rooms[key]) if key in rooms else o for o in some]
+        for key, some in options.items()
+    }
+
+
+def _shortened_routes(lines: Lines, options: Mapping[str, Sequence[Option]]) -> str:
+    return _text(
+        f"tag:subnet-{key},{_option_line(f'port-{lines.port.id}', fewer)}"
+        for key, room in lines.route_bytes
+        for option in options.get(key, ())
+        if (fewer := reply_size.shortened(option, room)) is not option
+    )
+
+
+def _option_line(tag: str, option: Option) -> str:
+    code = str(option.code) if option.version == 4 else f"option6:{option.code}"
+    fields = [f"tag:{tag}", *(f"tag:{each}" for each in option.tags), code]
+    line = ",".join([*fields, option.value.spelling] if option.value.spelling else fields)
+    if len(line) > _LONGEST_LINE and option.version == 4 and not option.value.addresses:
+        return ",".join([*fields, option.value.data.hex(":")])
+    return line
+
+
+def _text(lines: Iterable[str]) -> str:
+    text = ""
+    for line in lines:
+        if len(line.encode()) <= _LONGEST_LINE:
+            text += f"{line}\n"
+        else:
+            LOG.warning("Left out a line that is too long for dnsmasq: %.80s", line)
+    return text
+
+
+def files(options: Mapping[str, Sequence[Option]], ports: Sequence[Lines]) -> Files:
+    hosts = "".join([lines.hosts for lines in ports])
+    names = "".join([lines.names for lines in ports])
+    # The last line is sent first. If a guest asks for both forms of the routes, 121 must fit.
+    options = {
+        key: sorted(some, key=lambda option: option.code == policy.ROUTES)
+        for key, some in options.items()
+    }
+    opts = _text(_option_line(f"subnet-{key}", o) for key, some in options.items() for o in some)
+    opts += "".join([_shortened_routes(lines, options) for lines in ports if lines.route_bytes])
+    opts += "".join([lines.options for lines in ports])
+    generation = hashlib.sha256(f"{hosts}\0{opts}\0{names}".encode()).digest()[:8]
+    # Sent only to a client that has no host line of that family.
+    opts += f"tag:!known,{PROOF_OPTION[4]},{generation.hex(':')}\n"
+    opts += f"tag:!known,option6:{PROOF_OPTION[6]},{generation.hex(':')}\n"
+    names += f"{proof_address(generation)}\t{PROOF_NAME}\n"
+    return Files({"host": hosts, "opts": opts, "addn_hosts": names}, generation)
+
+
+def proof_address(generation: bytes) -> ipaddress.IPv6Address:
+    """In 100::/64, which RFC 6666 sets aside for traffic that is to be discarded."""
+    return ipaddress.IPv6Address(b"\x01" + bytes(7) + generation)

@@ -1,0 +1,205 @@
+"""Decide when a daemon that works may be stopped for a new one.
+
+It may not if the new one fails its tests. A change that concerns every network goes to one network
+first, then to a few at a time, and no further once a daemon does not come back.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from metadata_proxy.agents.network.dnsmasq import conffile, programs
+from metadata_proxy.runtime import disk
+
+LOG = logging.getLogger(__name__)
+
+AT_ONCE = 4
+
+# What a test depends on includes users and folders, which we do not watch.
+_TEST_SECONDS = 5
+# Each attempt interrupts a daemon that works.
+_RETRY_SECONDS = 300
+
+
+class NotYet(Exception):
+    """The network will be called when it has its turn."""
+
+
+class Rollout:
+    """`test` gives a program's problems. `call` queues a network whose turn has come."""
+
+    def __init__(
+        self, config_file: str, test: Callable[[str], list[str]], call: Callable[[str], None]
+    ) -> None:
+        self._config_file, self._test, self._call = config_file, test, call
+        self._testing, self._changed = threading.Lock(), threading.Condition()
+        self._tested: dict[str, tuple[str, float, str]] = {}
+        self._proved: set[str] = set()
+        self._halted: dict[str, str] = {}
+        self._running = 0
+        self._waiting: dict[str, None] = {}
+
+    @property
+    def problem(self) -> str | None:
+        """Why restarts have stopped, if they have."""
+        with self._changed:
+            return next(iter(self._halted.values()), None)
+
+    def resume(self) -> None:
+        """The operator asks for another attempt."""
+        with self._changed:
+            self._tested, self._proved, self._halted = {}, set(), {}
+
+    def _version(self, program: str) -> str:
+        config = conffile.read(self._config_file).digest if program == "dnsmasq" else ""
+        return f"{program} {programs.digest(program)} {config}"
+
+    def objection(self, program: str) -> str:
+        """Why the program cannot start with the present settings, as far as a test shows."""
+        version = self._version(program)
+        with self._testing:
+            tested, when, found = self._tested.get(program, ("", 0, ""))
+            if tested != version or time.monotonic() > when + _TEST_SECONDS:
+                earlier, found = found, "; ".join(self._test(program))
+                self._tested[program] = version, time.monotonic(), found
+                if found and found != earlier:
+                    LOG.error("No working %s is restarted until this is fixed: %s", program, found)
+            return found
+
+    def has_failed(self, program: str) -> bool:
+        return self._version(program) in self._halted
+
+    @contextlib.contextmanager
+    def turn(
+        self, network_id: str, program: str, *, wait: bool, forced: bool, may_halt: bool = True
+    ) -> Iterator[None]:
+        """Raises NotYet, or OSError if restarts have stopped. An OSError inside may stop them."""
+        version = self._version(program)
+        with self._changed:
+            while True:
+                if reason := self.problem if forced else self._halted.get(version):
+                    raise OSError(reason)
+                if self._running < (AT_ONCE if version in self._proved else 1):
+                    break
+                if not wait:
+                    self._waiting[network_id] = None
+                    raise NotYet
+                self._changed.wait()
+            self._running += 1
+        try:
+            yield
+        except OSError as error:
+            if not may_halt:
+                raise
+            reason = (
+                f"restarts have stopped, since the {program} of network {network_id} did not come "
+                f"back: {error}. Correct that, then reload or run `metadata-proxy-ctl resync`"
+            )
+            LOG.error("%s", reason)
+            with self._changed:
+                self._halted.setdefault(version, reason)
+            raise
+        else:
+            with self._changed:
+                self._proved.add(version)
+                self._halted = {k: v for k, v in self._halted.items() if self._holds(k, version)}
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+            self.call_next()
+
+    @staticmethod
+    def _holds(halted: str, proved: str) -> bool:
+        """A later version of the same program has put the failure right."""
+        return halted == proved or halted.split()[0] != proved.split()[0]
+
+    def call_next(self) -> None:
+        """Call this now and then too, since a network may no longer need the turn it was given."""
+        with self._changed:
+            called = [*self._waiting][: None if self._halted else AT_ONCE - self._running]
+            for network_id in called:
+                del self._waiting[network_id]
+        for network_id in called:
+            self._call(network_id)
+
+
+class Restarter:
+    """One daemon's part in the rollout. It is used by one thread at a time.
+
+    `in_review` asks for a restart if the program or its config has changed, and `is_forced` for
+    one in any case. `refusal` says why the last restart did not happen. `may_halt` is false while
+    the network's own record would explain a failure.
+    """
+
+    def __init__(
+        self, rollout: Rollout, network_id: str, program: str, folders: Sequence[Path]
+    ) -> None:
+        self._rollout, self._network_id, self._program = rollout, network_id, program
+        self._folders = folders
+        self.in_review, self.is_forced, self.is_waiting = True, False, False
+        self.refusal, self.may_halt = "", True
+        self._failed: tuple[object, float, str] | None = None
+
+    def ask(self, *, force: bool) -> None:
+        self.in_review, self.is_forced = True, self.is_forced or force
+        self.refusal, self._failed = "", None
+
+    def settle(self) -> None:
+        self.in_review = self.is_forced = self.is_waiting = False
+
+    def objection(self) -> str:
+        return self._rollout.objection(self._program)
+
+    def has_failed(self, change: object) -> bool:
+        """Whether a start with this change has been tried, here or on another network."""
+        return bool(self._own_failure(change)) or self._rollout.has_failed(self._program)
+
+    def _own_failure(self, change: object) -> str:
+        failed, until, reason = self._failed or (None, 0, "")
+        return reason if failed == change and time.monotonic() < until else ""
+
+    def disk_problem(self) -> str:
+        return next(filter(None, map(disk.write_problem, self._folders)), "")
+
+    def replace(
+        self, restart: Callable[[], None], change: object, *, everywhere: bool, urgent: bool
+    ) -> bool:
+        """Returns whether `restart` ran and worked. If it failed, the daemon is down.
+
+        `everywhere` says that other networks face the same change. An `urgent` one waits for its
+        turn here; any other comes back for it.
+        """
+        turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        place = self._network_id, self._program
+        if everywhere or self.is_forced:
+            turn = self._rollout.turn(
+                *place, wait=urgent, forced=self.is_forced, may_halt=self.may_halt
+            )
+        earlier, self.refusal = self.refusal, self._own_failure(change) or self.objection()
+        if not self.refusal and (problem := self.disk_problem()):
+            self.refusal = problem
+            if problem != earlier:
+                LOG.error("Network %s: %s is not restarted: %s", *place, problem)
+        try:
+            if not self.refusal:
+                with turn:
+                    self._attempt(restart, change)
+        except NotYet:
+            self.is_waiting = True
+            return False
+        except OSError as error:
+            self.refusal = str(error)
+        self.settle()
+        return not self.refusal
+
+    def _attempt(self, restart: Callable[[], None], change: object) -> None:
+        LOG.info("Network %s: restarting %s", self._network_id, self._program)
+        try:
+            restart()
+        except OSError as error:
+            self._failed = change, time.monotonic() + _RETRY_SECONDS, str(error)
+            raise

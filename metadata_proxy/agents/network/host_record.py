@@ -1,0 +1,96 @@
+"""Tell networks that Neutron has moved away from those that a wrong `host` hides.
+
+In both cases a sync lists none of the networks on disk. The name under which they were served is
+saved for that. After a swap or an upgrade there is none yet, and their DHCP ports must tell.
+"""
+
+import enum
+import json
+import logging
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from metadata_proxy.agents.network import network_plan
+from metadata_proxy.runtime import disk
+from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPort
+
+LOG = logging.getLogger(__name__)
+
+FILE = "host.json"
+_FORMAT = 1
+
+
+class Verdict(enum.Enum):
+    HOST_IS_RIGHT = enum.auto()
+    NETWORK_HAS_LEFT = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+def judge(
+    network_id: str,
+    devices: Sequence[str],
+    ports: Sequence[DhcpPort],
+    host: str,
+    *,
+    is_established: bool,
+) -> Verdict:
+    """What an unlisted network's DHCP ports show, given the names of its devices on this node.
+
+    A port with another agent's name was either taken over, or made here under an earlier `host`.
+    It counts as taken over only if our name `is_established`.
+    """
+    plugged = [port for port in ports if port.id[:11] in {device[3:] for device in devices}]
+    own_id = network_plan.device_id(host, network_id)
+    # A device id holds only the first label of the name, so the binding has to agree as well.
+    if ours := [port for port in plugged or ports if port.device_id.startswith(own_id)]:
+        agrees = all(port.host in ("", host) for port in ours)
+        return Verdict.HOST_IS_RIGHT if agrees else Verdict.UNKNOWN
+    if is_established or all(port.device_id == network_plan.RESERVED for port in plugged):
+        return Verdict.NETWORK_HAS_LEFT
+    return Verdict.UNKNOWN
+
+
+class HostRecord:
+    """`confirmed` is the name under which the networks on disk were served, if that is known."""
+
+    def __init__(self, folder: Path, host: str) -> None:
+        self._path, self._host = folder / FILE, host
+        self.confirmed, self._new = self._saved = self._load()
+        self._was_revived = False
+
+    def _load(self) -> tuple[str, str]:
+        try:
+            if text := disk.read(self._path):
+                saved = json.loads(text)
+                if saved["format"] != _FORMAT:
+                    raise ValueError(f"its format is {saved['format']}")
+                return str(saved["confirmed"]), str(saved["new"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            LOG.warning("Ignoring %s, which cannot be read: %r", self._path, error)
+        return "", ""
+
+    def reported(self, reply: str) -> None:
+        """Neutron says `new` only once, so that is saved for the next start."""
+        if reply == "new":
+            self._new = self._host
+        self._was_revived |= reply == "revived"
+
+    def is_established(self) -> bool:
+        """Whether an agent had this name before we did, and is likely to have been this node's."""
+        is_machines = self._host.partition(".")[0] == socket.gethostname().partition(".")[0]
+        return self._new != self._host and (self._was_revived or is_machines)
+
+    def confirm(self) -> None:
+        self.confirmed, self._new = self._host, ""
+
+    def save(self) -> None:
+        """Writes only a change. A failure is left to the next call."""
+        if (names := (self.confirmed, self._new)) == self._saved:
+            return
+        text = json.dumps({"format": _FORMAT, "confirmed": names[0], "new": names[1]})
+        try:
+            disk.write(self._path, f"{text}\n", mode=0o600, durable=True)
+            self._saved = names
+        except OSError as error:
+            LOG.warning("Cannot save %s: %s", self._path, error)

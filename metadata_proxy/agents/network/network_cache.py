@@ -1,0 +1,191 @@
+"""The wanted state, merged from casts and fetches that may arrive late, twice or never.
+
+No I/O or locks. Every change takes a tick of `clock`. A fetch notes the clock when it begins, so
+that its reply cannot undo anything heard after that.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from metadata_proxy.model.records import Network, Port, Snapshot
+
+MAX_TOMBSTONES = 100_000
+
+
+@dataclass
+class Entry:
+    """`network` is None until the first fetch. `doubted` is the tick that asked for another.
+
+    `partly_doubted` asks for one too, but only for the sake of our own ports, or of those that
+    are `unconfirmed`: new on a subnet whose DHCP may have been turned on since the last fetch.
+    `holders` counts the ports that have each MAC and each address.
+    """
+
+    network: Network | None = None
+    ports: dict[str, Port] = field(default_factory=dict)
+    holders: Counter[str] = field(default_factory=Counter)
+    heard: dict[str, int] = field(default_factory=dict)
+    unconfirmed: set[str] = field(default_factory=set)
+    joined: int = 0
+    fetched: int = -1
+    doubted: int = 0
+    partly_doubted: int = -1
+
+    @property
+    def stale(self) -> bool:
+        return self.doubted > self.fetched
+
+    @property
+    def needs_fetch(self) -> bool:
+        return self.stale or self.partly_doubted > self.fetched
+
+    def put(self, port: Port) -> None:
+        self.drop(port.id)
+        self.ports[port.id] = port
+        self.holders.update(_held_by(port))
+
+    def drop(self, port_id: str) -> None:
+        for key in _held_by(old) if (old := self.ports.pop(port_id, None)) else ():
+            self.holders[key] -= 1
+            if not self.holders[key]:
+                del self.holders[key]
+
+    def is_consistent(self, port: Port, network: Network) -> bool:
+        """Whether one of our ports is believable beside the rest. If not, we missed something."""
+        return on_known_subnets(port, network) and all(self.holders[k] == 1 for k in _held_by(port))
+
+
+class Known:
+    def __init__(self) -> None:
+        self.networks: dict[str, Entry] = {}
+        self.clock = 0
+        self._tombstones: OrderedDict[str, int] = OrderedDict()
+        self._left: OrderedDict[str, int] = OrderedDict()
+
+    def tick(self) -> int:
+        self.clock += 1
+        return self.clock
+
+    def _bury(self, graves: OrderedDict[str, int], key: str, tick: int) -> None:
+        graves[key] = max(tick, graves.pop(key, 0))
+        if len(graves) > MAX_TOMBSTONES:
+            graves.popitem(last=False)
+
+    def network_scheduled(self, network_id: str) -> None:
+        self._left.pop(network_id, None)
+        self.networks.setdefault(network_id, Entry()).joined = self.tick()
+        self.doubt(network_id)
+
+    def network_changed(self, network_id: str) -> bool:
+        """False if the network has left. Only a sync can tell a late cast from its return."""
+        if network_id in self._left:
+            return False
+        if network_id not in self.networks:
+            self.network_scheduled(network_id)
+        self.doubt(network_id)
+        return True
+
+    def network_left(self, network_id: str) -> None:
+        self._bury(self._left, network_id, self.tick())
+        self.networks.pop(network_id, None)
+
+    def doubt(self, network_id: str) -> None:
+        if entry := self.networks.get(network_id):
+            entry.doubted = self.tick()
+
+    def doubt_partly(self, network_id: str) -> None:
+        if entry := self.networks.get(network_id):
+            entry.partly_doubted = self.tick()
+
+    def port_changed(self, port: Port) -> bool:
+        """Returns as `network_changed` does."""
+        if port.network_id not in self.networks and not self.network_changed(port.network_id):
+            return False
+        entry = self.networks[port.network_id]
+        if port.id in self._tombstones:
+            return True
+        if (old := entry.ports.get(port.id)) and port.revision < old.revision:
+            return True
+        entry.put(port)
+        entry.heard[port.id] = self.tick()
+        if entry.network and not entry.is_consistent(port, entry.network):
+            self.doubt(port.network_id)
+        elif not (old and old.fixed_ips == port.fixed_ips):
+            _hold_back_if_without_dhcp(entry, port)
+        return True
+
+    def port_deleted(self, network_id: str, port_id: str) -> None:
+        self._bury(self._tombstones, port_id, self.tick())
+        if entry := self.networks.get(network_id):
+            entry.drop(port_id)
+            entry.heard.pop(port_id, None)
+
+    def fetched(self, network_id: str, snapshot: Snapshot | None, began: int) -> None:
+        """None means that the network does not exist."""
+        entry = self.networks.get(network_id)
+        if entry is None or began < entry.fetched:
+            return
+        if snapshot is None:
+            self.network_left(network_id)
+            return
+        ports = {}
+        for port in snapshot.ports.values():
+            if self._tombstones.get(port.id, 0) < began:
+                self._tombstones.pop(port.id, None)
+                # Keeping an equal record lets others see at a glance that nothing changed.
+                ports[port.id] = old if (old := entry.ports.get(port.id)) == port else port
+        for old in entry.ports.values():
+            newer = entry.heard.get(old.id, 0) > began
+            if old.id not in ports and not newer:
+                self._bury(self._tombstones, old.id, began)
+            elif newer and old.revision >= ports.get(old.id, old).revision:
+                ports[old.id] = old
+        entry.heard = {key: tick for key, tick in entry.heard.items() if tick > began}
+        entry.network, entry.ports, entry.fetched = snapshot.network, ports, began
+        entry.holders = Counter(key for port in ports.values() for key in _held_by(port))
+        late = [ports[key] for key in entry.heard if key in ports]
+        entry.unconfirmed = set()
+        for port in late:
+            _hold_back_if_without_dhcp(entry, port)
+        if not all(entry.is_consistent(port, snapshot.network) for port in late):
+            self.doubt(network_id)
+        elif not all(on_known_subnets(port, snapshot.network) for port in ports.values()):
+            self.doubt(network_id)  # Neutron reads the subnets and the ports at different times.
+
+    def synced(
+        self, snapshots: Sequence[Snapshot], began: int, unusable: Sequence[str] = ()
+    ) -> set[str]:
+        """Returns the networks that the sync shows to be no longer ours, without removing them.
+
+        Those that it lists but that are `unusable` keep their last state, and are fetched singly.
+        """
+        for network_id in unusable:
+            if self._left.get(network_id, 0) < began:
+                self.network_scheduled(network_id)
+        listed = {snapshot.network.id: snapshot for snapshot in snapshots}
+        for network_id, snapshot in listed.items():
+            if self._left.get(network_id, 0) < began:
+                self._left.pop(network_id, None)
+                self.networks.setdefault(network_id, Entry())
+                self.fetched(network_id, snapshot, began)
+        return {
+            network_id
+            for network_id, entry in self.networks.items()
+            if network_id not in listed and max(entry.joined, entry.doubted) < began
+        }
+
+
+def on_known_subnets(port: Port, network: Network) -> bool:
+    return {ip.subnet_id for ip in port.fixed_ips} <= {subnet.id for subnet in network.subnets}
+
+
+def _hold_back_if_without_dhcp(entry: Entry, port: Port) -> None:
+    without = {each.id for each in entry.network.subnets if not each.dhcp} if entry.network else ()
+    if any(ip.subnet_id in without for ip in port.fixed_ips):
+        entry.unconfirmed.add(port.id)
+        entry.partly_doubted = max(entry.partly_doubted, entry.heard[port.id])
+
+
+def _held_by(port: Port) -> set[str]:
+    return {port.mac, *(ip.address for ip in port.fixed_ips)}

@@ -1,0 +1,180 @@
+"""What a network needs on this host, and which DHCP ports it needs from Neutron. No I/O."""
+
+import uuid
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from metadata_proxy.model import records
+from metadata_proxy.model.constants import METADATA_V4
+from metadata_proxy.model.records import Network, Port, Subnet
+from metadata_proxy.privileged.interface_config import Wiring
+from metadata_proxy.privileged.interface_drivers import Driver
+from metadata_proxy.protocols.dhcp import policy
+from metadata_proxy.protocols.dhcp.policy import Rules, Surroundings
+
+RESERVED = "reserved_dhcp_port"
+# The number of a routed network's segment that has no VLAN or tunnel id.
+FLAT = -1
+_FLAT_NAME = "None"
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One DHCP port and one dnsmasq. `number` is 0 unless the network is routed."""
+
+    number: int
+    device_id: str
+    subnets: tuple[Subnet, ...]
+    port: Port | None
+
+    @property
+    def served(self) -> tuple[Subnet, ...]:
+        """The subnets in which the port has an address."""
+        return tuple(subnet for subnet in self.subnets if self.address_in(subnet))
+
+    def address_in(self, subnet: Subnet) -> str | None:
+        held = self.port.fixed_ips if self.port else ()
+        return next((ip.address for ip in held if ip.subnet_id == subnet.id), None)
+
+
+def namespace(network_id: str) -> str:
+    return f"qdhcp-{network_id}"
+
+
+def folder(base: Path, network_id: str, number: int) -> Path:
+    return base / process_tag(network_id, number)
+
+
+def process_tag(network_id: str, number: int) -> str:
+    """The stock agent's name for a segment's dnsmasq, which is also the path of its folder."""
+    return f"{_FLAT_NAME if number == FLAT else number}/{network_id}" if number else network_id
+
+
+def segment_number(folder_name: str) -> int | None:
+    """None if this is not the name of a segment's folder."""
+    if folder_name == _FLAT_NAME:
+        return FLAT
+    return int(folder_name) if folder_name.isdecimal() else None
+
+
+def same_port_as(number: int) -> int | None:
+    """A flat segment and an unrouted network have one device id, but different folders."""
+    return {FLAT: 0, 0: FLAT}.get(number)
+
+
+def device_id(host: str, network_id: str, number: int = 0) -> str:
+    agent = uuid.uuid5(uuid.NAMESPACE_DNS, host.partition(".")[0])
+    return f"dhcp{agent}-{network_id}" + (f"-{number}" if number > 0 else "")
+
+
+def segments(network: Network, ports: Iterable[Port], host: str) -> list[Segment]:
+    numbers = {key: number or FLAT for key, number in network.segments}
+    grouped: dict[int, list[Subnet]] = {}
+    for subnet in network.subnets if network.up else ():
+        if subnet.dhcp and subnet.local:
+            grouped.setdefault(numbers.get(subnet.segment_id or "", 0), []).append(subnet)
+    if 0 in grouped and FLAT in grouped:  # They would compete for one port.
+        grouped[FLAT] += grouped.pop(0)
+    # Of two with one device id, always the same is ours.
+    ours = {port.device_id: port for port in reversed(own_ports(network.id, ports, host))}
+    return [
+        Segment(number, name := device_id(host, network.id, number), tuple(some), ours.get(name))
+        for number, some in sorted(grouped.items())
+    ]
+
+
+def own_ports(network_id: str, ports: Iterable[Port], host: str) -> list[Port]:
+    """The owner matters too: any tenant can write a device id, but not that."""
+    prefix = device_id(host, network_id)
+    ours = (p for p in ports if p.owner == records.DHCP_OWNER and p.device_id.startswith(prefix))
+    return sorted(ours, key=lambda port: port.id)
+
+
+def spare_ports(
+    network_id: str, ports: Iterable[Port], host: str, needed: Sequence[Segment]
+) -> list[Port]:
+    used = {segment.port.id for segment in needed if segment.port}
+    return [port for port in own_ports(network_id, ports, host) if port.id not in used]
+
+
+def reserved_ports(ports: Iterable[Port], segment: Segment, network: Network) -> list[Port]:
+    """Those that an earlier agent left, unless they belong to another segment."""
+    here = {subnet.segment_id for subnet in segment.subnets}
+    usable = {subnet.id for subnet in network.subnets if subnet.segment_id in here}
+    return [
+        port
+        for port in ports
+        if port.device_id == RESERVED and port.owner == records.DHCP_OWNER
+        if all(ip.subnet_id in usable for ip in port.fixed_ips)
+    ]
+
+
+def new_addresses(segment: Segment, network: Network) -> list[dict[str, str]] | None:
+    """The `fixed_ips` to ask for, or None if the port's are right."""
+    wanted = {subnet.id for subnet in segment.subnets}
+    # Neutron gives every port an address in these, wanted or not.
+    forced = {subnet.id for subnet in network.subnets if policy.is_automatic(subnet)}
+    held = {ip.subnet_id: ip.address for ip in (segment.port.fixed_ips if segment.port else ())}
+    if wanted <= held.keys() <= wanted | forced:
+        return None
+    return [
+        {"subnet_id": subnet.id}
+        | ({"ip_address": held[subnet.id]} if subnet.id in held.keys() - forced else {})
+        for subnet in segment.subnets
+    ]
+
+
+def wirings(
+    network: Network, plugged: Sequence[Segment], driver: Driver, rules: Rules
+) -> dict[int, Wiring]:
+    """The first segment holds what a namespace has only once: default routes and metadata."""
+    ports = {segment.number: segment.port for segment in plugged if segment.port}
+    devices = tuple(driver.device(port.id) for port in ports.values())
+    found = {}
+    for segment, device in zip(plugged, devices, strict=True):
+        first, port = segment is plugged[0], ports[segment.number]
+        addresses = [f"{segment.address_in(s)}/{s.cidr.prefixlen}" for s in segment.served]
+        if first and (rules.force_metadata or rules.isolated_metadata):
+            addresses.append(f"{METADATA_V4}/32")
+        found[segment.number] = Wiring(
+            namespace=namespace(network.id),
+            device=device,
+            port_id=port.id,
+            mac=port.mac,
+            mtu=network.mtu,
+            addresses=tuple(addresses),
+            gateways=_gateways(segment.served) if first else None,
+            siblings=devices,
+        )
+    return found
+
+
+def _gateways(subnets: Iterable[Subnet]) -> tuple[str, ...]:
+    found: dict[int, str] = {}
+    for subnet in subnets:
+        if subnet.gateway and not subnet.delegated:
+            found.setdefault(subnet.version, subnet.gateway)
+    return tuple(found.values())
+
+
+def proxy_identity(network: Network, around: Surroundings, rules: Rules) -> tuple[str, str] | None:
+    """Whether haproxy runs and, if so, as which "Network" or "Router" it asks."""
+    subnets = [subnet for subnet in network.subnets if subnet.dhcp]
+    if around.ovn_metadata or not subnets:
+        return None
+    if rules.metadata_network and (rules.force_metadata or rules.isolated_metadata):
+        for subnet in filter(policy.is_metadata_subnet, network.subnets):
+            router = around.routers.get(subnet.id, "")
+            return ("Router", router) if records.is_id(router) else ("Network", network.id)
+    wanted = any(policy.proxies_metadata(subnet, around, rules) for subnet in subnets)
+    return ("Network", network.id) if wanted else None
+
+
+def is_served(port: Port, network: Network, served: Collection[str]) -> bool:
+    """Whether each of its DHCP subnets is among the `served`. Other segments are others' work."""
+    by_id = {subnet.id: subnet for subnet in network.subnets}
+    return network.up and all(
+        (subnet := by_id.get(ip.subnet_id)) and (subnet.id in served or not subnet.dhcp)
+        for ip in port.fixed_ips
+    )

@@ -1,0 +1,120 @@
+"""Neutron's casts to a DHCP agent. They only change the wanted state."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+import oslo_messaging
+
+from metadata_proxy.agents.network.desired_state import State
+from metadata_proxy.model import records
+from metadata_proxy.model.records import Raw, checked_id
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron.client import Client, Method, Rejected, parsing
+from metadata_proxy.sources.neutron.listener import Listener
+
+LOG = logging.getLogger(__name__)
+
+TOPIC = "dhcp_agent"
+
+_PING = "metadata_proxy_ping"
+
+
+class Endpoint:
+    """oslo.messaging lets anyone on the broker call every public method."""
+
+    target = oslo_messaging.Target(version="1.0")
+
+    def __init__(
+        self, state: State, want_sync: Callable[[], None], heard: Callable[[], None]
+    ) -> None:
+        self._state, self._want_sync, self._heard = state, want_sync, heard
+
+    def _apply(self, change: Callable[[], None]) -> None:
+        self._heard()
+        try:
+            with parsing("a cast"):
+                change()
+        except Rejected as error:
+            LOG.warning("%s; syncing instead", error.reason)
+            self._want_sync()
+
+    def network_create_end(self, context: object, payload: Raw) -> None:
+        self._apply(lambda: self._state.network_scheduled(checked_id(payload["network"]["id"])))
+
+    def network_update_end(self, context: object, payload: Raw) -> None:
+        self._apply(lambda: self._state.network_changed(checked_id(payload["network"]["id"])))
+
+    def network_delete_end(self, context: object, payload: Raw) -> None:
+        self._apply(lambda: self._state.network_left(checked_id(payload["network_id"])))
+
+    def subnet_update_end(self, context: object, payload: Raw) -> None:
+        self._apply(
+            lambda: self._state.network_changed(checked_id(payload["subnet"]["network_id"]))
+        )
+
+    subnet_create_end = subnet_update_end
+
+    def subnet_delete_end(self, context: object, payload: Raw) -> None:
+        def change() -> None:
+            if payload["network_id"] in self._state.networks():
+                self._state.network_changed(payload["network_id"])
+
+        self._apply(change)
+
+    def port_update_end(self, context: object, payload: Raw) -> None:
+        self._apply(
+            lambda: self._state.port_changed(records.parse_port(payload["port"]), cast=True)
+        )
+
+    port_create_end = port_update_end
+
+    def port_delete_end(self, context: object, payload: Raw) -> None:
+        self._apply(lambda: self._state.port_deleted(payload["network_id"], payload["port_id"]))
+
+    def agent_updated(self, context: object, payload: Raw) -> None:
+        self._apply(self._want_sync)
+
+    def metadata_proxy_ping(self, context: object) -> None:
+        self._heard()
+
+
+class Ear:
+    """Listens, and proves that it hears by sending casts to itself."""
+
+    def __init__(
+        self, client: Client, host: str, state: State, want_sync: Callable[[], None], period: float
+    ) -> None:
+        self._client, self._want_sync, self._period = client, want_sync, period
+        self._ping = Method(_PING, TOPIC, server=host, cast=True)
+        self._heard = threading.Event()
+        self._unheard_since: float | None = None
+        self.listener = Listener(client, TOPIC, host, Endpoint(state, want_sync, self._heard.set))
+
+    def run(self) -> None:
+        self.listener.start()
+        self._unheard_since = None
+        while True:
+            if self.listener.wait_for_reconnect(self._period):
+                LOG.info("Reconnected to the broker; syncing")
+                self._unheard_since = None
+                self._want_sync()
+            if self._heard.is_set():
+                self._heard.clear()
+                self._unheard_since = None
+            try:
+                self._client.call(self._ping, {}, self._period)
+                self._unheard_since = self._unheard_since or time.monotonic()
+            except Unavailable:
+                self._unheard_since = None  # Silence in an outage is not our fault.
+
+    def broker_works(self) -> None:
+        """A heartbeat got through, so a listener that has still not started is stuck."""
+        if not self.listener.listening.is_set():
+            self._unheard_since = self._unheard_since or time.monotonic()
+
+    def deaf_seconds(self) -> float:
+        """How long the broker has taken our casts without our hearing any."""
+        since = self._unheard_since
+        return time.monotonic() - since if since and not self._heard.is_set() else 0

@@ -1,0 +1,165 @@
+"""Make the host match the wanted state, one network per job."""
+
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from metadata_proxy.agents.network import dhcp_port_manager, network_plan
+from metadata_proxy.agents.network.desired_state import State
+from metadata_proxy.agents.network.dnsmasq.daemon import Watch
+from metadata_proxy.agents.network.dnsmasq.dnsmasq_process import Server
+from metadata_proxy.agents.network.dnsmasq.haproxy import Proxy
+from metadata_proxy.agents.network.dnsmasq.rollout import Rollout
+from metadata_proxy.agents.network.namespace import Station
+from metadata_proxy.agents.network.restart_requests import Restarts
+from metadata_proxy.agents.network.settings import DnsmasqSettings
+
+LOG = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 5
+
+
+class FirstSync:
+    """Done when each network of the first sync has been served, or has failed, once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._left: set[str] | None = None
+        self._total = 0
+        self._began = self._logged = time.monotonic()
+
+    def listed(self, network_ids: Sequence[str]) -> None:
+        with self._lock:
+            if self._left is None:
+                self._left, self._total = set(network_ids), len(network_ids)
+                self._log()
+
+    def tried(self, network_id: str) -> None:
+        with self._lock:
+            if self._left and network_id in self._left:
+                self._left.remove(network_id)
+                if not self._left or time.monotonic() > self._logged + _PROGRESS_SECONDS:
+                    self._log()
+
+    def _log(self) -> None:
+        self._logged = time.monotonic()
+        progress = self.progress() or f"done, with {self._total} networks"
+        LOG.info("First sync: %s, after %.1f s", progress, self._logged - self._began)
+
+    def progress(self) -> str | None:
+        """None once done."""
+        if self._left is None:
+            return "waiting for Neutron's list"
+        return f"{self._total - len(self._left)} of {self._total} networks" if self._left else None
+
+
+class Reconciler:
+    """`ask_neutron` queues a network's dealings, whose outcome brings the network back here."""
+
+    def __init__(
+        self,
+        state: State,
+        own: DnsmasqSettings,
+        host: str,
+        found: Mapping[str, set[int]],
+        watch: Watch,
+        rollout: Rollout,
+        ask_neutron: Callable[[str], None],
+    ) -> None:
+        self._state, self._host = state, host
+        self._station = functools.partial(Station, host=host, own=own, watch=watch, rollout=rollout)
+        self._ask_neutron = ask_neutron
+        self.stations = {key: self._station(key, some) for key, some in found.items()}
+        self.first_sync = FirstSync()
+        self.to_verify: set[str] = set()
+        self.to_audit: set[str] = set()
+        self.to_review: set[str] = set()
+        self.restarts = Restarts()
+
+    def reconcile(self, network_id: str) -> None:
+        force, review = self.restarts.begin(network_id), _take(self.to_review, network_id)
+        for daemon in self._daemons(network_id):
+            daemon.restarter.is_waiting = False
+            if force or review:
+                daemon.restarter.ask(force=force)
+        try:
+            is_done = self._reconcile(network_id)
+        except BaseException as error:
+            self.to_verify.add(network_id)
+            self.first_sync.tried(network_id)
+            self._end_restart(network_id, str(error))
+            raise
+        if not any(daemon.restarter.is_waiting for daemon in self._daemons(network_id)):
+            self._end_restart(network_id, "")
+            if is_done:
+                self.first_sync.tried(network_id)
+
+    def _daemons(self, network_id: str) -> list[Server | Proxy]:
+        return station.daemons() if (station := self.stations.get(network_id)) else []
+
+    def _end_restart(self, network_id: str, error: str) -> None:
+        if not self.restarts.has_begun(network_id):
+            return
+        restarters = [daemon.restarter for daemon in self._daemons(network_id)]
+        error = error or next((each.refusal for each in restarters if each.refusal), "")
+        if not error and (not restarters or any(each.is_forced for each in restarters)):
+            error = "Neutron has not confirmed that this agent serves it"
+        for restarter in restarters:
+            restarter.is_forced = False
+        self.restarts.end(network_id, error)
+
+    def _reconcile(self, network_id: str) -> bool:
+        """Returns whether nothing is left to do."""
+        state = self._state
+        if state.is_leaving(network_id):
+            self._remove(network_id)
+            return True
+        view = state.view(network_id)
+        if lacking := view and dhcp_port_manager.are_needed(view, self._host):
+            self._ask_neutron(network_id)
+        if station := self.stations.get(network_id):
+            try:
+                station.revive()
+            except OSError:
+                if not (view and view.network):
+                    raise
+                self.to_verify.add(network_id)  # The cause may be one that serving it repairs.
+        if not (view and view.network):
+            # One that is on disk comes back here if Neutron lists it.
+            return not (view or station)
+        if network_id not in self.stations:
+            self.stations[network_id] = self._station(network_id, ())
+        station = self.stations[network_id]
+        verify = _take(self.to_verify, network_id)
+        if _take(self.to_audit, network_id) and not station.answers():
+            LOG.warning("The dnsmasq of network %s does not answer; repairing it", network_id)
+            verify = True
+        served = station.serve(view.network, view.ports, verify=verify)
+        waiting = state.unreported(network_id, view.ports.values())
+        state.served(view, [p for p in waiting if network_plan.is_served(p, view.network, served)])
+        return not lacking
+
+    def _remove(self, network_id: str) -> None:
+        if unreleased := self._state.unreleased(network_id) is not None:
+            self._ask_neutron(network_id)
+        if station := self.stations.get(network_id):
+            station.close()
+        if unreleased:
+            return
+        if station:
+            station.erase()
+            del self.stations[network_id]
+            LOG.info("Network %s is no longer served here", network_id)
+        self.to_verify.discard(network_id)
+        self.to_audit.discard(network_id)
+        self.to_review.discard(network_id)
+        self._state.erased(network_id)
+
+
+def _take(marked: set[str], key: str) -> bool:
+    was_marked = key in marked
+    if was_marked:
+        marked.discard(key)
+    return was_marked

@@ -1,0 +1,160 @@
+"""Run a job for each key that asks for it: many keys at once, each never twice at once."""
+
+import enum
+import heapq
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from metadata_proxy.runtime import backoff
+from metadata_proxy.runtime.thread_group import Crew
+from metadata_proxy.runtime.upstream_health import Unavailable
+
+LOG = logging.getLogger(__name__)
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.5, 60
+
+
+class Urgency(enum.IntEnum):
+    CRASH = -1
+    NEW_PORT = 0
+    EVENT = 1
+    SYNC = 2
+    RETRY = 3
+
+
+@dataclass
+class _Record:
+    urgency: Urgency | None = None  # None unless a run is wanted.
+    ticket: int = -1
+    running_since: float | None = None
+    rest: float = 0
+    not_before: float = 0
+    failures: int = 0
+    error: str = ""
+    cause: Exception | None = None
+
+
+class WorkQueue:
+    """A job that raises runs again after a back-off. Failing keys get half the threads at most."""
+
+    def __init__(self, name: str, job: Callable[[str], None], threads: int, crew: Crew) -> None:
+        self._name, self._job, self._threads = name, job, threads
+        self._records: dict[str, _Record] = {}
+        self._resting: list[tuple[float, int, str]] = []
+        self._due: list[tuple[Urgency, int, str]] = []
+        self._tickets = itertools.count()
+        self._running: dict[str, Urgency] = {}
+        self._changed = threading.Condition()
+        for _ in range(threads):
+            crew.start(name, self._work)
+
+    def add(self, key: str, urgency: Urgency) -> None:
+        with self._changed:
+            record = self._records.setdefault(key, _Record())
+            if record.urgency is None or urgency < record.urgency:
+                record.urgency = urgency
+                if record.running_since is None:
+                    self._enqueue(key, record, record.not_before)
+
+    def forget(self, key: str) -> None:
+        with self._changed:
+            if key not in self._running and not self.is_busy(key):
+                self._records.pop(key, None)
+
+    def is_busy(self, key: str) -> bool:
+        record = self._records.get(key)
+        return bool(record and (record.urgency is not None or record.running_since is not None))
+
+    def error(self, key: str) -> str:
+        return record.error if (record := self._records.get(key)) else ""
+
+    def failures(self) -> dict[str, tuple[Exception, int]]:
+        """For each key whose last run failed: why, and how many have failed in a row."""
+        with self._changed:
+            records = self._records.items()
+            return {key: (r.cause, r.failures) for key, r in records if r.failures and r.cause}
+
+    def depth(self) -> int:
+        with self._changed:
+            return sum(record.urgency is not None for record in self._records.values())
+
+    def longest_run(self) -> float:
+        now = time.monotonic()
+        with self._changed:
+            return max(
+                (now - (self._records[k].running_since or now) for k in self._running), default=0
+            )
+
+    def _enqueue(self, key: str, record: _Record, when: float) -> None:
+        record.ticket = next(self._tickets)
+        heapq.heappush(self._resting, (when, record.ticket, key))
+        self._changed.notify()
+
+    def _take(self) -> str:
+        while True:
+            now = time.monotonic()
+            while self._resting and self._resting[0][0] <= now:
+                _, ticket, key = heapq.heappop(self._resting)
+                if (record := self._records.get(key)) and record.urgency is not None:
+                    is_retry = record.failures and record.urgency is not Urgency.CRASH
+                    urgency = Urgency.RETRY if is_retry else record.urgency
+                    heapq.heappush(self._due, (urgency, ticket, key))
+            while self._due and self._has_room(self._due[0][0]):
+                urgency, ticket, key = heapq.heappop(self._due)
+                record = self._records.get(key)
+                if record and record.ticket == ticket:
+                    record.urgency, record.running_since = None, now
+                    self._running[key] = urgency
+                    if self._due or self._resting:
+                        self._changed.notify()
+                    return key
+            self._changed.wait(self._resting[0][0] - now if self._resting else None)
+
+    def _has_room(self, urgency: Urgency) -> bool:
+        """Syncs and retries leave threads free for guests that are booting now."""
+        patient = sum(each >= Urgency.SYNC for each in self._running.values())
+        retrying = sum(each is Urgency.RETRY for each in self._running.values())
+        if urgency is Urgency.RETRY and retrying >= max(1, self._threads // 2):
+            return False
+        return urgency < Urgency.SYNC or patient < max(1, self._threads * 3 // 4)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                key = self._take()
+            error = self._attempt(key)
+            with self._changed:
+                self._finish(key, error)
+
+    def _attempt(self, key: str) -> str:
+        try:
+            self._job(key)
+        except Exception as error:
+            text = str(error) or type(error).__name__
+            # An outage of a peer has been logged once already, for all keys.
+            if text != self.error(key) and type(error) is not Unavailable:
+                foreseen = isinstance(error, OSError | Unavailable)
+                LOG.error("Network %s: %s", key, text, exc_info=not foreseen)
+            self._records[key].cause = error.with_traceback(None)
+            return text
+        if self.error(key):
+            LOG.info("Network %s has recovered", key)
+        return ""
+
+    def _finish(self, key: str, error: str) -> None:
+        record, now = self._records[key], time.monotonic()
+        began = record.running_since or now
+        record.rest = backoff.rest(record.rest, began - record.not_before)
+        record.not_before, record.running_since = now + record.rest, None
+        record.error, record.failures = error, record.failures + 1 if error else 0
+        del self._running[key]
+        if error and record.urgency in (None, Urgency.RETRY):
+            record.urgency = Urgency.RETRY
+            wait = backoff.back_off(record.failures, _FIRST_RETRY, _LONGEST_RETRY)
+            self._enqueue(key, record, now + wait)
+        elif record.urgency is not None:
+            self._enqueue(key, record, record.not_before)

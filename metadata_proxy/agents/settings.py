@@ -1,0 +1,36 @@
+"""The options that both DHCP modes read, checked and frozen."""
+
+from oslo_config import cfg
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.settings import required
+from metadata_proxy.protocols.dhcp import values
+from metadata_proxy.protocols.dhcp.policy import FOREVER, Rules
+
+
+def whole(conf: cfg.ConfigOpts, name: str) -> int:
+    return int(required(conf, name))
+
+
+def call_seconds(conf: cfg.ConfigOpts) -> int:
+    if (seconds := whole(conf, "rpc_response_timeout")) < 1:
+        raise ConfigError("rpc_response_timeout must be at least 1")
+    return seconds
+
+
+def rules(conf: cfg.ConfigOpts) -> Rules:
+    if (domain := conf.dns_domain or "") and not values.is_domain(domain):
+        raise ConfigError(f"dns_domain {domain} is not a domain name")
+    if (lease := whole(conf, "dhcp_lease_duration")) == 0:
+        raise ConfigError(f"dhcp_lease_duration must be seconds above 0, or {FOREVER} for ever")
+    return Rules(
+        domain=domain,
+        lease=lease,
+        renewal=whole(conf, "dhcp_renewal_time"),
+        rebinding=whole(conf, "dhcp_rebinding_time"),
+        broadcast=bool(conf.dhcp_broadcast_reply),
+        address_lists=bool(conf.dnsmasq_enable_addr6_list),
+        force_metadata=bool(conf.force_metadata),
+        isolated_metadata=bool(conf.enable_isolated_metadata),
+        metadata_network=bool(conf.enable_metadata_network),
+    )

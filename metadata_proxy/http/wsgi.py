@@ -1,0 +1,112 @@
+"""Between a parsed request, a WSGI app and the bytes of its answer."""
+
+import io
+import random
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import unquote
+
+from metadata_proxy.http.fair_queue import Lane
+from metadata_proxy.http.parsing import Request
+from metadata_proxy.http.reply_budget import Reservation
+
+App = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+
+# Where an app finds the Exchange in its environ.
+EXCHANGE = "metadata_proxy.exchange"
+
+
+def _request_id() -> str:
+    """No secret, so it needs no system call. Python seeds each forked process afresh."""
+    return f"req-{uuid.UUID(int=random.getrandbits(128), version=4)}"
+
+
+@dataclass
+class Exchange:
+    """One request's passage. Times are by time.monotonic(); `notes` are for the access line."""
+
+    deadline: float
+    lane: Lane
+    arrived: float = field(default_factory=time.monotonic)
+    id: str = field(default_factory=_request_id)
+    request: Request | None = None
+    notes: dict[str, str] = field(default_factory=dict)
+    # The app sets these once it knows who is asking. The server releases the reservation.
+    port_id: str = ""
+    reservation: Reservation | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    head: str
+    body: bytes
+
+    def encode(self, method: str) -> list[bytes]:
+        """In pieces, because joining them would copy the body."""
+        head = f"{self.head}Content-Length: {len(self.body)}\r\nConnection: close\r\n\r\n"
+        return [head.encode("latin-1"), b"" if method == "HEAD" else self.body]
+
+
+def _answer(status: str, headers: Iterable[tuple[str, str]], body: bytes) -> Answer:
+    lines = [f"HTTP/1.1 {status}"]
+    lines += [f"{name}: {value}" for name, value in headers if name.lower() != "content-length"]
+    if any("\r" in line or "\n" in line for line in lines):
+        raise ValueError("a header holds a line break")
+    return Answer(int(status[:3]), "\r\n".join([*lines, ""]), body)
+
+
+def plain(status: int, text: str) -> Answer:
+    """An answer of the server's own."""
+    headers = [("Content-Type", "text/plain; charset=UTF-8")]
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        headers.append(("Retry-After", "1"))
+    return _answer(f"{status} {HTTPStatus(status).phrase}", headers, f"{text}\n".encode())
+
+
+def call(app: App, request: Request, exchange: Exchange) -> Answer:
+    path, _, query = request.target.partition("?")
+    environ: dict[str, Any] = {
+        f"HTTP_{name.upper().replace('-', '_')}": value
+        for name, value in request.headers.items()
+        if name not in ("content-length", "content-type", "transfer-encoding")
+    }
+    environ |= {
+        "REQUEST_METHOD": request.method,
+        "RAW_URI": request.target,
+        "SCRIPT_NAME": "",
+        "PATH_INFO": unquote(path, "latin-1"),
+        "QUERY_STRING": query,
+        "CONTENT_TYPE": request.headers.get("content-type", ""),
+        "CONTENT_LENGTH": str(len(request.body)),
+        "SERVER_NAME": "localhost",
+        "SERVER_PORT": "80",
+        "SERVER_PROTOCOL": "HTTP/1.1",
+        "wsgi.version": (1, 0),
+        "wsgi.url_scheme": "http",
+        "wsgi.input": io.BytesIO(request.body),
+        "wsgi.errors": sys.stderr,
+        "wsgi.multithread": True,
+        "wsgi.multiprocess": True,
+        "wsgi.run_once": False,
+        EXCHANGE: exchange,
+    }
+    started: list[Any] = []
+    pieces: list[bytes] = []
+
+    def start_response(status: str, headers: list[tuple[str, str]], _: object = None) -> object:
+        started[:] = status, headers
+        return pieces.append
+
+    result = app(environ, start_response)
+    try:
+        pieces.extend(result)
+    finally:
+        if hasattr(result, "close"):
+            result.close()
+    return _answer(started[0], started[1], b"".join(pieces))

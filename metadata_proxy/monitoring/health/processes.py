@@ -1,0 +1,49 @@
+"""What the master knows, in shared memory for the health listener to read."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from metadata_proxy.monitoring.health.shared_records import SharedRecords
+
+_PROCESSES, _NOTES = 0, 1
+_SIZE = 2**17
+
+
+@dataclass(frozen=True)
+class Process:
+    role: str
+    pid: int
+    state: str
+    started: float  # By time.monotonic().
+    slot: int = 0
+
+
+@dataclass(frozen=True)
+class Notes:
+    report_interval: float = 0
+    reload_refused: str | None = None
+    # Why haproxy cannot reach the metadata workers.
+    socket_problem: str | None = None
+    # By role, why the last child ended before it was ready.
+    start_errors: Mapping[str, str] = field(default_factory=dict)
+
+
+class ProcessList:
+    """Make it before forking."""
+
+    def __init__(self) -> None:
+        self._records = SharedRecords(2, _SIZE)
+
+    def publish(self, processes: Sequence[Process], notes: Notes) -> None:
+        self._records.write(_PROCESSES, [dataclasses.astuple(each) for each in processes])
+        self._records.write(_NOTES, dataclasses.asdict(notes))
+
+    def read(self) -> list[Process]:
+        return [Process(*fields) for fields in self._records.read(_PROCESSES) or ()]
+
+    def notes(self) -> Notes:
+        return Notes(**self._records.read(_NOTES) or {})
+
+    def close(self) -> None:
+        self._records.close()

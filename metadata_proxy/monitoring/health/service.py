@@ -1,0 +1,76 @@
+"""The health listener: read-only routes, from a process that no guest's request can hold up."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import webob
+
+from metadata_proxy.http.routes import Handler, Routes, json_reply
+from metadata_proxy.http.server import Door, Service
+from metadata_proxy.monitoring.health import healthcheck, status
+from metadata_proxy.monitoring.health.checks import Checks, Failing
+from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.health.worker_problems import Findings
+from metadata_proxy.monitoring.prometheus import Exporter
+
+SOCKET = "health.sock"
+PUBLIC = "public"
+DEADLINE_SECONDS = 15
+
+
+def verdict(failing: Failing) -> webob.Response:
+    return json_reply({"ok": not failing, "failing": failing}, 503 if failing else 200)
+
+
+def open_folders(folders: Mapping[str, Path]) -> dict[str, Path]:
+    """Paths that keep working after root gives up its right to pass through others' folders."""
+    return {
+        service: Path(f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY)}")
+        for service, folder in folders.items()
+    }
+
+
+def build(
+    folders: Mapping[str, Path],
+    listeners: Mapping[str, socket.socket],
+    processes: ProcessList,
+    findings: Findings,
+) -> Service:
+    checks = Checks(folders, processes, findings)
+
+    def overview(_: webob.Request) -> webob.Response:
+        now, running, notes = time.monotonic(), processes.read(), processes.notes()
+        started = min((each.started for each in running), default=now)
+        overdue = {s: status.overdue(s, notes.report_interval, started) for s in folders}
+        return json_reply(
+            {
+                "processes": [
+                    {"role": p.role, "pid": p.pid, "state": p.state, "age": round(now - p.started)}
+                    for p in running
+                ],
+                "heartbeat_age": {service: status.heartbeat_age(service) for service in folders},
+                "heartbeats_overdue": {service: why for service, why in overdue.items() if why},
+                "reload_refused": notes.reload_refused,
+            }
+        )
+
+    public: dict[str, Handler] = {
+        "GET /livez": lambda _: verdict(checks.live()),
+        "GET /readyz": lambda _: verdict(checks.ready()),
+        "GET /healthcheck": healthcheck.handler(checks.ready),
+        "GET /metrics": Exporter(list(folders), processes).handle,
+    }
+    for_ctl: dict[str, Handler] = {
+        "GET /overview": overview,
+        "GET /live": lambda _: json_reply(checks.live()),
+        "GET /ready": lambda _: json_reply(checks.ready()),
+    }
+    return Service(
+        [
+            Door([listener], Routes(public if name == PUBLIC else for_ctl), 16, DEADLINE_SECONDS)
+            for name, listener in listeners.items()
+        ]
+    )

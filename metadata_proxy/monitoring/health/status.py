@@ -1,0 +1,115 @@
+"""A service's private routes, through which the reporter and the health listener know it.
+
+GET /state      what to report to Neutron; any answer at all shows that the service is alive
+                (the reporter that sends it on adds ?reporter)
+GET /problems   each peer that keeps it from serving, with the reason
+POST /reported  Neutron's reply to a heartbeat
+"""
+
+import socket
+import time
+import zlib
+from collections.abc import Callable, Mapping
+
+import webob
+
+from metadata_proxy.http.routes import Handler, Routes, json_reply
+from metadata_proxy.http.server import Door
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.monitoring.health import heartbeats
+
+SOCKET = "status.sock"
+PROBE_SECONDS = 2.5
+
+_WEDGED_SECONDS = 30
+
+
+def heartbeat_age(service: str) -> float | None:
+    """Seconds since Neutron last accepted a heartbeat; None if it has not since the start."""
+    when = metrics.LAST_HEARTBEAT.read(service)
+    return time.monotonic() - when if when else None
+
+
+def reporter_age(service: str) -> float | None:
+    """Seconds since the reporter last asked for the state; None if it has not since the start."""
+    when = metrics.REPORTER_ASKED.read(service)
+    return time.monotonic() - when if when else None
+
+
+def overdue(service: str, interval: float, started: float) -> str | None:
+    """Why this service's heartbeats are overdue, if they are. `started` is the agent's start."""
+    accepted, asked = (
+        time.monotonic() - max(started, event.read(service))
+        for event in (metrics.LAST_HEARTBEAT, metrics.REPORTER_ASKED)
+    )
+    return heartbeats.overdue(interval, accepted, asked)
+
+
+def is_registered(service: str, host: object) -> bool:
+    """Whether the last heartbeat that Neutron accepted was sent under this host name."""
+    return metrics.HEARTBEAT_HOST.read(service) == _checksum(host)
+
+
+def _checksum(host: object) -> int:
+    return 1 + zlib.crc32(str(host).encode())  # 0 means that there has been no heartbeat.
+
+
+def routes(
+    service: str,
+    agent_state: Callable[[], Mapping[str, object]],
+    problems: Callable[[], Mapping[str, str]],
+    reported: Callable[[str], None] = lambda reply: None,
+) -> dict[str, Handler]:
+    def state(request: webob.Request) -> webob.Response:
+        if "reporter" in request.GET:
+            metrics.REPORTER_ASKED.set(time.monotonic(), service)
+        own = agent_state()
+        age = heartbeat_age(service) if is_registered(service, own["host"]) else None
+        return json_reply(
+            {"agent_state": own, "heartbeat_age": age, "reporter_age": reporter_age(service)}
+        )
+
+    def take_reply(request: webob.Request) -> webob.Response:
+        # The heartbeat may have carried the state of a worker from before a reload.
+        host = request.json_body.get("host") or agent_state()["host"]
+        metrics.LAST_HEARTBEAT.set(time.monotonic(), service)
+        metrics.HEARTBEAT_HOST.set(_checksum(host), service)
+        reported(request.json_body["reply"])
+        return json_reply({})
+
+    return {
+        "GET /state": state,
+        "GET /problems": lambda _: json_reply(problems()),
+        "POST /reported": take_reply,
+    }
+
+
+def door(listener: socket.socket, handlers: Mapping[str, Handler]) -> Door:
+    return Door([listener], Routes(handlers), threads=8, deadline=4 * PROBE_SECONDS)
+
+
+class WedgeDetector:
+    """Notices calls that stay blocked while the reporter's get through the same broker.
+
+    Otherwise a worker with a hung transport would look alive and answer only 503.
+    """
+
+    def __init__(
+        self,
+        service: str,
+        overdue_seconds: Callable[[], float],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._service, self._overdue_seconds, self._clock = service, overdue_seconds, clock
+        self._broker_seen_at: float | None = None
+
+    def trouble(self) -> str | None:
+        overdue, now = self._overdue_seconds(), self._clock()
+        if not overdue:
+            self._broker_seen_at = None
+        elif self._broker_seen_at is None:
+            if metrics.LAST_HEARTBEAT.read(self._service) > now - overdue:
+                self._broker_seen_at = now
+        elif now - self._broker_seen_at > _WEDGED_SECONDS:
+            return "its calls to Neutron hang, although heartbeats get through"
+        return None

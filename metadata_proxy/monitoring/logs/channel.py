@@ -1,0 +1,118 @@
+"""The way from any process to the log writer: multiprocessing-logging over datagrams.
+
+The package's own queue has a lock that a killed worker can take to its grave, and grows without
+bound. A datagram is delivered whole or not at all, needs no lock, and is dropped and counted
+when the writer falls behind. Records travel as JSON: senders may be less trusted than the writer.
+"""
+
+import json
+import logging
+import queue
+import select
+import socket
+import traceback
+from typing import Any
+
+from multiprocessing_logging import MultiProcessingHandler
+from oslo_context import context
+
+from metadata_proxy.monitoring import metrics
+
+MAX_MESSAGE = 4000
+MAX_TRACEBACK = 12000
+_BUFFER = 2**20
+_LARGEST_DATAGRAM = 2**18
+
+_FIELDS = (
+    *("name", "levelno", "levelname", "pathname", "filename", "module", "lineno", "funcName"),
+    *("created", "msecs", "process", "processName", "thread", "threadName", "msg", "exc_text"),
+)
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
+_CONTROLS |= {0x2028: "\\u2028", 0x2029: "\\u2029"}
+
+
+def create() -> tuple[socket.socket, socket.socket]:
+    """The sending end, which all processes share, and the receiving end."""
+    sending, receiving = socket.socketpair(type=socket.SOCK_DGRAM)
+    sending.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+    return sending, receiving
+
+
+def one_line(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = f"{text[:limit]}... ({len(text) - limit} more characters)"
+    if text.isprintable():
+        return text
+    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+
+
+class LineContext(context.RequestContext):
+    """The request of one record."""
+
+    def update_store(self) -> None:
+        """oslo.log would stamp a context that the thread holds on every record that has none."""
+
+
+class DatagramQueue:
+    """As much of multiprocessing.Queue as the package uses."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+        self.abandoned = False
+
+    def put_nowait(self, fields: dict[str, Any]) -> None:
+        try:
+            self._end.send(json.dumps(fields).encode(), socket.MSG_DONTWAIT)
+        except OSError:
+            metrics.DROPPED_LINES.add()
+
+    def get(self, timeout: float) -> logging.LogRecord:
+        if not select.select([self._end], [], [], timeout)[0]:
+            raise queue.Empty
+        try:
+            fields = json.loads(self._end.recv(_LARGEST_DATAGRAM, socket.MSG_DONTWAIT))
+            record = logging.makeLogRecord({name: fields[name] for name in _FIELDS})
+        except (BlockingIOError, ValueError, KeyError, TypeError):
+            raise queue.Empty from None
+        if request_id := fields.get("request_id"):
+            record.context = LineContext(request_id=request_id)
+        return record
+
+    def qsize(self) -> int:
+        """Zero tells a closed receiver that it may end."""
+        return 0 if self.abandoned else len(select.select([self._end], [], [], 0)[0])
+
+    def close(self) -> None:
+        self._end.close()
+
+    def join_thread(self) -> None:
+        """There is no feeder thread to wait for."""
+
+
+class Sender(MultiProcessingHandler):  # type: ignore[misc]
+    """The package's sending half alone: no thread, no lock and no waiting."""
+
+    def __init__(self, end: socket.socket) -> None:
+        logging.Handler.__init__(self)
+        self.queue = DatagramQueue(end)
+
+    def createLock(self) -> None:
+        self.lock = None
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        if passed := bool(self.filter(record)):
+            self.emit(record)
+        return passed
+
+    def _format_record(self, record: logging.LogRecord) -> dict[str, Any]:
+        fields = {name: getattr(record, name) for name in _FIELDS}
+        fields["msg"] = one_line(record.getMessage(), MAX_MESSAGE)
+        fields["request_id"] = getattr(record, "request_id", None)
+        if record.exc_info and record.exc_info[1]:
+            text = "".join(traceback.format_exception(record.exc_info[1]))[-MAX_TRACEBACK:]
+            lines = (one_line(line, MAX_MESSAGE) for line in text.rstrip().split("\n"))
+            fields["exc_text"] = "\n".join(f"    {line}" for line in lines)
+        return fields
+
+    def close(self) -> None:
+        logging.Handler.close(self)

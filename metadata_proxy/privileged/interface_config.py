@@ -1,0 +1,229 @@
+"""A DHCP namespace and its devices. Each entry point can be repeated, or resumed after a crash."""
+
+import errno
+import ipaddress
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from metadata_proxy.privileged import CONTEXT, interface_drivers, links, system
+from metadata_proxy.privileged.interface_drivers import Driver
+from metadata_proxy.privileged.system import checked, inside, ip, ip_show
+
+_SETTINGS = {
+    # Removing one subnet's address must not take the others with it.
+    "ipv4/conf/all/promote_secondaries": 1,
+    "ipv4/ip_nonlocal_bind": 1,
+    "ipv4/ip_forward": 0,
+    "ipv6/conf/default/accept_ra": 0,
+    # Neutron has made the port's addresses unique, so they need not wait to be proved so.
+    "ipv6/conf/default/accept_dad": 0,
+}
+_DETECTION_SECONDS = 4
+# An L2 agent may take a veth's outer end down for a moment while it attaches it.
+_CARRIER_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """`gateways` give the default routes; None leaves those to another of the `siblings`."""
+
+    namespace: str
+    device: str
+    port_id: str
+    mac: str
+    mtu: int
+    addresses: Sequence[str]
+    gateways: Sequence[str] | None
+    siblings: Sequence[str]
+
+
+@CONTEXT.entrypoint
+def wire(driver_fields: Mapping[str, Any], wiring_fields: Mapping[str, Any]) -> bool:
+    """Make the namespace and device match. Returns whether the device is new."""
+    driver, wiring = Driver(**driver_fields), Wiring(**wiring_fields)
+    namespace, device = checked(wiring.namespace), checked(wiring.device)
+    _make_namespace(namespace)
+    present = _devices(namespace)
+    if driver.kind != interface_drivers.NULL:
+        for stale in present - {device, *wiring.siblings}:
+            _remove(driver, namespace, stale)
+    if device in present:
+        if not (fault := _configure(driver, wiring)):
+            return False
+        if driver.kind == interface_drivers.NULL:
+            raise OSError(f"{fault}, and interface_driver is null")
+        _remove(driver, namespace, device)
+    interface_drivers.plug(driver, namespace, device, wiring.port_id, wiring.mac)
+    if fault := _configure(driver, wiring):
+        raise OSError(fault)
+    return True
+
+
+def _configure(driver: Driver, wiring: Wiring) -> str:
+    """Returns what still keeps guests from reaching the device, if anything."""
+    namespace, device = wiring.namespace, wiring.device
+    interface_drivers.finish(driver, device, wiring.port_id, wiring.mac, wiring.mtu)
+    with inside(namespace):
+        if driver.kind != interface_drivers.NULL:
+            system.fill_checksums(device)
+        ip(link_commands(wiring, ip_show("address", "show", "dev", device)[0]))
+        _route(wiring)
+    deadline = time.monotonic() + (_CARRIER_SECONDS if driver.veth else 0.1)
+    while _link_fault(namespace, device) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return _faults(driver, [(namespace, device)], ask_switch=True)[0]
+
+
+@CONTEXT.entrypoint
+def faults(
+    driver_fields: Mapping[str, Any], places: Sequence[Sequence[str]], ask_switch: bool
+) -> list[str]:
+    """For each namespace and device, why guests cannot reach it, or "". Changes nothing."""
+    return _faults(Driver(**driver_fields), places, ask_switch=ask_switch)
+
+
+def _faults(driver: Driver, places: Sequence[Sequence[str]], *, ask_switch: bool) -> list[str]:
+    off = (
+        interface_drivers.off_switch(driver, [device for _, device in places])
+        if ask_switch
+        else set()
+    )
+    bridge = driver.bridge or "its bridge"
+    return [
+        _link_fault(namespace, device)
+        or (f"{device} has no port on {bridge}" if device in off else "")
+        for namespace, device in places
+    ]
+
+
+def _link_fault(namespace: str, device: str) -> str:
+    try:
+        with inside(namespace):
+            has_carrier = links.has_carrier(socket.if_nametoindex(device))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EINVAL):
+            return f"the namespace {namespace} is gone"
+        if error.errno in (None, errno.ENODEV):  # Python gives an unknown name no number.
+            return f"{device} is gone"
+        raise
+    return "" if has_carrier else f"{device} has no carrier"
+
+
+def _make_namespace(namespace: str) -> None:
+    if interface_drivers.exists(namespace) and not _is_mounted(namespace):
+        system.run("ip", "netns", "delete", namespace)
+    if not interface_drivers.exists(namespace):
+        system.run("ip", "netns", "add", namespace)
+    with inside(namespace):
+        system.sysctl(_SETTINGS)
+
+
+def _is_mounted(namespace: str) -> bool:
+    """An interrupted `ip netns add`, or a container's restart, leaves only an empty file."""
+    try:
+        with inside(namespace):
+            return True
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+
+
+def _devices(namespace: str) -> set[str]:
+    with inside(namespace):
+        return {name for _, name in socket.if_nameindex() if name.startswith(("tap", "ns-"))}
+
+
+def link_commands(wiring: Wiring, link: Mapping[str, Any]) -> list[str]:
+    """From what `ip -json address show` says of the device to what is wanted."""
+    device = wiring.device
+    commands = ["link set lo up"]
+    if link["address"] != wiring.mac:
+        commands.append(f"link set {device} address {wiring.mac}")
+    if wiring.mtu and link["mtu"] != wiring.mtu:
+        commands.append(f"link set {device} mtu {wiring.mtu}")
+    commands.append(f"link set {device} up")
+    present = {
+        f"{each['local']}/{each['prefixlen']}"
+        for each in link["addr_info"]
+        if not each["local"].startswith("fe80:")
+    }
+    commands += [f"address delete {old} dev {device}" for old in present - {*wiring.addresses}]
+    for address in map(ipaddress.ip_interface, wiring.addresses):
+        if str(address) not in present:
+            flag = "nodad" if address.version == 6 else "broadcast +"
+            commands.append(f"address replace {address} dev {device} {flag}")
+    return commands
+
+
+def _route(wiring: Wiring) -> None:
+    if wiring.gateways is None:
+        return
+    wanted = {ipaddress.ip_address(gateway).version: gateway for gateway in wiring.gateways}
+    for version in 4, 6:
+        family = f"-{version}"
+        present = [r.get("gateway") for r in ip_show(family, "route", "show", "default")]
+        if version not in wanted and present:
+            system.run("ip", family, "route", "flush", "default")
+        elif version in wanted and present != [wanted[version]]:
+            # `onlink` admits a gateway outside the subnet.
+            via = ("via", wanted[version], "dev", wiring.device, "onlink")
+            try:
+                system.run("ip", family, "route", "replace", "default", *via)
+            except OSError:
+                # A tenant can name a gateway that the kernel refuses. Only forwarded DNS needs it.
+                system.run("ip", family, "route", "flush", "default")
+
+
+@CONTEXT.entrypoint
+def claim_address(namespace: str, device: str, address: str) -> bool:
+    """Take a link-local IPv6 address, unless duplicate detection finds that another has it."""
+    address = str(ipaddress.IPv6Address(address))
+
+    def state() -> Mapping[str, Any] | None:
+        listed = ip_show("address", "show", "dev", checked(device))[0]["addr_info"]
+        return next((each for each in listed if each["local"] == address), None)
+
+    with inside(namespace):
+        if state() is None:
+            system.sysctl({f"ipv6/conf/{device}/accept_dad": 1})
+            ip([f"address add {address}/64 dev {device}"])
+        deadline = time.monotonic() + _DETECTION_SECONDS
+        while (found := state()) and found.get("tentative"):
+            if found.get("dadfailed") or time.monotonic() > deadline:
+                ip([f"address delete {address}/64 dev {device}"])
+                return False
+            time.sleep(0.1)
+    return found is not None
+
+
+@CONTEXT.entrypoint
+def drop_address(namespace: str, device: str, address: str) -> None:
+    with inside(namespace):
+        ip([f"address flush dev {checked(device)} to {ipaddress.IPv6Address(address)}/128"])
+
+
+@CONTEXT.entrypoint
+def unwire(driver_fields: Mapping[str, Any], namespace: str, device: str) -> None:
+    _remove(Driver(**driver_fields), namespace, checked(device))
+
+
+def _remove(driver: Driver, namespace: str, device: str) -> None:
+    if driver.kind == interface_drivers.NULL:
+        return
+    interface_drivers.unplug(driver, device)
+    if interface_drivers.exists(namespace) and _is_mounted(namespace):
+        with inside(namespace):
+            interface_drivers.delete_device(device)
+
+
+@CONTEXT.entrypoint
+def remove_namespace(driver_fields: Mapping[str, Any], namespace: str) -> None:
+    if not interface_drivers.exists(namespace):
+        return
+    for device in _devices(namespace) if _is_mounted(namespace) else ():
+        _remove(Driver(**driver_fields), namespace, device)
+    system.run("ip", "netns", "delete", namespace)

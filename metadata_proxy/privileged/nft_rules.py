@@ -1,0 +1,304 @@
+"""The nftables rules that lead a guest's frames to the gate and back. No I/O.
+
+A rule, never the guest, says which tap a frame came from: it writes a `slot` into the frame, as a
+MAC for the responder, or as a private source address for the gate's own IP stack. Beside the slot
+goes the number of the server address that the guest asked, so that the reply comes from that
+address without any connection tracking.
+"""
+
+import functools
+import ipaddress
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from metadata_proxy.model.constants import MAC, METADATA_V4, METADATA_V6
+from metadata_proxy.privileged.system import checked
+
+TABLE = "netdev metadata_proxy"
+FRAMES, STACK = "mp-frames", "mp-stack"
+
+# The gate's own addresses. Every tap is answered at these too, on every host.
+SERVER_MAC = "02:00:a9:fe:a9:fe"
+SERVER_V4, SERVER_V6 = METADATA_V4, "fe80::a9fe:a9fd"
+
+TAP_PRIORITY = -500
+MAX_SLOT = 2**24 - 2
+# For each tap.
+MAX_SERVERS, MAX_SOURCES = 64, 256
+# For each tap: a second's worth, with bursts of twice that.
+FRAMES_PER_SECOND = 100
+CONNECTIONS_PER_SECOND = 200
+PACKETS_PER_SECOND = 10_000
+
+_SLOT_BITS = 2**24 - 1
+# The answer to a SYN when nobody listens. The gate can outlive its worker, and without this
+# answer a guest sends its SYN again until the next worker takes it.
+_REFUSAL = "tcp flags rst tcp sequence 0"
+_INTERFACE_ID = "::ffff:ffff:ffff:ffff"
+# The parts of a private address that do not depend on the server's number.
+_SOURCE_V4, _SOURCE_V6 = "0.255.255.255", "ff00:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
+
+
+class Server(NamedTuple):
+    """An address at which a tap is answered. Its `number` is unique on that tap."""
+
+    address: str
+    mac: str
+    number: int
+
+
+class Source(NamedTuple):
+    """A MAC and address that may use DNS and metadata. In IPv6, `address` may be a whole /64."""
+
+    mac: str
+    address: str
+    slot: int
+
+
+@dataclass(frozen=True)
+class Diversion:
+    """DHCP is taken only from the `dhcp_macs`; all else from the MACs of the `sources`.
+
+    DNS over IPv4 comes with `dhcp4`. Over IPv6 it may come without DHCP, on a SLAAC subnet.
+    The helper receives servers and sources as plain tuples, so they are read by position.
+    """
+
+    slot: int
+    tap: str
+    index: int
+    dhcp_macs: Sequence[str]
+    sources: Sequence[Source]
+    servers: Sequence[Server]
+    dhcp4: bool
+    dhcp6: bool
+    dns6: bool
+    metadata: bool
+    queries_per_second: int
+
+    def __post_init__(self) -> None:
+        checked(self.tap)
+        numbers = [self.slot, self.index, self.queries_per_second]
+        numbers += [each[2] for each in (*self.sources, *self.servers)]
+        macs = [*self.dhcp_macs, *self.macs(), *(mac for _, mac, _ in self.servers)]
+        addresses = [*(each[1] for each in self.sources), *(each[0] for each in self.servers)]
+        if not (
+            self.tap.startswith("tap")
+            and self.sources
+            and all(map(MAC.fullmatch, macs))
+            and all(type(number) is int for number in numbers)
+            and all(ipaddress.ip_network(each) and "%" not in each for each in addresses)
+        ):
+            raise ValueError("not a diversion")
+
+    def macs(self) -> list[str]:
+        return list(dict.fromkeys(mac for mac, _, _ in self.sources))
+
+    def neighbours(self) -> list[str]:
+        """The addresses whose ARP requests and neighbour solicitations we answer."""
+        needed = {"ip": self.dhcp4 or self.metadata, "ip6": self.dns6}
+        return [
+            address
+            for address, _, _ in self.servers
+            if (self.metadata if address == METADATA_V6 else needed[family(address)])
+        ]
+
+    def dhcp_servers(self) -> list[str]:
+        """The destinations of the DHCPv4 requests that we answer."""
+        in_v4 = [address for address, _, _ in self.servers if family(address) == "ip"]
+        return ["255.255.255.255", *in_v4] if self.dhcp4 else []
+
+    def services(self) -> list[tuple[str, str, int]]:
+        """The address, protocol and port of everything that the gate's IP stack answers."""
+        has_dns = {"ip": self.dhcp4, "ip6": self.dns6}
+        found = [
+            (address, protocol, 53)
+            for address, _, _ in self.servers
+            if address != METADATA_V6 and has_dns[family(address)]
+            for protocol in ("udp", "tcp")
+        ]
+        return found + [(METADATA_V4, "tcp", 80), (METADATA_V6, "tcp", 80)] * self.metadata
+
+
+def family(address: str) -> str:
+    """As nftables names it."""
+    return "ip6" if ":" in address else "ip"
+
+
+def mark(slot: int, server: int = 0) -> bytes:
+    """The MAC that stands for a tap. In a reply it also says which server's MAC to show."""
+    return bytes([6, 0, server]) + slot.to_bytes(3)
+
+
+@functools.lru_cache(4096)  # Each request asks three times.
+def slot_of(peer: str) -> int:
+    """The slot that a private address stands for."""
+    address = ipaddress.ip_address(peer)
+    return int(address) >> (64 if address.version == 6 else 0) & _SLOT_BITS
+
+
+def _private_v4(slot: int, server: int = 0) -> str:
+    return str(ipaddress.IPv4Address((10 + server) << 24 | slot))
+
+
+def _private_v6(slot: int, server: int = 0) -> str:
+    return str(ipaddress.IPv6Address((0xFD00 | server) << 112 | slot << 64))
+
+
+def remove_table() -> str:
+    return f"add table {TABLE}\ndelete table {TABLE}\n"
+
+
+def new_table() -> str:
+    return f"""{remove_table()}table {TABLE} {{
+        map by_mark {{ type ether_addr : verdict; }}
+        map by_v4 {{ type ipv4_addr : verdict; }}
+        map by_v6 {{ type ipv6_addr : verdict; }}
+        chain from_frames {{
+            type filter hook ingress device "{FRAMES}" priority 0; policy drop;
+        }}
+        chain from_stack {{
+            type filter hook ingress device "{STACK}" priority 0; policy drop;
+            {_REFUSAL} drop
+            ip daddr & {_SOURCE_V4} | 10.0.0.0 vmap @by_v4
+            ip6 daddr & ff00:ffff:ffff:ffff:: vmap @by_v6
+        }}
+    }}\n"""
+
+
+def sign(edition: str) -> str:
+    """Ends each transaction, so that one short chain tells whether the table is current."""
+    chain = f"{TABLE} from_frames"
+    rule = f'ether saddr & ff:ff:00:ff:ff:ff vmap @by_mark comment "{edition}"'
+    return f"flush chain {chain}\nadd rule {chain} {rule}\n"
+
+
+def _keys(each: Diversion) -> list[tuple[str, str]]:
+    return [("by_mark", mark(each.slot).hex(":"))] + [
+        ("by_v6", _private_v6(slot)) if ":" in address else ("by_v4", _private_v4(slot))
+        for _, address, slot in each.sources
+    ]
+
+
+def show(each: Diversion, serial: int) -> list[str]:
+    """Commands that list this tap's first chain, then the gate's, then its keys in the maps."""
+    keys = [f"get element {TABLE} {name} {{ {key} }}" for name, key in dict(_keys(each)).items()]
+    return [f"list chain {TABLE} tap_{serial}", f"list chain {TABLE} from_stack", "; ".join(keys)]
+
+
+def _limit(rate: int) -> str:
+    return f"limit rate over {rate}/second burst {2 * rate} packets counter drop"
+
+
+def _any_of(values: Sequence[str]) -> str:
+    """Linux allows a rule 128 expressions, so there is no room to compare with each in turn."""
+    return values[0] if len(values) == 1 else f"{{ {', '.join(values)} }}"
+
+
+def add(each: Diversion, serial: int, frames_index: int, stack_index: int) -> str:
+    """`serial` names the chains, and is never used again."""
+    chains = {
+        "frames": [
+            _limit(FRAMES_PER_SECOND),
+            f"ether daddr set {mark(each.slot).hex(':')} fwd to {frames_index}",
+        ],
+        "server": [
+            f"{_to_gate(address, number)} ether daddr set {SERVER_MAC} fwd to {stack_index}"
+            for address, _, number in each.servers
+        ],
+        "stack": [
+            _limit(max(PACKETS_PER_SECOND, 4 * each.queries_per_second)),
+            f"meta l4proto udp {_limit(each.queries_per_second)}",
+            f"tcp flags syn {_limit(CONNECTIONS_PER_SECOND)}",
+            *(
+                f"ether saddr {mac} {_from_guest(address, slot)} goto server_{serial}"
+                for mac, address, slot in each.sources
+            ),
+        ],
+        "back": _replies(each, frames_index),
+        "tap": [
+            f'type filter hook ingress device "{each.tap}" priority {TAP_PRIORITY};',
+            # Newer kernels hook a chain to whatever device takes the name next.
+            f"iif != {each.index} accept",
+            # Nearly all of a guest's traffic leaves the chain here.
+            "tcp dport != 53 tcp dport != 80 accept",
+            "udp dport != 53 udp dport != 67 udp dport != 547 accept",
+            f"ether saddr != {_any_of(each.macs())} accept",
+            "@ll,96,16 0x8100 accept",
+            "@ll,96,16 0x88a8 accept",
+            *(
+                f"ether saddr {mac} udp dport != 53 accept"
+                for mac in each.macs()
+                if mac not in each.dhcp_macs
+            ),
+            *(f"{match} goto {chain}_{serial}" for match, chain in _matches(each)),
+        ],
+    }
+    body = "".join(
+        f"chain {name}_{serial} {{\n" + "\n".join(rules) + "\n}\n" for name, rules in chains.items()
+    )
+    return f"table {TABLE} {{\n{body}}}\n" + "".join(
+        f"add element {TABLE} {name} {{ {key} : goto back_{serial} }}\n"
+        for name, key in _keys(each)
+    )
+
+
+def _matches(each: Diversion) -> list[tuple[str, str]]:
+    frames = [
+        f"icmpv6 type nd-neighbor-solicit @th,64,128 {int(ipaddress.IPv6Address(address)):#x}"
+        if ":" in address
+        else f"arp operation request arp daddr ip {address}"
+        for address in each.neighbours()
+    ]
+    frames += [f"ip daddr {server} udp sport 68 udp dport 67" for server in each.dhcp_servers()]
+    frames += ["ip6 daddr ff02::1:2 udp dport 547"] * each.dhcp6
+    stack = [f"{family(to)} daddr {to} {kind} dport {port}" for to, kind, port in each.services()]
+    return [(match, "frames") for match in frames] + [(match, "stack") for match in stack]
+
+
+def _from_guest(address: str, slot: int) -> str:
+    if ":" not in address:
+        return f"ip saddr {address} ip saddr set {_private_v4(slot)}"
+    return f"ip6 saddr {address} ip6 saddr set ip6 saddr & {_INTERFACE_ID} | {_private_v6(slot)}"
+
+
+def _to_gate(server: str, number: int) -> str:
+    if ":" not in server:
+        numbered = f"ip saddr & {_SOURCE_V4} | {_private_v4(0, number)}"
+        return f"ip daddr {server} ip saddr set {numbered} ip daddr set {SERVER_V4}"
+    gate = server if server == METADATA_V6 else SERVER_V6
+    numbered = f"ip6 saddr & {_SOURCE_V6} | {_private_v6(0, number)}"
+    return f"ip6 daddr {server} ip6 saddr set {numbered} ip6 daddr set {gate}"
+
+
+def _replies(each: Diversion, frames_index: int) -> list[str]:
+    to_tap = f"fwd to {each.index}"
+    rules = [
+        f"iif {frames_index} ether saddr {mark(each.slot, number).hex(':')} "
+        f"ether saddr set {mac} {to_tap}"
+        for _, mac, number in each.servers
+        if mac != SERVER_MAC
+    ]
+    rules.append(f"iif {frames_index} ether saddr set {SERVER_MAC} {to_tap}")
+    for address, mac, number in each.servers:
+        asked = f"{_private_v6(0, number)}/16" if ":" in address else f"{_private_v4(0, number)}/8"
+        kind = family(address)
+        rules.append(f"{kind} daddr {asked} {kind} saddr set {address} ether saddr set {mac}")
+    for mac, address, slot in each.sources:
+        if ":" in address:
+            prefix = ipaddress.IPv6Network((address.partition("/")[0], 64), strict=False)[0]
+            match = f"ip6 daddr & ff00:ffff:ffff:ffff:: == {_private_v6(slot)}"
+            restore = f"ip6 daddr set ip6 daddr & {_INTERFACE_ID} | {prefix}"
+        else:
+            match = f"ip daddr & {_SOURCE_V4} == {ipaddress.IPv4Address(slot)}"
+            restore = f"ip daddr set {address}"
+        rules.append(f"{match} {restore} ether daddr set {mac} {to_tap}")
+    return rules
+
+
+def remove(each: Diversion, serial: int) -> str:
+    lines = [f"delete element {TABLE} {name} {{ {key} }}" for name, key in _keys(each)]
+    for name in "tap", "frames", "stack", "server", "back":
+        # Older kernels have already deleted the chain of a device that is gone.
+        lines += [f"{verb} chain {TABLE} {name}_{serial}" for verb in ("add", "flush", "delete")]
+    return "\n".join([*lines, ""])

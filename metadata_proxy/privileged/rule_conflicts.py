@@ -1,0 +1,98 @@
+"""Read other programs' nftables chains and tc filters for ones that take our frames. No I/O.
+
+Only what plainly stops every guest counts. A rule with any other condition, such as a source
+address, may be someone's guard against spoofing.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from metadata_proxy.privileged import nft_rules
+
+_TABLE_OR_CHAIN = re.compile(
+    r"table (?P<table>netdev \S+) \{|chain (?P<chain>[\w.-]+) \{\s+(?:comment .*\s+)?"
+    r"type filter hook (?P<hook>\w+) devices? (?P<devices>.*) priority (?P<priority>-?\d+);"
+)
+_PORTS = re.compile(r"(udp|tcp|th) ([sd])port (\d+|\{[\d, ]+\})")
+_TAKES_ALL = re.compile(
+    r"((ip6? daddr (169\.254\.169\.254|255\.255\.255\.255|fe80::a9fe:a9fe|ff02::1:2)"
+    r"|(meta l4proto|ip protocol) (udp|tcp)|(ether type|meta protocol) (ip|arp)"
+    r'|counter packets \d+ bytes \d+|log( prefix "[^"]*")?) )*(drop|fwd to \S+)( comment .*)?'
+)
+_MAY_PASS = re.compile(r"\b(accept|return|jump|goto|vmap)\b")
+_SERVER_PORTS = {"udp": {53, 67, 547}, "tcp": {53, 80}, "th": {53, 67, 80, 547}}
+_CLIENT_PORTS = {68, 546}
+_OUR_PROTOCOLS = ("all", "ip", "arp")
+_GATE = (nft_rules.FRAMES, nft_rules.STACK)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`name` includes the family and table. It sees guests' requests, or else our replies."""
+
+    name: str
+    devices: frozenset[str]
+    sees_requests: bool
+
+
+def chains_in_the_way(listing: str) -> Iterator[Chain]:
+    """From `nft -y list chains netdev`, the chains of others that our frames must pass."""
+    table = ""
+    for found in _TABLE_OR_CHAIN.finditer(listing):
+        table = found["table"] or table
+        if found["table"] or table == nft_rules.TABLE:
+            continue
+        name, is_ingress = f"{table} {found['chain']}", found["hook"] == "ingress"
+        devices = frozenset(re.findall(r"[\w.-]+", found["devices"]))
+        gate, priority = devices & {*_GATE}, int(found["priority"])
+        if gate and (not is_ingress or priority <= 0):
+            yield Chain(name, gate, not is_ingress)
+        if devices - gate and (not is_ingress or priority <= nft_rules.TAP_PRIORITY):
+            yield Chain(name, devices - gate, is_ingress)
+
+
+def chain_takes_frames(listing: str, *, sees_requests: bool) -> bool:
+    """From `nft list chain`, whether it drops or redirects a whole kind of our frames."""
+    lines = [line.strip() for line in listing.splitlines()]
+    for rule in (line for line in lines if not line.startswith(("table ", "chain ", "type "))):
+        if _MAY_PASS.search(rule):
+            return False
+        is_ours = all(_has_our_port(each, sees_requests) for each in _PORTS.finditer(rule))
+        if is_ours and _TAKES_ALL.fullmatch(" ".join(_PORTS.sub("", rule).split())):
+            return True
+    return "policy drop;" in listing
+
+
+def _has_our_port(condition: re.Match[str], sees_requests: bool) -> bool:
+    protocol, end, ports = condition.groups()
+    ours = _SERVER_PORTS[protocol] if (end == "d") == sees_requests else _CLIENT_PORTS
+    return bool(ours & {*map(int, re.findall(r"\d+", ports))})
+
+
+def filter_takes_frames(filters: Sequence[Mapping[str, Any]]) -> bool:
+    """From `tc -json filter show`, whether the first filter drops or redirects every frame."""
+    for each in filters:
+        options = each.get("options", {})
+        if each.get("kind") == "u32" and "match" not in options:
+            continue  # A hash table, which the filters proper follow.
+        # Frames reach any chain but 0 only by way of another filter.
+        if options and not each.get("chain") and each.get("protocol") in _OUR_PROTOCOLS:
+            matches_all = each["kind"] == "matchall" or options.get("match", {}).get("mask") == "0"
+            return matches_all and any(map(_always_takes, options.get("actions", ())))
+    return False
+
+
+def _always_takes(action: Mapping[str, Any]) -> bool:
+    """A policer shows `drop` too, but that is only for what exceeds its rate."""
+    return (
+        action.get("kind") in ("gact", "mirred")
+        and action.get("prob", {}).get("random_type", "none") == "none"
+        and action.get("control_action", {}).get("type") in ("drop", "stolen")
+    )
+
+
+def stops_every_guest(devices: Collection[str], taps: Collection[str]) -> bool:
+    """Whether something that takes the frames of these devices leaves no tap served."""
+    return bool(taps) and (any(each in devices for each in _GATE) or {*taps} <= {*devices})

@@ -1,0 +1,200 @@
+"""Host mode's gate: a nameless network namespace that holds the worker's sockets and nothing else.
+
+Two veth pairs join it to the host, and only `capture`'s rules put anything on them. It lives as
+long as the worker holds the sockets, so a new worker inherits no connection.
+"""
+
+import contextlib
+import itertools
+import os
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from metadata_proxy.model.constants import METADATA_V6
+from metadata_proxy.privileged import (
+    CONTEXT,
+    drop_flows,
+    interface_drivers,
+    nft_rules,
+    pins,
+    rule_inspection,
+    system,
+)
+from metadata_proxy.privileged.drop_flows import DropFlows
+from metadata_proxy.privileged.nft_rules import FRAMES, STACK, Diversion
+
+# In the order in which they are sent.
+SOCKETS = ("frames", "dns-udp4", "dns-tcp4", "http4", "dns-udp6", "dns-tcp6", "http6")
+
+_ETH_P_ALL = 3
+_SOL_PACKET, _PACKET_IGNORE_OUTGOING, _SO_RCVBUFFORCE = 263, 23, 33
+_BUFFER_BYTES = 8 * 2**20
+# Nobody has these. Without a next hop, every address that a guest uses would take an entry in
+# the neighbour table, which all namespaces share.
+_HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
+
+_serials = itertools.count()
+_diverted: dict[int, tuple[Diversion, int]] = {}
+_edition = ""
+_transactions = 0  # Odd while one is under way.
+_flows: DropFlows | None = None
+
+
+@CONTEXT.entrypoint
+def open_gate(address: str) -> None:
+    """Send the sockets to whoever listens on this abstract unix address."""
+    # The worker is about to read guests' packets, so from now on it may ask only for these.
+    allowed: tuple[object, ...]
+    allowed = (divert, is_intact, inspect, raise_devices, silence_switch, close_gate)
+    allowed += pins.ENTRY_POINTS
+    CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
+    for device in FRAMES, STACK:
+        interface_drivers.delete_device(device)
+    with contextlib.ExitStack() as stack:
+        with system.inside(None):
+            sockets = [stack.enter_context(each) for each in _furnish()]
+        for device in FRAMES, STACK:
+            system.sysctl({f"ipv6/conf/{device}/disable_ipv6": 1})
+        system.ip([f"link set {device} arp off up" for device in (FRAMES, STACK)])
+        worker = stack.enter_context(socket.socket(socket.AF_UNIX))
+        worker.connect(f"\0{address}")
+        socket.send_fds(worker, [b"."], [each.fileno() for each in sockets])
+
+
+def _furnish() -> list[socket.socket]:
+    has_v6 = os.path.exists("/proc/sys/net/ipv6")
+    system.sysctl({"ipv4/ip_forward": 0, "ipv6/conf/default/accept_ra": 0})
+    outside = f"netns {os.getpid()}"
+    system.ip([f"link add {n} type veth peer name {n} {outside}" for n in (FRAMES, STACK)])
+    system.sysctl({f"ipv6/conf/{FRAMES}/disable_ipv6": 1})
+    system.fill_checksums(STACK)
+    commands = [
+        f"link set {FRAMES} arp off up",
+        f"link set {STACK} address {nft_rules.SERVER_MAC} arp off up",
+        f"address add {nft_rules.SERVER_V4}/32 dev {STACK}",
+        f"route add default via {_HOP_V4} dev {STACK} onlink",
+    ]
+    if has_v6:
+        for address in nft_rules.SERVER_V6, METADATA_V6:
+            commands.append(f"address add {address}/64 dev {STACK} nodad")
+        commands.append(f"route add fd00::/8 via {_HOP_V6} dev {STACK}")
+    system.ip(commands)
+
+    frames = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+    frames.setsockopt(_SOL_PACKET, _PACKET_IGNORE_OUTGOING, 1)
+    frames.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+    frames.bind((FRAMES, _ETH_P_ALL))
+    found = [frames]
+    pairs = [(nft_rules.SERVER_V4, nft_rules.SERVER_V4)]
+    pairs += [(f"{nft_rules.SERVER_V6}%{STACK}", f"{METADATA_V6}%{STACK}")] * has_v6
+    for resolver, metadata in pairs:
+        found.append(_bound(resolver, 53, socket.SOCK_DGRAM))
+        found.append(_bound(resolver, 53, socket.SOCK_STREAM))
+        found.append(_bound(metadata, 80, socket.SOCK_STREAM))
+    return found
+
+
+def _bound(address: str, port: int, kind: int) -> socket.socket:
+    family, *_, where = socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0]
+    made = socket.socket(family, kind)
+    made.bind(where)
+    if kind == socket.SOCK_STREAM:
+        made.listen(4096)
+    else:
+        made.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+    return made
+
+
+@CONTEXT.entrypoint
+def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
+    """One transaction: all of it takes effect, or none. `removed` are slots."""
+    global _transactions
+    _transactions += 1
+    try:
+        _divert(added, removed, afresh)
+    finally:
+        _transactions += 1
+
+
+def _divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
+    global _edition
+    edition = secrets.token_hex(8)
+    indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
+    new = {fields["slot"]: (Diversion(**fields), next(_serials)) for fields in added}
+    gone = set(_diverted) if afresh else _diverted.keys() & {*removed, *new}
+    parts = [nft_rules.new_table()] if afresh else [nft_rules.remove(*_diverted[n]) for n in gone]
+    parts += [nft_rules.add(each, serial, *indexes) for each, serial in new.values()]
+    system.run("nft", "-f", "-", text="".join([*parts, nft_rules.sign(edition)]))
+    _edition = edition
+    for slot in gone:
+        del _diverted[slot]
+    _diverted.update(new)
+
+
+@CONTEXT.entrypoint
+def is_intact() -> bool:
+    """Whether our table is as the last transaction left it, not flushed or an older copy."""
+    return _has_last_edition()
+
+
+def _has_last_edition() -> bool:
+    try:
+        # Listing the table, or even its name, would make nft read every tap's rules.
+        return f'"{_edition}"' in system.run("nft", f"list chain {nft_rules.TABLE} from_frames")
+    except OSError:
+        return False
+
+
+@CONTEXT.entrypoint
+def inspect() -> tuple[bool, str]:
+    """Whether our rules seem whole, and what else, if anything, takes every guest's frames."""
+    transactions, diverted = _transactions, list(_diverted.values())
+    if not diverted:
+        return True, ""
+    is_whole = (
+        rule_inspection.is_table_active()
+        and _has_last_edition()
+        and rule_inspection.has_rules(*secrets.choice(diverted))
+    )
+    # What changed while we looked may have been our own doing.
+    is_whole |= bool(transactions % 2) or transactions != _transactions or not _diverted
+    return is_whole, rule_inspection.obstacle([each.tap for each, _ in diverted])
+
+
+@CONTEXT.entrypoint
+def raise_devices() -> None:
+    system.ip([f"link set {device} up" for device in (FRAMES, STACK)])
+
+
+@CONTEXT.entrypoint
+def silence_switch(bridge: str) -> list[str]:
+    """Make our drop flows match the diversions. Returns the taps that are on no bridge yet.
+
+    Without a bridge none are wanted, but an earlier run with another config may have left some.
+    """
+    if not bridge:
+        drop_flows.remove_leftovers()
+        return []
+    return _drop_flows(bridge).sync([each for each, _ in list(_diverted.values())])
+
+
+@CONTEXT.entrypoint
+def close_gate(bridge: str) -> None:
+    _diverted.clear()
+    if bridge:
+        _drop_flows(bridge).admit_udp()
+    system.run("nft", "-f", "-", text=nft_rules.remove_table())
+    try:
+        if bridge:
+            _drop_flows(bridge).close()
+    finally:
+        for device in FRAMES, STACK:
+            interface_drivers.delete_device(device)
+
+
+def _drop_flows(bridge: str) -> DropFlows:
+    global _flows
+    _flows = _flows or DropFlows(bridge)
+    return _flows

@@ -1,0 +1,157 @@
+"""What the guest behind a port is offered. No I/O."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from metadata_proxy.model.constants import METADATA_V4
+from metadata_proxy.model.records import Network, Port, Route, Subnet
+from metadata_proxy.privileged.nft_rules import SERVER_V6
+from metadata_proxy.protocols.dhcp import policy, server_addresses, static_routes
+from metadata_proxy.protocols.dhcp.extra_opts import Option
+from metadata_proxy.protocols.dhcp.policy import PortOffer, Rules, Surroundings
+from metadata_proxy.protocols.dhcp.server_addresses import DhcpAddress, ServerChoice
+from metadata_proxy.sources.neutron.inventory import Inventory
+
+# With the file and server name fields, this much fits twice beside the rest in a full frame.
+_ROUTE_BYTES = 480
+
+
+@dataclass(frozen=True)
+class Offer4:
+    """A subnet's DHCPv4 options, and the routes without which the guest cannot reach us."""
+
+    options: tuple[Option, ...]
+    required_routes: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Guest:
+    """`subnets` are the port's own in which DHCP answers."""
+
+    port: Port
+    network: Network
+    offer: PortOffer
+    subnets: Mapping[str, Subnet]
+    rules: Rules
+    dhcp_addresses: tuple[DhcpAddress, ...]
+    link_local: str
+    around: Surroundings
+    local_metadata: bool
+    routes_via_own_address: bool
+    _offers4: dict[tuple[str, ServerChoice], Offer4] = field(default_factory=dict, init=False)
+
+    def speaks(self, version: int) -> bool:
+        return any(subnet.version == version for subnet in self.subnets.values())
+
+    def resolves_over_ipv6(self) -> bool:
+        """A DHCP port answers DNS on a SLAAC subnet too, and tenants may name it as a resolver."""
+        has_dhcp_port = any(":" in each.address for each in self.dhcp_addresses)
+        return self.speaks(6) or (has_dhcp_port and self.network.up and bool(self.offer.names))
+
+    def is_server(self, address: str) -> bool:
+        """Whether a DHCPv4 request that names this address is meant for us."""
+        ours = (METADATA_V4, self.link_local, *(each.address for each in self.dhcp_addresses))
+        return address in ours
+
+    def _dhcp_ports(self, subnet_id: str) -> list[str]:
+        return [each.address for each in self.dhcp_addresses if each.subnet_id == subnet_id]
+
+    def server(
+        self, subnet_id: str, asked: str = "", *, is_configured: bool = False
+    ) -> ServerChoice:
+        ports = self._dhcp_ports(subnet_id)
+        return server_addresses.choose(ports, self.link_local, asked, is_configured=is_configured)
+
+    def offer4(self, subnet_id: str, address: str, server: ServerChoice) -> Offer4:
+        if not (found := self._offers4.get((address, server))):
+            subnet = self.subnets[subnet_id]
+            required = self._required_routes(subnet, address, server)
+            taken = {route.destination for route in required}
+            subnet = replace(
+                subnet, routes=tuple(r for r in subnet.routes if r.destination not in taken)
+            )
+            hop = None if self.local_metadata else self._metadata_hop(subnet, server)
+            options = policy.subnet_options(
+                subnet,
+                self.network,
+                self.rules,
+                hop=None if f"{METADATA_V4}/32" in taken else hop,
+                resolvers=server.resolvers,
+                route_bytes=_ROUTE_BYTES,
+                server_routes=required,
+            )
+            found = self._offers4[address, server] = Offer4(options, static_routes.encode(required))
+        return found
+
+    def _metadata_hop(self, subnet: Subnet, server: ServerChoice) -> str | None:
+        """Where metadata is left to others: a router, or a central agent behind the DHCP port."""
+        has_port = bool(self._dhcp_ports(subnet.id))
+        proxied = has_port and policy.proxies_metadata(subnet, self.around, self.rules)
+        return policy.metadata_hop(subnet, self.around, server.server_id if proxied else None)
+
+    def _required_routes(
+        self, subnet: Subnet, address: str, server: ServerChoice
+    ) -> tuple[Route, ...]:
+        if self._dhcp_ports(subnet.id):
+            hops = {METADATA_V4: server.server_id} if self.local_metadata else {}
+        else:
+            on_link = address if self.routes_via_own_address else policy.ON_LINK
+            hops = dict.fromkeys([server.server_id, *server.resolvers], on_link)
+            if self.local_metadata:
+                hops[METADATA_V4] = on_link
+            elif METADATA_V4 in hops:
+                hops[METADATA_V4] = self._metadata_hop(subnet, server) or on_link
+        return tuple(Route(f"{destination}/32", hop) for destination, hop in hops.items())
+
+    def options6(self, subnet: Subnet) -> tuple[Option, ...]:
+        # Without router advertisements a guest can reach only the link-local one.
+        resolvers = [*self._dhcp_ports(subnet.id), SERVER_V6]
+        return policy.subnet_options(
+            subnet, self.network, self.rules, hop=None, resolvers=resolvers, route_bytes=0
+        )
+
+    @property
+    def options(self) -> dict[str, tuple[Option, ...]]:
+        """By subnet id, what a guest that has no lease yet is offered."""
+        found = {key: self.options6(s) for key, s in self.subnets.items() if s.version == 6}
+        for key, name in self.offer.leases:
+            if key in self.subnets and ":" not in name.address:
+                found[key] = self.offer4(key, name.address, self.server(key)).options
+        return found
+
+    def select(
+        self, version: int, offered: Iterable[Option], tags: Collection[str]
+    ) -> dict[int, Option]:
+        """By code. A later option replaces an earlier one, and so the port's the subnets'."""
+        return {
+            option.code: option
+            for option in (*offered, *self.offer.extras.options)
+            if option.version == version
+            if all((tag.lstrip("!") in tags) != tag.startswith("!") for tag in option.tags)
+        }
+
+
+def make(
+    port: Port,
+    inventory: Inventory,
+    rules: Rules,
+    *,
+    local_metadata: bool,
+    routes_via_own_address: bool = False,
+) -> Guest:
+    network = inventory.networks[port.network_id]
+    by_id = {subnet.id: subnet for subnet in network.subnets}
+    own = [by_id[ip.subnet_id] for ip in port.fixed_ips if ip.subnet_id in by_id]
+    gateways = [each for each in inventory.gateways if each.network_id == network.id]
+    return Guest(
+        port=port,
+        network=network,
+        offer=policy.port_offer(port, by_id, rules.domain),
+        subnets={subnet.id: subnet for subnet in own if network.up and policy.has_range(subnet)},
+        rules=rules,
+        dhcp_addresses=server_addresses.dhcp_addresses(port, gateways),
+        link_local=server_addresses.link_local_address(port, network),
+        around=policy.surroundings(network, gateways),
+        local_metadata=local_metadata,
+        routes_via_own_address=routes_via_own_address,
+    )

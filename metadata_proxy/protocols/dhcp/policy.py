@@ -1,0 +1,249 @@
+"""What a port is offered, whichever mode serves it. No I/O."""
+
+import functools
+import ipaddress
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from metadata_proxy.model import records
+from metadata_proxy.model.constants import METADATA_V4
+from metadata_proxy.model.records import Network, Port, Route, Subnet
+from metadata_proxy.protocols.dhcp import extra_opts, values
+from metadata_proxy.protocols.dhcp.extra_opts import Extras, Option
+from metadata_proxy.sources.neutron.ports import ROUTER_INTERFACES
+
+ON_LINK = "0.0.0.0"
+FOREVER = -1
+
+ROUTER, RESOLVERS, ROUTES, WINDOWS_ROUTES = 3, 6, 121, 249
+RESOLVERS_V6, SEARCH_V6 = 23, 24
+
+MAX_RESOLVERS = 20
+
+_DEFAULT = "0.0.0.0/0"
+_NEVER_SERVED = (
+    records.DHCP_OWNER,
+    records.OVN_METADATA_OWNER,
+    "network:floatingip",
+    "network:router_ha_interface",
+)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The operator's part of an offer. Times are in seconds; 0 leaves a timer to the server."""
+
+    domain: str = "openstacklocal"
+    lease: int = 86400
+    renewal: int = 0
+    rebinding: int = 0
+    broadcast: bool = False
+    address_lists: bool = False
+    force_metadata: bool = False
+    isolated_metadata: bool = False
+    metadata_network: bool = False
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the network's other ports mean for a subnet; each is keyed by subnet id."""
+
+    routers: Mapping[str, str]
+    dhcp_addresses: Mapping[str, Sequence[str]]
+    ovn_metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    address: str
+    hostname: str
+    fqdn: str
+
+
+@dataclass(frozen=True, slots=True)
+class PortOffer:
+    """`leases` pairs the addresses that DHCP hands out with their subnets' ids."""
+
+    names: tuple[Name, ...] = ()
+    leases: tuple[tuple[str, Name], ...] = ()
+    stateless: bool = False
+    extras: Extras = Extras()  # noqa: RUF009 - frozen
+
+
+def has_range(subnet: Subnet) -> bool:
+    """Whether DHCP answers on the subnet at all."""
+    if subnet.version == 4 or not subnet.dhcp:
+        return subnet.dhcp
+    unset = not (subnet.address_mode or subnet.ra_mode)
+    by_dhcp = unset or subnet.address_mode in (records.STATEFUL, records.STATELESS)
+    return by_dhcp and subnet.cidr.prefixlen >= 64
+
+
+def is_automatic(subnet: Subnet) -> bool:
+    """Whether guests make their own address."""
+    return subnet.address_mode in (records.SLAAC, records.STATELESS)
+
+
+def names(port: Port, domain: str) -> tuple[Name, ...]:
+    if port.owner in _NEVER_SERVED:
+        return ()
+    return tuple(_name(ip, domain) for ip in port.fixed_ips)
+
+
+def _name(ip: records.FixedIp, domain: str) -> Name:
+    # Without a domain, dnsmasq would take a name such as "ignore" or "12h" for a keyword.
+    if values.is_domain(ip.hostname) and values.is_domain(ip.fqdn) and ip.fqdn[-1] == ".":
+        return Name(ip.address, ip.hostname, ip.fqdn)
+    return generated_name(ip.address, domain)
+
+
+def generated_name(address: str, domain: str) -> Name:
+    hostname = "host-" + address.replace(".", "-").replace(":", "-")
+    return Name(address, hostname, f"{hostname}.{domain}" if domain else hostname)
+
+
+def port_offer(port: Port, subnets: Mapping[str, Subnet], domain: str) -> PortOffer:
+    if not (all_names := names(port, domain)):
+        return PortOffer()
+    placed = [
+        (subnet, name)
+        for ip, name in zip(port.fixed_ips, all_names, strict=True)
+        if (subnet := subnets.get(ip.subnet_id)) and subnet.dhcp
+    ]
+    return PortOffer(
+        names=all_names,
+        leases=tuple((subnet.id, name) for subnet, name in placed if not is_automatic(subnet)),
+        stateless=any(subnet.address_mode == records.STATELESS for subnet, _ in placed),
+        extras=extra_opts.read(port),
+    )
+
+
+def surroundings(network: Network, ports: Iterable[Port]) -> Surroundings:
+    gateways = {subnet.id: subnet.gateway for subnet in network.subnets}
+    routers, ovn_metadata = {}, {}
+    dhcp_addresses: dict[str, list[str]] = {}
+    for port in sorted((p for p in ports if p.owner.startswith("network:")), key=lambda p: p.id):
+        for ip in port.fixed_ips:
+            if port.owner in ROUTER_INTERFACES and ip.address == gateways.get(ip.subnet_id):
+                routers[ip.subnet_id] = port.device_id
+            elif port.owner == records.DHCP_OWNER:
+                dhcp_addresses.setdefault(ip.subnet_id, []).append(ip.address)
+            elif port.owner == records.OVN_METADATA_OWNER and port.device_id.startswith("ovnmeta"):
+                ovn_metadata[ip.subnet_id] = ip.address
+    return Surroundings(routers, dhcp_addresses, ovn_metadata)
+
+
+def proxies_metadata(subnet: Subnet, around: Surroundings, rules: Rules) -> bool:
+    """Whether a DHCP namespace, rather than a router, is this subnet's way to metadata."""
+    return rules.force_metadata or (rules.isolated_metadata and subnet.id not in around.routers)
+
+
+def metadata_hop(subnet: Subnet, around: Surroundings, own: str | None) -> str | None:
+    """`own` is the next hop through which this agent offers metadata, if it does."""
+    routed = subnet.gateway if subnet.id in around.routers else None
+    return around.ovn_metadata.get(subnet.id) or own or routed
+
+
+def subnet_options(
+    subnet: Subnet,
+    network: Network,
+    rules: Rules,
+    *,
+    hop: str | None,
+    resolvers: Sequence[str],
+    route_bytes: int,
+    server_routes: Sequence[Route] = (),
+) -> tuple[Option, ...]:
+    """An option without a value is withheld. `resolvers` serve a subnet that names none.
+
+    `hop` is the next hop to metadata, and `server_routes` lead to the agent's other addresses.
+    """
+    version = subnet.version
+    if not subnet.dhcp or subnet.address_mode == records.SLAAC:
+        return ()
+    texts = {}
+    if chosen := subnet.resolvers or resolvers:
+        usable = [each for each in chosen if (":" in each) == (version == 6)]
+        withheld = usable in (["0.0.0.0"], ["::"])
+        if usable:
+            code = RESOLVERS if version == 4 else RESOLVERS_V6
+            texts[code] = "" if withheld else ",".join(usable[:MAX_RESOLVERS])
+    if version == 6 and rules.domain:
+        texts[SEARCH_V6] = rules.domain
+    if version == 4:
+        gateway = subnet.gateway or next(
+            (route.next_hop for route in _routes_v4(subnet) if route.destination == _DEFAULT), None
+        )
+        texts[ROUTER] = gateway or ""
+        own = [*server_routes, *([Route(f"{METADATA_V4}/32", hop)] if hop else [])]
+        if routes := _routes(subnet, network, own, gateway, route_bytes):
+            texts[ROUTES] = texts[WINDOWS_ROUTES] = ",".join(
+                f"{route.destination},{route.next_hop}" for route in routes
+            )
+    return tuple(Option(version, code, _read(version, code, text)) for code, text in texts.items())
+
+
+_read = functools.lru_cache(4096)(values.read)
+
+
+def _routes_v4(subnet: Subnet) -> list[Route]:
+    return [route for route in subnet.routes if ":" not in route.destination + route.next_hop]
+
+
+def _routes(
+    subnet: Subnet, network: Network, own: Sequence[Route], gateway: str | None, room: int
+) -> list[Route]:
+    """Where they do not all fit, the first are left out: those to neighbouring subnets."""
+    routes = [
+        Route(str(other.cidr), ON_LINK)
+        for other in reversed(network.subnets)
+        if other.version == 4 and other.cidr != subnet.cidr
+        if other.segment_id == subnet.segment_id
+    ]
+    routes += [r for r in _routes_v4(subnet) if r.destination != _DEFAULT]
+    routes += own
+    # RFC 3442: a client that takes these ignores the router option.
+    if routes and gateway:
+        routes.append(Route(_DEFAULT, gateway))
+    kept = []
+    for route in reversed(routes):
+        room -= 5 + (int(route.destination.partition("/")[2]) + 7) // 8
+        if room < 0:
+            break
+        kept.append(route)
+    return kept[::-1]
+
+
+def is_metadata_subnet(subnet: Subnet) -> bool:
+    return subnet.version == 4 and subnet.cidr.overlaps(ipaddress.ip_network("169.254.0.0/16"))
+
+
+def describe(
+    port: Port, offer: PortOffer, network: Network, options: Mapping[str, Sequence[Option]]
+) -> dict[str, object]:
+    """For operators. `options` are those of each subnet."""
+
+    def spelled(some: Iterable[Option]) -> list[dict[str, object]]:
+        return [
+            {"ip_version": o.version, "code": o.code, "value": o.value.spelling, "tags": o.tags}
+            for o in some
+        ]
+
+    leased = {name.address for _, name in offer.leases}
+    return {
+        "port": port.id,
+        "network": network.id,
+        "mac": port.mac,
+        "mtu": network.mtu,
+        "addresses": [
+            {
+                "address": name.address,
+                "name": name.fqdn,
+                "leased": name.address in leased,
+                "options": spelled(options.get(ip.subnet_id, ())),
+            }
+            for ip, name in zip(port.fixed_ips, offer.names, strict=False)
+        ],
+        "options": spelled(offer.extras.options),
+        "skipped": offer.extras.skipped,
+    }

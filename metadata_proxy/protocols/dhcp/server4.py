@@ -1,0 +1,190 @@
+"""What a DHCPv4 request gets: RFC 2131, section 4.3. No I/O, and no leases to keep.
+
+Whatever client id the request claims, the guest is the one behind its tap.
+"""
+
+import socket
+
+from metadata_proxy.protocols.dhcp import packet4, policy, static_routes, values
+from metadata_proxy.protocols.dhcp.dhcp_guest import Guest, Offer4
+from metadata_proxy.protocols.dhcp.extra_opts import Option
+from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Reply, Request
+from metadata_proxy.protocols.dhcp.policy import Name, Rules
+from metadata_proxy.protocols.dhcp.server_addresses import ServerChoice
+
+FOREVER = 2**32 - 1
+
+_NETMASK, _HOSTNAME, _DOMAIN, _MTU, _BROADCAST = 1, 12, 15, 26, 28
+_RENEWAL, _REBINDING, _SERVER_NAME, _BOOT_FILE, _FQDN = 58, 59, 66, 67, 81
+_IPXE, _NEXT_SERVER = 175, 255
+# For these, an option without a value means that none is sent.
+_WITHHELD_IF_EMPTY = (_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST)
+_SHORTEST_LEASE = 120
+_HEADERS = 28
+# What a reply takes without its routes, and the routes that even the smallest has room for.
+_BESIDE_ROUTES, _FEW_ROUTES = 400, 255
+# A BOOTP reply has room for few options, so these come first.
+_FOR_BOOTP = bytes([_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST])
+
+
+def lease_seconds(rules: Rules) -> int:
+    """dnsmasq gives no less than two minutes either."""
+    if rules.lease == policy.FOREVER:
+        return FOREVER
+    return min(max(_SHORTEST_LEASE, rules.lease), FOREVER)
+
+
+def room(request: Request, guest: Guest) -> int:
+    stated = int.from_bytes(request.options.get(packet4.MAX_SIZE, b"")[:2])
+    return max(packet4.USUAL_ROOM, min(stated, guest.network.mtu or 1500, 1500) - _HEADERS)
+
+
+def answer(request: Request, guest: Guest, sent_to: str) -> Reply | None:
+    """`sent_to` is the destination of the request's IP packet."""
+    held = {
+        socket.inet_aton(name.address): (subnet_id, name)
+        for subnet_id, name in guest.offer.leases
+        if subnet_id in guest.subnets and ":" not in name.address
+    }
+    asked = request.options.get(packet4.REQUESTED_ADDRESS, request.address)
+    if not held:
+        return None
+    # Of several, dnsmasq offers the last.
+    address = asked if asked in held else [*held][-1]
+    subnet_id, name = held[address]
+    if request.kind == packet4.REQUEST and packet4.SERVER_ID in request.options:
+        sent_to = ".".join(map(str, request.options[packet4.SERVER_ID]))
+        if not guest.is_server(sent_to):
+            return None
+    is_configured = request.address != NO_ADDRESS and not _is_asking(request)
+    server = guest.server(subnet_id, sent_to, is_configured=is_configured)
+    if request.kind in (packet4.DISCOVER, packet4.BOOTP):
+        return _reply(packet4.OFFER, request, guest, server, address, subnet_id, name)
+    if request.kind == packet4.INFORM and is_configured:
+        return _reply(packet4.ACK, request, guest, server, NO_ADDRESS, subnet_id, name)
+    if request.kind != packet4.REQUEST:
+        return None
+    if asked in held:
+        return _reply(packet4.ACK, request, guest, server, address, subnet_id, name)
+    # A guest may route the renewal of another NIC through this one. A NAK would end that lease.
+    if is_configured and request.hardware.hex(":") != guest.port.mac:
+        return None
+    # udhcpc ignores a NAK that does not name the server which it asked.
+    return _refusal(socket.inet_aton(sent_to if guest.is_server(sent_to) else server.server_id))
+
+
+def _is_asking(request: Request) -> bool:
+    """Some clients that are still asking for an address fill in an old one, and do not use it."""
+    is_selecting = request.kind == packet4.REQUEST and packet4.REQUESTED_ADDRESS in request.options
+    return is_selecting or request.kind == packet4.DISCOVER
+
+
+def _refusal(server: bytes) -> Reply:
+    options = {packet4.TYPE: bytes([packet4.NAK]), packet4.SERVER_ID: server}
+    return Reply(options | {packet4.MESSAGE: b"wrong address"}, server, broadcast=True)
+
+
+def _reply(
+    kind: int,
+    request: Request,
+    guest: Guest,
+    server: ServerChoice,
+    address: bytes,
+    subnet_id: str,
+    name: Name,
+) -> Reply:
+    cidr, rules = guest.subnets[subnet_id].cidr, guest.rules
+    server_id, offer = (
+        socket.inet_aton(server.server_id),
+        guest.offer4(subnet_id, name.address, server),
+    )
+    is_bootp = request.kind == packet4.BOOTP
+    tags = ["known", *["ipxe"] * (_IPXE in request.options), *["bootp"] * is_bootp]
+    given = {code: _data(o, server_id) for code, o in guest.select(4, offer.options, tags).items()}
+    options = {} if is_bootp else {packet4.TYPE: bytes([kind]), packet4.SERVER_ID: server_id}
+    timers = given.pop(_RENEWAL, b""), given.pop(_REBINDING, b"")
+    if address != NO_ADDRESS and not is_bootp:
+        options |= _lease(request, rules, *map(int.from_bytes, timers))
+    always = {_NETMASK: cidr.netmask.packed, _BROADCAST: cidr.broadcast_address.packed}
+    if guest.network.mtu:
+        always[_MTU] = min(guest.network.mtu, 2**16 - 1).to_bytes(2)
+    hostname = name.fqdn.partition(".")[0].lower()
+    known = always | {
+        _DOMAIN: rules.domain.removesuffix(".").encode(),
+        _HOSTNAME: hostname.encode(),
+    }
+    if kind == packet4.OFFER and _has_another_name(request, hostname):
+        del known[_HOSTNAME]
+    known |= given
+    next_server = known.pop(_NEXT_SERVER, server_id)[:4]
+    for code in known.keys() & {policy.ROUTES, policy.WINDOWS_ROUTES}:
+        whole = _with_our_routes(known[code], offer, known.get(policy.ROUTER, b""))
+        known[code] = static_routes.last(
+            whole, max(room(request, guest) - _BESIDE_ROUTES, _FEW_ROUTES)
+        )
+    unasked = (code for code in known if code not in (_SERVER_NAME, _BOOT_FILE))
+    forced = (code for code in always if code not in given)
+    wanted = dict.fromkeys(
+        [*(_FOR_BOOTP if is_bootp else forced), *request.options.get(packet4.WANTED, unasked)]
+    )
+    # In the client's order, but the netmask comes before the router (RFC 2132), and a long one
+    # which does not fit must take no short one's place.
+    present = (code for code in wanted if code in known)
+    for code in sorted(present, key=lambda code: (code != _NETMASK, len(known[code]) > 64)):
+        if known[code] or code not in _WITHHELD_IF_EMPTY:
+            # Some boot ROMs read on until a zero.
+            options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
+    if len(fqdn := request.options.get(_FQDN, b"")) >= 3:
+        options[_FQDN] = _fqdn(fqdn[0], hostname, rules.domain.removesuffix("."))
+    return Reply(
+        options,
+        server_id,
+        broadcast=request.broadcast or rules.broadcast,
+        client_address=NO_ADDRESS if _is_asking(request) else request.address,
+        your_address=address,
+        next_server=next_server,
+        server_name=b"" if _SERVER_NAME in options else known.get(_SERVER_NAME, b""),
+        boot_file=b"" if _BOOT_FILE in options else known.get(_BOOT_FILE, b""),
+    )
+
+
+def _has_another_name(request: Request, hostname: str) -> bool:
+    """Such a client may turn down an offer that renames it, so only the ACK does."""
+    own = request.options.get(_HOSTNAME, b"").rstrip(b"\0").lower()
+    return _FQDN not in request.options and own not in (b"", hostname.encode())
+
+
+def _data(option: Option, server_id: bytes) -> bytes:
+    data = option.value.data
+    if not option.value.addresses:
+        return data
+    parts = (data[at : at + 4] for at in range(0, len(data), 4))
+    return b"".join(server_id if part == NO_ADDRESS else part for part in parts)
+
+
+def _with_our_routes(given: bytes, offer: Offer4, routers: bytes) -> bytes:
+    """A port's own routes replace the subnet's, but the guest must still be able to reach us."""
+    if not given and offer.required_routes and routers:
+        # RFC 3442: once there are routes, the client ignores the router option.
+        given = static_routes.default_route(routers[:4])
+    return static_routes.merge(given, offer.required_routes)
+
+
+def _lease(request: Request, rules: Rules, renewal: int, rebinding: int) -> dict[int, bytes]:
+    seconds = lease_seconds(rules)
+    if len(wish := request.options.get(packet4.LEASE_TIME, b"")) == 4:
+        seconds = min(seconds, max(_SHORTEST_LEASE, int.from_bytes(wish)))
+    if seconds == FOREVER:
+        return {packet4.LEASE_TIME: seconds.to_bytes(4)}
+    renewal, rebinding = renewal or rules.renewal, rebinding or rules.rebinding
+    rebinding = rebinding if 2 < rebinding < seconds else seconds * 7 // 8
+    renewal = min(renewal if 2 < renewal < seconds else seconds // 2, rebinding - 1)
+    times = {packet4.LEASE_TIME: seconds, _RENEWAL: renewal, _REBINDING: rebinding}
+    return {code: each.to_bytes(4) for code, each in times.items()}
+
+
+def _fqdn(flags: int, hostname: str, domain: str) -> bytes:
+    """RFC 4702. The server keeps the name, and says so if the client meant to."""
+    in_labels, name = flags & 4, ".".join(filter(None, (hostname, domain)))
+    text = values.domain_bytes(name)[: None if domain else -1] if in_labels else name.encode()
+    return bytes([in_labels | (1 if flags & 1 else 3), 255, 255]) + text

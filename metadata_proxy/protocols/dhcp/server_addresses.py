@@ -1,0 +1,79 @@
+"""The addresses at which a guest is answered, and which of them it is told to use. No I/O.
+
+Where the guest's subnet has DHCP ports, we answer as those, so that a lease is the same whether a
+central agent or this host gave it. Elsewhere each port gets a link-local server address of its own,
+so that a guest with several NICs reaches each network's server through the right one.
+"""
+
+import ipaddress
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from metadata_proxy.model.records import DHCP_OWNER, Network, Port
+from metadata_proxy.privileged.nft_rules import SERVER_V4
+
+MAX_DHCP_ADDRESSES = 32
+
+# 169.254.1.1 to 169.254.63.254, without the addresses that end in 0 or 255.
+_BLOCKS, _HOSTS = 63, 254
+# Software inside guests takes these: Calico, and Kubernetes' node-local DNS in two usual setups.
+_IN_COMMON_USE = ("169.254.1.1", "169.254.20.10", "169.254.25.10")
+
+
+@dataclass(frozen=True, slots=True)
+class DhcpAddress:
+    """One address of a DHCP port, live or reserved."""
+
+    subnet_id: str
+    address: str
+    mac: str
+
+
+@dataclass(frozen=True, slots=True)
+class ServerChoice:
+    """What a DHCPv4 reply names as the server, and as resolvers where the subnet has none."""
+
+    server_id: str
+    resolvers: tuple[str, ...]
+
+
+def dhcp_addresses(port: Port, others: Iterable[Port]) -> tuple[DhcpAddress, ...]:
+    """Those in the port's own subnets, in an order that is the same on every host."""
+    subnets, own = {ip.subnet_id for ip in port.fixed_ips}, {ip.address for ip in port.fixed_ips}
+    return tuple(
+        DhcpAddress(ip.subnet_id, ip.address, other.mac)
+        for other in sorted(others, key=lambda other: other.id)
+        if other.owner == DHCP_OWNER
+        for ip in other.fixed_ips
+        if ip.subnet_id in subnets and ip.address not in own
+    )[:MAX_DHCP_ADDRESSES]
+
+
+def link_local_address(port: Port, network: Network) -> str:
+    """It follows from the port's id, so it stays the same when the guest migrates."""
+    first = uuid.UUID(port.id).int
+    # Each step lands in another /24, in case the network has a link-local subnet of its own.
+    for step in range(_BLOCKS):
+        address = f"169.254.{1 + (first + step) % _BLOCKS}.{1 + first // _BLOCKS % _HOSTS}"
+        parsed = ipaddress.IPv4Address(address)
+        if address not in _IN_COMMON_USE and not any(parsed in s.cidr for s in network.subnets):
+            return address
+    return SERVER_V4
+
+
+def choose(
+    dhcp_ports: Sequence[str], link_local: str, asked: str = "", *, is_configured: bool = False
+) -> ServerChoice:
+    """`asked` is the server address that the request names or was sent to, if it is ours.
+
+    Some clients set up routes only when they first get an address. So a client that is already
+    configured must not be moved to a link-local address to which it may have no route.
+    """
+    if dhcp_ports:
+        return ServerChoice(asked if asked in dhcp_ports else dhcp_ports[0], tuple(dhcp_ports))
+    if SERVER_V4 in (asked, link_local):
+        return ServerChoice(SERVER_V4, (SERVER_V4,))
+    if is_configured and asked != link_local:
+        return ServerChoice(link_local, (SERVER_V4, link_local))
+    return ServerChoice(link_local, (link_local,))

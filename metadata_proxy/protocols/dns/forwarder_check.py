@@ -1,0 +1,93 @@
+"""Tell forwarders that fail everyone from names that fail. Use it on the resolver's loop.
+
+A guest's failed query only prompts a check, which asks questions that no guest has chosen.
+"""
+
+import asyncio
+import contextlib
+import logging
+import struct
+import time
+from collections.abc import Mapping
+
+from dns import flags, rcode, rdataclass, rdatatype
+
+from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.upstream_server import Upstream
+
+LOG = logging.getLogger(__name__)
+
+DECLINED = (rcode.SERVFAIL, rcode.REFUSED)
+CHECK_SECONDS = 2.0
+_TRIES, _GAP_SECONDS = 2, 2
+
+
+def _query(name: bytes, rdtype: int, header_flags: int) -> Query:
+    header = struct.pack("!6H", 0, header_flags, 1, 0, 0, 0)
+    query = packet.parse_query(header + name + struct.pack("!HH", rdtype, rdataclass.IN))
+    assert query
+    return query
+
+
+class ForwarderCheck:
+    """`servers` are those that all guests depend on, each with a domain that it is used for."""
+
+    def __init__(self, servers: Mapping[Upstream, bytes]) -> None:
+        self._servers = servers
+        self._answered: tuple[Upstream, Query] | None = None
+        self._failed_projects: set[str] = set()  # Since the last answer.
+        self._lock = asyncio.Lock()
+        self._checked_at = float("-inf")
+        self._problem: str | None = None
+
+    def answered(self, server: Upstream, query: Query) -> None:
+        if server in self._servers:
+            self._answered = server, query
+            self._failed_projects.clear()
+
+    def failed(self, project: str, server: Upstream) -> None:
+        if server in self._servers and len(self._failed_projects) < 2:
+            self._failed_projects.add(project)
+
+    async def problem(self) -> str | None:
+        async with self._lock:
+            before = self._problem
+            if self._failed_projects and time.monotonic() - self._checked_at > _GAP_SECONDS:
+                self._problem = await self._check()
+                self._checked_at = time.monotonic()
+            if not self._failed_projects:
+                self._problem = None
+            if self._problem and not before:
+                LOG.error("Guests cannot resolve outside names: %s", self._problem)
+            return self._problem
+
+    async def _check(self) -> str | None:
+        asks = [(s, _query(domain, rdatatype.SOA, flags.RD)) for s, domain in self._servers.items()]
+        if self._answered:  # A forwarder that knows only a site's own names may refuse the root.
+            server, query = self._answered
+            asks.append((server, _query(query.name, query.rdtype, flags.RD)))
+        # Without recursion a running server replies at once, whatever lies beyond it.
+        pings = [(s, _query(domain, rdatatype.SOA, 0)) for s, domain in self._servers.items()]
+        codes = await asyncio.gather(*(_code(*each) for each in asks + pings))
+        names = ", ".join(sorted(map(str, self._servers)))
+        if any(code is not None and code not in DECLINED for code in codes[: len(asks)]):
+            self._failed_projects.clear()
+        elif all(code is None for code in codes):
+            return f"no DNS forwarder answers: {names}"
+        elif len(self._failed_projects) > 1:
+            return f"every DNS forwarder refuses or fails queries: {names}"
+        return None
+
+
+async def _code(server: Upstream, query: Query) -> int | None:
+    """The reply's code, or None if there is no reply."""
+    replies = asyncio.Queue[bytes | None]()
+    with contextlib.suppress(OSError), contextlib.ExitStack() as tries:
+        for _ in range(_TRIES):
+            tries.callback(server.send(query, replies.put_nowait))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CHECK_SECONDS / _TRIES):
+                    reply = await replies.get()
+                return packet.code_of(reply) if reply else None
+    return None

@@ -1,0 +1,116 @@
+"""Ask the operator's resolvers about names that are not a tenant's."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Sequence
+
+from metadata_proxy.agents.compute.settings import Forwarder
+from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns.forwarder_check import DECLINED, ForwarderCheck
+from metadata_proxy.protocols.dns.limits import Quota
+from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.upstream_server import OnReply, Upstream
+
+UDP_SOCKETS = 32
+# Just under the 10 s after which most guests give up.
+QUERY_SECONDS = 9.5
+_NEXT_SERVER_SECONDS, _REPEAT_SECONDS, _TRIES = 1, 2, 3
+
+
+class Forwarders:
+    """`connections` is the guests' quota of TCP connections to these servers."""
+
+    def __init__(self, forwarders: Sequence[Forwarder], connections: Quota) -> None:
+        self._connections = connections
+        places = {(each.address, each.port) for each in forwarders}
+        servers = {place: Upstream(*place, max(2, UDP_SOCKETS // len(places))) for place in places}
+        self._by_domain: dict[bytes, list[Upstream]] = {}
+        for each in dict.fromkeys(forwarders):
+            with contextlib.suppress(ValueError):  # No query can be for such a domain.
+                listed = self._by_domain.setdefault(packet.name_from_text(each.domain), [])
+                listed.append(servers[each.address, each.port])
+        # Where there are general forwarders, one for a single domain fails only those who use it.
+        general = dict.fromkeys(self._by_domain.get(packet.ROOT, ()), packet.ROOT)
+        every = {each: domain for domain, listed in self._by_domain.items() for each in listed}
+        self.check = ForwarderCheck(general or every)
+
+    def chosen_for(self, name: bytes) -> list[Upstream]:
+        """Those of the longest domain that matches. The last one to answer comes first."""
+        for domain in packet.suffixes(name):
+            if domain in self._by_domain:
+                return self._by_domain[domain]
+        return self._by_domain.get(packet.ROOT, [])
+
+    async def ask(self, query: Query, guest: str, project: str, *, over_tcp: bool) -> bytes | None:
+        """The first answer, or else the last refusal. A slow server may answer until the end."""
+        chosen, loop = self.chosen_for(query.name), asyncio.get_running_loop()
+        untried, failed, refusal = list(chosen), set[Upstream](), None
+        repeats = [] if over_tcp else (untried * _TRIES)[len(untried) : _TRIES]
+        events = asyncio.Queue[tuple[Upstream, bytes | None]]()
+        end = loop.time() + QUERY_SECONDS
+
+        def note(server: Upstream, reply: bytes | None) -> None:
+            events.put_nowait((server, reply))
+
+        with contextlib.ExitStack() as tries:
+            while len(failed) < len(chosen) and loop.time() < end:
+                repeats = [each for each in repeats if each not in failed]
+                if events.empty() and (due := untried or repeats):
+                    server = due.pop(0)
+                    on_reply = functools.partial(note, server)
+                    if over_tcp:
+                        task = loop.create_task(self._try_tcp(server, query, guest, on_reply))
+                        tries.callback(task.cancel)
+                    else:
+                        _try_udp(server, query, on_reply, tries)
+                pause = _NEXT_SERVER_SECONDS if untried else _REPEAT_SECONDS
+                until = min(end, loop.time() + pause) if untried or repeats else end
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(until):
+                        server, reply = await events.get()
+                    if reply and packet.code_of(reply) not in DECLINED:
+                        self.check.answered(server, query)
+                        chosen.insert(0, chosen.pop(chosen.index(server)))
+                        return reply
+                    failed.add(server)
+                    refusal = reply or refusal
+        for server in chosen:
+            self.check.failed(project, server)
+        return refusal
+
+    async def _try_tcp(self, server: Upstream, query: Query, guest: str, on_reply: OnReply) -> None:
+        """A guest that has all its connections in use needs another only for a long message."""
+        if not self._connections.take(guest):
+            reply = await _short_reply(server, query)
+            if reply or not await self._connections.wait(guest):
+                on_reply(reply)
+                return
+        try:
+            on_reply(await server.ask_over_tcp(query))
+        finally:
+            self._connections.release(guest)
+
+
+def _try_udp(
+    server: Upstream, query: Query, on_reply: OnReply, tries: contextlib.ExitStack
+) -> None:
+    try:
+        tries.callback(server.send(query, on_reply))
+    except OSError:
+        on_reply(None)
+
+
+async def _short_reply(server: Upstream, query: Query) -> bytes | None:
+    """The reply over UDP, if it comes whole."""
+    if len(query.data) > packet.MAX_UDP_BYTES:
+        return None
+    replies = asyncio.Queue[bytes | None]()
+    with contextlib.ExitStack() as tries:
+        for _ in range(_TRIES):
+            _try_udp(server, query, replies.put_nowait, tries)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REPEAT_SECONDS):
+                    reply = await replies.get()
+                return None if reply and packet.is_truncated(reply) else reply
+    return None

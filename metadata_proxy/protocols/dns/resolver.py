@@ -1,0 +1,122 @@
+"""DNS for guests: the sockets, and the event loop that serves them.
+
+dns_answers   decides each reply, from `zones`, which `names` fetches, or by `forwarding`
+dns_udp       serves datagrams
+dns_tcp       serves a connection
+dns_limits    bounds what each guest holds
+dns_wire      reads and writes messages
+"""
+
+import asyncio
+import logging
+import math
+import resource
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from metadata_proxy.agents.compute.settings import DnsSettings
+from metadata_proxy.http.tcp import reset_on_close
+from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dns import tcp_server
+from metadata_proxy.protocols.dns.forwarder_check import CHECK_SECONDS
+from metadata_proxy.protocols.dns.forwarding import Forwarders
+from metadata_proxy.protocols.dns.limits import Limits
+from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.query_handler import Answer, Answerer, Deferred
+from metadata_proxy.protocols.dns.udp_server import UdpServer
+from metadata_proxy.protocols.dns.zone_cache import Names
+from metadata_proxy.sources.neutron.inventory import Inventory
+
+LOG = logging.getLogger(__name__)
+
+_ACCEPT_RETRY_SECONDS = 0.1
+_LOG_SECONDS = 60
+
+
+class Resolver:
+    """`guest_at` finds the guest by the private address that its tap's rule has given it."""
+
+    def __init__(
+        self,
+        guest_at: Callable[[str], Guest | None],
+        inventory: Callable[[], Inventory],
+        names: Names,
+        settings: DnsSettings,
+    ) -> None:
+        self._guest_at = guest_at
+        self._limits = Limits(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        forwarders = Forwarders(settings.forwarders, self._limits.upstream_connections)
+        self._check = forwarders.check
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._answerer = Answerer(
+            inventory,
+            names,
+            forwarders,
+            self._limits.open_queries,
+            routed_only=settings.routed_only,
+        )
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._logged_at = -math.inf
+
+    def run(self, datagrams: Sequence[socket.socket], streams: Sequence[socket.socket]) -> None:
+        asyncio.run(self.serve(datagrams, streams))
+
+    async def serve(
+        self, datagrams: Sequence[socket.socket], streams: Sequence[socket.socket]
+    ) -> None:
+        """Runs until it is cancelled."""
+        loop = self._loop = asyncio.get_running_loop()
+        loop.set_exception_handler(self._log_error)
+        udp = UdpServer(self._guest_at, self._answerer, self._limits)
+        for each in datagrams:
+            udp.listen(each)
+        await asyncio.gather(loop.create_future(), *map(self._accept, streams))
+
+    def problems(self) -> dict[str, str]:
+        """Why no guest can resolve outside names. Call it from another thread."""
+        if not self._loop:
+            return {}
+        checking = asyncio.run_coroutine_threadsafe(self._check.problem(), self._loop)
+        try:
+            problem = checking.result(2 * CHECK_SECONDS + 1)
+        except TimeoutError:
+            checking.cancel()
+            problem = "the resolver's thread does not respond"
+        return {"dns": problem} if problem else {}
+
+    def _log_error(self, _: object, context: dict[str, Any]) -> None:
+        """A query that meets a bug could otherwise fill the log."""
+        if (now := time.monotonic()) > self._logged_at + _LOG_SECONDS:
+            self._logged_at = now
+            LOG.error("A DNS query failed unexpectedly", exc_info=context.get("exception"))
+
+    async def _accept(self, listener: socket.socket) -> None:
+        tcp_server.configure(listener)
+        while True:
+            try:
+                accepted, peer = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # With no descriptor free, connections wait in the kernel.
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+                continue
+            guest = self._guest_at(peer[0])
+            if guest and self._limits.connections.take(guest.port.id):
+                task = asyncio.create_task(self._serve_connection(accepted, peer[0], guest.port.id))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+            else:
+                reset_on_close(accepted)
+                accepted.close()
+            await asyncio.sleep(0)
+
+    async def _serve_connection(self, accepted: socket.socket, peer: str, port_id: str) -> None:
+        def answer(query: Query) -> Answer | Deferred | None:
+            guest = self._guest_at(peer)
+            return self._answerer.answer(query, guest, over_tcp=True) if guest else None
+
+        try:
+            await tcp_server.Connection(accepted, port_id, self._limits, answer).serve()
+        finally:
+            accepted.close()
+            self._limits.connections.release(port_id)

@@ -1,0 +1,118 @@
+"""One guest's DNS connection (RFC 7766). Its queries run side by side, and answer in any order.
+
+At a limit on queries we stop reading, so a guest that pipelines is slowed but loses nothing.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+
+from metadata_proxy.http.tcp import reset_on_close
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns.limits import Limits
+from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.query_handler import Answer, Deferred, refusal
+from metadata_proxy.protocols.dns.upstream_server import receive_exactly
+
+IDLE_SECONDS = 10
+_KERNEL_BUFFER_BYTES = 2**15
+
+
+def configure(listener: socket.socket) -> None:
+    """Connections inherit these, which bound the kernel's memory if a guest does not read."""
+    listener.setblocking(False)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _KERNEL_BUFFER_BYTES)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _KERNEL_BUFFER_BYTES)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, IDLE_SECONDS * 1000)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+class Connection:
+    """`answer` gives None once the guest is no longer served."""
+
+    def __init__(
+        self,
+        accepted: socket.socket,
+        guest: str,
+        limits: Limits,
+        answer: Callable[[Query], Answer | Deferred | None],
+    ) -> None:
+        self._socket, self._guest, self._limits, self._answer = accepted, guest, limits, answer
+        self._loop, self._sending = asyncio.get_running_loop(), asyncio.Lock()
+        self._idle, self._open = asyncio.timeout(IDLE_SECONDS), 0
+
+    async def serve(self) -> None:
+        """Returns when the socket can be closed."""
+        try:
+            async with self._idle, asyncio.TaskGroup() as tasks:
+                # A guest that has closed its own side still gets its answers.
+                with contextlib.suppress(EOFError):
+                    while await self._serve_one(tasks):
+                        pass
+        except* OSError:
+            if not self._idle.expired():
+                reset_on_close(self._socket)
+
+    def _hold(self, size: int) -> None:
+        if not self._limits.tcp_bytes.take(self._guest, size):
+            raise ConnectionAbortedError("the guest has too much in our buffers")
+
+    def _release(self, size: int) -> None:
+        self._limits.tcp_bytes.release(self._guest, size)
+
+    def _count_open(self, change: int) -> None:
+        """A connection is not idle while we owe it an answer."""
+        self._open += change
+        if not self._idle.expired():
+            self._idle.reschedule(None if self._open else self._loop.time() + IDLE_SECONDS)
+
+    async def _serve_one(self, tasks: asyncio.TaskGroup) -> bool:
+        if not (size := int.from_bytes(await receive_exactly(self._socket, 2))):
+            return False
+        self._hold(size)
+        try:
+            query = packet.parse_query(await receive_exactly(self._socket, size))
+            self._count_open(1)
+            # Even a delay of 0 gives other guests their turn.
+            await asyncio.sleep(self._limits.tcp_rate.delay(self._guest))
+            if not (query and (answer := self._answer(query))):
+                metrics.QUERIES.add("dropped")
+                return False
+            if isinstance(answer, Answer):
+                await self._send(answer)
+            elif await self._limits.open_queries.wait(self._guest):
+                self._start(answer, size, tasks)
+                size = 0
+            else:
+                await self._send(refusal(query))
+        finally:
+            if size:
+                self._release(size)
+        async with self._sending:  # Nothing more is read until the guest takes its replies.
+            return True
+
+    def _start(self, answer: Deferred, size: int, tasks: asyncio.TaskGroup) -> None:
+        """Takes over the query's place among the open ones, and its `size` in bytes."""
+
+        async def finish() -> None:
+            await self._send(await answer())
+
+        def release(_: object) -> None:
+            self._limits.open_queries.release(self._guest)
+            self._release(size)
+
+        # Unlike a `finally`, this also runs for a task that is cancelled before it starts.
+        tasks.create_task(finish()).add_done_callback(release)
+
+    async def _send(self, answer: Answer) -> None:
+        metrics.QUERIES.add(answer.result)
+        data = len(answer.message).to_bytes(2) + answer.message
+        self._hold(len(data))
+        try:
+            async with asyncio.timeout(IDLE_SECONDS), self._sending:
+                await self._loop.sock_sendall(self._socket, data)
+        finally:
+            self._release(len(data))
+        self._count_open(-1)

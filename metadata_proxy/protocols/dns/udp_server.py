@@ -1,0 +1,103 @@
+"""Guests' DNS datagrams. Guests take turns, so an overload delays those that cause it.
+
+The kernel's queue is shared, and drops anyone's query when it is full. So we empty it early, which
+is cheap, into a queue for each guest.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns.limits import DATAGRAM_OVERHEAD_BYTES, Limits
+from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.query_handler import Answer, Answerer, Deferred, refusal
+
+MAX_DATAGRAM_BYTES = 4096
+_READS_PER_TURN, _ANSWERS_PER_TURN = 1024, 32
+
+
+class _Datagram(NamedTuple):
+    data: bytes
+    peer: Any
+    listener: socket.socket
+
+    def cost(self) -> int:
+        return len(self.data) + DATAGRAM_OVERHEAD_BYTES
+
+    def reply(self, query: Query, answer: Answer) -> None:
+        metrics.QUERIES.add(answer.result)
+        with contextlib.suppress(OSError):
+            self.listener.sendto(packet.fitted(query, answer.message, query.udp_size), self.peer)
+
+
+class UdpServer:
+    def __init__(
+        self, guest_at: Callable[[str], Guest | None], answerer: Answerer, limits: Limits
+    ) -> None:
+        self._guest_at, self._answerer, self._limits = guest_at, answerer, limits
+        self._queues: OrderedDict[str, deque[_Datagram]] = OrderedDict()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_scheduled = False
+
+    def listen(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(listener.fileno(), self._receive, listener)
+
+    def _receive(self, listener: socket.socket) -> None:
+        for _ in range(_READS_PER_TURN):
+            try:
+                datagram = _Datagram(*listener.recvfrom(MAX_DATAGRAM_BYTES), listener)
+            except OSError:
+                break
+            guest = self._guest_at(datagram.peer[0])
+            if guest and self._limits.udp_bytes.take(guest.port.id, datagram.cost()):
+                self._queues.setdefault(guest.port.id, deque()).append(datagram)
+            else:
+                metrics.QUERIES.add("dropped")
+        if not self._is_scheduled:
+            self._answer_some()
+
+    def _answer_some(self) -> None:
+        try:
+            for _ in range(_ANSWERS_PER_TURN):
+                if not self._queues:
+                    break
+                port_id, queue = self._queues.popitem(last=False)
+                datagram = queue.popleft()
+                if queue:
+                    self._queues[port_id] = queue
+                self._limits.udp_bytes.release(port_id, datagram.cost())
+                self._answer(datagram)
+        finally:
+            self._is_scheduled = bool(self._queues)
+            if self._is_scheduled:
+                asyncio.get_running_loop().call_soon(self._answer_some)
+
+    def _answer(self, datagram: _Datagram) -> None:
+        guest, query = self._guest_at(datagram.peer[0]), packet.parse_query(datagram.data)
+        if not (guest and query):
+            metrics.QUERIES.add("dropped")
+            return
+        answer = self._answerer.answer(query, guest, over_tcp=False)
+        if isinstance(answer, Answer):
+            datagram.reply(query, answer)
+        elif self._limits.open_queries.take(guest.port.id):
+            task = asyncio.create_task(self._finish(datagram, query, answer, guest.port.id))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        else:
+            datagram.reply(query, refusal(query))
+
+    async def _finish(
+        self, datagram: _Datagram, query: Query, answer: Deferred, guest: str
+    ) -> None:
+        try:
+            datagram.reply(query, await answer())
+        finally:
+            self._limits.open_queries.release(guest)

@@ -1,0 +1,154 @@
+"""The DNS names of this host's networks, fetched when a guest first asks, in a bounded cache."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from metadata_proxy.model.records import Port
+from metadata_proxy.protocols.dns import zones
+from metadata_proxy.protocols.dns.zones import Zone
+from metadata_proxy.runtime.upstream_health import Unavailable
+
+LOG = logging.getLogger(__name__)
+
+MAX_ADDRESSES = 200_000
+FRESH_SECONDS = 60
+UNUSED_SECONDS = 3600
+# No guest, and no stream of changes, makes us fetch a network more often than this.
+REFETCH_SECONDS = 5
+_SECONDS_PER_PORT = 0.01
+# A port in a new domain shows only in a fetch. Other queries cause one after this many intervals.
+_INTERVALS_IF_CHANGED, _INTERVALS_IF_UNCHANGED = 12, 120
+_FETCHES_AT_ONCE = 4
+
+
+class Cached(NamedTuple):
+    """A zone that `is_old` is worth a fetch even for a name that it is not expected to hold."""
+
+    zone: Zone | None = None
+    is_fresh: bool = False
+    is_old: bool = True
+
+
+class Fetch(NamedTuple):
+    """`last_failure` is when the fetch before it failed, if it did. `done` never raises."""
+
+    done: Future[None]
+    started: float
+    last_failure: float | None
+
+
+@dataclass
+class _Entry:
+    """It outlives its zone, so that dropping a zone does not lift the limit on fetches."""
+
+    used_at: float
+    zone: Zone | None = None
+    fetch: Fetch | None = None
+    fetched_at: float = -math.inf
+    failed_at: float | None = None
+    interval: float = REFETCH_SECONDS
+    next_fetch: float = -math.inf
+    changes: int = 0
+    changes_fetched: int = 0
+
+    def size(self) -> int:
+        return max(len(self.zone.by_address), len(self.zone.port_ids)) if self.zone else 0
+
+
+class Names:
+    def __init__(
+        self,
+        fetch: Callable[[str], list[Port]],
+        domain: str,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._fetch, self._domain, self._clock = fetch, domain, clock
+        self._entries: dict[str, _Entry] = {}
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "names")
+
+    def cached(self, network_id: str) -> Cached:
+        with self._lock:
+            if not (entry := self._entries.get(network_id)):
+                return Cached()
+            entry.used_at = self._clock()
+            if not entry.zone:
+                return Cached()
+            age, changed = entry.used_at - entry.fetched_at, entry.changes != entry.changes_fetched
+            intervals = _INTERVALS_IF_CHANGED if changed else _INTERVALS_IF_UNCHANGED
+            is_fresh = age < FRESH_SECONDS and not changed
+            return Cached(entry.zone, is_fresh, age > intervals * entry.interval)
+
+    def refresh(self, network_id: str) -> Fetch | None:
+        """The fetch that is under way. One is started if the limit allows."""
+        with self._lock:
+            now = self._clock()
+            entry = self._entries.setdefault(network_id, _Entry(now))
+            if not entry.fetch and now >= entry.next_fetch:
+                done = self._threads.submit(self._fill, network_id, entry)
+                entry.fetch = Fetch(done, now, entry.failed_at)
+            return entry.fetch
+
+    def _fill(self, network_id: str, entry: _Entry) -> None:
+        changes, started, zone = entry.changes, self._clock(), None
+        try:
+            ports = [port for port in self._fetch(network_id) if port.network_id == network_id]
+            zone = zones.build(_within_limit(ports), self._domain)
+        except Unavailable:
+            pass  # The client has logged the outage.
+        except Exception as error:
+            if entry.failed_at is None:
+                LOG.error("The names of network %s cannot be read: %r", network_id, error)
+        with self._lock:
+            now = self._clock()
+            entry.fetch, entry.failed_at = None, None if zone else now
+            if zone:
+                entry.zone, entry.fetched_at, entry.changes_fetched = zone, now, changes
+                entry.interval = max(REFETCH_SECONDS, len(ports) * _SECONDS_PER_PORT)
+                self._trim(entry, now)
+            # A call that timed out has still cost Neutron its work.
+            entry.next_fetch = now + max(entry.interval, 0 if zone else now - started)
+
+    def _trim(self, newest: _Entry, now: float) -> None:
+        """The largest zones go first, so that a huge network costs small ones nothing."""
+        self._entries = {
+            key: each
+            for key, each in self._entries.items()
+            if each is newest
+            or each.fetch
+            or now < max(each.used_at + UNUSED_SECONDS, each.next_fetch)
+        }
+        excess = sum(each.size() for each in self._entries.values()) - MAX_ADDRESSES
+        for entry in sorted(self._entries.values(), key=_Entry.size, reverse=True):
+            if excess > 0:
+                excess -= entry.size()
+                entry.zone = None
+
+    def expire(self, network_id: str | None, port_id: str) -> None:
+        with self._lock:
+            if network_id:
+                hit = [entry] if (entry := self._entries.get(network_id)) else []
+            else:
+                # A fetch that is under way may bring the port, though the zone lacks it.
+                hit = [
+                    each
+                    for each in self._entries.values()
+                    if each.fetch or (each.zone and port_id in each.zone.port_ids)
+                ]
+            for entry in hit:
+                entry.changes += 1
+
+
+def _within_limit(ports: list[Port]) -> list[Port]:
+    """One network may fill half of the cache."""
+    room = MAX_ADDRESSES // 2
+    for count, port in enumerate(ports):
+        if (room := room - max(1, len(port.fixed_ips))) < 0:
+            return ports[:count]
+    return ports

@@ -1,0 +1,104 @@
+"""Ethernet, IP and UDP around the messages that we answer, with ARP and neighbour discovery.
+
+No I/O. UDP checksums of requests are not checked: guests leave them to their hardware.
+"""
+
+import socket
+import struct
+from collections.abc import Mapping
+
+from metadata_proxy.privileged import nft_rules
+from metadata_proxy.protocols.dhcp import packet4, packet6
+from metadata_proxy.protocols.dhcp.packet4 import Malformed
+
+IPV4, ARP, IPV6 = b"\x08\x00", b"\x08\x06", b"\x86\xdd"
+EVERYONE = b"\xff" * 6
+BROADCAST = b"\xff" * 4
+UDP, ICMPV6 = 17, 58
+SERVER_MAC = bytes.fromhex(nft_rules.SERVER_MAC.replace(":", ""))
+SERVER_V6 = socket.inet_pton(socket.AF_INET6, nft_rules.SERVER_V6)
+# Where the DHCP message of a frame without IP options begins.
+DHCP4_START = 42
+
+_ARP_REQUEST, _ARP_REPLY = (b"\0\1" + IPV4 + b"\6\4\0" + bytes([op]) for op in (1, 2))
+_SOLICITATION, _ADVERTISEMENT = b"\x87\0", b"\x88\0"
+_NOT_FORWARDED = 255
+_SOLICITED_OVERRIDE = b"\x60\0\0\0"
+
+
+def packed_mac(mac: str) -> bytes:
+    return bytes.fromhex(mac.replace(":", ""))
+
+
+def packed_address(address: str) -> bytes:
+    return socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
+
+
+def checksum(data: bytes) -> bytes:
+    """RFC 1071: adding 16-bit words with end-around carry is arithmetic modulo 65,535."""
+    return (-int.from_bytes(data + b"\0" * (len(data) % 2)) % 0xFFFF).to_bytes(2)
+
+
+def _udp_payload(datagram: bytes) -> bytes:
+    length = int.from_bytes(datagram[4:6])
+    if not 8 <= length <= len(datagram):
+        raise Malformed("a UDP datagram is cut short")
+    return datagram[8:length]
+
+
+def udp4_payload(packet: bytes) -> bytes:
+    if len(packet) < 28 or not 0x45 <= packet[0] <= 0x4F or packet[9] != UDP:
+        raise Malformed("not UDP over IPv4")
+    if int.from_bytes(packet[6:8]) & 0x3FFF:
+        raise Malformed("a fragment")
+    return _udp_payload(packet[4 * (packet[0] & 15) : int.from_bytes(packet[2:4])])
+
+
+def udp4(source: bytes, destination: bytes, message: bytes) -> bytes:
+    """With no UDP checksum, which IPv4 allows, so a reply can be reused under another xid."""
+    head = struct.pack("!BBHHHBB", 0x45, 0xC0, 28 + len(message), 0, 0, 64, UDP)
+    addresses = source + destination
+    ports = struct.pack("!4H", packet4.SERVER_PORT, packet4.CLIENT_PORT, 8 + len(message), 0)
+    return head + checksum(head + addresses) + addresses + ports + message
+
+
+def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:
+    """The protocol, the source and the payload."""
+    length = int.from_bytes(packet[4:6])
+    if len(packet) < 40 + length or packet[0] >> 4 != 6:
+        raise Malformed("not IPv6")
+    protocol, source, payload = packet[6], packet[8:24], packet[40 : 40 + length]
+    if source[0] == 0xFF or (protocol == ICMPV6 and packet[7] != _NOT_FORWARDED):
+        raise Malformed("not from a neighbour")
+    return protocol, source, _udp_payload(payload) if protocol == UDP else payload
+
+
+def _ipv6(source: bytes, destination: bytes, protocol: int, body: bytes, sum_at: int) -> bytes:
+    total = checksum(source + destination + struct.pack("!II", len(body), protocol) + body)
+    if protocol == UDP and not any(total):
+        total = b"\xff\xff"  # Zero would mean that there is none.
+    head = struct.pack("!IHBB", 6 << 28, len(body), protocol, _NOT_FORWARDED) + source + destination
+    return head + body[:sum_at] + total + body[sum_at + 2 :]
+
+
+def udp6(destination: bytes, message: bytes) -> bytes:
+    ports = struct.pack("!4H", packet6.SERVER_PORT, packet6.CLIENT_PORT, 8 + len(message), 0)
+    return _ipv6(SERVER_V6, destination, UDP, ports + message, sum_at=6)
+
+
+def arp_reply(packet: bytes, ours: Mapping[bytes, bytes]) -> bytes:
+    """`ours` maps the addresses that we answer for to their MACs."""
+    if len(packet) < 28 or packet[:8] != _ARP_REQUEST or (target := packet[24:28]) not in ours:
+        raise Malformed("not an ARP request for us")
+    return _ARP_REPLY + ours[target] + target + packet[8:18]
+
+
+def advertisement(source: bytes, solicitation: bytes, ours: Mapping[bytes, bytes]) -> bytes | None:
+    """None for a guest's check whether it may take the address itself. RFC 4861, section 7.2.4."""
+    target = solicitation[8:24]
+    if solicitation[:2] != _SOLICITATION or len(target) < 16 or target not in ours:
+        raise Malformed("not a neighbour solicitation for us")
+    if not any(source):
+        return None
+    body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + ours[target]
+    return _ipv6(target, source, ICMPV6, body, sum_at=2)

@@ -1,0 +1,85 @@
+"""Who is asking, according to the headers that haproxy adds. No I/O."""
+
+import functools
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from metadata_proxy.http.fair_queue import Lane
+from metadata_proxy.model.constants import UUID
+
+NETWORK = "x-neutron-network-id"
+ROUTER = "x-neutron-router-id"
+FORWARDED = "x-forwarded-for"
+
+_MAX_ID = 64
+
+
+class Malformed(Exception):
+    """The request cannot be served as it is. The message is fit for the guest."""
+
+
+class Unknown(Exception):
+    """No single instance matches. The message says why, for the operator only."""
+
+
+@dataclass(frozen=True)
+class Asker:
+    """`mark` is what the guest's port must have: an address or, for link-local IPv6, a MAC."""
+
+    via: Literal["network", "router"]
+    via_id: str
+    address: str
+    mark: str
+    by_mac: bool
+    only_reads: bool = False
+
+
+def parse(headers: Mapping[str, str]) -> Asker:
+    """Raises Malformed, or Unknown where no lookup could succeed."""
+    return _parse(headers.get(NETWORK), headers.get(ROUTER), last_forwarded(headers))
+
+
+@functools.lru_cache(4096)  # A boot is some thirty requests with the same headers.
+def _parse(network: str | None, router: str | None, text: str) -> Asker:
+    via_id = (network or router or "").lower()
+    if (network is None) == (router is None) or not via_id or "," in via_id:
+        raise Malformed("exactly one network id or router id is needed")
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        raise Malformed("the forwarded address is missing or not valid") from None
+    if "%" in text:
+        raise Malformed("the forwarded address has a scope")
+    if not UUID.fullmatch(via_id):
+        raise Unknown("the id is not a UUID")
+    via: Literal["network", "router"] = "network" if network else "router"
+    if isinstance(address, ipaddress.IPv6Address):
+        if address.ipv4_mapped:
+            address = address.ipv4_mapped
+        elif address.is_link_local:
+            return Asker(via, via_id, text, _mac_in(address), by_mac=True)
+    return Asker(via, via_id, text, str(address), by_mac=False)
+
+
+def lane(headers: Mapping[str, str]) -> Lane:
+    """A port's link-local addresses share a lane, and so do all that no port could have."""
+    via_id = headers.get(NETWORK) or headers.get(ROUTER) or ""
+    try:
+        return Lane(via_id, parse(headers).mark)
+    except (Malformed, Unknown):
+        return Lane(via_id[:_MAX_ID], "")
+
+
+def last_forwarded(headers: Mapping[str, str]) -> str:
+    """haproxy appends its value; any before it are the guest's own."""
+    return headers.get(FORWARDED, "").rpartition(",")[2].strip(" \t")
+
+
+def _mac_in(address: ipaddress.IPv6Address) -> str:
+    """Undo the modified EUI-64 mapping of RFC 4291, appendix A."""
+    interface = address.packed[8:]
+    if interface[3:5] != b"\xff\xfe":
+        raise Unknown("the link-local address is not derived from a MAC")
+    return bytes([interface[0] ^ 0x02, *interface[1:3], *interface[5:]]).hex(":")

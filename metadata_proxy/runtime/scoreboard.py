@@ -1,0 +1,125 @@
+"""Numbers that every process adds to and any process can read, with no lock between processes.
+
+The master makes one table in shared memory. Each process writes only its own row, and readers
+combine the rows. A row passes to a later process with its numbers, so totals never fall.
+"""
+
+import bisect
+import mmap
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from metadata_proxy.runtime import kernel
+
+ROWS = 1024
+_COLUMNS = 256
+_SIZE = ROWS * _COLUMNS * 8
+
+
+class _Table:
+    def __init__(self) -> None:
+        # Private until `attach`, so that code which counts also runs without a master.
+        self.cells = memoryview(mmap.mmap(-1, _SIZE)).cast("d")
+        self.start = 0
+        self.lock = threading.Lock()
+        self.columns_used = 0
+
+    def allocate(self, count: int) -> int:
+        first, self.columns_used = self.columns_used, self.columns_used + count
+        if self.columns_used > _COLUMNS:
+            raise OverflowError("the scoreboard's rows are too short")
+        return first
+
+    def column(self, index: int) -> Sequence[float]:
+        return self.cells[index::_COLUMNS].tolist()
+
+
+_table = _Table()
+
+
+def create() -> int:
+    """A descriptor of a new, zeroed table."""
+    descriptor = kernel.memory_file("scoreboard")
+    os.ftruncate(descriptor, _SIZE)
+    return descriptor
+
+
+def attach(descriptor: int, row: int) -> None:
+    """Make `row` this process's. Call it before starting threads."""
+    _table.cells = memoryview(mmap.mmap(descriptor, _SIZE)).cast("d")
+    _table.start = row * _COLUMNS
+    _table.lock = threading.Lock()
+
+
+class Metric:
+    """One number per value of a label, or a single number."""
+
+    def __init__(self, name: str, doc: str, label: str = "", values: Sequence[str] = ("",)) -> None:
+        self.name, self.doc, self.label = name, doc, label
+        first = _table.allocate(len(values))
+        self.columns = {value: first + offset for offset, value in enumerate(values)}
+
+
+class Counter(Metric):
+    def add(self, value: str = "", amount: float = 1) -> None:
+        with _table.lock:
+            _table.cells[_table.start + self.columns[value]] += amount
+
+    def read(self, value: str = "") -> float:
+        return sum(_table.column(self.columns[value]))
+
+
+class Latest(Metric):
+    """The highest number that any process has set, such as the time of an event."""
+
+    def set(self, number: float, value: str = "") -> None:
+        _table.cells[_table.start + self.columns[value]] = number
+
+    def read(self, value: str = "") -> float:
+        return max(_table.column(self.columns[value]))
+
+
+class Gauge(Metric):
+    """The number that was set last, by whichever process."""
+
+    def __init__(self, name: str, doc: str, label: str = "", values: Sequence[str] = ("",)) -> None:
+        super().__init__(name, doc, label, values)
+        self._times = Metric(name, doc, label, values).columns
+
+    def set(self, number: float, value: str = "") -> None:
+        _table.cells[_table.start + self.columns[value]] = number
+        _table.cells[_table.start + self._times[value]] = time.monotonic()
+
+    def read(self, value: str = "") -> float:
+        times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
+        return max(zip(times, numbers, strict=True))[1]
+
+    def set_since(self, moment: float, value: str = "") -> frozenset[float]:
+        """The latest number of each process that has set one after this moment."""
+        times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
+        return frozenset(n for at, n in zip(times, numbers, strict=True) if at > max(moment, 0))
+
+
+class Histogram:
+    def __init__(self, name: str, doc: str, bounds: Sequence[float]) -> None:
+        self.name, self.doc, self._bounds = name, doc, bounds
+        self._sum = _table.allocate(1)
+        self._first = _table.allocate(len(bounds) + 1)
+
+    def observe(self, number: float) -> None:
+        bucket = self._first + bisect.bisect_left(self._bounds, number)
+        with _table.lock:
+            _table.cells[_table.start + bucket] += 1
+            _table.cells[_table.start + self._sum] += number
+
+    def total(self) -> float:
+        return sum(_table.column(self._sum))
+
+    def buckets(self) -> Iterator[tuple[str, float]]:
+        """Each upper bound, with the count of observations up to it."""
+        count = 0.0
+        for offset, bound in enumerate([*map(str, map(float, self._bounds)), "+Inf"]):
+            count += sum(_table.column(self._first + offset))
+            yield bound, count

@@ -1,0 +1,98 @@
+"""What the DHCP agent asks of Neutron. Each raises Unavailable, or its kind Rejected."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from metadata_proxy.model import records
+from metadata_proxy.model.records import Network, Port, Snapshot
+from metadata_proxy.sources.neutron.client import Client, Method, Rejected, parsing
+
+_ABOUT_A_NETWORK = ("IpAddressGenerationFailure", "NetworkNotFound", "PortNotFound", "InvalidInput")
+
+_ACTIVE_NETWORKS = Method("get_active_networks_info", version="1.1")
+_NETWORK = Method("get_network_info")
+_CREATE_PORT = Method("create_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
+_UPDATE_PORT = Method("update_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
+_RELEASE_PORT = Method("release_dhcp_port", refusals=_ABOUT_A_NETWORK)
+_READY = Method("dhcp_ready_on_ports", version="1.5")
+
+
+@dataclass(frozen=True)
+class DhcpPort:
+    """Whose a DHCP port is. `host` is empty if the port is not bound."""
+
+    id: str
+    device_id: str
+    host: str
+
+
+class Calls:
+    def __init__(self, client: Client, host: str, seconds: float) -> None:
+        self._client, self._host, self._seconds = client, host, seconds
+
+    def active_networks(self, seconds: float) -> tuple[list[Snapshot], list[str]]:
+        """Also the ids of the networks whose records cannot be used."""
+        arguments = {"host": self._host, "enable_dhcp_filter": False}
+        reply = self._client.call(_ACTIVE_NETWORKS, arguments, seconds)
+        with parsing("the list of networks"):
+            by_id = {records.checked_id(each["id"]): each for each in reply}
+        snapshots, unusable = [], []
+        for network_id, raw in by_id.items():
+            try:
+                snapshots.append(_snapshot(raw))
+            except Rejected:
+                unusable.append(network_id)
+        return snapshots, unusable
+
+    def network(self, network_id: str) -> Snapshot | None:
+        """With the subnets that have no DHCP too, as a sync gives them."""
+        reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
+        return _snapshot(reply) if reply else None
+
+    def dhcp_ports(self, network_id: str) -> list[DhcpPort]:
+        """Those of every agent. A network that does not exist has none."""
+        reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
+        with parsing("the network"):
+            return [
+                DhcpPort(port["id"], port["device_id"] or "", port.get("binding:host_id") or "")
+                for port in (reply["ports"] if reply else ())
+                if port["device_owner"] == records.DHCP_OWNER
+            ]
+
+    def create_port(
+        self, network: Network, device_id: str, fixed_ips: Sequence[Mapping[str, str]]
+    ) -> Port | None:
+        fields = {
+            "name": "",
+            "admin_state_up": True,
+            "device_id": device_id,
+            "network_id": network.id,
+            "project_id": network.project_id,
+            "tenant_id": network.project_id,
+            "fixed_ips": fixed_ips,
+        }
+        return _port(self._call(_CREATE_PORT, port={"port": fields}))
+
+    def update_port(self, port: Port, **fields: object) -> Port | None:
+        changes = {"port": {"network_id": port.network_id, **fields}}
+        return _port(self._call(_UPDATE_PORT, port_id=port.id, port=changes))
+
+    def release_port(self, network_id: str, device_id: str) -> None:
+        self._call(_RELEASE_PORT, network_id=network_id, device_id=device_id)
+
+    def ready(self, port_ids: Sequence[str]) -> None:
+        self._client.call(_READY, {"port_ids": port_ids}, self._seconds)
+
+    def _call(self, method: Method, **arguments: object) -> records.Raw | None:
+        reply = self._client.call(method, {"host": self._host, **arguments}, self._seconds)
+        return reply or None
+
+
+def _snapshot(raw: records.Raw) -> Snapshot:
+    with parsing("the network"):
+        return records.parse_snapshot(raw)
+
+
+def _port(reply: records.Raw | None) -> Port | None:
+    with parsing("the DHCP port"):
+        return records.parse_port(reply) if reply else None

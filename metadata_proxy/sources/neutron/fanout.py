@@ -1,0 +1,82 @@
+"""Neutron's fanouts of changed objects. They can be lost or late, so they are only ever hints."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import oslo_messaging
+
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron.client import Client, Method, parsing
+from metadata_proxy.sources.neutron.listener import Listener
+
+BULK_PULL = Method("bulk_pull", version="1.1")
+DATA = "versioned_object.data"
+# An upgraded Neutron pushes on new topics, and the old ones just fall silent.
+ASK_AGAIN_SECONDS = 3600
+_CLOSE_SECONDS = 3
+
+# Told the kind of object and its fields. Those of a deleted one are only its id.
+Heard = Callable[[str, Mapping[str, Any]], None]
+
+
+def topic(client: Client, kind: str, example_id: str, seconds: float) -> str | None:
+    """A topic names the server's own version of the object, which only an object can show.
+
+    None if the example has gone.
+    """
+    arguments = {"resource_type": kind, "version": None, "filter_kwargs": {"id": [example_id]}}
+    reply = client.call(BULK_PULL, arguments, seconds)
+    with parsing(f"the {kind} that was pulled"):
+        return f"neutron-vo-{kind}-{reply[0]['versioned_object.version']}" if reply else None
+
+
+class _Endpoint:
+    target = oslo_messaging.Target(version="1.1")
+
+    def __init__(self, heard: Heard) -> None:
+        self._heard = heard
+
+    def push(self, context: object, resource_list: Sequence[Any], event_type: str) -> None:
+        for each in resource_list:
+            self._heard(each["versioned_object.name"], each[DATA])
+
+
+class Pushes:
+    """`server` names our queues, and so must differ from that of any other listener of ours."""
+
+    def __init__(self, client: Client, server: str, heard: Heard) -> None:
+        self._client, self._server, self._endpoint = client, server, _Endpoint(heard)
+        self._listeners: dict[str, Listener] = {}
+
+    def follow(self, examples: Mapping[str, str], seconds: float) -> bool:
+        """Listen for each kind, given an id of each. Returns whether any topic is new."""
+        topics = {topic(self._client, kind, each, seconds) for kind, each in examples.items()}
+        new = {each for each in topics if each and each not in self._listeners}
+        for name in sorted(new):  # The queue manager numbers queues in this order.
+            listener = Listener(self._client, name, self._server, self._endpoint)
+            listener.start()
+            self._listeners[name] = listener
+        return bool(new)
+
+    def close(self) -> None:
+        """Delete our queues, which would collect the whole cloud's events until they expire."""
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for name, listener in list(self._listeners.items()):
+            (closing := threading.Thread(target=listener.close, daemon=True)).start()
+            # An idle listener takes up to 5 s to notice a stop, so an empty push wakes it.
+            wake = Method("push", name, "1.1", server=self._server, cast=True)
+            while closing.is_alive() and (left := deadline - time.monotonic()) > 0:
+                try:
+                    self._client.call(wake, {"resource_list": [], "event_type": "updated"}, left)
+                except Unavailable:
+                    return
+                closing.join(0.02)
+
+    def kinds(self) -> set[str]:
+        return {name.split("-")[2] for name in list(self._listeners)}
+
+    def wait_for_reconnect(self, seconds: float) -> bool:
+        time.sleep(seconds)
+        return sum(each.wait_for_reconnect(0) for each in list(self._listeners.values())) > 0

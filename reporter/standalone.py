@@ -1,0 +1,70 @@
+"""What a reporter with no master does for itself: its log, systemd's protocol and reloads."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.monitoring.logs import senders, writer
+from metadata_proxy.runtime.systemd import Notifier
+
+LOG = logging.getLogger(__name__)
+
+
+class Alone:
+    """Make it before reading the config, so that no SIGHUP after that is missed."""
+
+    def __init__(self, read: Callable[[], Settings]) -> None:
+        self._read = read
+        self._environment = dict(os.environ)  # The notifier removes systemd's part.
+        self._notifier = Notifier()
+        self._hung_up = False
+        signal.signal(signal.SIGHUP, self._hang_up)
+        signal.signal(signal.SIGINT, signal.getsignal(signal.SIGTERM))
+
+    def _hang_up(self, *_: object) -> None:
+        self._hung_up = True
+
+    def begin(self, settings: Settings) -> Callable[[], None]:
+        """Returns the function that shows progress."""
+        _check_logging(settings)
+        writer.set_up(settings.conf)
+        for handler in logging.root.handlers:
+            handler.addFilter(senders.Unrepeated())
+        self._notifier.send("READY=1", "STATUS=Running")
+        return self._notifier.pat_watchdog
+
+    def must_reload(self, running: Settings) -> bool:
+        """Whether a SIGHUP has come, and the config can be used."""
+        if not self._hung_up:
+            return False
+        self._hung_up = False
+        self._notifier.reloading()
+        try:
+            new = self._read()
+            _check_logging(new)
+            # The master refuses these too, so its workers stay where they are.
+            if (new.services, new.state_path) != (running.services, running.state_path):
+                raise ConfigError("a change of services or state_path needs a restart")
+        except ConfigError as error:
+            reason = " ".join(str(error).split())
+            LOG.error("Reload refused, so the old config stays: %s", reason)
+            self._notifier.send("READY=1", f"STATUS=Running; last reload refused: {reason}")
+            return False
+        LOG.info("Reloading the config")
+        return True
+
+    def start_afresh(self) -> NoReturn:
+        """Only an exec is sure to end the old transport's threads. It keeps our pid."""
+        for number in signal.SIGHUP, signal.SIGUSR2:
+            signal.signal(number, signal.SIG_IGN)  # This outlasts the exec; a handler would not.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
+
+
+def _check_logging(settings: Settings) -> None:
+    writer.check(settings.conf)
+    senders.levels(settings.conf)

@@ -1,0 +1,93 @@
+"""Readiness while something on the host, or Nova, keeps host mode from serving any guest."""
+
+import json
+from unittest import mock
+
+import pytest
+
+from metadata_proxy.privileged.nft_rules import TABLE
+from tests.support import wait
+from tests.support.deployment import past_503
+
+ADDRESS = "10.0.0.5"
+
+
+@pytest.fixture(scope="module")
+def vm(running):
+    return running.boot(running.network("10.0.0.0/24"), ADDRESS).configure()
+
+
+def wait_named(site, part, text, meanwhile=lambda: None):
+    def is_named():
+        meanwhile()
+        return text in json.loads(site.health("/readyz")[1])["failing"].get(part, "")
+
+    wait.until(is_named, 60, f"{part}: {text}", interval=0.1)
+
+
+def assert_leases(vm):
+    assert vm.wire.offered(vm.mac, seconds=30, resend=0.1) == ADDRESS
+
+
+def test_the_dhcp_workers_own_path_to_nova_is_judged(running, vm):
+    assert past_503(vm.fetch).status == 200
+    running.wait_synced()
+    with mock.patch.object(running.nova, "secret", "changed"):
+        assert vm.fetch().status == 403
+        wait_named(running, "nova", "shared secret")
+    running.wait_synced()
+
+
+def test_anothers_chain_that_takes_guests_frames_is_named(running, vm):
+    hook = f'type filter hook ingress device "{vm.outer}" priority -600'
+    running.host.run(
+        "nft", f"table netdev theirs {{ chain early {{ {hook}; udp dport 67 drop; }}; }}"
+    )
+    try:
+        wait_named(running, "rules", "netdev theirs early")
+    finally:
+        running.host.run("nft", "delete table netdev theirs")
+    running.wait_synced()
+
+
+@pytest.mark.long
+def test_a_tc_filter_that_takes_guests_frames_is_named(running, vm):
+    running.host.run("tc", "qdisc", "add", "dev", vm.outer, "ingress")
+    try:
+        rule = f"filter add dev {vm.outer} ingress u32 match u32 0 0 action mirred egress redirect"
+        running.host.run("tc", *rule.split(), "dev", "lo")
+        wait_named(running, "rules", f"a tc filter on {vm.outer}")
+    finally:
+        running.host.run("tc", "qdisc", "del", "dev", vm.outer, "ingress")
+    running.wait_synced()
+
+
+def test_damage_to_our_table_is_repaired_and_named_when_repeated(running, vm):
+    for command in (
+        f"add table {TABLE} {{ flags dormant; }}",
+        f"flush map {TABLE} by_mark",
+        "flush ruleset",
+    ):
+        whole = running.host.rules()
+        running.host.run("nft", command)
+        damaged = running.host.rules()
+        assert damaged != whole
+        wait.until(lambda old=damaged: running.health("/readyz") and running.host.rules() != old)
+        assert_leases(vm)
+    wait_named(running, "rules", "keeps removing")
+
+
+def test_a_gate_device_that_is_set_down_comes_up_and_is_named_when_repeated(running, vm):
+    wait_named(running, "gate", "keeps setting", lambda: running.host.ip("link set mp-stack down"))
+    running.host.ip("link set mp-frames down")
+    assert_leases(vm)
+    assert past_503(vm.fetch).status == 200
+
+
+@pytest.mark.long
+def test_the_host_is_ready_again_once_the_interference_stops(site):
+    site.start()
+    site.boot(site.network("10.0.0.0/24"), ADDRESS)
+    wait_named(site, "gate", "keeps setting", lambda: site.host.ip("link set mp-stack down"))
+    wait_named(site, "rules", "keeps removing", lambda: site.host.run("nft", "flush ruleset"))
+    site.wait_synced()

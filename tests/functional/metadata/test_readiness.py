@@ -1,0 +1,194 @@
+"""Readiness names what fails every guest of the metadata service, and nothing that fails a few."""
+
+import json
+import os
+import resource
+import signal
+from unittest import mock
+
+import pytest
+
+from metadata_proxy.demo.nova import Reply
+from tests.support import ctl, wait
+from tests.support.agent import COMMAND, WORKER
+from tests.support.fake_nova import raw_reply
+
+OPTIONS = {"metadata_request_deadline": 1, "metadata_workers": 2}
+
+
+def failing(site):
+    return json.loads(site.health("/readyz")[1])["failing"]
+
+
+def wait_named(site, part, text):
+    wait.until(lambda: text in failing(site).get(part, ""), what=f"{part}: {text}", interval=0.1)
+
+
+def wait_ready(site):
+    wait.until(lambda: not failing(site), what="/readyz to pass", interval=0.1)
+
+
+def status(site):
+    return ctl.data("status", "--config-file", site.config)
+
+
+def test_a_wrong_secret_is_named_before_any_guest_asks(site):
+    site.start(metadata_proxy_shared_secret="not-novas")
+    wait_named(site, "nova", "metadata_proxy_shared_secret")
+    assert "not-novas" not in str(failing(site)) + site.agent.output
+    assert site.health("/livez")[0] == 200
+    site.heartbeats(1)
+    site.nova.secret = "not-novas"
+    wait_ready(site)
+
+
+@pytest.mark.long
+def test_probes_seldom_ask_nova_about_an_instance(site):
+    def pings():
+        return sum(request.target == "/" for _, request in site.nova.seen)
+
+    site.start()
+    wait_ready(site)
+    before = pings()
+    wait.until(lambda: not failing(site) and pings() > before, what="the next ping")
+    assert len(site.nova.seen) - pings() == 2
+
+
+def test_what_one_worker_has_seen_shows_in_every_probe(shared):
+    # Each worker checks the secret once unprompted, which would find the fault by itself.
+    wait.until(
+        lambda: (
+            not failing(shared)
+            and sum(r.headers["X-Instance-ID-Signature"] == "0" * 64 for _, r in shared.nova.seen)
+            > 1
+        ),
+        what="both workers to be probed",
+    )
+    vm = shared.boot()
+    with mock.patch.object(shared.nova, "secret", "changed"):
+        assert vm.fetch().status == 403
+        wait_named(shared, "nova", "shared secret")
+        for each in shared.agent.children(WORKER):
+            each.suspend()
+            try:
+                assert "nova" in failing(shared)
+            finally:
+                each.resume()
+    wait_ready(shared)
+
+
+def test_another_server_in_novas_place_is_named(shared):
+    with mock.patch.object(shared.nova, "answer", return_value=Reply(200, b"<html>")):
+        wait_named(shared, "nova", "This is not Nova's metadata API")
+    wait_ready(shared)
+
+
+def test_nova_is_blamed_only_once_a_second_project_fails(site):
+    def asked_again():
+        return any(each.target != "/openstack" for each in site.nova.requests_of(first.instance))
+
+    site.start(metadata_request_deadline=1)
+    first, second = site.boot(), site.boot()
+    for vm in first, second:
+        site.nova.faults[vm.instance.id] = lambda _: raw_reply(500)
+    wait.until(lambda: first.fetch("/openstack") and site.nova.requests_of(first.instance))
+    wait.until(lambda: failing(site) or asked_again(), what="the probe to ask for itself")
+    assert not failing(site)
+    assert second.fetch().status == 503
+    wait_named(site, "nova", "status 500 for the instances of several projects")
+    site.nova.faults.clear()
+    wait_ready(site)
+
+
+@pytest.mark.long
+def test_neutron_is_blamed_only_once_lookups_fail_on_a_second_network(site):
+    def fail(filters):
+        if first.network in str(filters) or second.network in str(filters):
+            raise KeyError("a port cannot be shown")
+
+    site.start(metadata_request_deadline=1)
+    first, second = site.boot(), site.boot()
+    first.wait_served()
+    with site.neutron.fault(fail):
+        for _ in range(2):
+            assert first.fetch().status == 503
+            assert not failing(site)
+        assert second.fetch().status == 503
+        wait_named(site, "neutron", "lookups fail on several networks")
+    wait_ready(site)
+
+
+def test_a_lost_socket_is_named_until_it_can_be_made_again(shared):
+    shared.agent.master.suspend()
+    shared.socket.unlink()
+    shared.socket.mkdir()
+    shared.agent.master.resume()
+    wait_named(shared, "socket", "cannot make it again")
+    shared.socket.rmdir()
+    wait_ready(shared)
+    shared.socket.chmod(0)
+    wait.until(lambda: shared.socket.stat().st_mode & 0o777 == 0o644, what="the mode to return")
+
+
+def test_a_socket_that_haproxys_user_cannot_use_is_named(site):
+    site.broker.chmod(0o777)
+    site.start(metadata_proxy_user="nobody", metadata_proxy_socket_mode="user")
+    wait_named(site, "socket", "has mode 0644 and owner 0:0")
+    os.chown(site.socket, 65534, -1)
+    wait.until(lambda: "socket" not in failing(site), what="the socket to be usable")
+
+
+def test_a_worker_out_of_descriptors_is_named(shared):
+    wait.until(lambda: len(shared.agent.children(WORKER)) == 2, what="the workers to settle")
+    worker = shared.agent.child(WORKER)
+    limits = worker.rlimit(resource.RLIMIT_NOFILE)
+    worker.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        wait_named(shared, "descriptors", "a metadata worker is out of file descriptors")
+    finally:
+        worker.rlimit(resource.RLIMIT_NOFILE, limits)
+    wait_ready(shared)
+
+
+def test_status_tells_of_a_refused_reload_until_one_succeeds(site, monkeypatch):
+    (site.folder / "sitecustomize.py").write_text(
+        "from metadata_proxy.agents.metadata import agent as service\n"
+        "build = service.build\n"
+        "def refusing(settings, *rest):\n"
+        "    if settings.host == 'doomed':\n"
+        "        raise OSError('cannot reach rabbit://me:pa55@broker/')\n"
+        "    return build(settings, *rest)\n"
+        "service.build = refusing\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(site.folder))
+    agent = site.start()
+    monkeypatch.delenv("PYTHONPATH")
+    for options, reason in (
+        ({"metadata_threads": "many"}, "metadata_threads"),
+        ({"host": "doomed"}, "cannot start: cannot reach rabbit://me:***@broker/"),
+    ):
+        site.configure(**options)
+        agent.signal(signal.SIGHUP)
+        wait.until(lambda text=reason: text in str(status(site)["reload_refused"]), what=reason)
+    shown = ctl.run("status", "--config-file", site.config)
+    assert (shown.returncode, reason in shown.stdout) == (0, True)
+    site.configure()
+    agent.signal(signal.SIGHUP)
+    wait.until(lambda: status(site)["reload_refused"] is None, what="the refusal to be forgotten")
+
+
+@pytest.mark.long
+def test_a_frozen_reporter_of_its_own_is_named_and_then_superseded(site):
+    site.start(reporter="external")
+    command = COMMAND.with_name("metadata-proxy-reporter")
+    frozen = site.launch(command=command)
+    site.heartbeats(2)
+    frozen.master.suspend()
+    try:
+        wait.until(lambda: "frozen" in str(status(site)["heartbeats_overdue"]), 60, "status")
+        site.launch(command=command)
+        site.heartbeats(2)
+        assert status(site)["heartbeats_overdue"] == {}
+    finally:
+        frozen.master.resume()
+    wait.until(lambda: "another reporter sends them" in frozen.output, what="it to stand back")

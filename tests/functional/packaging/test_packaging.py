@@ -1,0 +1,114 @@
+"""Installations outside the checkout, and what needs one that other users can read.
+
+They use the system's Python, since the one that runs the tests may be in a private home.
+"""
+
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.lab.install import apt
+from tests.support import demo, wait
+from tests.support.agent import WORKER
+from tests.support.privileges import assert_unprivileged, kernel_status
+
+CHECKOUT = Path(__file__).parents[3]
+NOBODY = pwd.getpwnam("nobody")
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _tools():
+    apt("git", "python3-venv")
+
+
+def run(*command, **options):
+    subprocess.run(command, check=True, umask=0o022, **options)
+
+
+def copy_checkout(target):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    return shutil.copytree(CHECKOUT, target, ignore=ignored)
+
+
+def install(venv, requirement):
+    run("/usr/bin/python3", "-m", "venv", "--without-pip", venv)
+    run(*PIP, "--python", venv / "bin/python", "install", "--no-compile", requirement)
+    return venv / "bin"
+
+
+@pytest.fixture(scope="module")
+def from_wheel():
+    with tempfile.TemporaryDirectory(prefix="mp-") as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, copy_checkout(folder / "source"))
+        shutil.rmtree(folder / "source")
+        (wheel,) = folder.glob("*.whl")
+        scripts = install(folder / "venv", wheel)
+        # Other users cannot save bytecode there, and compiling all of it takes a minute.
+        modules = "metadata_proxy.demo.main, metadata_proxy.master.main, reporter.main"
+        run(scripts / "python", "-I", "-c", f"import {modules}")
+        yield scripts
+
+
+def test_the_wheels_demo_passes_without_root(from_wheel):
+    demo.assert_passes(
+        from_wheel / "metadata-proxy-demo", user=NOBODY.pw_uid, group=NOBODY.pw_gid, extra_groups=[]
+    )
+
+
+def test_workers_change_to_the_configured_user(from_wheel, site):
+    site.broker.chmod(0o777)
+    agent = site.start(
+        command=from_wheel / "metadata-proxy",
+        metadata_proxy_user="nobody",
+        metadata_proxy_group=NOBODY.pw_gid,
+    )
+    site.boot().assert_served()
+    site.heartbeats(2)
+    assert site.health("/readyz")[0] == 200
+    worker = agent.child(WORKER)
+    status = kernel_status(worker)
+    assert set(status["Uid"]) == {str(NOBODY.pw_uid)}
+    assert set(status["Gid"] + status["Groups"]) == {str(NOBODY.pw_gid)}
+    assert_unprivileged(worker)
+    # haproxy runs as that user too, and must be able to connect.
+    connect = f"import socket; socket.socket(socket.AF_UNIX).connect({str(site.socket)!r})"
+    run(from_wheel / "python", "-c", connect, user=NOBODY.pw_uid, group=NOBODY.pw_gid, cwd="/")
+    # A change of user clears the kernel's parent-death signal, so check that it was set again.
+    worker.suspend()
+    agent.master.kill()
+    wait.until(lambda: not agent.session(), 5, "the children to end")
+
+
+@pytest.mark.long
+def test_the_demo_passes_when_installed_from_a_git_url(tmp_path):
+    source = copy_checkout(tmp_path / "source")
+    git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    for arguments in ["init", "--quiet"], ["add", "."], ["commit", "--quiet", "-m", "Test"]:
+        run(*git, *arguments)
+    scripts = install(tmp_path / "venv", f"git+{source.as_uri()}")
+    shutil.rmtree(source)
+    demo.assert_passes(scripts / "metadata-proxy-demo")
+
+
+def test_the_demo_script_sets_itself_up(tmp_path):
+    demo.assert_passes(copy_checkout(tmp_path / "source") / "tools/demo", timeout=240)
+
+
+@pytest.mark.parametrize("script", [["demo"], ["test", "-e", "unit"]], ids=" ".join)
+def test_the_scripts_say_what_to_do_about_folders_that_root_left(script):
+    with tempfile.TemporaryDirectory(prefix="mp-") as name:
+        Path(name).chmod(0o755)
+        source = copy_checkout(Path(name, "source"))
+        (source / "metadata_proxy.egg-info").mkdir()
+        command = [source / "tools" / script[0], *script[1:]]
+        as_nobody = {"user": NOBODY.pw_uid, "env": {"PATH": "/usr/bin:/bin"}, "cwd": "/"}
+        done = subprocess.run(command, capture_output=True, text=True, **as_nobody)
+    assert (done.returncode, f"sudo chown -R nobody {source}" in done.stderr) == (1, True), done

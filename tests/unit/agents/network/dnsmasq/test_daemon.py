@@ -1,0 +1,13 @@
+"""A daemon's start is judged by whether it can be found, even if a search has missed it."""
+
+from unittest import mock
+
+import pytest
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_daemon_that_forks_during_the_search_has_not_ended(monkeypatch, is_running):
+    process = mock.Mock(**{"find.side_effect": [False, is_running], "_named.return_value": None})
+    monkeypatch.setattr(daemon.programs, "is_wrapper", lambda _: False)
+    monkeypatch.setattr(daemon.daemons, "search", lambda *_: [])
+    assert daemon.Process._appears(process, diskless=False) is is_running

@@ -1,0 +1,105 @@
+"""The limits on connections, reply memory and log lines, apart from any socket."""
+
+import logging
+import time
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from metadata_proxy.http import wsgi
+from metadata_proxy.http.fair_queue import Lane
+from metadata_proxy.http.limits import UNKNOWN, ConnectionTable, Limits
+from metadata_proxy.http.reply_budget import GRACE_SECONDS, ReplyBudget, Reservation
+from metadata_proxy.monitoring.logs import rate
+from metadata_proxy.protocols.metadata import access_log, proxy_headers
+
+NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
+
+
+def open_all(table, lanes):
+    for lane in lanes:
+        table.put(object(), lane, idle=True)
+        if surplus := table.surplus(lane):
+            table.remove(surplus)
+    return Counter(table.lanes.values())
+
+
+@given(st.integers(64, 2**16), st.integers(1, 1024))
+def test_requests_leave_a_connection_that_can_be_closed(descriptors, threads):
+    limits = Limits.within(descriptors, threads)
+    assert limits.connections <= descriptors
+    assert min(threads, 4) <= limits.threads <= descriptors // 4
+    assert limits.threads + limits.waiting < limits.connections
+
+
+def test_invented_clients_push_out_only_their_own_group():
+    quiet, invented = Lane("a", "x"), [Lane("b", str(n)) for n in range(500)]
+    counts = open_all(ConnectionTable(Limits.within(64, 8)), [quiet] * 10 + [UNKNOWN] + invented)
+    assert (counts[quiet], counts[UNKNOWN], counts.total()) == (10, 1, 64)
+
+
+def test_a_connection_with_a_request_under_way_is_never_pushed_out():
+    table, lane = ConnectionTable(Limits.within(64, 8)), Lane("a", "x")
+    table.put("working", lane, idle=False)
+    assert open_all(table, [lane] * 100) == {lane: 32}
+    assert "working" in table.lanes
+
+
+def test_addresses_that_cost_a_guest_nothing_share_a_lane():
+    def lanes(*addresses):
+        return {
+            proxy_headers.lane({proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: a})
+            for a in addresses
+        }
+
+    assert len(lanes("fe80::f816:3eff:fe00:1", "fe80:0:0:9:f816:3eff:fe00:1")) == 1
+    assert len(lanes("fe80::1", "fe80::2")) == 1
+    assert len(lanes("10.0.0.5", "10.0.0.6")) == 2
+
+
+@given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 25)), max_size=60))
+def test_a_reservation_succeeds_exactly_when_both_limits_allow(changes):
+    budget = ReplyBudget(per_guest=20, in_all=50)
+    reservations = [Reservation(budget, "abcd"[n % 4]) for n in range(12)]
+    for number, size in changes:
+        one = reservations[number]
+        others = [each for each in reservations if each is not one]
+        of_guest = sum(each.size for each in others if each.guest == one.guest)
+        fits = of_guest + size <= 20 and sum(each.size for each in others) + size <= 50
+        assert one.resize(size) == fits
+
+
+def test_only_a_slow_reply_of_the_guest_that_holds_most_is_revoked():
+    budget, now = ReplyBudget(per_guest=20, in_all=30), time.monotonic()
+    long_ago = now - 2 * GRACE_SECONDS
+    modest, fresh, slow = (
+        Reservation(budget, guest, sending_since=since)
+        for guest, since in [("a", long_ago), ("b", now + 60), ("b", long_ago)]
+    )
+    assert all(each.resize(10) for each in (modest, fresh, slow))
+    assert not Reservation(budget, "b").resize(10, time.monotonic() + 0.2)
+    assert not slow.revoked
+    newcomer = Reservation(budget, "c")
+    assert not newcomer.resize(10, time.monotonic() + 0.3)
+    assert (modest.revoked, fresh.revoked, slow.revoked) == (False, False, True)
+    slow.release()
+    assert newcomer.resize(10)
+
+
+def test_a_line_limit_refills_and_counts_what_it_left_out():
+    limit = rate.LineLimit(burst=2, per_second=1)
+    assert [limit.admit("a", 0) for _ in range(5)] == [0, 0, None, None, None]
+    assert limit.admit("b", 0) == 0
+    assert [limit.admit("a", 1000) for _ in range(3)] == [3, 0, None]
+
+
+def test_invented_addresses_do_not_multiply_a_guests_lines(caplog):
+    caplog.set_level(logging.INFO, access_log.LOG.name)
+    log, answer = access_log.AccessLog(lanes_are_ports=False), wsgi.plain(404, "No.")
+    for number in range(5000):
+        log.record(wsgi.Exchange(0, Lane(NETWORK, str(number))), answer)
+    assert access_log.LINES_PER_GROUP <= len(caplog.records) < 1.5 * access_log.LINES_PER_GROUP
+    caplog.clear()
+    log.record(wsgi.Exchange(0, Lane(NETWORK, "10.0.0.5"), port_id="a real port"), answer)
+    assert len(caplog.records) == 1

@@ -1,0 +1,37 @@
+"""A request's bodies are freed when it ends, and do not wait for the cycle collector."""
+
+import gc
+import socket
+import time
+import weakref
+
+import pytest
+
+from metadata_proxy.http import client
+from metadata_proxy.http.parsing import RequestParser
+
+
+@pytest.fixture(autouse=True)
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_request():
+    parser = RequestParser()
+    assert parser.feed(b"POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi").body == b"hi"
+    left = weakref.ref(parser)
+    del parser
+    assert left() is None
+
+
+def test_a_reply():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi")
+        reply = client.exchange(ours, b"GET / HTTP/1.1\r\n\r\n", time.monotonic() + 30)
+    assert reply.body == b"hi"
+    left = weakref.ref(reply)
+    del reply
+    assert left() is None

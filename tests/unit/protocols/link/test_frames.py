@@ -1,0 +1,217 @@
+"""The headers around host mode's replies, ARP, neighbour discovery, and garbage."""
+
+import contextlib
+import socket
+import threading
+import types
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scapy.layers.inet import IP, UDP
+from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6NDOptDstLLAddr, IPv6
+from scapy.layers.l2 import ARP, Ether
+from scapy.packet import Raw
+
+from metadata_proxy.agents.compute import packet_loop
+from metadata_proxy.protocols.dhcp.packet4 import Malformed
+from metadata_proxy.protocols.link import frames
+from tests.support import host_packets as packets
+from tests.support import wait
+from tests.support.dhcp_samples import MAC
+from tests.support.host_packets import LINK_LOCAL, MARK, SERVER_MAC, SERVER_V4, SERVER_V6, desk, ip
+
+DISCOVER = packets.frame4(packets.message4(1))
+INFORMATION = packets.frame6(packets.message6(11))
+VALID = packets.valid_frames()
+
+
+def by_scapy4(address, message):
+    header = IP(src=SERVER_V4, dst=address, tos=0xC0, id=0)
+    return bytes(header / UDP(sport=67, dport=68, chksum=0) / Raw(message))
+
+
+def by_scapy6(address, message):
+    header = IPv6(src=SERVER_V6, dst=address, hlim=255)
+    return bytes(header / UDP(sport=547, dport=546) / Raw(message))
+
+
+@given(st.ip_addresses(v=4), st.binary(max_size=600))
+def test_ipv4_headers_are_those_that_scapy_builds(address, message):
+    assert frames.udp4(ip(SERVER_V4), address.packed, message) == by_scapy4(str(address), message)
+
+
+@given(st.ip_addresses(network="fe80::/64"), st.binary(max_size=600))
+def test_ipv6_headers_are_those_that_scapy_builds(address, message):
+    assert frames.udp6(address.packed, message) == by_scapy6(str(address), message)
+
+
+def test_a_checksum_of_zero_is_written_as_zero_in_ipv4_and_as_all_ones_in_udp():
+    """udhcpc compares the header's checksum with its own, so the two zeros are not the same."""
+    address = ip("10.0.0.0")[:2] + by_scapy4("10.0.0.0", b"")[10:12]
+    assert frames.udp4(ip(SERVER_V4), address, b"")[10:12] == b"\0\0"
+    message = by_scapy6(LINK_LOCAL, bytes(2))[46:48]
+    assert frames.udp6(ip(LINK_LOCAL), message)[46:48] == b"\xff\xff"
+
+
+@given(st.binary(max_size=100), st.integers(0, 10), st.binary(max_size=20))
+def test_payloads_are_found_behind_ip_options_and_before_padding(message, words, padding):
+    datagram = UDP(sport=68, dport=67) / Raw(message)
+    in_v4 = IP(src="0.0.0.0", dst=SERVER_V4, flags="DF", options=b"\1" * 4 * words) / datagram
+    assert frames.udp4_payload(bytes(in_v4) + padding) == message
+    in_v6 = IPv6(src=LINK_LOCAL, dst="ff02::1:2") / datagram
+    assert frames.ipv6_parts(bytes(in_v6) + padding) == (17, ip(LINK_LOCAL), message)
+
+
+def test_arp_for_our_address_is_answered():
+    arp = ARP(op=2, hwsrc=SERVER_MAC, psrc=SERVER_V4, hwdst=MAC, pdst="10.0.0.5")
+    expected = bytes(Ether(dst=MAC, src=MARK.hex(":")) / arp)
+    assert desk().respond(packets.arp(SERVER_V4) + bytes(18)) == ("neighbour", expected)
+
+
+@pytest.mark.parametrize("target", [SERVER_V6, packets.METADATA_V6])
+def test_a_solicitation_for_our_addresses_is_answered(target):
+    counted, reply = desk().respond(packets.solicitation(target))
+    expected = (
+        Ether(dst=MAC, src=reply[6:12].hex(":"))
+        / IPv6(src=target, dst=LINK_LOCAL, hlim=255)
+        / ICMPv6ND_NA(R=0, S=1, O=1, tgt=target)
+        / ICMPv6NDOptDstLLAddr(lladdr=SERVER_MAC)
+    )
+    assert (counted, reply, packets.marked_for(reply)) == ("neighbour", bytes(expected), MARK)
+
+
+def test_a_guest_may_take_our_address_for_itself():
+    assert desk().respond(packets.solicitation(SERVER_V6, source="::")) == ("neighbour", None)
+
+
+def changed(frame, at, value):
+    return frame[:at] + bytes([value]) + frame[at + 1 :]
+
+
+MALFORMED = {
+    "a VLAN tag": DISCOVER[:12] + b"\x81\0\0\1" + DISCOVER[12:],
+    "the wrong IP version": changed(DISCOVER, 14, 0x65),
+    "a short IP header": changed(DISCOVER, 14, 0x44),
+    "a first fragment": changed(DISCOVER, 20, 0x20),
+    "a later fragment": changed(DISCOVER, 21, 1),
+    "TCP": changed(DISCOVER, 23, 6),
+    "UDP longer than its packet": changed(DISCOVER, 38, 9),
+    "an extension header": changed(INFORMATION, 20, 0),
+    "a multicast source": packets.frame6(packets.message6(11), source="ff02::1"),
+    "ARP for another": packets.arp("10.0.0.1"),
+    "an ARP reply": packets.arp(SERVER_V4, operation=2),
+    "a solicitation for another": packets.solicitation("fe80::1"),
+    "a forwarded solicitation": packets.solicitation(SERVER_V6, hops=254),
+    "a solicitation with a code": packets.solicitation(SERVER_V6, code=1),
+    "an advertisement": packets.solicitation(SERVER_V6, kind=136),
+}
+
+
+@pytest.mark.parametrize("name", MALFORMED)
+def test_malformed_frames(name):
+    with pytest.raises(Malformed):
+        desk().respond(MALFORMED[name])
+
+
+def test_every_frame_that_is_cut_short_is_malformed():
+    at = desk()
+    for frame in VALID:
+        at.respond(frame)
+        for size in range(len(frame)):
+            with pytest.raises(Malformed):
+                at.respond(frame[:size])
+
+
+@st.composite
+def damaged(draw):
+    frame = draw(st.sampled_from(VALID))
+    # Options are at the end, behind a header that is mostly zeros.
+    places = st.integers(12, len(frame) - 1) | st.integers(len(frame) - 30, len(frame) - 1)
+    for at, value in draw(st.lists(st.tuples(places, st.integers(0, 255)), max_size=5)):
+        frame = changed(frame, at, value)
+    return frame
+
+
+@settings(max_examples=600)
+@given(
+    damaged()
+    | st.binary(max_size=80)
+    | st.binary(max_size=80).map(lambda tail: packets.frame4(packets.message4(1)[:-1] + tail))
+)
+def test_garbage_is_malformed_or_answered_to_its_own_tap(frame):
+    with contextlib.suppress(Malformed):
+        if reply := desk().respond(frame)[1]:
+            assert reply[:6] in (frame[6:12], b"\xff" * 6)
+            assert packets.marked_for(reply) == MARK
+            assert len(reply) <= 14 + 1450
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.fixture
+def serving(monkeypatch):
+    """A responder on one end of a socket pair. `news` says whether a sync is on its way."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+    theirs.settimeout(30)
+    state = types.SimpleNamespace(wire=theirs, desks={MARK: desk()}, news=False, counts={})
+
+    def count(kind, number):
+        if state.counts is None:
+            raise Stop
+        state.counts[kind] = state.counts.get(kind, 0) + number
+
+    def run():
+        with contextlib.suppress(Stop):
+            packet_loop.Responder(ours, state, lambda: state.news).run()
+
+    monkeypatch.setattr(packet_loop.metrics, "FRAMES", types.SimpleNamespace(add=count))
+    thread = threading.Thread(target=run, daemon=True)
+    with ours, theirs:
+        thread.start()
+        yield state
+        state.counts = None
+        theirs.send(b"")
+        thread.join()
+
+
+def test_garbage_and_strangers_are_counted_and_the_next_frame_is_answered(serving):
+    for frame in *MALFORMED.values(), bytes(6) + DISCOVER[6:], DISCOVER:
+        serving.wire.send(frame)
+    assert serving.wire.recv(2000) == desk().respond(DISCOVER)[1]
+    expected = {"malformed": len(MALFORMED), "unknown": 1, "dhcp4": 1}
+    wait.until(lambda: serving.counts == expected, what="the counts")
+
+
+def test_a_fault_in_one_guests_answer_is_logged_once_and_stops_no_other(serving, caplog):
+    serving.desks[bytes(6)] = types.SimpleNamespace(guest=desk().guest, respond=lambda _: 1 / 0)
+    for frame in bytes(6) + DISCOVER[6:], bytes(6) + DISCOVER[6:], DISCOVER:
+        serving.wire.send(frame)
+    assert serving.wire.recv(2000) == desk().respond(DISCOVER)[1]
+    assert len(caplog.records) == 1
+
+
+def test_a_renewal_is_answered_too(serving):
+    serving.wire.send(renewal := packets.frame4(packets.message4(3, address="10.0.0.5")))
+    assert serving.wire.recv(2000) == desk().respond(renewal)[1]
+
+
+def test_dhcp_waits_for_a_sync_that_is_due_but_arp_does_not(serving, monkeypatch):
+    monkeypatch.setattr(packet_loop, "PATIENCE_SECONDS", 600)
+    serving.news = True
+    for frame in DISCOVER, INFORMATION, packets.arp(SERVER_V4):
+        serving.wire.send(frame)
+    assert ARP in Ether(serving.wire.recv(2000))
+    serving.desks = {MARK: (newer := desk(domain="new.example"))}
+    serving.news = False
+    replies = {serving.wire.recv(2000), serving.wire.recv(2000)}
+    assert replies == {newer.respond(frame)[1] for frame in (DISCOVER, INFORMATION)}
+
+
+def test_a_sync_that_never_ends_holds_no_answer_for_good(serving, monkeypatch):
+    monkeypatch.setattr(packet_loop, "PATIENCE_SECONDS", 0.01)
+    serving.news = True
+    serving.wire.send(DISCOVER)
+    assert serving.wire.recv(2000) == desk().respond(DISCOVER)[1]

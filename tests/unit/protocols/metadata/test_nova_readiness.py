@@ -1,0 +1,71 @@
+"""What readiness makes of probes that fail while guests are served."""
+
+import pytest
+
+from metadata_proxy.http.client import Reply
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.protocols.metadata import nova_readiness
+from metadata_proxy.protocols.metadata.nova import Question
+from metadata_proxy.protocols.metadata.request_samples import Witnesses
+from metadata_proxy.runtime.upstream_health import Peer, Unavailable
+
+GUEST = Question("GET", "/openstack", b"", "instance", "project", "10.0.0.5", "req-1")
+
+
+class Nova:
+    """A status of None is an answer that comes too late for a probe."""
+
+    authority = "nova:8775"
+
+    def __init__(self, *, known, unknown):
+        self.peer, self.known, self.unknown = Peer("nova"), known, unknown
+
+    def ping(self, timeout):
+        return Reply(200, {}, b"2009-04-04\nlatest", True)
+
+    def ask_once(self, question, timeout, *, forged=False):
+        is_known = question.instance_id == GUEST.instance_id
+        if not (status := 403 if forged else self.known if is_known else self.unknown):
+            raise Unavailable("nova", "timed out")
+        return Reply(status, {}, b"", True)
+
+
+@pytest.fixture(autouse=True)
+def _no_history(monkeypatch):
+    monkeypatch.setattr(nova_readiness, "_FIRST_GAP_SECONDS", 0)
+    metrics.GUEST_SERVED.set(float("-inf"), "nova")
+
+
+@pytest.mark.parametrize(("known", "unknown"), [(200, 500), (None, None)])
+def test_a_served_guest_outweighs_a_failure_on_the_made_up_instance(known, unknown):
+    judge = nova_readiness.NovaReadiness(Nova(known=known, unknown=unknown))
+    assert "nova" in judge.problems()
+    judge.saw(GUEST, 200)
+    assert judge.problems() == {}
+
+
+@pytest.mark.parametrize(("known", "is_named"), [(200, False), (500, True)])
+def test_after_a_guests_failure_a_real_instance_decides(known, is_named):
+    judge = nova_readiness.NovaReadiness(Nova(known=known, unknown=500))
+    judge.saw(GUEST, 200)
+    judge.saw(GUEST, None)
+    assert ("nova" in judge.problems()) == is_named
+
+
+def test_a_served_guest_does_not_excuse_a_wrong_secret():
+    judge = nova_readiness.NovaReadiness(Nova(known=403, unknown=403))
+    judge.saw(GUEST, 200)
+    assert "shared secret" in judge.problems()["nova"]
+
+
+def test_a_guest_whom_another_worker_has_served_since_clears_the_peer():
+    def fail(question):
+        raise Unavailable("nova", "status 500")
+
+    ours, theirs = Witnesses("nova"), Witnesses("nova")
+    for tenant in "ab":
+        ours.failed(tenant, GUEST)
+    with pytest.raises(Unavailable):
+        ours.confirm(fail)
+    theirs.served("c", GUEST)
+    ours.confirm(fail)

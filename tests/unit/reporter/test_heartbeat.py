@@ -1,0 +1,103 @@
+"""When heartbeats go, which reporter sends them, and what is said when Neutron takes none."""
+
+import threading
+import time
+from unittest import mock
+
+import pytest
+
+from metadata_proxy.config.settings import load
+from metadata_proxy.monitoring.health import heartbeats
+from metadata_proxy.runtime.upstream_health import Unavailable
+from reporter import heartbeat, main
+from reporter.lock import Lock
+
+INTERVAL = 30
+LOST, DISCARDED = Unavailable("neutron", "no reply"), None
+
+
+@pytest.mark.parametrize(
+    ("story", "in_step"),
+    [
+        ([(30, DISCARDED)], True),
+        ([(30, DISCARDED), (60, DISCARDED)], False),
+        ([(30, LOST), (40, DISCARDED)], False),
+        ([(30, LOST), (32, "alive"), (30, DISCARDED)], True),
+        ([(None, DISCARDED)], False),
+    ],
+)
+def test_only_the_first_miss_waits_a_whole_interval(tmp_path, monkeypatch, story, in_step):
+    client = mock.Mock(**{"overdue_seconds.return_value": 0})
+    beat = heartbeat.Heartbeat("dhcp", tmp_path, INTERVAL, client)
+    for age, reply in story:
+        state = {"agent_state": {}, "heartbeat_age": age}
+        monkeypatch.setattr(heartbeat.unix, "ask", mock.Mock(return_value=state))
+        client.call.side_effect = [reply]
+        period = beat._attempt()
+    assert client.call.call_count == len(story)
+    assert period == INTERVAL if in_step else period <= 4
+
+
+def attempts(folder, monkeypatch, replies, **state):
+    client = mock.Mock(**{"overdue_seconds.return_value": 0, "call.side_effect": replies})
+    state = {"agent_state": {}, "heartbeat_age": INTERVAL} | state
+    monkeypatch.setattr(heartbeat.unix, "ask", mock.Mock(return_value=state))
+    beat = heartbeat.Heartbeat("dhcp", folder, INTERVAL, client)
+    for _ in replies:
+        beat._attempt()
+    return client.call.call_count
+
+
+@pytest.mark.parametrize(
+    ("replies", "advised"),
+    [
+        ([LOST, DISCARDED, "alive"] * 3, False),
+        ([DISCARDED, DISCARDED, "revived"], False),
+        ([DISCARDED] * 5, True),
+    ],
+)
+def test_only_lasting_discards_are_blamed_on_clocks(
+    tmp_path, monkeypatch, caplog, replies, advised
+):
+    attempts(tmp_path, monkeypatch, replies)
+    assert caplog.text.count("check the clocks") == advised
+
+
+@pytest.mark.parametrize(("silent", "taken_over"), [(INTERVAL, False), (2 * INTERVAL, True)])
+def test_only_a_silent_reporter_loses_its_lock(tmp_path, monkeypatch, silent, taken_over):
+    first = Lock(tmp_path / "reporter.lock")
+    assert first.hold()
+    sent = attempts(tmp_path, monkeypatch, ["alive"], heartbeat_age=600, reporter_age=silent)
+    assert (bool(sent), first.hold()) == (taken_over, not taken_over)
+
+
+def test_a_stuck_heartbeat_thread_stops_the_reporters_signs_of_progress(tmp_path, monkeypatch):
+    (config := tmp_path / "conf").write_text(f"[DEFAULT]\nstate_path = {tmp_path}\n")
+    settings = load(["--config-file", str(config)], "metadata-proxy")
+    entered, released, shown, before_the_hour = threading.Event(), threading.Event(), [], []
+    client = mock.Mock(**{"overdue_seconds.return_value": 0})
+    monkeypatch.setattr(main, "Client", lambda *_: client)
+    monkeypatch.setattr(Lock, "hold", lambda _: entered.set() or released.wait())
+    turns = iter(range(4))
+
+    def stopping():
+        turn = next(turns)
+        if turn == 1:
+            assert entered.wait(30)
+            before_the_hour.extend(shown)
+            later = mock.Mock(monotonic=lambda: time.monotonic() + 3600)
+            monkeypatch.setattr(heartbeat, "time", later)
+        if turn == 3:
+            released.set()
+        return released.is_set()
+
+    main._report(settings, lambda: shown.append("progress"), stopping)
+    assert shown == before_the_hour == ["progress"]
+
+
+@pytest.mark.parametrize(
+    ("interval", "accepted", "asked", "text"),
+    [(30, 70, 10, "None"), (0, 900, 900, "None"), (30, 80, 10, "Neutron"), (30, 80, 80, "frozen")],
+)
+def test_overdue_heartbeats_are_put_down_to_their_cause(interval, accepted, asked, text):
+    assert text in str(heartbeats.overdue(interval, accepted, asked))

@@ -1,0 +1,153 @@
+"""Shared lookups: few calls, and never an answer older than its request."""
+
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron import batch_scheduler
+from metadata_proxy.sources.neutron.batch_loader import SharedLookup
+from metadata_proxy.sources.neutron.batch_scheduler import Schedule
+
+
+class Scheduling(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.schedule, self.now = Schedule(), 0.0
+        self.open, self.flights, self.asked = set(), [], 0
+
+    @rule(count=st.integers(1, 80))
+    def requests_arrive(self, count):
+        for self.asked in range(self.asked + 1, self.asked + count + 1):  # noqa: B020
+            self.open.add(self.asked)
+            self.schedule.add(self.asked, self.now)
+
+    @rule(seconds=st.sampled_from([0, 0.05, 0.5, 3]))
+    def time_passes(self, seconds):
+        self.now += seconds
+        due = self.schedule.next_start()
+        flight = self.schedule.start(self.now)
+        assert bool(flight) == (due is not None and due <= self.now)
+        if flight:
+            assert 1 <= len(flight.asks) <= batch_scheduler.MAX_BATCH
+            assert set(flight.asks) <= self.open
+            self.flights.append(flight)
+
+    @precondition(lambda self: self.flights)
+    @rule(data=st.data(), succeeds=st.booleans())
+    def a_call_ends(self, data, succeeds):
+        flight = self.flights.pop(data.draw(st.integers(0, len(self.flights) - 1)))
+        if succeeds:
+            self.schedule.landed(flight, self.now)
+            self.open -= set(flight.asks)
+        else:
+            self.schedule.failed(flight, self.now, split=data.draw(st.booleans()))
+
+    @precondition(lambda self: self.open)
+    @rule()
+    def a_request_gives_up(self):
+        self.schedule.remove(self.open.pop())
+
+    @invariant()
+    def no_request_is_forgotten(self):
+        assert len(self.flights) <= batch_scheduler.MAX_IN_FLIGHT
+        due = self.schedule.next_start()
+        if self.open and len(self.flights) < batch_scheduler.MAX_IN_FLIGHT:
+            assert due <= self.now + batch_scheduler.ASK_AGAIN_SECONDS
+        else:
+            assert due is None
+
+
+TestScheduling = Scheduling.TestCase
+
+
+def test_an_idle_lookup_starts_at_once_and_arrivals_share_the_next():
+    plan = Schedule()
+    plan.add("first", 0)
+    first = plan.start(0)
+    for ask in range(50):
+        plan.add(ask, 0.01)
+    assert plan.start(0.02) is None
+    plan.landed(first, 0.02)
+    assert (first.asks, plan.start(0.02).asks) == (("first",), tuple(range(50)))
+
+
+@pytest.mark.parametrize(("usual", "overlap"), [(0.01, 0.1), (0.3, 0.6), (5, 1)])
+def test_a_call_is_overtaken_only_once_it_is_later_than_usual(usual, overlap):
+    plan = Schedule()
+    plan.add("earlier", 0)
+    plan.landed(plan.start(0), usual)
+    plan.add("slow", 10)
+    plan.start(10)
+    plan.add("next", 10)
+    assert plan.next_start() == pytest.approx(10 + overlap)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_answer_was_read_after_its_request_arrived(seed):
+    chance, calls, owner = random.Random(seed), [], [0]
+    moving = threading.Lock()
+
+    def fetch(questions, timeout, request_id):
+        read = dict.fromkeys(questions, owner[0])
+        calls.append(len(questions))
+        time.sleep(chance.choice([0.001, 0.005, 0.005, 0.15]))
+        if chance.random() < 0.05:
+            raise Unavailable("neutron", "a bad moment")
+        return read
+
+    lookup = SharedLookup(fetch)
+
+    def move_then_ask(question):
+        with moving:
+            owner[0] = newest = owner[0] + 1
+        found, _ = lookup.ask(question, "req", time.monotonic() + 60)
+        return found[question] >= newest
+
+    with ThreadPoolExecutor(40) as pool:
+        assert all(pool.map(move_then_ask, range(400)))
+    assert len(calls) < 200
+
+
+def test_a_question_that_breaks_its_call_holds_up_no_other():
+    plan, now, answered = Schedule(), 0, set()
+    for ask in range(64):
+        plan.add(ask, now)
+    while len(answered) < 63:
+        now = max(now, plan.next_start())
+        flight = plan.start(now)
+        if 17 in flight.asks:
+            plan.failed(flight, now, split=True)
+        else:
+            plan.landed(flight, now)
+            answered.update(flight.asks)
+    assert now < 2
+    plan.add("new", now)
+    started = [plan.start(now), plan.start(now + 0.1)]
+    assert ("new",) in [flight.asks for flight in started if flight]
+
+
+def test_lookups_resume_after_threads_have_run_out(monkeypatch):
+    lookup, start, refusals = SharedLookup(lambda *_: "found"), threading.Thread.start, [1, 2]
+
+    def limited(thread):
+        if thread.name == "lookup" and refusals and refusals.pop():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    assert lookup.ask("question", "req", time.monotonic() + 30) == ("found", "req")
+    assert refusals == []
+
+
+def test_at_the_deadline_the_last_failure_is_named():
+    def fetch(*_):
+        raise Unavailable("broker", "refused")
+
+    with pytest.raises(Unavailable, match="broker: refused"):
+        SharedLookup(fetch).ask("question", "req", time.monotonic() + 1)
