@@ -13,8 +13,8 @@ from setproctitle import setproctitle
 
 from metadata_proxy.config import files
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings, load
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.runtime import liveness, scoreboard, supervision

@@ -20,10 +20,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import webob
 
-from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.routes import Handler, json_reply
 from metadata_proxy.http.server import Door, Service
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import helper
 from metadata_proxy.runtime import disk

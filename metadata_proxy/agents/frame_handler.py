@@ -4,11 +4,12 @@ import logging
 import socket
 from collections.abc import Iterable
 
+from metadata_proxy.model.errors import Malformed
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.privileged.nft_rules import Server
 from metadata_proxy.protocols.dhcp import packet4, packet6, server4, server6
 from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
-from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Malformed
+from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.protocols.link.frames import DHCP4_START
 

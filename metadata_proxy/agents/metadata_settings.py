@@ -2,7 +2,6 @@
 
 import os
 import ssl
-from dataclasses import dataclass
 from pathlib import Path
 
 from oslo_config import cfg
@@ -13,21 +12,9 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.http import unix
 from metadata_proxy.protocols.metadata.nova import Endpoint
+from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 _MODES = {"user": 0o644, "group": 0o664, "all": 0o666}
-
-
-@dataclass(frozen=True)
-class MetadataSettings:
-    socket: Path
-    socket_mode: int
-    backlog: int
-    workers: int
-    threads: int
-    deadline: float
-    cache_seconds: float
-    account: Account | None
-    nova: Endpoint
 
 
 def parse(conf: cfg.ConfigOpts) -> MetadataSettings:

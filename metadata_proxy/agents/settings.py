@@ -4,7 +4,7 @@ from oslo_config import cfg
 
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required
-from metadata_proxy.protocols.dhcp import values
+from metadata_proxy.model.dns_names import is_domain
 from metadata_proxy.protocols.dhcp.policy import FOREVER, Rules
 
 
@@ -19,7 +19,7 @@ def call_seconds(conf: cfg.ConfigOpts) -> int:
 
 
 def rules(conf: cfg.ConfigOpts) -> Rules:
-    if (domain := conf.dns_domain or "") and not values.is_domain(domain):
+    if (domain := conf.dns_domain or "") and not is_domain(domain):
         raise ConfigError(f"dns_domain {domain} is not a domain name")
     if (lease := whole(conf, "dhcp_lease_duration")) == 0:
         raise ConfigError(f"dhcp_lease_duration must be seconds above 0, or {FOREVER} for ever")

@@ -5,9 +5,7 @@ import socket
 from oslo_config import cfg
 
 from metadata_proxy.config import dhcp_options as dhcp
-
-# The stock program that each service replaces.
-STOCK_NAMES = {"metadata": "neutron-metadata-agent", "dhcp": "neutron-dhcp-agent"}
+from metadata_proxy.model.constants import STOCK_NAMES
 
 MAX_WORKERS = 256
 

@@ -20,6 +20,7 @@ from oslo_reports import opts as report_options
 from metadata_proxy import __version__
 from metadata_proxy.config import broker, files, lint, options
 from metadata_proxy.config.files import ConfigError, ConfigFile, Entry
+from metadata_proxy.model.constants import STOCK_NAMES
 
 # oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
 _RECONNECT_CEILING = 2
@@ -79,7 +80,7 @@ def build(
     """`rest` is the command line without the names of files."""
     conf = cfg.ConfigOpts()
     known = _register(conf, flags)
-    for service, stock_name in options.STOCK_NAMES.items():
+    for service, stock_name in STOCK_NAMES.items():
         if program == stock_name:
             conf.set_default("services", [service])
     entries = [entry for text in texts for entry in text.entries]
@@ -218,8 +219,6 @@ def _check_transport_url(conf: cfg.ConfigOpts) -> None:
 
 
 def _services(names: Sequence[str]) -> tuple[str, ...]:
-    if not names or not set(names) <= options.STOCK_NAMES.keys():
-        raise ConfigError(
-            f"--services {','.join(names)}: choose from {', '.join(options.STOCK_NAMES)}"
-        )
-    return tuple(name for name in options.STOCK_NAMES if name in names)
+    if not names or not set(names) <= STOCK_NAMES.keys():
+        raise ConfigError(f"--services {','.join(names)}: choose from {', '.join(STOCK_NAMES)}")
+    return tuple(name for name in STOCK_NAMES if name in names)

@@ -7,6 +7,7 @@ from metadata_proxy.agents.metadata.port_lookup import Identifier
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
+from metadata_proxy.model.identity import Unknown
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.runtime.upstream_health import Unavailable
 
@@ -26,7 +27,7 @@ def run(settings: Settings, network: str | None, router: str | None, address: st
         )
     except proxy_headers.Malformed as error:
         return _refused(400, error)
-    except proxy_headers.Unknown as error:
+    except Unknown as error:
         return _refused(404, error)
     except Unavailable as error:
         raise Failure(f"the lookup failed ({error}); try `metadata-proxy-ctl check`") from None

@@ -16,6 +16,7 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
 from metadata_proxy.ctl import check, dhcp, explain, status
 from metadata_proxy.ctl.outcome import Failure, Outcome
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.logs.channel import one_line
 
 PROGRAM = "metadata-proxy-ctl"
@@ -97,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         default=_AGENT,
         type=lambda path: Path(path).name,
-        choices=[_AGENT, *options.STOCK_NAMES.values()],
+        choices=[_AGENT, *STOCK_NAMES.values()],
         metavar="PROGRAM",
         help="the name or path by which the agent is started, if that is a stock agent's",
     )

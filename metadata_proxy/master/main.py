@@ -10,12 +10,12 @@ from pathlib import Path
 
 from metadata_proxy.agents.network import stock_agent
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.master import roles
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import Estate
 from metadata_proxy.master.listeners import InUse, Listeners, claim
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health.processes import ProcessList
 from metadata_proxy.monitoring.logs import channel
 from metadata_proxy.runtime import kernel, scoreboard, systemd

@@ -11,6 +11,7 @@ from metadata_proxy.config.settings import Settings, load
 from metadata_proxy.http.server import Service
 from metadata_proxy.master.children import Child, LogWriter, Reporter, Role, WsgiWorker
 from metadata_proxy.master.listeners import Address, parse_health_bind
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import service as health
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.monitoring.logs import senders, writer
@@ -50,7 +51,7 @@ def read(argv: Sequence[str], program: str) -> Blueprint:
 
 def _title(service: str) -> str:
     # Deployers' probes look for the stock name on a process that is connected to the broker.
-    return f"metadata-proxy: {service} worker ({options.STOCK_NAMES[service]})"
+    return f"metadata-proxy: {service} worker ({STOCK_NAMES[service]})"
 
 
 def _metadata(settings: Settings) -> Role:

@@ -1,9 +1,10 @@
 """Everything that is counted. One module declares it all, so every process has the same layout."""
 
-from metadata_proxy.config.options import STOCK_NAMES
+# Columns are given out in the order of declaration. This import puts those of agent_state first in
+# every process, whichever of the two modules a process imports first.
+from metadata_proxy.runtime.agent_state import SERVICES
 from metadata_proxy.runtime.scoreboard import Counter, Gauge, Histogram, Latest
 
-_SERVICES = tuple(STOCK_NAMES)
 _PEERS = ("neutron", "nova")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _STATUSES = ("200", "400", "403", "404", "408", "409", "413", "431", "502", "503", "other")
@@ -19,7 +20,7 @@ RESPAWNS = Counter(
     "respawns",
     "Children that ended without the master's order.",
     "role",
-    (*_SERVICES, "health", "log-writer", "reporter"),
+    (*SERVICES, "health", "log-writer", "reporter"),
 )
 RELOADS = Counter("config_reloads", "Reloads of the config.", "result", ("applied", "refused"))
 DROPPED_LINES = Counter("log_lines_dropped", "Log lines that could not be written.")
@@ -72,13 +73,8 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     QUERIES,
 )
 
-# By time.monotonic(), which all processes share; 0 before the first.
-LAST_HEARTBEAT = Latest("last_heartbeat", "Neutron's last acceptance.", "service", _SERVICES)
-# A checksum of the host name that it was for, since a reload may change that name.
-HEARTBEAT_HOST = Gauge("heartbeat_host", "Whose heartbeat Neutron last took.", "service", _SERVICES)
-REPORTER_ASKED = Latest("reporter_asked", "A reporter's last question.", "service", _SERVICES)
 READINESS_ASKED = Latest("readiness_asked", "The last probe of readiness.")
-OUT_OF_DESCRIPTORS = Latest("out_of_descriptors", "The last shortage.", "service", _SERVICES)
+OUT_OF_DESCRIPTORS = Latest("out_of_descriptors", "The last shortage.", "service", SERVICES)
 SECRET_ACCEPTED = Latest("secret_accepted", "The last time that a probe proved the secret.")
 GUEST_SERVED = Latest("guest_served", "A peer's last success for a guest.", "peer", _PEERS)
 FAILING_TENANT = Gauge("failing_tenant", "A checksum of the last that failed.", "peer", _PEERS)

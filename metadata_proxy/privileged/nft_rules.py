@@ -12,15 +12,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from metadata_proxy.model.constants import MAC, METADATA_V4, METADATA_V6
+from metadata_proxy.model.constants import (
+    MAC,
+    METADATA_V4,
+    METADATA_V6,
+    SERVER_MAC,
+    SERVER_V4,
+    SERVER_V6,
+)
 from metadata_proxy.privileged.system import checked
 
 TABLE = "netdev metadata_proxy"
 FRAMES, STACK = "mp-frames", "mp-stack"
 
-# The gate's own addresses. Every tap is answered at these too, on every host.
-SERVER_MAC = "02:00:a9:fe:a9:fe"
-SERVER_V4, SERVER_V6 = METADATA_V4, "fe80::a9fe:a9fd"
 
 TAP_PRIORITY = -500
 MAX_SLOT = 2**24 - 2

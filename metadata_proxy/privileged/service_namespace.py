@@ -12,7 +12,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from metadata_proxy.model.constants import METADATA_V6
+from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
 from metadata_proxy.privileged import (
     CONTEXT,
     drop_flows,
@@ -72,12 +72,12 @@ def _furnish() -> list[socket.socket]:
     system.fill_checksums(STACK)
     commands = [
         f"link set {FRAMES} arp off up",
-        f"link set {STACK} address {nft_rules.SERVER_MAC} arp off up",
-        f"address add {nft_rules.SERVER_V4}/32 dev {STACK}",
+        f"link set {STACK} address {SERVER_MAC} arp off up",
+        f"address add {SERVER_V4}/32 dev {STACK}",
         f"route add default via {_HOP_V4} dev {STACK} onlink",
     ]
     if has_v6:
-        for address in nft_rules.SERVER_V6, METADATA_V6:
+        for address in SERVER_V6, METADATA_V6:
             commands.append(f"address add {address}/64 dev {STACK} nodad")
         commands.append(f"route add fd00::/8 via {_HOP_V6} dev {STACK}")
     system.ip(commands)
@@ -87,8 +87,8 @@ def _furnish() -> list[socket.socket]:
     frames.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
     frames.bind((FRAMES, _ETH_P_ALL))
     found = [frames]
-    pairs = [(nft_rules.SERVER_V4, nft_rules.SERVER_V4)]
-    pairs += [(f"{nft_rules.SERVER_V6}%{STACK}", f"{METADATA_V6}%{STACK}")] * has_v6
+    pairs = [(SERVER_V4, SERVER_V4)]
+    pairs += [(f"{SERVER_V6}%{STACK}", f"{METADATA_V6}%{STACK}")] * has_v6
     for resolver, metadata in pairs:
         found.append(_bound(resolver, 53, socket.SOCK_DGRAM))
         found.append(_bound(resolver, 53, socket.SOCK_STREAM))

@@ -20,13 +20,14 @@ from metadata_proxy.agents.compute.guest_table import Roster
 from metadata_proxy.config.settings import load
 from metadata_proxy.http.routes import json_reply
 from metadata_proxy.http.server import Server
-from metadata_proxy.model.records import FixedIp, Network, Port
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import FixedIp, Port
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.thread_group import Crew
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import Client
-from metadata_proxy.sources.neutron.inventory import Inventory
 from metadata_proxy.sources.neutron.source import Follower
 from reporter.heartbeat import Heartbeat
 

@@ -16,8 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from metadata_proxy.model import records
+from metadata_proxy.model.network import Network, Subnet
 from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.sources.neutron.parsing import parse_port
 from tests.benchmarks import report
 from tests.lab import install, processes
 from tests.lab.layout import LabError
@@ -86,9 +87,9 @@ def populate(site, count):
 
 @contextlib.contextmanager
 def dnsmasq(namespace, ports):
-    parsed = list(map(records.parse_port, ports))
-    subnet = records.Subnet(parsed[0].fixed_ips[0].subnet_id, CIDR, True, str(CIDR[1]))
-    network = records.Network(parsed[0].network_id, (subnet,), mtu=1450)
+    parsed = list(map(parse_port, ports))
+    subnet = Subnet(parsed[0].fixed_ips[0].subnet_id, CIDR, True, str(CIDR[1]))
+    network = Network(parsed[0].network_id, (subnet,), mtu=1450)
     with bare_dnsmasq.serving(namespace, "wire", network, parsed, Rules()) as process:
         yield process
 

@@ -19,12 +19,12 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     import dns.rrset
 
     from metadata_proxy.agents.frame_handler import Desk  # noqa: F401 - to be instrumented
-    from metadata_proxy.protocols.dhcp.packet4 import Malformed
+    from metadata_proxy.model.errors import Malformed
+    from metadata_proxy.model.inventory import Inventory
     from metadata_proxy.protocols.dns import packet, zone_cache
     from metadata_proxy.protocols.dns.forwarding import Forwarders
     from metadata_proxy.protocols.dns.limits import Quota
     from metadata_proxy.protocols.dns.query_handler import Answer, Answerer
-    from metadata_proxy.sources.neutron.inventory import Inventory
 
     dns.rdata.load_all_types()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from metadata_proxy.agents.network.dnsmasq import render
 from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.agents.network.settings import Dnsmasq
-from metadata_proxy.model import records
+from metadata_proxy.model.port import DHCP_OWNER, FixedIp, Port
 from metadata_proxy.protocols.dhcp import policy
 from tests.support import wait
 
@@ -21,10 +21,8 @@ def own_address(subnet):
 
 
 def own_port(network):
-    held = tuple(records.FixedIp(s.id, own_address(s)) for s in network.subnets if s.dhcp)
-    return records.Port(
-        str(uuid.uuid4()), network.id, "fa:16:3e:ff:ff:02", held, records.DHCP_OWNER
-    )
+    held = tuple(FixedIp(s.id, own_address(s)) for s in network.subnets if s.dhcp)
+    return Port(str(uuid.uuid4()), network.id, "fa:16:3e:ff:ff:02", held, DHCP_OWNER)
 
 
 @contextlib.contextmanager

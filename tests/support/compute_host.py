@@ -5,8 +5,9 @@ import socket
 import socketserver
 import threading
 
-from metadata_proxy.model import records
+from metadata_proxy.model.network import Network
 from metadata_proxy.protocols.dhcp import server_addresses
+from metadata_proxy.sources.neutron.parsing import parse_port
 from tests.support import dhcp_clients, guest, wait
 from tests.support.dhcp_clients import DEVICE, Guest, Namespace
 from tests.support.dhcp_probe import Wire
@@ -22,7 +23,7 @@ def tap_name(port):
 
 def own_server(port):
     """The link-local address at which host mode answers a port whose subnet has no DHCP port."""
-    return server_addresses.link_local_address(records.parse_port(port), records.Network("", ()))
+    return server_addresses.link_local_address(parse_port(port), Network("", ()))
 
 
 class Vm(Guest):

@@ -16,7 +16,8 @@ from metadata_proxy.demo import transport
 from metadata_proxy.demo.nova import Instance
 from tests.support import guest, wait
 from tests.support.agent import COMMAND, Agent
-from tests.support.fake_nova import Neutron, Nova
+from tests.support.fake_neutron.get_ports import Neutron
+from tests.support.fake_nova import Nova
 
 IMPATIENT = Path(__file__).with_name("short_timeouts.py")
 SKIP_RELOAD_CHECK = Path(__file__).with_name("skip_reload_check.py")

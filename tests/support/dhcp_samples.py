@@ -5,7 +5,8 @@ import uuid
 
 from hypothesis import strategies as st
 
-from metadata_proxy.model import records
+from metadata_proxy.model.network import STATEFUL, Network, Subnet
+from metadata_proxy.model.port import FixedIp, Port, TenantOption
 from metadata_proxy.protocols.dhcp import codes
 
 MAC = "fa:16:3e:00:00:01"
@@ -16,22 +17,22 @@ def an_id(number):
 
 
 def subnet(number, cidr, **fields):
-    return records.Subnet(an_id(number), ipaddress.ip_network(cidr), **{"dhcp": True} | fields)
+    return Subnet(an_id(number), ipaddress.ip_network(cidr), **{"dhcp": True} | fields)
 
 
 def network(*subnets, **fields):
-    return records.Network(an_id(100), subnets, **fields)
+    return Network(an_id(100), subnets, **fields)
 
 
 def port(*placed, options=(), number=200, names=(), **fields):
     """`placed` pairs subnets with addresses; an option is a name, a value and an IP version."""
-    fixed_ips = tuple(records.FixedIp(where.id, address, *names) for where, address in placed)
-    given = tuple(records.TenantOption(*each) for each in options)
-    return records.Port(an_id(number), an_id(100), MAC, fixed_ips, options=given, **fields)
+    fixed_ips = tuple(FixedIp(where.id, address, *names) for where, address in placed)
+    given = tuple(TenantOption(*each) for each in options)
+    return Port(an_id(number), an_id(100), MAC, fixed_ips, options=given, **fields)
 
 
 V4 = subnet(1, "10.0.0.0/24", gateway="10.0.0.1")
-V6 = subnet(2, "fd00::/64", address_mode=records.STATEFUL)
+V6 = subnet(2, "fd00::/64", address_mode=STATEFUL)
 DUAL = ((V4, "10.0.0.5"), (V6, "fd00::5"))
 
 _PIECES = [*'\n\r\0\t\x85\u2028 ,"\\#:/.*[]%-', "ignore", "set:x", "tag:x,", "id:*", "encap:1"]

@@ -7,9 +7,9 @@ import dpkt
 
 from metadata_proxy.agents.compute import guest_entry
 from metadata_proxy.agents.frame_handler import Desk
+from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.policy import Rules
-from metadata_proxy.sources.neutron.inventory import Inventory
 from tests.support import dhcp_samples as samples
 
 MAC = bytes.fromhex(samples.MAC.replace(":", ""))

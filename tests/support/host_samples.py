@@ -4,11 +4,14 @@ import ipaddress
 import uuid
 
 from metadata_proxy.agents.compute.guest_table import Roster
-from metadata_proxy.agents.compute.settings import DnsSettings, HostSettings, Timing
+from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.taps import Tap, name_for
-from metadata_proxy.model.records import FixedIp, Network, Port, Subnet
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.network import Network, Subnet
+from metadata_proxy.model.port import FixedIp, Port
 from metadata_proxy.protocols.dhcp.policy import Rules
-from metadata_proxy.sources.neutron.inventory import Inventory
+from metadata_proxy.protocols.dns.settings import DnsSettings
+from metadata_proxy.sources.neutron.sync_scheduler import Timing
 
 HOST = "node-1"
 SETTINGS = HostSettings(

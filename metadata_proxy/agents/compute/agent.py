@@ -14,7 +14,6 @@ from metadata_proxy.agents.compute.state_file import Store
 from metadata_proxy.agents.compute.state_saver import Saver
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
 from metadata_proxy.agents.compute.tap_pinner import Devices, Pinner
-from metadata_proxy.agents.metadata_settings import MetadataSettings
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import Door
 from metadata_proxy.monitoring import metrics
@@ -22,6 +21,7 @@ from metadata_proxy.privileged import nft_rules, system
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dns.resolver import Resolver
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
+from metadata_proxy.protocols.metadata.settings import MetadataSettings
 from metadata_proxy.runtime.thread_group import Crew
 from metadata_proxy.sources.neutron.client import Client
 from metadata_proxy.sources.neutron.source import Follower

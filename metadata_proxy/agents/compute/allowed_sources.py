@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Sequence
 
-from metadata_proxy.model.records import Port
+from metadata_proxy.model.port import Port
 from metadata_proxy.privileged.nft_rules import MAX_SOURCES
 
 _LINK_LOCAL = "fe80::/64"

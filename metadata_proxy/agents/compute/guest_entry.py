@@ -9,14 +9,14 @@ from metadata_proxy.agents.compute import allowed_sources
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.agents.frame_handler import Desk
-from metadata_proxy.model.constants import METADATA_V6
-from metadata_proxy.model.records import Port
+from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.privileged.nft_rules import Diversion, Server, Source
 from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
 from metadata_proxy.protocols.dhcp.policy import PortOffer
-from metadata_proxy.sources.neutron.inventory import Inventory
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ def servers_for(served: Sequence[Guest], old: Sequence[Server] = ()) -> tuple[Se
     dhcp_ports = {each.address: each.mac for guest in served for each in guest.dhcp_addresses}
     # A central agent holds the metadata addresses on its DHCP port. With that port's MAC, a
     # guest's neighbour cache stays right when such an agent takes over.
-    metadata_mac = next(iter(dhcp_ports.values()), nft_rules.SERVER_MAC)
-    macs = dict.fromkeys([nft_rules.SERVER_V4, METADATA_V6], metadata_mac)
-    for address in nft_rules.SERVER_V6, *(guest.link_local for guest in served):
-        macs.setdefault(address, nft_rules.SERVER_MAC)
+    metadata_mac = next(iter(dhcp_ports.values()), SERVER_MAC)
+    macs = dict.fromkeys([SERVER_V4, METADATA_V6], metadata_mac)
+    for address in SERVER_V6, *(guest.link_local for guest in served):
+        macs.setdefault(address, SERVER_MAC)
     macs = dict(itertools.islice((macs | dhcp_ports).items(), nft_rules.MAX_SERVERS))
     kept = {each.address: each.number for each in old if each.address in macs}
     free = (number for number in itertools.count() if number not in kept.values())

@@ -12,9 +12,9 @@ from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.tap_state import TapState, Verdict
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.agents.frame_handler import Desk
+from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
-from metadata_proxy.sources.neutron.inventory import Inventory
 
 LOG = logging.getLogger(__name__)
 

@@ -4,17 +4,17 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 
 from metadata_proxy.agents.compute.guest_entry import Seat
-from metadata_proxy.agents.metadata.agent import guests_door
-from metadata_proxy.agents.metadata_settings import MetadataSettings
 from metadata_proxy.http.fair_queue import Lane
 from metadata_proxy.http.limits import UNKNOWN
 from metadata_proxy.http.parsing import Request
 from metadata_proxy.http.server import Direct, Door
+from metadata_proxy.model.identity import Asker
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.protocols.metadata.app import App, Identify
+from metadata_proxy.protocols.metadata.listener import guests_door
 from metadata_proxy.protocols.metadata.nova import Nova
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
-from metadata_proxy.protocols.metadata.proxy_headers import Asker
+from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 _PEER = "x-peer"
 # As long as the stock agents' haproxy waits for a request's head.

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from metadata_proxy.agents import frame_handler
 from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.model.errors import Malformed
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.dhcp.packet4 import Malformed
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.sources.neutron.sync_scheduler import PATIENCE_SECONDS
 

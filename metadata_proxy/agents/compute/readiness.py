@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.tap_state import TapState
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.sources.neutron.inventory import Inventory
+from metadata_proxy.model.inventory import Inventory
 
 _NAMED_TAPS = 3
 

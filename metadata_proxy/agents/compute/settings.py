@@ -1,6 +1,5 @@
 """Host mode's options, checked and frozen."""
 
-import ipaddress
 from dataclasses import dataclass
 
 import dns.exception
@@ -12,35 +11,8 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.privileged import system
 from metadata_proxy.protocols.dhcp.policy import Rules
-
-
-@dataclass(frozen=True)
-class Forwarder:
-    """Takes the names that end in `domain`, which is in lower case with a final dot, or empty."""
-
-    address: str
-    port: int = 53
-    domain: str = ""
-
-
-@dataclass(frozen=True)
-class DnsSettings:
-    """The limits are for each guest. With `routed_only`, isolated guests get no outside names."""
-
-    forwarders: tuple[Forwarder, ...] = ()
-    routed_only: bool = False
-    queries_per_second: int = 1024
-    open_queries: int = 256
-
-
-@dataclass(frozen=True)
-class Timing:
-    call: float
-    longest_call: float
-    retry: float
-    interval: float
-    spread: float
-    heartbeat: float
+from metadata_proxy.protocols.dns.settings import DnsSettings, Forwarder, read_forwarder
+from metadata_proxy.sources.neutron.sync_scheduler import Timing
 
 
 @dataclass(frozen=True)
@@ -101,17 +73,3 @@ def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:
         raise ConfigError(
             "dnsmasq_local_resolv is on, but /etc/resolv.conf names no server"
         ) from None
-
-
-def read_forwarder(text: str) -> list[Forwarder]:
-    """One for each domain, or none if the text has another form."""
-    *domains, server = text.split("/")
-    address, _, port = server.partition("#")
-    try:
-        ipaddress.ip_address(address)
-        if not 0 < int(port or 53) < 2**16 or (domains and (domains[0] or len(domains) < 2)):
-            raise ValueError
-    except ValueError:
-        return []
-    suffixes = [f"{domain.strip('.').lower()}." for domain in domains if domain] or [""]
-    return [Forwarder(address, int(port or 53), suffix) for suffix in suffixes]

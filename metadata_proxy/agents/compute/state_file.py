@@ -19,12 +19,13 @@ from typing import Any
 from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.tap_state import TapState
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.model import records
-from metadata_proxy.model.records import Port, Raw, Subnet
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.network import Subnet
+from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import pins
 from metadata_proxy.runtime import disk
 from metadata_proxy.sources.neutron import inventory as inventories
-from metadata_proxy.sources.neutron.inventory import Inventory
+from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_subnet
 
 LOG = logging.getLogger(__name__)
 
@@ -115,13 +116,13 @@ class Store:
 
 def _inventory(raw: Raw) -> Inventory:
     networks = [
-        inventories.network(each, [records.parse_subnet(subnet) for subnet in each["subnets"]])
+        inventories.network(each, [parse_subnet(subnet) for subnet in each["subnets"]])
         for each in raw["networks"]
     ]
     return Inventory(
-        {port.id: port for port in map(records.parse_port, raw["ports"])},
+        {port.id: port for port in map(parse_port, raw["ports"])},
         {network.id: network for network in networks},
-        tuple(map(records.parse_port, raw["gateways"])),
+        tuple(map(parse_port, raw["gateways"])),
         routed_subnets=frozenset(raw.get("routed_subnets", ())),
         other_ports=frozenset(map(str, raw.get("other_ports", ()))),
     )

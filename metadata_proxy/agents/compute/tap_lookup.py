@@ -7,9 +7,7 @@ from metadata_proxy.agents.compute.guest_table import Roster
 from metadata_proxy.agents.compute.tap_pinner import Devices
 from metadata_proxy.agents.compute.tap_state import Verdict
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.agents.metadata import port_lookup
-from metadata_proxy.agents.metadata.port_lookup import Identity
-from metadata_proxy.protocols.metadata.proxy_headers import Asker, Unknown
+from metadata_proxy.model.identity import Asker, Identity, Unknown, check_ids
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 _POLL_SECONDS = 0.02
@@ -35,7 +33,7 @@ class TapLookup:
         seat, verdict = found
         port = seat.desk.guest.port
         if verdict is Verdict.CONFIRMED:
-            port_lookup.check_ids(port.id, port.device_id, port.project_id)
+            check_ids(port.id, port.device_id, port.project_id)
             return Identity(port.device_id, port.project_id, port.id, port.network_id, "tap")
         if verdict is Verdict.MOVED:
             raise Unknown(f"port {port.id}: {verdict.value}")

@@ -12,8 +12,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from metadata_proxy.agents.compute.taps import Tap, name_for
-from metadata_proxy.model.records import Port
-from metadata_proxy.sources.neutron.inventory import Inventory
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port import Port
 
 # A tap that has matched no port for this long is taken for one that is not a guest's.
 FOREIGN_SECONDS = 60

@@ -3,21 +3,21 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from metadata_proxy.agents.metadata.caching_lookup import Remembering
+from metadata_proxy.agents.metadata.neutron_readiness import NeutronReadiness
 from metadata_proxy.agents.metadata.port_lookup import Identifier
-from metadata_proxy.agents.metadata_settings import MetadataSettings
-from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.http.server import Direct, Door, Service
+from metadata_proxy.http.server import Service
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.monitoring.health.worker_problems import Findings
-from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.access_log import AccessLog
 from metadata_proxy.protocols.metadata.app import App, Identify
+from metadata_proxy.protocols.metadata.listener import guests_door
 from metadata_proxy.protocols.metadata.nova import Nova
-from metadata_proxy.protocols.metadata.nova_readiness import NeutronReadiness, NovaReadiness
+from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
+from metadata_proxy.protocols.metadata.settings import MetadataSettings
 from metadata_proxy.runtime.thread_group import Crew
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import ports
@@ -43,26 +43,6 @@ def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
             "log_agent_heartbeats": bool(settings.conf.agent.log_agent_heartbeats),
         },
     }
-
-
-def guests_door(
-    listeners: Sequence[socket.socket],
-    app: App,
-    own: MetadataSettings,
-    direct: Direct | None = None,
-) -> Door:
-    return Door(
-        listeners,
-        app,
-        threads=own.threads,
-        deadline=own.deadline,
-        backlog=own.backlog,
-        # In host mode the same process holds the sockets of DNS.
-        descriptor_share=1 / 4 if direct else 1 / 2,
-        lane=lambda request: proxy_headers.lane(request.headers),
-        record=AccessLog(lanes_are_ports=bool(direct)).record,
-        direct=direct,
-    )
 
 
 def _connect(client: Client) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from metadata_proxy.agents.metadata.identity_cache import Cache, touched_by
-from metadata_proxy.agents.metadata.port_lookup import Identifier, Identity
+from metadata_proxy.agents.metadata.port_lookup import Identifier
+from metadata_proxy.model.identity import Asker, Identity
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.metadata.proxy_headers import Asker
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import Client
 from metadata_proxy.sources.neutron.fanout import ASK_AGAIN_SECONDS, Pushes

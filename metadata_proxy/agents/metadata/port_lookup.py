@@ -1,23 +1,21 @@
 """From an asker to an instance, by lookups that began after the request arrived."""
 
 import contextlib
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.protocols.metadata.proxy_headers import Asker, Unknown
+from metadata_proxy.model.identity import Asker, Identity, Unknown, check_ids
+from metadata_proxy.model.port import ROUTER_INTERFACES
 from metadata_proxy.sources.neutron import ports
 from metadata_proxy.sources.neutron.batch_loader import SharedLookup
 from metadata_proxy.sources.neutron.client import Client
-from metadata_proxy.sources.neutron.ports import ROUTER_INTERFACES, Port
+from metadata_proxy.sources.neutron.ports import Port
 
 # A call finds each of its addresses in each of its networks, and tenants reuse addresses.
 MAX_COMBINATIONS = 512
 MAX_ROUTERS = 4096
 
-# Tenants write device_id, and it goes into a header.
-_SAFE_ID = re.compile(r"[\x21-\x7e]{1,255}")
 
 PortsByKey = Mapping[str, Sequence[Port]]
 
@@ -26,19 +24,6 @@ PortsByKey = Mapping[str, Sequence[Port]]
 class Search:
     networks: frozenset[str]
     mark: str
-
-
-@dataclass(frozen=True)
-class Identity:
-    """`rests_on` holds the ids of the objects whose change could make it untrue."""
-
-    instance_id: str
-    project_id: str
-    port_id: str
-    network_id: str
-    lookup_id: str
-    subnet_id: str = ""
-    rests_on: tuple[str, ...] = ()
 
 
 def room(searches: Sequence[Search]) -> int:
@@ -64,11 +49,6 @@ def owner(search: Search, found: PortsByKey) -> Port:
         raise Unknown(f"port {port.id} is attached to no instance")
     check_ids(port.id, port.device_id, port.project_id)
     return port
-
-
-def check_ids(port_id: str, instance_id: str, project_id: str) -> None:
-    if not (_SAFE_ID.fullmatch(instance_id) and _SAFE_ID.fullmatch(project_id)):
-        raise Unknown(f"the device_id or project_id of port {port_id} is not an id")
 
 
 def _identity(

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from metadata_proxy.agents.network.network_cache import Known
 from metadata_proxy.agents.network.ready_port_queue import Reports
 from metadata_proxy.agents.network.work_queue import Urgency
-from metadata_proxy.model.records import DHCP_OWNER, Network, Port, Snapshot
+from metadata_proxy.model.network import Network, Snapshot
+from metadata_proxy.model.port import DHCP_OWNER, Port
 from metadata_proxy.monitoring import metrics
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from metadata_proxy.agents.network import network_plan
 from metadata_proxy.agents.network.desired_state import State, View
 from metadata_proxy.agents.network.network_plan import Segment
-from metadata_proxy.model.records import Network, Port
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import Port
 from metadata_proxy.sources.neutron.client import Rejected
 from metadata_proxy.sources.neutron.dhcp_plugin_api import Calls
 

@@ -20,9 +20,10 @@ from metadata_proxy.agents.network.dnsmasq.haproxy import Proxy
 from metadata_proxy.agents.network.dnsmasq.rollout import Restarter, Rollout
 from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.agents.network.settings import DnsmasqSettings
-from metadata_proxy.model import records
 from metadata_proxy.model.constants import METADATA_V6
-from metadata_proxy.model.records import Network, Port
+from metadata_proxy.model.ids import is_id
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import daemons, interface_config, interface_drivers
 from metadata_proxy.privileged.interface_config import Wiring
 from metadata_proxy.protocols.dhcp import policy
@@ -36,7 +37,7 @@ def on_disk(base: Path) -> dict[str, set[int]]:
     found: dict[str, set[int]] = {}
     for path in [*base.glob("*/"), *base.glob("*/*/")]:
         number = 0 if path.parent == base else network_plan.segment_number(path.parent.name)
-        if records.is_id(path.name) and number is not None:
+        if is_id(path.name) and number is not None:
             found.setdefault(path.name, set()).add(number)
     return found
 

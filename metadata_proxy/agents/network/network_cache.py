@@ -8,7 +8,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from metadata_proxy.model.records import Network, Port, Snapshot
+from metadata_proxy.model.network import Network, Snapshot
+from metadata_proxy.model.port import Port
 
 MAX_TOMBSTONES = 100_000
 

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from metadata_proxy.model import records
 from metadata_proxy.model.constants import METADATA_V4
-from metadata_proxy.model.records import Network, Port, Subnet
+from metadata_proxy.model.ids import is_id
+from metadata_proxy.model.network import Network, Subnet
+from metadata_proxy.model.port import DHCP_OWNER, Port
 from metadata_proxy.privileged.interface_config import Wiring
 from metadata_proxy.privileged.interface_drivers import Driver
 from metadata_proxy.protocols.dhcp import policy
@@ -87,7 +88,7 @@ def segments(network: Network, ports: Iterable[Port], host: str) -> list[Segment
 def own_ports(network_id: str, ports: Iterable[Port], host: str) -> list[Port]:
     """The owner matters too: any tenant can write a device id, but not that."""
     prefix = device_id(host, network_id)
-    ours = (p for p in ports if p.owner == records.DHCP_OWNER and p.device_id.startswith(prefix))
+    ours = (p for p in ports if p.owner == DHCP_OWNER and p.device_id.startswith(prefix))
     return sorted(ours, key=lambda port: port.id)
 
 
@@ -105,7 +106,7 @@ def reserved_ports(ports: Iterable[Port], segment: Segment, network: Network) ->
     return [
         port
         for port in ports
-        if port.device_id == RESERVED and port.owner == records.DHCP_OWNER
+        if port.device_id == RESERVED and port.owner == DHCP_OWNER
         if all(ip.subnet_id in usable for ip in port.fixed_ips)
     ]
 
@@ -166,7 +167,7 @@ def proxy_identity(network: Network, around: Surroundings, rules: Rules) -> tupl
     if rules.metadata_network and (rules.force_metadata or rules.isolated_metadata):
         for subnet in filter(policy.is_metadata_subnet, network.subnets):
             router = around.routers.get(subnet.id, "")
-            return ("Router", router) if records.is_id(router) else ("Network", network.id)
+            return ("Router", router) if is_id(router) else ("Network", network.id)
     wanted = any(policy.proxies_metadata(subnet, around, rules) for subnet in subnets)
     return ("Network", network.id) if wanted else None
 

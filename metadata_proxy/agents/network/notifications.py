@@ -8,11 +8,11 @@ from collections.abc import Callable
 import oslo_messaging
 
 from metadata_proxy.agents.network.desired_state import State
-from metadata_proxy.model import records
-from metadata_proxy.model.records import Raw, checked_id
+from metadata_proxy.model.ids import checked_id
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import Client, Method, Rejected, parsing
 from metadata_proxy.sources.neutron.listener import Listener
+from metadata_proxy.sources.neutron.parsing import Raw, parse_port
 
 LOG = logging.getLogger(__name__)
 
@@ -64,9 +64,7 @@ class Endpoint:
         self._apply(change)
 
     def port_update_end(self, context: object, payload: Raw) -> None:
-        self._apply(
-            lambda: self._state.port_changed(records.parse_port(payload["port"]), cast=True)
-        )
+        self._apply(lambda: self._state.port_changed(parse_port(payload["port"]), cast=True))
 
     port_create_end = port_update_end
 

@@ -7,7 +7,7 @@ import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.model.records import Network
+from metadata_proxy.model.network import Network
 from metadata_proxy.sources.neutron.client import Rejected, ServerError
 
 # One failure may be a race with a change, and is tried again within a second.

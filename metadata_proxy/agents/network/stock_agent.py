@@ -13,7 +13,7 @@ from oslo_config import cfg
 
 from metadata_proxy.config import files
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.options import STOCK_NAMES
+from metadata_proxy.model.constants import STOCK_NAMES
 
 NAME = STOCK_NAMES["dhcp"]
 

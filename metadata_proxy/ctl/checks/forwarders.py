@@ -13,9 +13,9 @@ import dns.query
 import dns.rcode
 import dns.resolver
 
-from metadata_proxy.agents.compute.settings import Forwarder, read_forwarder
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding, Level
+from metadata_proxy.protocols.dns.settings import Forwarder, read_forwarder
 
 _TRIES, _TRY_SECONDS = 2, 1.5
 _DNSMASQS_OWN = re.compile(r"^\s*(server|servers-file|conf-file|conf-dir)\s*=", re.MULTILINE)

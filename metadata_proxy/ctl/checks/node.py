@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 from metadata_proxy.agents.network import stock_agent
-from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.http import unix
 from metadata_proxy.master.listeners import parse_health_bind
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import service as health
 from metadata_proxy.privileged import system
 from metadata_proxy.runtime import kernel

@@ -15,8 +15,8 @@ import webob
 
 from metadata_proxy.http.routes import Handler, Routes, json_reply
 from metadata_proxy.http.server import Door
-from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health import heartbeats
+from metadata_proxy.runtime.agent_state import HEARTBEAT_HOST, LAST_HEARTBEAT, REPORTER_ASKED
 
 SOCKET = "status.sock"
 PROBE_SECONDS = 2.5
@@ -26,13 +26,13 @@ _WEDGED_SECONDS = 30
 
 def heartbeat_age(service: str) -> float | None:
     """Seconds since Neutron last accepted a heartbeat; None if it has not since the start."""
-    when = metrics.LAST_HEARTBEAT.read(service)
+    when = LAST_HEARTBEAT.read(service)
     return time.monotonic() - when if when else None
 
 
 def reporter_age(service: str) -> float | None:
     """Seconds since the reporter last asked for the state; None if it has not since the start."""
-    when = metrics.REPORTER_ASKED.read(service)
+    when = REPORTER_ASKED.read(service)
     return time.monotonic() - when if when else None
 
 
@@ -40,14 +40,14 @@ def overdue(service: str, interval: float, started: float) -> str | None:
     """Why this service's heartbeats are overdue, if they are. `started` is the agent's start."""
     accepted, asked = (
         time.monotonic() - max(started, event.read(service))
-        for event in (metrics.LAST_HEARTBEAT, metrics.REPORTER_ASKED)
+        for event in (LAST_HEARTBEAT, REPORTER_ASKED)
     )
     return heartbeats.overdue(interval, accepted, asked)
 
 
 def is_registered(service: str, host: object) -> bool:
     """Whether the last heartbeat that Neutron accepted was sent under this host name."""
-    return metrics.HEARTBEAT_HOST.read(service) == _checksum(host)
+    return HEARTBEAT_HOST.read(service) == _checksum(host)
 
 
 def _checksum(host: object) -> int:
@@ -62,7 +62,7 @@ def routes(
 ) -> dict[str, Handler]:
     def state(request: webob.Request) -> webob.Response:
         if "reporter" in request.GET:
-            metrics.REPORTER_ASKED.set(time.monotonic(), service)
+            REPORTER_ASKED.set(time.monotonic(), service)
         own = agent_state()
         age = heartbeat_age(service) if is_registered(service, own["host"]) else None
         return json_reply(
@@ -72,8 +72,8 @@ def routes(
     def take_reply(request: webob.Request) -> webob.Response:
         # The heartbeat may have carried the state of a worker from before a reload.
         host = request.json_body.get("host") or agent_state()["host"]
-        metrics.LAST_HEARTBEAT.set(time.monotonic(), service)
-        metrics.HEARTBEAT_HOST.set(_checksum(host), service)
+        LAST_HEARTBEAT.set(time.monotonic(), service)
+        HEARTBEAT_HOST.set(_checksum(host), service)
         reported(request.json_body["reply"])
         return json_reply({})
 
@@ -108,7 +108,7 @@ class WedgeDetector:
         if not overdue:
             self._broker_seen_at = None
         elif self._broker_seen_at is None:
-            if metrics.LAST_HEARTBEAT.read(self._service) > now - overdue:
+            if LAST_HEARTBEAT.read(self._service) > now - overdue:
                 self._broker_seen_at = now
         elif now - self._broker_seen_at > _WEDGED_SECONDS:
             return "its calls to Neutron hang, although heartbeats get through"

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from metadata_proxy.model.constants import METADATA_V4
-from metadata_proxy.model.records import Network, Port, Route, Subnet
-from metadata_proxy.privileged.nft_rules import SERVER_V6
+from metadata_proxy.model.constants import METADATA_V4, SERVER_V6
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.network import Network, Route, Subnet
+from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import policy, server_addresses, static_routes
 from metadata_proxy.protocols.dhcp.extra_opts import Option
 from metadata_proxy.protocols.dhcp.policy import PortOffer, Rules, Surroundings
 from metadata_proxy.protocols.dhcp.server_addresses import DhcpAddress, ServerChoice
-from metadata_proxy.sources.neutron.inventory import Inventory
 
 # With the file and server name fields, this much fits twice beside the rest in a full frame.
 _ROUTE_BYTES = 480

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from metadata_proxy.model.records import Port, TenantOption
+from metadata_proxy.model.port import Port, TenantOption
 from metadata_proxy.protocols.dhcp import codes, values
 
 MAX_OPTIONS = 100

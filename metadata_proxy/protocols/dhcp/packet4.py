@@ -5,6 +5,8 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from metadata_proxy.model.errors import Malformed
+
 SERVER_PORT, CLIENT_PORT = 67, 68
 DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
 # The kind of a request that has no message type (RFC 1534).
@@ -21,10 +23,6 @@ _COOKIE = b"\x63\x82\x53\x63"
 _BROADCAST_FLAG = 0x8000
 _HEAD = struct.Struct("!4B4sHH4s4s4s4s16s64s128s4s")
 _SHORTEST = 300
-
-
-class Malformed(Exception):
-    pass
 
 
 @dataclass(frozen=True, slots=True)

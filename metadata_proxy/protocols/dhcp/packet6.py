@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from metadata_proxy.protocols.dhcp.packet4 import Malformed
+from metadata_proxy.model.errors import Malformed
 
 SERVER_PORT, CLIENT_PORT = PORTS = 547, 546
 ALL_SERVERS = "ff02::1:2"

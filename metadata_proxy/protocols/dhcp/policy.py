@@ -5,12 +5,12 @@ import ipaddress
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.model import records
 from metadata_proxy.model.constants import METADATA_V4
-from metadata_proxy.model.records import Network, Port, Route, Subnet
+from metadata_proxy.model.dns_names import Name, names
+from metadata_proxy.model.network import SLAAC, STATEFUL, STATELESS, Network, Route, Subnet
+from metadata_proxy.model.port import DHCP_OWNER, OVN_METADATA_OWNER, ROUTER_INTERFACES, Port
 from metadata_proxy.protocols.dhcp import extra_opts, values
 from metadata_proxy.protocols.dhcp.extra_opts import Extras, Option
-from metadata_proxy.sources.neutron.ports import ROUTER_INTERFACES
 
 ON_LINK = "0.0.0.0"
 FOREVER = -1
@@ -21,12 +21,6 @@ RESOLVERS_V6, SEARCH_V6 = 23, 24
 MAX_RESOLVERS = 20
 
 _DEFAULT = "0.0.0.0/0"
-_NEVER_SERVED = (
-    records.DHCP_OWNER,
-    records.OVN_METADATA_OWNER,
-    "network:floatingip",
-    "network:router_ha_interface",
-)
 
 
 @dataclass(frozen=True)
@@ -54,13 +48,6 @@ class Surroundings:
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
-    address: str
-    hostname: str
-    fqdn: str
-
-
-@dataclass(frozen=True, slots=True)
 class PortOffer:
     """`leases` pairs the addresses that DHCP hands out with their subnets' ids."""
 
@@ -75,31 +62,13 @@ def has_range(subnet: Subnet) -> bool:
     if subnet.version == 4 or not subnet.dhcp:
         return subnet.dhcp
     unset = not (subnet.address_mode or subnet.ra_mode)
-    by_dhcp = unset or subnet.address_mode in (records.STATEFUL, records.STATELESS)
+    by_dhcp = unset or subnet.address_mode in (STATEFUL, STATELESS)
     return by_dhcp and subnet.cidr.prefixlen >= 64
 
 
 def is_automatic(subnet: Subnet) -> bool:
     """Whether guests make their own address."""
-    return subnet.address_mode in (records.SLAAC, records.STATELESS)
-
-
-def names(port: Port, domain: str) -> tuple[Name, ...]:
-    if port.owner in _NEVER_SERVED:
-        return ()
-    return tuple(_name(ip, domain) for ip in port.fixed_ips)
-
-
-def _name(ip: records.FixedIp, domain: str) -> Name:
-    # Without a domain, dnsmasq would take a name such as "ignore" or "12h" for a keyword.
-    if values.is_domain(ip.hostname) and values.is_domain(ip.fqdn) and ip.fqdn[-1] == ".":
-        return Name(ip.address, ip.hostname, ip.fqdn)
-    return generated_name(ip.address, domain)
-
-
-def generated_name(address: str, domain: str) -> Name:
-    hostname = "host-" + address.replace(".", "-").replace(":", "-")
-    return Name(address, hostname, f"{hostname}.{domain}" if domain else hostname)
+    return subnet.address_mode in (SLAAC, STATELESS)
 
 
 def port_offer(port: Port, subnets: Mapping[str, Subnet], domain: str) -> PortOffer:
@@ -113,7 +82,7 @@ def port_offer(port: Port, subnets: Mapping[str, Subnet], domain: str) -> PortOf
     return PortOffer(
         names=all_names,
         leases=tuple((subnet.id, name) for subnet, name in placed if not is_automatic(subnet)),
-        stateless=any(subnet.address_mode == records.STATELESS for subnet, _ in placed),
+        stateless=any(subnet.address_mode == STATELESS for subnet, _ in placed),
         extras=extra_opts.read(port),
     )
 
@@ -126,9 +95,9 @@ def surroundings(network: Network, ports: Iterable[Port]) -> Surroundings:
         for ip in port.fixed_ips:
             if port.owner in ROUTER_INTERFACES and ip.address == gateways.get(ip.subnet_id):
                 routers[ip.subnet_id] = port.device_id
-            elif port.owner == records.DHCP_OWNER:
+            elif port.owner == DHCP_OWNER:
                 dhcp_addresses.setdefault(ip.subnet_id, []).append(ip.address)
-            elif port.owner == records.OVN_METADATA_OWNER and port.device_id.startswith("ovnmeta"):
+            elif port.owner == OVN_METADATA_OWNER and port.device_id.startswith("ovnmeta"):
                 ovn_metadata[ip.subnet_id] = ip.address
     return Surroundings(routers, dhcp_addresses, ovn_metadata)
 
@@ -159,7 +128,7 @@ def subnet_options(
     `hop` is the next hop to metadata, and `server_routes` lead to the agent's other addresses.
     """
     version = subnet.version
-    if not subnet.dhcp or subnet.address_mode == records.SLAAC:
+    if not subnet.dhcp or subnet.address_mode == SLAAC:
         return ()
     texts = {}
     if chosen := subnet.resolvers or resolvers:

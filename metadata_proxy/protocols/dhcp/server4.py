@@ -5,11 +5,12 @@ Whatever client id the request claims, the guest is the one behind its tap.
 
 import socket
 
+from metadata_proxy.model.dns_names import Name
 from metadata_proxy.protocols.dhcp import packet4, policy, static_routes, values
 from metadata_proxy.protocols.dhcp.dhcp_guest import Guest, Offer4
 from metadata_proxy.protocols.dhcp.extra_opts import Option
 from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Reply, Request
-from metadata_proxy.protocols.dhcp.policy import Name, Rules
+from metadata_proxy.protocols.dhcp.policy import Rules
 from metadata_proxy.protocols.dhcp.server_addresses import ServerChoice
 
 FOREVER = 2**32 - 1

@@ -3,10 +3,10 @@
 import ipaddress
 import socket
 
+from metadata_proxy.model.errors import Malformed
 from metadata_proxy.protocols.dhcp import packet6, policy, server4, values
 from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
 from metadata_proxy.protocols.dhcp.extra_opts import Option
-from metadata_proxy.protocols.dhcp.packet4 import Malformed
 from metadata_proxy.protocols.dhcp.packet6 import Message, Options
 from metadata_proxy.protocols.link.frames import SERVER_MAC, SERVER_V6
 

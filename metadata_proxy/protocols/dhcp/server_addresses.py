@@ -10,8 +10,9 @@ import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.model.records import DHCP_OWNER, Network, Port
-from metadata_proxy.privileged.nft_rules import SERVER_V4
+from metadata_proxy.model.constants import SERVER_V4
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import DHCP_OWNER, Port
 
 MAX_DHCP_ADDRESSES = 32
 

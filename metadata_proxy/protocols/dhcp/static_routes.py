@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 
-from metadata_proxy.model.records import Route
+from metadata_proxy.model.network import Route
 from metadata_proxy.protocols.dhcp import policy, values
 
 _HOP_BYTES = 4

@@ -8,6 +8,7 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
+from metadata_proxy.model.dns_names import is_domain
 from metadata_proxy.protocols.dhcp.codes import KINDS, Kind
 
 _SIP_SERVER, _NTP_SERVER = (4, 120), (6, 56)
@@ -18,7 +19,6 @@ _NUMBER = re.compile(r"(-?[0-9]+)([bsi]?)")
 _DURATION = re.compile(r"([0-9]+)([smhdw]?)")
 _LIKE_IPV4 = re.compile(r"(?=.*[0-9])[0-9.,][0-9./, ]*")
 _LIKE_IPV6 = re.compile(r"(?=.*:)[0-9a-fA-F:.,\[\] ]+")
-_LABEL = re.compile(r"[A-Za-z0-9_-]{1,63}")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SUFFIXES = {1: "b", 2: "s", 4: "i"}
 _ESCAPES = {'"': '"', "\\": "\\", "t": "\t", "n": "\n", "r": "\r", "b": "\b", "e": "\x1b"}
@@ -124,11 +124,6 @@ def _routes(text: str) -> Value:
             raise ValueError("a prefix length is not valid")
         data += bytes([int(prefix)]) + packed[: (int(prefix) + 7) // 8] if slash else packed
     return Value(",".join(items), data)
-
-
-def is_domain(name: str) -> bool:
-    labels = name.removesuffix(".").split(".")
-    return len(name) <= 253 and all(_LABEL.fullmatch(label) for label in labels)
 
 
 def domain_bytes(name: str) -> bytes:

@@ -5,11 +5,11 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
-from metadata_proxy.agents.compute.settings import Forwarder
 from metadata_proxy.protocols.dns import packet
 from metadata_proxy.protocols.dns.forwarder_check import DECLINED, ForwarderCheck
 from metadata_proxy.protocols.dns.limits import Quota
 from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.settings import Forwarder
 from metadata_proxy.protocols.dns.upstream_server import OnReply, Upstream
 
 UDP_SOCKETS = 32

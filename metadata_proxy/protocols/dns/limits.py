@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from metadata_proxy.agents.compute.settings import DnsSettings
+from metadata_proxy.protocols.dns.settings import DnsSettings
 
 OPEN_QUERIES_IN_ALL = 16_384
 UPSTREAM_CONNECTIONS = 64

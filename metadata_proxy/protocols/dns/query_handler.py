@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dns import rcode, rdataclass, rdatatype
 
+from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
 from metadata_proxy.protocols.dns import packet, zones
 from metadata_proxy.protocols.dns.forwarding import Forwarders
@@ -16,7 +17,6 @@ from metadata_proxy.protocols.dns.limits import Quota
 from metadata_proxy.protocols.dns.packet import Query
 from metadata_proxy.protocols.dns.zone_cache import FRESH_SECONDS, Cached, Fetch, Names
 from metadata_proxy.protocols.dns.zones import Kind, Match, Zone
-from metadata_proxy.sources.neutron.inventory import Inventory
 
 # From the start of a fetch: how long a query waits if it needs it, and if it can do without.
 _NEEDED_SECONDS, _OPTIONAL_SECONDS = 2, 0.75

@@ -16,8 +16,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from metadata_proxy.agents.compute.settings import DnsSettings
 from metadata_proxy.http.tcp import reset_on_close
+from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
 from metadata_proxy.protocols.dns import tcp_server
 from metadata_proxy.protocols.dns.forwarder_check import CHECK_SECONDS
@@ -25,9 +25,9 @@ from metadata_proxy.protocols.dns.forwarding import Forwarders
 from metadata_proxy.protocols.dns.limits import Limits
 from metadata_proxy.protocols.dns.packet import Query
 from metadata_proxy.protocols.dns.query_handler import Answer, Answerer, Deferred
+from metadata_proxy.protocols.dns.settings import DnsSettings
 from metadata_proxy.protocols.dns.udp_server import UdpServer
 from metadata_proxy.protocols.dns.zone_cache import Names
-from metadata_proxy.sources.neutron.inventory import Inventory
 
 LOG = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from metadata_proxy.model.records import Port
+from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dns import zones
 from metadata_proxy.protocols.dns.zones import Zone
 from metadata_proxy.runtime.upstream_health import Unavailable

@@ -9,8 +9,9 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from metadata_proxy.model.records import Cidr, Port, Subnet
-from metadata_proxy.protocols.dhcp import policy
+from metadata_proxy.model import dns_names
+from metadata_proxy.model.network import Subnet
+from metadata_proxy.model.port import Cidr, Port
 from metadata_proxy.protocols.dns import packet
 
 # Each is looked at for every query for that name.
@@ -45,7 +46,7 @@ def build(ports: Iterable[Port], domain: str) -> Zone:
     by_address, port_ids = {}, set()
     for port in ports:
         port_ids.add(port.id)
-        for each in policy.names(port, domain):
+        for each in dns_names.names(port, domain):
             if not (names := _valid(each.fqdn, each.hostname)):
                 continue
             family = socket.AF_INET6 if ":" in each.address else socket.AF_INET

@@ -7,16 +7,16 @@ import socket
 import struct
 from collections.abc import Mapping
 
-from metadata_proxy.privileged import nft_rules
+from metadata_proxy.model import constants
+from metadata_proxy.model.errors import Malformed
 from metadata_proxy.protocols.dhcp import packet4, packet6
-from metadata_proxy.protocols.dhcp.packet4 import Malformed
 
 IPV4, ARP, IPV6 = b"\x08\x00", b"\x08\x06", b"\x86\xdd"
 EVERYONE = b"\xff" * 6
 BROADCAST = b"\xff" * 4
 UDP, ICMPV6 = 17, 58
-SERVER_MAC = bytes.fromhex(nft_rules.SERVER_MAC.replace(":", ""))
-SERVER_V6 = socket.inet_pton(socket.AF_INET6, nft_rules.SERVER_V6)
+SERVER_MAC = bytes.fromhex(constants.SERVER_MAC.replace(":", ""))
+SERVER_V6 = socket.inet_pton(socket.AF_INET6, constants.SERVER_V6)
 # Where the DHCP message of a frame without IP options begins.
 DHCP4_START = 42
 

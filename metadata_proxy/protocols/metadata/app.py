@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import webob
 
-from metadata_proxy.agents.metadata.port_lookup import Identity
 from metadata_proxy.http import client, wsgi
 from metadata_proxy.http.reply_budget import ReplyBudget, Reservation
+from metadata_proxy.model.identity import Asker, Identity, Unknown
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.protocols.metadata.nova import Nova, Question
@@ -26,9 +26,7 @@ _REFETCH_SECONDS = 1
 
 
 class Identify(Protocol):
-    def __call__(
-        self, asker: proxy_headers.Asker, request_id: str, deadline: float
-    ) -> Identity: ...
+    def __call__(self, asker: Asker, request_id: str, deadline: float) -> Identity: ...
 
 
 class App:
@@ -39,7 +37,7 @@ class App:
         identify: Identify,
         nova: Nova,
         saw: Callable[[Question, int | None], None],
-        parse: Callable[[Mapping[str, str]], proxy_headers.Asker] = proxy_headers.parse,
+        parse: Callable[[Mapping[str, str]], Asker] = proxy_headers.parse,
     ) -> None:
         self._identify, self._nova, self._saw, self._parse = identify, nova, saw, parse
         self._budget = ReplyBudget()
@@ -51,7 +49,7 @@ class App:
             response = self._relay(webob.Request(environ), exchange)
         except proxy_headers.Malformed as error:
             response = _refuse(exchange, error, 400, f"Bad request: {error}.")
-        except proxy_headers.Unknown as error:
+        except Unknown as error:
             response = _refuse(exchange, error, 404, "No instance has this address.")
         except client.ReplyTooLarge as error:
             response = _refuse(exchange, error, 502, "The document is too large.")

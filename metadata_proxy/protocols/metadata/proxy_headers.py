@@ -3,11 +3,11 @@
 import functools
 import ipaddress
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal
 
 from metadata_proxy.http.fair_queue import Lane
 from metadata_proxy.model.constants import UUID
+from metadata_proxy.model.identity import Asker, Unknown
 
 NETWORK = "x-neutron-network-id"
 ROUTER = "x-neutron-router-id"
@@ -18,22 +18,6 @@ _MAX_ID = 64
 
 class Malformed(Exception):
     """The request cannot be served as it is. The message is fit for the guest."""
-
-
-class Unknown(Exception):
-    """No single instance matches. The message says why, for the operator only."""
-
-
-@dataclass(frozen=True)
-class Asker:
-    """`mark` is what the guest's port must have: an address or, for link-local IPv6, a MAC."""
-
-    via: Literal["network", "router"]
-    via_id: str
-    address: str
-    mark: str
-    by_mac: bool
-    only_reads: bool = False
 
 
 def parse(headers: Mapping[str, str]) -> Asker:

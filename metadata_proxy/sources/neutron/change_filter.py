@@ -11,13 +11,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from metadata_proxy.model.records import DHCP_OWNER, Port
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port import DHCP_OWNER, Port
 from metadata_proxy.protocols.dns.zone_cache import Names
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import routing
 from metadata_proxy.sources.neutron.client import Client
 from metadata_proxy.sources.neutron.fanout import ASK_AGAIN_SECONDS, DATA, Pushes
-from metadata_proxy.sources.neutron.inventory import GUEST_OWNER, Inventory
+from metadata_proxy.sources.neutron.inventory import GUEST_OWNER
 from metadata_proxy.sources.neutron.sync_scheduler import Sync
 
 _RETRY_SECONDS = 10

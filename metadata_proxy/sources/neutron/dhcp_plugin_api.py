@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.model import records
-from metadata_proxy.model.records import Network, Port, Snapshot
+from metadata_proxy.model.ids import checked_id
+from metadata_proxy.model.network import Network, Snapshot
+from metadata_proxy.model.port import DHCP_OWNER, Port
 from metadata_proxy.sources.neutron.client import Client, Method, Rejected, parsing
+from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_snapshot
 
 _ABOUT_A_NETWORK = ("IpAddressGenerationFailure", "NetworkNotFound", "PortNotFound", "InvalidInput")
 
@@ -35,7 +37,7 @@ class Calls:
         arguments = {"host": self._host, "enable_dhcp_filter": False}
         reply = self._client.call(_ACTIVE_NETWORKS, arguments, seconds)
         with parsing("the list of networks"):
-            by_id = {records.checked_id(each["id"]): each for each in reply}
+            by_id = {checked_id(each["id"]): each for each in reply}
         snapshots, unusable = [], []
         for network_id, raw in by_id.items():
             try:
@@ -56,7 +58,7 @@ class Calls:
             return [
                 DhcpPort(port["id"], port["device_id"] or "", port.get("binding:host_id") or "")
                 for port in (reply["ports"] if reply else ())
-                if port["device_owner"] == records.DHCP_OWNER
+                if port["device_owner"] == DHCP_OWNER
             ]
 
     def create_port(
@@ -83,16 +85,16 @@ class Calls:
     def ready(self, port_ids: Sequence[str]) -> None:
         self._client.call(_READY, {"port_ids": port_ids}, self._seconds)
 
-    def _call(self, method: Method, **arguments: object) -> records.Raw | None:
+    def _call(self, method: Method, **arguments: object) -> Raw | None:
         reply = self._client.call(method, {"host": self._host, **arguments}, self._seconds)
         return reply or None
 
 
-def _snapshot(raw: records.Raw) -> Snapshot:
+def _snapshot(raw: Raw) -> Snapshot:
     with parsing("the network"):
-        return records.parse_snapshot(raw)
+        return parse_snapshot(raw)
 
 
-def _port(reply: records.Raw | None) -> Port | None:
+def _port(reply: Raw | None) -> Port | None:
     with parsing("the DHCP port"):
-        return records.parse_port(reply) if reply else None
+        return parse_port(reply) if reply else None

@@ -6,15 +6,17 @@ Each record is parsed by itself, so one that is unusable costs only the guests t
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from metadata_proxy.model import records
-from metadata_proxy.model.records import Network, Port, Raw, Subnet
+from metadata_proxy.model.inventory import Inventory, Unusable
+from metadata_proxy.model.network import Network, Subnet
+from metadata_proxy.model.port import DHCP_OWNER, OVN_METADATA_OWNER, ROUTER_INTERFACES, Port
 from metadata_proxy.sources.neutron import routing
 from metadata_proxy.sources.neutron.client import Client, Method, parsing
 from metadata_proxy.sources.neutron.fanout import BULK_PULL, DATA
-from metadata_proxy.sources.neutron.ports import GET_PORTS, ROUTER_INTERFACES
+from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_subnet
+from metadata_proxy.sources.neutron.ports import GET_PORTS
 
 LOG = logging.getLogger(__name__)
 
@@ -26,40 +28,9 @@ _PARSE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticE
 _REASON_CHARACTERS = 200
 
 
-@dataclass(frozen=True, slots=True)
-class Unusable:
-    """A record that could not be parsed."""
-
-    kind: str
-    id: str
-    network_id: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"the {self.kind} {self.id!r} is not usable: {self.reason}"
-
-
-@dataclass(frozen=True)
-class Inventory:
-    """`gateways` are the DHCP ports on these networks, and the router and OVN ports if needed.
-
-    `routed_subnets` are the ids of those with a way out of the cloud, if DNS depends on that, and
-    `router_gateways` are then the routers' external ports. `other_ports` are the ids of the ports
-    that are bound here but are not guests'.
-    """
-
-    ports: Mapping[str, Port] = field(default_factory=dict)
-    networks: Mapping[str, Network] = field(default_factory=dict)
-    gateways: Sequence[Port] = ()
-    routed_subnets: frozenset[str] = frozenset()
-    router_gateways: Sequence[Port] = ()
-    other_ports: frozenset[str] = frozenset()
-    unusable: Sequence[Unusable] = ()
-
-
 def gateway_owners(*, with_gateways: bool, routed_only: bool) -> list[str]:
     routers = ROUTER_INTERFACES if with_gateways or routed_only else ()
-    return [records.DHCP_OWNER, *routers, *[records.OVN_METADATA_OWNER] * with_gateways]
+    return [DHCP_OWNER, *routers, *[OVN_METADATA_OWNER] * with_gateways]
 
 
 def get_ports(client: Client, filters: Mapping[str, list[str]], seconds: float) -> list[Port]:
@@ -151,7 +122,7 @@ def _ports(reply: object, unusable: list[Unusable]) -> list[Port]:
     found = []
     for raw in _listed(reply):
         try:
-            found.append(records.parse_port(raw))
+            found.append(parse_port(raw))
         except _PARSE_ERRORS as error:
             unusable.append(_unusable("port", raw, error))
     return found
@@ -188,7 +159,7 @@ def _networks(
 
 def _subnet(data: Any) -> Subnet:
     servers = sorted((each[DATA] for each in data["dns_nameservers"]), key=lambda s: s["order"])
-    return records.parse_subnet(
+    return parse_subnet(
         {
             **data,
             "dns_nameservers": [server["address"] for server in servers],

@@ -8,11 +8,6 @@ from typing import Any
 from metadata_proxy.sources.neutron.client import Client, Method, parsing
 
 GET_PORTS = Method("get_ports")
-ROUTER_INTERFACES = (
-    "network:router_interface",
-    "network:ha_router_replicated_interface",
-    "network:router_interface_distributed",
-)
 
 _NO_PORT = "00000000-0000-0000-0000-000000000000"
 

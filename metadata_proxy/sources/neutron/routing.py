@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from metadata_proxy.model.records import Network, Port, Raw
-from metadata_proxy.sources.neutron.ports import ROUTER_INTERFACES
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import ROUTER_INTERFACES, Port
+from metadata_proxy.sources.neutron.parsing import Raw
 
 ROUTER_GATEWAY = "network:router_gateway"
 NETWORK_FIELDS = (

@@ -9,7 +9,7 @@ from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.guest_table import Roster
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.model.records import Port
+from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dns.zone_cache import Names
 from metadata_proxy.runtime.thread_group import Crew
 from metadata_proxy.sources.neutron import inventory, routing

@@ -6,8 +6,8 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from metadata_proxy.agents.compute.settings import Timing
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
@@ -27,6 +27,16 @@ _FAILURES_UNTIL_UNREADY = 3
 _OVERDUE_CALLS = 6
 # Heartbeats can also be missing because the reporter is, so syncs must not wait for ever.
 _MOST_INTERVALS = 4
+
+
+@dataclass(frozen=True)
+class Timing:
+    call: float
+    longest_call: float
+    retry: float
+    interval: float
+    spread: float
+    heartbeat: float
 
 
 def should_put_off(timing: Timing, since_heartbeat: float, since_sync: float) -> bool:

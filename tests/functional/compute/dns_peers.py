@@ -14,12 +14,12 @@ import dns.rdatatype
 import dns.rrset
 import dns.tsig
 
-from metadata_proxy.agents.compute.settings import DnsSettings, Forwarder
+from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.policy import Rules
 from metadata_proxy.protocols.dns.resolver import Resolver
+from metadata_proxy.protocols.dns.settings import DnsSettings, Forwarder
 from metadata_proxy.protocols.dns.zone_cache import Names
-from metadata_proxy.sources.neutron.inventory import Inventory
 from tests.support import dhcp_samples as samples
 
 OUTSIDE = "192.0.2.1"

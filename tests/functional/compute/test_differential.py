@@ -10,9 +10,11 @@ import dns.name
 import pytest
 
 from metadata_proxy.agents.network.dnsmasq.render import PROOF_OPTION
-from metadata_proxy.model import records
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import DHCP_OWNER
 from metadata_proxy.protocols.dhcp import policy, server_addresses
 from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.sources.neutron.parsing import parse_port, parse_subnet
 from tests.lab import install
 from tests.support import bare_dnsmasq, dhcp_cases, dhcp_probe, host_packets, wait
 from tests.support.deployment import new_id
@@ -44,12 +46,12 @@ def build(case, domain):
     """The network, and its ports by name, as Neutron would describe them."""
     usual = {"enable_dhcp": True, "dns_nameservers": []}
     subnets = [
-        records.parse_subnet(
+        parse_subnet(
             usual | {"id": new_id(), "gateway_ip": str(ipaddress.ip_network(s["cidr"])[1])} | s
         )
         for s in case.subnets
     ]
-    network = records.Network(new_id(), tuple(subnets), case.fields.get("mtu", 1450))
+    network = Network(new_id(), tuple(subnets), case.fields.get("mtu", 1450))
     given = dict(case.ports)
     if case.router:
         owner = {"device_owner": "network:router_interface"}
@@ -73,7 +75,7 @@ def build(case, domain):
                 if ipaddress.ip_address(each) in subnet.cidr
             ],
         }
-        ports[name] = records.parse_port(raw | port.fields_on(network.id))
+        ports[name] = parse_port(raw | port.fields_on(network.id))
     return network, ports
 
 
@@ -152,7 +154,7 @@ def by_dnsmasq(networks, rules):
         wait.until(lambda: servers.run("ip", "address").count("fe80::") == len(devices))
         for case, (network, ports) in networks.items():
             # A second agent's port would become a resolver, which host mode has no need of.
-            others = [port for port in ports.values() if port.owner != records.DHCP_OWNER]
+            others = [port for port in ports.values() if port.owner != DHCP_OWNER]
             stack.enter_context(
                 bare_dnsmasq.serving(servers, devices[case], network, others, rules)
             )

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from metadata_proxy.model.records import FixedIp
+from metadata_proxy.model.port import FixedIp
 from metadata_proxy.protocols.dns import forwarder_check, forwarding
 from tests.functional.compute import dns_peers
 from tests.support import host_samples, wait

@@ -9,7 +9,7 @@ from tests.support import ctl, wait
 from tests.support.agent import running as is_running
 from tests.support.deployment import new_id
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER, HOST
-from tests.support.fake_nova import Gate
+from tests.support.gate import Gate
 from tests.support.network_node import address, option
 
 V4 = "10.0.0.0/24"

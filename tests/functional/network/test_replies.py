@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from metadata_proxy.model.records import Route
+from metadata_proxy.model.network import Route
 from metadata_proxy.protocols.dhcp.policy import Rules
 from tests.support import bare_dnsmasq
 from tests.support.dhcp_clients import DEVICE, Guest, Namespace, offered

@@ -8,14 +8,15 @@ import threading
 
 import oslo_messaging
 
-from tests.support import fake_nova
 from tests.support.deployment import new_id
+from tests.support.fake_neutron import get_ports
+from tests.support.gate import Gate
 
 HOST = "node-1"
 DHCP_OWNER = "network:dhcp"
 
 
-class Neutron(fake_nova.Neutron):
+class Neutron(get_ports.Neutron):
     """`hooks[method](**arguments)` runs before that call. `quiet()` loses the casts."""
 
     def __init__(self, transport_url):
@@ -53,7 +54,7 @@ class Neutron(fake_nova.Neutron):
 
     @contextlib.contextmanager
     def delaying(self, method):
-        gate = fake_nova.Gate()
+        gate = Gate()
         try:
             with self.hook(method, lambda **arguments: gate.hold(arguments)):
                 yield gate

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from metadata_proxy.config.options import STOCK_NAMES
 from metadata_proxy.config.settings import load
 from metadata_proxy.ctl.checks import node, programs
+from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.privileged import system
 
 DHCP_UNIT = "metadata-proxy-dhcp"

@@ -1,10 +1,10 @@
-from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health.status import WedgeDetector
+from metadata_proxy.runtime.agent_state import LAST_HEARTBEAT
 
 
 def test_blocked_calls_are_a_fault_only_once_heartbeats_get_through(monkeypatch):
     now, blocked_since, heartbeat = 1000, 1000, 990
-    monkeypatch.setattr(metrics.LAST_HEARTBEAT, "read", lambda _: heartbeat)
+    monkeypatch.setattr(LAST_HEARTBEAT, "read", lambda _: heartbeat)
     detector = WedgeDetector("metadata", lambda: now - blocked_since, lambda: now)
     for now in range(1001, 1200):  # noqa: B007
         assert detector.trouble() is None, "the broker is down for the reporter too"

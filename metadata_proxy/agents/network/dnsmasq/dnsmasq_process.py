@@ -16,7 +16,7 @@ from metadata_proxy.agents.network.dnsmasq.daemon import Process, is_diskless
 from metadata_proxy.agents.network.dnsmasq.launch import Launch
 from metadata_proxy.agents.network.dnsmasq.leases import Owner
 from metadata_proxy.agents.network.dnsmasq.rollout import Restarter
-from metadata_proxy.model.records import Cidr
+from metadata_proxy.model.port import Cidr
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.privileged import daemons
 from metadata_proxy.runtime import disk

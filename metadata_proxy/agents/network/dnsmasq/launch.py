@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from metadata_proxy.agents.network.dnsmasq import conffile, programs
-from metadata_proxy.model.records import Cidr
+from metadata_proxy.model.port import Cidr
 from metadata_proxy.runtime import disk
 
 FILE = "launch.json"

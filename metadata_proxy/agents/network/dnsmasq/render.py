@@ -13,10 +13,12 @@ from pathlib import Path
 from metadata_proxy.agents.network.dnsmasq import reply_size
 from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.agents.network.settings import Dnsmasq
-from metadata_proxy.model.records import Network, Port, Subnet
+from metadata_proxy.model.dns_names import Name, generated_name
+from metadata_proxy.model.network import Network, Subnet
+from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dhcp.extra_opts import Option
-from metadata_proxy.protocols.dhcp.policy import Name, PortOffer, Rules, Surroundings
+from metadata_proxy.protocols.dhcp.policy import PortOffer, Rules, Surroundings
 
 LOG = logging.getLogger(__name__)
 
@@ -154,12 +156,12 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines
 
 def _lease_name(name: Name, domain: str) -> Name:
     """dnsmasq drops a whole host line for a name that it rejects. DNS still has the port's own."""
-    for each in name, policy.generated_name(name.address, domain):
+    for each in name, generated_name(name.address, domain):
         # Capitals would make it apply the rules for international names.
         labels = each.fqdn.lower().removesuffix(".").split(".")
         if labels[0][0] != "_" and all(map(_is_host_label, labels)):
             return Name(each.address, labels[0], each.fqdn.lower())
-    return policy.generated_name(name.address, "")
+    return generated_name(name.address, "")
 
 
 def _is_host_label(label: str) -> bool:

@@ -8,7 +8,8 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from metadata_proxy.model.records import Subnet
+from metadata_proxy.model.dns_names import generated_name
+from metadata_proxy.model.network import Subnet
 from metadata_proxy.protocols.dhcp import policy, values
 from metadata_proxy.protocols.dhcp.extra_opts import Option
 
@@ -39,7 +40,7 @@ def route_bytes(subnet: Subnet, hostname: str, domain: str, extras: Iterable[Opt
 
 def usual_route_bytes(subnet: Subnet, domain: str) -> int:
     """The room that every port of the subnet has, unless it has a longer name or options."""
-    return route_bytes(subnet, policy.generated_name(str(subnet.cidr[-1]), "").hostname, domain)
+    return route_bytes(subnet, generated_name(str(subnet.cidr[-1]), "").hostname, domain)
 
 
 def most_route_bytes(subnet: Subnet, subnet_count: int) -> int:

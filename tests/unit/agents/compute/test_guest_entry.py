@@ -7,12 +7,13 @@ import types
 import pytest
 
 from metadata_proxy.agents.compute.guest_entry import Attachment, SeatBuilder
-from metadata_proxy.agents.compute.settings import DnsSettings
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.model import records
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import DHCP_OWNER, AddressPair
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.protocols.dhcp.policy import Rules
-from metadata_proxy.sources.neutron.inventory import Inventory
+from metadata_proxy.protocols.dns.settings import DnsSettings
 from tests.support import dhcp_samples as samples
 from tests.support import host_packets as packets
 from tests.support.dhcp_samples import MAC, V4
@@ -32,12 +33,12 @@ def builder():
 
 def build(attachments, gateways=(), by=None):
     ports = {each.port.id: each.port for each in attachments.values()}
-    networks = {p.network_id: records.Network(p.network_id, (V4,)) for p in ports.values()}
+    networks = {p.network_id: Network(p.network_id, (V4,)) for p in ports.values()}
     return (by or builder()).build(attachments, Inventory(ports, networks, gateways))
 
 
 def with_pairs(*pairs, **fields):
-    found = tuple(records.AddressPair(mac, ipaddress.ip_network(each)) for mac, each in pairs)
+    found = tuple(AddressPair(mac, ipaddress.ip_network(each)) for mac, each in pairs)
     return dataclasses.replace(PORT, address_pairs=found, **fields)
 
 
@@ -111,7 +112,7 @@ def test_a_renewal_that_left_by_the_instances_other_nic_is_answered_on_its_own()
 
 def test_connections_outlive_a_new_dhcp_port_and_a_new_address_pair():
     def dhcp_port(number):
-        return samples.port((V4, f"10.0.0.{number}"), number=number, owner=records.DHCP_OWNER)
+        return samples.port((V4, f"10.0.0.{number}"), number=number, owner=DHCP_OWNER)
 
     by = builder()
     old = build({TAP: Attachment(PORT)}, [dhcp_port(3)], by)[TAP].diversion

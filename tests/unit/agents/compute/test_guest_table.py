@@ -9,8 +9,8 @@ from metadata_proxy.agents.compute import readiness, tap_state
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
 from metadata_proxy.agents.compute.tap_pinner import Devices
 from metadata_proxy.agents.compute.tap_state import TapState, Verdict
-from metadata_proxy.model.records import FixedIp
-from metadata_proxy.sources.neutron.inventory import Inventory, Unusable
+from metadata_proxy.model.inventory import Inventory, Unusable
+from metadata_proxy.model.port import FixedIp
 from metadata_proxy.sources.neutron.source import Follower
 from tests.support import host_samples as samples
 from tests.support.host_samples import inventory, port, tap

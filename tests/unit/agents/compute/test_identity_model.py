@@ -19,8 +19,8 @@ from metadata_proxy.agents.compute import state_file, tap_state
 from metadata_proxy.agents.compute.guest_table import Roster
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
 from metadata_proxy.agents.compute.tap_pinner import Devices, Pinner
+from metadata_proxy.model.identity import Unknown
 from metadata_proxy.privileged import CONTEXT, links, pins
-from metadata_proxy.protocols.metadata.proxy_headers import Unknown
 from metadata_proxy.runtime.upstream_health import Unavailable
 from tests.support import host_samples as samples
 

@@ -6,9 +6,9 @@ import dns.resolver
 import pytest
 
 from metadata_proxy.agents.compute import settings
-from metadata_proxy.agents.compute.settings import Forwarder
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load
+from metadata_proxy.protocols.dns.settings import Forwarder
 
 LOCAL = "dnsmasq_local_resolv = true"
 RESOLV_CONF = "search example.net\nnameserver 192.0.2.1\nnameserver 2001:db8::1\n"

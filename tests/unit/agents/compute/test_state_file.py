@@ -12,7 +12,7 @@ import pytest
 from metadata_proxy.agents.compute import state_file, state_saver, tap_state
 from metadata_proxy.agents.compute.tap_state import TapState
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.model.records import AddressPair
+from metadata_proxy.model.port import AddressPair
 from metadata_proxy.monitoring import metrics
 from tests.support import host_samples as samples
 from tests.support import wait

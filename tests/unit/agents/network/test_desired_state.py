@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from metadata_proxy.agents.network.desired_state import State
-from metadata_proxy.model.records import DHCP_OWNER, FixedIp, Network, Port, Snapshot, Subnet
+from metadata_proxy.model.network import Network, Snapshot, Subnet
+from metadata_proxy.model.port import DHCP_OWNER, FixedIp, Port
 
 NETWORKS = st.sampled_from(["a", "b"])
 PICK = st.integers(0, 50)

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from metadata_proxy.agents.network import network_plan
-from metadata_proxy.model import records
-from metadata_proxy.model.records import Route
+from metadata_proxy.model.dns_names import names
+from metadata_proxy.model.network import SLAAC, STATEFUL, STATELESS, Route
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.sources.neutron.parsing import parse_snapshot
 from tests.support.dhcp_samples import DUAL, V4, V6, an_id, network, port, subnet
 
 ROUTER = port((V4, "10.0.0.1"), owner="network:router_interface", device_id=an_id(7), number=7)
@@ -27,11 +28,11 @@ def options(one, *others, hop=None, resolvers=(), room=255):
     ("cidr", "address_mode", "ra_mode", "has_range", "leased"),
     [
         ("fd00::/64", None, None, True, True),
-        ("fd00::/64", records.STATEFUL, records.STATEFUL, True, True),
-        ("fd00::/64", records.STATELESS, None, True, False),
-        ("fd00::/64", records.SLAAC, records.SLAAC, False, False),
-        ("fd00::/64", None, records.STATEFUL, False, True),
-        ("fd00::/48", records.STATEFUL, None, False, True),
+        ("fd00::/64", STATEFUL, STATEFUL, True, True),
+        ("fd00::/64", STATELESS, None, True, False),
+        ("fd00::/64", SLAAC, SLAAC, False, False),
+        ("fd00::/64", None, STATEFUL, False, True),
+        ("fd00::/48", STATEFUL, None, False, True),
     ],
 )
 def test_ipv6_modes(cidr, address_mode, ra_mode, has_range, leased):
@@ -63,7 +64,7 @@ def test_neutrons_own_ports_are_offered_nothing(owner):
     ],
 )
 def test_names(given, fqdn):
-    assert policy.names(port(DUAL[0], names=given), "d")[0].fqdn == fqdn
+    assert names(port(DUAL[0], names=given), "d")[0].fqdn == fqdn
 
 
 def test_a_plain_subnet_gets_only_a_router():
@@ -128,7 +129,7 @@ def test_one_odd_record_costs_only_itself():
     raw_subnet = {"id": V4.id, "cidr": "10.0.0.0/24", "enable_dhcp": True, "host_routes": routes}
     common = {"network_id": an_id(100), "fixed_ips": [], "device_owner": "", "device_id": ""}
     macs = {an_id(1): "fa16.3e00.0001", an_id(2): "FA:16:3E:00:00:02"}
-    found = records.parse_snapshot(
+    found = parse_snapshot(
         {
             "id": an_id(100),
             "admin_state_up": True,

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metadata_proxy.agents import frame_handler
-from metadata_proxy.model.records import Route
+from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.network import Route
 from metadata_proxy.protocols.dhcp import packet4
 from tests.support import dhcp_probe
 from tests.support.dhcp_samples import V4, V6, subnet
@@ -260,7 +261,7 @@ def test_a_requests_split_options_are_joined_in_the_order_of_rfc_3396():
     ],
 )
 def test_malformed_messages(message):
-    with pytest.raises(packet4.Malformed):
+    with pytest.raises(Malformed):
         desk().respond(frame4(message))
 
 
@@ -336,7 +337,7 @@ def test_no_byte_of_a_request_is_overlooked_by_the_memory_of_replies():
     def outcome(at, frame):
         try:
             return at.respond(frame)
-        except packet4.Malformed:
+        except Malformed:
             return None
 
     message, used = message4(REQUEST, {50: ip(MINE), 54: US, 55: b"\3"}), desk()

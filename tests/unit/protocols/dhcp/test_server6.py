@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from scapy.layers import dhcp6
 from scapy.layers.l2 import Ether
 
-from metadata_proxy.model import records
-from metadata_proxy.protocols.dhcp import packet4, packet6
+from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.network import SLAAC, STATELESS
+from metadata_proxy.protocols.dhcp import packet6
 from tests.support.dhcp_samples import V4, V6, subnet
 from tests.support.host_packets import (
     CLIENT_DUID,
@@ -25,7 +26,7 @@ SUCCESS, NO_ADDRESSES, NO_BINDING, NOT_ON_LINK, NO_PREFIXES = 0, 2, 3, 4, 6
 CLIENT, SERVER, WANTED = (1, CLIENT_DUID), (2, SERVER_DUID), (6, b"\0\x17\0\x18\0\x20\0\x3b")
 TO_ONE, TO_ANY = (REQUEST, RENEW, RELEASE, DECLINE), (SOLICIT, CONFIRM, REBIND)
 MINE, OTHER, DAY = "fd00::5", "fd00::6", 86400
-STATELESS = subnet(3, "fd00:3::/64", address_mode=records.STATELESS)
+STATELESS = subnet(3, "fd00:3::/64", address_mode=STATELESS)
 
 
 def send(kind, *options, at=None):
@@ -202,7 +203,7 @@ def test_an_information_request_for_another_server_gets_no_reply():
 
 
 @pytest.mark.parametrize(
-    "placed", [(V4, "10.0.0.5"), (subnet(3, "fd00::/64", address_mode=records.SLAAC), MINE)]
+    "placed", [(V4, "10.0.0.5"), (subnet(3, "fd00::/64", address_mode=SLAAC), MINE)]
 )
 def test_silence_without_a_subnet_that_has_dhcpv6(placed):
     assert ask(INFORMATION, at=desk([placed])) is None
@@ -220,7 +221,7 @@ def test_silence_without_a_subnet_that_has_dhcpv6(placed):
     ],
 )
 def test_malformed_messages(message):
-    with pytest.raises(packet4.Malformed):
+    with pytest.raises(Malformed):
         desk().respond(frame6(message))
 
 

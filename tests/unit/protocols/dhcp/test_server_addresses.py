@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metadata_proxy.model import records
+from metadata_proxy.model.network import Route
+from metadata_proxy.model.port import DHCP_OWNER
 from metadata_proxy.protocols.dhcp import server_addresses, static_routes
 from metadata_proxy.protocols.dhcp.policy import Rules
 from tests.support import dhcp_probe
@@ -20,7 +21,7 @@ from tests.unit.protocols.dhcp.test_server4 import ACK, DISCOVER, INFORM, MINE, 
 
 EVERYONE, FIRST, SECOND = "255.255.255.255", "10.0.0.3", "10.0.0.2"
 DHCP_PORTS = [
-    samples.port((V4, address), number=number, owner=records.DHCP_OWNER)
+    samples.port((V4, address), number=number, owner=DHCP_OWNER)
     for number, address in [(302, SECOND), (301, FIRST)]
 ]
 
@@ -105,8 +106,7 @@ def test_another_nics_renewal_gets_no_nak():
 
 def test_only_so_many_dhcp_ports_are_answered_for_and_never_the_guests_own_address():
     ports = [
-        samples.port((V4, f"10.0.0.{n}"), number=300 + n, owner=records.DHCP_OWNER)
-        for n in range(2, 200)
+        samples.port((V4, f"10.0.0.{n}"), number=300 + n, owner=DHCP_OWNER) for n in range(2, 200)
     ]
     found = [each.address for each in desk(ports).guest.dhcp_addresses]
     assert len(found) == server_addresses.MAX_DHCP_ADDRESSES
@@ -116,7 +116,7 @@ def test_only_so_many_dhcp_ports_are_answered_for_and_never_the_guests_own_addre
 TENANTS = dataclasses.replace(
     V4,
     routes=tuple(
-        records.Route(destination, f"10.0.0.{n}")
+        Route(destination, f"10.0.0.{n}")
         for n, destination in enumerate([f"{SERVER_V4}/32", "10.9.0.0/16", "10.9.0.0/16"], 7)
     ),
 )
@@ -154,7 +154,7 @@ def test_tenants_routes_never_displace_ours_and_none_comes_twice(code, how, give
 
 @given(st.binary(max_size=40))
 def test_bytes_that_are_no_routes_are_passed_on_and_all_others_gain_ours(data):
-    ours = static_routes.encode([records.Route(f"{SERVER_V4}/32", "10.0.0.2")])
+    ours = static_routes.encode([Route(f"{SERVER_V4}/32", "10.0.0.2")])
     merged = static_routes.merge(data, ours)
     assert (
         merged == data if static_routes.split(data) is None else ours in static_routes.split(merged)

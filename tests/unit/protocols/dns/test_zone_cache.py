@@ -8,7 +8,7 @@ import dns.name
 import dns.reversename
 import pytest
 
-from metadata_proxy.model.records import FixedIp, Port
+from metadata_proxy.model.port import FixedIp, Port
 from metadata_proxy.protocols.dns import zone_cache, zones
 from metadata_proxy.protocols.dns.zone_cache import Names
 from metadata_proxy.protocols.dns.zones import Kind

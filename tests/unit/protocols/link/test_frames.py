@@ -14,7 +14,7 @@ from scapy.layers.l2 import ARP, Ether
 from scapy.packet import Raw
 
 from metadata_proxy.agents.compute import packet_loop
-from metadata_proxy.protocols.dhcp.packet4 import Malformed
+from metadata_proxy.model.errors import Malformed
 from metadata_proxy.protocols.link import frames
 from tests.support import host_packets as packets
 from tests.support import wait

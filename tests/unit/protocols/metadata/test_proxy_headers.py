@@ -5,14 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metadata_proxy.agents.metadata import port_lookup
+from metadata_proxy.model.identity import Unknown
 from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.proxy_headers import (
-    FORWARDED,
-    NETWORK,
-    ROUTER,
-    Malformed,
-    Unknown,
-)
+from metadata_proxy.protocols.metadata.proxy_headers import FORWARDED, NETWORK, ROUTER, Malformed
 
 ID = "0b0c8a52-7d55-4a3e-9f0e-0a1b2c3d4e5f"
 

@@ -4,10 +4,10 @@ import tempfile
 import time
 from unittest import mock
 
-from metadata_proxy.agents.metadata.port_lookup import Identity
 from metadata_proxy.http import parsing, wsgi
 from metadata_proxy.http.client import Reply
 from metadata_proxy.http.limits import UNKNOWN
+from metadata_proxy.model.identity import Identity
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.protocols.metadata.app import App
 

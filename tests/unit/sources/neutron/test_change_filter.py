@@ -4,11 +4,11 @@ from unittest import mock
 
 import pytest
 
-from metadata_proxy.model.records import FixedIp
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port import FixedIp
 from metadata_proxy.sources.neutron import inventory as inventories
 from metadata_proxy.sources.neutron.change_filter import Hints
 from metadata_proxy.sources.neutron.fanout import DATA
-from metadata_proxy.sources.neutron.inventory import Inventory
 from tests.support import host_samples as samples
 from tests.support.host_samples import NETWORK, SUBNET, numbered_id, port
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from metadata_proxy.agents.compute.settings import DnsSettings, Timing
+from metadata_proxy.protocols.dns.settings import DnsSettings
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import sync_scheduler as syncs
@@ -15,6 +15,7 @@ from metadata_proxy.sources.neutron.source import Follower
 from metadata_proxy.sources.neutron.sync_scheduler import (
     PROJECT_BURST,
     Sync,
+    Timing,
     TokenBuckets,
     should_put_off,
 )

@@ -4,6 +4,8 @@ from unittest import mock
 
 import pytest
 
+from metadata_proxy.agents.network.dnsmasq import daemon
+
 
 @pytest.mark.parametrize("is_running", [True, False])
 def test_a_daemon_that_forks_during_the_search_has_not_ended(monkeypatch, is_running):

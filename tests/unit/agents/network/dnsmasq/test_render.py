@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from metadata_proxy.agents.network import network_plan
 from metadata_proxy.agents.network.dnsmasq import render
 from metadata_proxy.agents.network.settings import Dnsmasq
-from metadata_proxy.model import records
+from metadata_proxy.model.network import STATEFUL, STATELESS
 from metadata_proxy.protocols.dhcp import extra_opts, policy
 from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.sources.neutron.parsing import parse_subnet
 from tests.support.dhcp_samples import (
     DUAL,
     MAC,
@@ -70,7 +71,7 @@ def test_no_text_in_a_subnet_adds_a_line_or_a_field(text, place):
     raw = {"id": V4.id, "cidr": "10.0.0.0/24", "enable_dhcp": True, **fields}
     raw |= {"dns_nameservers": [fields["resolver"]], "host_routes": [fields]}
     try:
-        parsed = records.parse_subnet(raw)
+        parsed = parse_subnet(raw)
     except ValueError:
         return
     options = policy.subnet_options(
@@ -95,7 +96,7 @@ def test_no_line_is_longer_than_dnsmasq_reads(text, name, version):
 
 
 def test_a_stateless_port_gets_its_tag_before_its_ipv4_line():
-    stateless = replace(V6, address_mode=records.STATELESS)
+    stateless = replace(V6, address_mode=STATELESS)
     found = lines(port(*DUAL, options=[("23", "::1", 6)]), subnets=(V4, stateless))
     assert found.hosts.splitlines() == [
         f"{MAC},tag:dhcpv6,set:{TAG}",
@@ -129,7 +130,7 @@ def test_a_range_waits_for_our_address_in_its_subnet():
 @pytest.mark.parametrize("size", [extra_opts.MAX_CLIENT_ID, extra_opts.MAX_CLIENT_ID + 1, 255])
 def test_the_longest_host_line_is_not_left_out(size):
     """Its port would be called ready without being served."""
-    wide = subnet(2, "fd00:1111:2222:3333::/64", address_mode=records.STATEFUL)
+    wide = subnet(2, "fd00:1111:2222:3333::/64", address_mode=STATEFUL)
     placed = [(wide, f"fd00:1111:2222:3333:4444:5555:6666:777{n}") for n in range(8)]
     fqdn = ".".join(["a" * 63] * 3 + ["a" * 60, ""])
     options = [("client-id", "x" * size, 6), ("ntp-server", "[fd00::9]", 6)]

@@ -1,120 +1,18 @@
-"""Neutron's networks, subnets and ports, as far as DHCP needs them. No I/O."""
+"""Parse Neutron's networks, subnets and ports into the model's records. No I/O."""
 
 import ipaddress
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from metadata_proxy.model.constants import MAC, UUID
+from metadata_proxy.model.constants import MAC
+from metadata_proxy.model.ids import checked_id
+from metadata_proxy.model.network import Network, Route, Snapshot, Subnet
+from metadata_proxy.model.port import AddressPair, FixedIp, Port, TenantOption
 
 LOG = logging.getLogger(__name__)
-
 _Parsed = TypeVar("_Parsed")
 Raw = Mapping[str, Any]
-Cidr = ipaddress.IPv4Network | ipaddress.IPv6Network
-
-STATEFUL, STATELESS, SLAAC = "dhcpv6-stateful", "dhcpv6-stateless", "slaac"
-DHCP_OWNER = "network:dhcp"
-OVN_METADATA_OWNER = "network:distributed"
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    destination: str
-    next_hop: str
-
-
-@dataclass(frozen=True, slots=True)
-class Subnet:
-    """`local` is false on a routed network's segments that do not reach this host."""
-
-    id: str
-    cidr: Cidr
-    dhcp: bool
-    gateway: str | None = None
-    resolvers: tuple[str, ...] = ()
-    routes: tuple[Route, ...] = ()
-    address_mode: str | None = None
-    ra_mode: str | None = None
-    delegated: bool = False
-    segment_id: str | None = None
-    local: bool = True
-
-    @property
-    def version(self) -> int:
-        return self.cidr.version
-
-
-@dataclass(frozen=True, slots=True)
-class FixedIp:
-    subnet_id: str
-    address: str
-    hostname: str = ""
-    fqdn: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class TenantOption:
-    """Unchecked text."""
-
-    name: str
-    value: str
-    version: int
-
-
-@dataclass(frozen=True, slots=True)
-class AddressPair:
-    """Another source that port security lets a port use. `address` may be a whole network."""
-
-    mac: str
-    address: Cidr
-
-
-@dataclass(frozen=True, slots=True)
-class Port:
-    id: str
-    network_id: str
-    mac: str
-    fixed_ips: tuple[FixedIp, ...]
-    owner: str = ""
-    device_id: str = ""
-    project_id: str = ""
-    options: tuple[TenantOption, ...] = ()
-    revision: int = 0
-    active: bool = False
-    admin_state_up: bool = True
-    port_security: bool = True
-    address_pairs: tuple[AddressPair, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Network:
-    """`segments` pairs a routed network's segment ids with their VLAN or tunnel numbers."""
-
-    id: str
-    subnets: tuple[Subnet, ...]
-    mtu: int = 0
-    project_id: str = ""
-    up: bool = True
-    segments: tuple[tuple[str, int], ...] = ()
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    network: Network
-    ports: Mapping[str, Port]
-
-
-def is_id(text: str) -> bool:
-    return bool(UUID.fullmatch(text))
-
-
-def checked_id(text: str) -> str:
-    """Ids become parts of paths, device names and commands."""
-    if not is_id(text):
-        raise ValueError(f"{text!r} is not a UUID")
-    return text
 
 
 def _address(text: str) -> str:

@@ -1,0 +1,46 @@
+"""The DNS names of a port, which DHCP and DNS must agree on."""
+
+import re
+from dataclasses import dataclass
+
+from metadata_proxy.model.port import DHCP_OWNER, OVN_METADATA_OWNER, FixedIp, Port
+
+_LABEL = re.compile(r"[A-Za-z0-9_-]{1,63}")
+
+
+def is_domain(name: str) -> bool:
+    labels = name.removesuffix(".").split(".")
+    return len(name) <= 253 and all(_LABEL.fullmatch(label) for label in labels)
+
+
+_NEVER_SERVED = (
+    DHCP_OWNER,
+    OVN_METADATA_OWNER,
+    "network:floatingip",
+    "network:router_ha_interface",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    address: str
+    hostname: str
+    fqdn: str
+
+
+def names(port: Port, domain: str) -> tuple[Name, ...]:
+    if port.owner in _NEVER_SERVED:
+        return ()
+    return tuple(_name(ip, domain) for ip in port.fixed_ips)
+
+
+def _name(ip: FixedIp, domain: str) -> Name:
+    # Without a domain, dnsmasq would take a name such as "ignore" or "12h" for a keyword.
+    if is_domain(ip.hostname) and is_domain(ip.fqdn) and ip.fqdn[-1] == ".":
+        return Name(ip.address, ip.hostname, ip.fqdn)
+    return generated_name(ip.address, domain)
+
+
+def generated_name(address: str, domain: str) -> Name:
+    hostname = "host-" + address.replace(".", "-").replace(":", "-")
+    return Name(address, hostname, f"{hostname}.{domain}" if domain else hostname)

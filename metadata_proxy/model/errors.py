@@ -1,0 +1,5 @@
+"""Errors that more than one protocol or source raises."""
+
+
+class Malformed(Exception):
+    pass

@@ -1,0 +1,20 @@
+"""The metadata service's settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from metadata_proxy.config.accounts import Account
+from metadata_proxy.protocols.metadata.nova import Endpoint
+
+
+@dataclass(frozen=True)
+class MetadataSettings:
+    socket: Path
+    socket_mode: int
+    backlog: int
+    workers: int
+    threads: int
+    deadline: float
+    cache_seconds: float
+    account: Account | None
+    nova: Endpoint

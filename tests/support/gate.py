@@ -1,0 +1,18 @@
+"""Delay a fake server's replies until a test lets them go."""
+
+import threading
+
+
+class Gate:
+    """Holds the threads that come to it until it is opened."""
+
+    def __init__(self):
+        self.waiting = []
+        self._open = threading.Event()
+
+    def hold(self, item):
+        self.waiting.append(item)
+        self._open.wait(60)
+
+    def open(self):
+        self._open.set()
