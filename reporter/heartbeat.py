@@ -17,12 +17,12 @@ from metadata_proxy.monitoring.health import heartbeats
 from metadata_proxy.monitoring.health.status import SOCKET
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron.client import Client, Method
-from reporter.lock import Lock
+from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod
+from reporter.lock import ReporterLock
 
 LOG = logging.getLogger(__name__)
 
-REPORT_STATE = Method("report_state", topic="q-reports-plugin", version="1.1")
+REPORT_STATE = RpcMethod("report_state", topic="q-reports-plugin", version="1.1")
 
 _WORKER_SECONDS = 3
 _LONGEST_CALL_SECONDS = 30
@@ -44,12 +44,12 @@ class Heartbeat:
     """The very first heartbeat waits up to `spread`, so hosts that boot together drift apart."""
 
     def __init__(
-        self, service: str, folder: Path, interval: float, client: Client, spread: float = 0
+        self, service: str, folder: Path, interval: float, client: RpcClient, spread: float = 0
     ) -> None:
         self._spread = min(spread, interval)
         self._service, self._folder, self._interval = service, folder, interval
         self._client = client
-        self._lock = Lock(folder / "reporter.lock")
+        self._lock = ReporterLock(folder / "reporter.lock")
         self._call_seconds = min(
             max(interval, heartbeats.SHORTEST_CALL_SECONDS), _LONGEST_CALL_SECONDS
         )

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 
-class Lock:
+class ReporterLock:
     """Each method may raise OSError."""
 
     def __init__(self, path: Path) -> None:

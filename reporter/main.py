@@ -18,9 +18,9 @@ from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.runtime import liveness, scoreboard, supervision
-from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.client import RpcClient
 from reporter.heartbeat import Heartbeat
-from reporter.standalone import Alone
+from reporter.standalone import StandaloneReporter
 
 LOG = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ def main() -> None:
         signal.signal(number, lambda number, _: stopping.append(number))
     for number in signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)
-    inheritance = supervision.inheritance()
-    alone = None if inheritance else Alone(_read)
+    inheritance = supervision.inherited_fds()
+    alone = None if inheritance else StandaloneReporter(_read)
     try:
         settings = _read()
         if inheritance:
@@ -67,7 +67,7 @@ def _read() -> Settings:
     return load([*named, "--config-dir", os.devnull, *rest], PROGRAM)
 
 
-def _join_master(settings: Settings, inheritance: supervision.Inheritance) -> Callable[[], None]:
+def _join_master(settings: Settings, inheritance: supervision.InheritedFds) -> Callable[[], None]:
     scoreboard.attach(inheritance.scoreboard, inheritance.row)
     senders.send_to(socket.socket(fileno=inheritance.log), senders.levels(settings.conf))
     liveness.enter(inheritance.pulse, liveness.Phase.READY)
@@ -77,7 +77,7 @@ def _join_master(settings: Settings, inheritance: supervision.Inheritance) -> Ca
 def _report(
     settings: Settings, show_progress: Callable[[], None], stopping: Callable[[], bool]
 ) -> int:
-    client = Client(settings.conf, f"reporter-{'-'.join(settings.services)}")
+    client = RpcClient(settings.conf, f"reporter-{'-'.join(settings.services)}")
     stop = threading.Event()
     beats, threads = [], []
     spread = (settings.conf.host_start_spread or 0) if settings.host_mode else 0

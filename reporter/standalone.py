@@ -10,18 +10,18 @@ from typing import NoReturn
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.monitoring.logs import senders, writer
-from metadata_proxy.runtime.systemd import Notifier
+from metadata_proxy.runtime.systemd import SystemdNotifier
 
 LOG = logging.getLogger(__name__)
 
 
-class Alone:
+class StandaloneReporter:
     """Make it before reading the config, so that no SIGHUP after that is missed."""
 
     def __init__(self, read: Callable[[], Settings]) -> None:
         self._read = read
         self._environment = dict(os.environ)  # The notifier removes systemd's part.
-        self._notifier = Notifier()
+        self._notifier = SystemdNotifier()
         self._hung_up = False
         signal.signal(signal.SIGHUP, self._hang_up)
         signal.signal(signal.SIGINT, signal.getsignal(signal.SIGTERM))
@@ -34,7 +34,7 @@ class Alone:
         _check_logging(settings)
         writer.set_up(settings.conf)
         for handler in logging.root.handlers:
-            handler.addFilter(senders.Unrepeated())
+            handler.addFilter(senders.MessagingLogFilter())
         self._notifier.send("READY=1", "STATUS=Running")
         return self._notifier.pat_watchdog
 

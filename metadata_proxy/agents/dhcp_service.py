@@ -22,14 +22,14 @@ import webob
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.routes import Handler, json_reply
-from metadata_proxy.http.server import Door, Service
+from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import helper
 from metadata_proxy.runtime import disk
-from metadata_proxy.runtime.upstream_health import Probe
+from metadata_proxy.runtime.upstream_health import UpstreamProbe
 from metadata_proxy.sources.neutron import ports
-from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.client import RpcClient
 
 NAME = "dhcp"
 
@@ -37,15 +37,15 @@ NAME = "dhcp"
 _held: list[io.FileIO] = []
 
 
-class Agent(Protocol):
+class DhcpAgent(Protocol):
     def describe(self) -> dict[str, Any]:
         """This mode's part of the state that is reported to Neutron."""
 
     def reported(self, reply: str) -> None: ...
 
-    def unreadiness(self) -> str | None: ...
+    def readiness_error(self) -> str | None: ...
 
-    def trouble(self) -> str | None: ...
+    def liveness_error(self) -> str | None: ...
 
     def networks(self) -> list[dict[str, object]]: ...
 
@@ -61,7 +61,7 @@ class RunsDaemons(Protocol):
     def restarts(self) -> list[dict[str, object]]: ...
 
 
-def _restart_routes(agent: Agent) -> dict[str, Handler]:
+def _restart_routes(agent: DhcpAgent) -> dict[str, Handler]:
     if not isinstance(agent, RunsDaemons):
         return {"POST /restart": lambda _: json_reply(None)}
     return {
@@ -70,7 +70,7 @@ def _restart_routes(agent: Agent) -> dict[str, Handler]:
     }
 
 
-def take_charge(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
+def start_helper(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
     """Wait until no earlier worker is left, then launch the privileged helper.
 
     Call the result, which connects to it, once our own privileges are given up.
@@ -99,19 +99,21 @@ def agent_state(settings: Settings, own: dict[str, Any]) -> dict[str, object]:
 
 def build(
     settings: Settings,
-    client: Client,
-    agent: Agent,
+    client: RpcClient,
+    agent: DhcpAgent,
     listener: socket.socket,
-    doors: Sequence[Door] = (),
-    stop: Callable[[bool], None] = lambda for_good: None,
+    http_listeners: Sequence[HttpListener] = (),
+    stop: Callable[[bool], None] = lambda final: None,
     more_problems: Callable[[], dict[str, str]] = dict,
-) -> Service:
-    probe = Probe([client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS))
-    wedge = status.WedgeDetector(NAME, client.overdue_seconds)
+) -> WorkerApp:
+    probe = UpstreamProbe(
+        [client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS)
+    )
+    wedge = status.StuckRpcDetector(NAME, client.overdue_seconds)
 
     def problems() -> dict[str, str]:
         found = probe.problems() | more_problems()
-        return found | ({"sync": why} if (why := agent.unreadiness()) else {})
+        return found | ({"sync": why} if (why := agent.readiness_error()) else {})
 
     def resync(request: webob.Request) -> webob.Response:
         agent.resync(confirm_removal=request.json_body["confirm_removal"])
@@ -126,8 +128,10 @@ def build(
         "POST /resync": resync,
         **_restart_routes(agent),
     }
-    return Service(
-        doors=[*doors, status.door(listener, routes)],
-        trouble=lambda: helper.trouble() or agent.trouble() or wedge.trouble(),
+    return WorkerApp(
+        http_listeners=[*http_listeners, status.http_listener(listener, routes)],
+        liveness_error=lambda: (
+            helper.liveness_error() or agent.liveness_error() or wedge.liveness_error()
+        ),
         stop=stop,
     )

@@ -4,11 +4,11 @@ import logging
 import socket
 from collections.abc import Iterable
 
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.privileged import nft_rules
-from metadata_proxy.privileged.nft_rules import Server
+from metadata_proxy.privileged.nft_rules import ServerAddress
 from metadata_proxy.protocols.dhcp import packet4, packet6, server4, server6
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.protocols.link.frames import DHCP4_START
@@ -18,22 +18,22 @@ LOG = logging.getLogger(__name__)
 _REMEMBERED = 4
 
 
-class Desk:
-    """Answers one tap, until anything about it changes. Its `slot` routes a reply to that tap.
+class FrameHandler:
+    """Answers one tap, until anything about it changes. Its `redirect_id` routes a reply to that tap.
 
     `siblings` are the same instance's ports on the same network, each with its own tap's slot.
     """
 
-    __slots__ = ("_by_mac", "_declined", "_macs", "_numbers", "_replies", "_slot", "guest")
+    __slots__ = ("_by_mac", "_declined", "_macs", "_numbers", "_redirect_id", "_replies", "guest")
 
     def __init__(
         self,
-        guest: Guest,
-        slot: int,
-        servers: Iterable[Server],
-        siblings: Iterable[tuple[Guest, int]] = (),
+        guest: DhcpGuest,
+        redirect_id: int,
+        servers: Iterable[ServerAddress],
+        siblings: Iterable[tuple[DhcpGuest, int]] = (),
     ) -> None:
-        self.guest, self._slot = guest, slot
+        self.guest, self._redirect_id = guest, redirect_id
         packed = {frames.packed_address(each.address): each for each in servers}
         self._macs = {address: frames.packed_mac(each.mac) for address, each in packed.items()}
         self._numbers = {address: each.number for address, each in packed.items()}
@@ -53,20 +53,24 @@ class Desk:
             reply = frames.arp_reply(packet, self._macs)
             return "neighbour", self._head(sender, packet[24:28], kind) + reply
         if kind != frames.IPV6:
-            raise Malformed("neither IP nor ARP")
+            raise MalformedPacket("neither IP nor ARP")
         protocol, source, payload = frames.ipv6_parts(packet)
         if protocol == frames.ICMPV6:
             advert = frames.advertisement(source, payload, self._macs)
             return "neighbour", advert and self._head(sender, payload[8:24], kind) + advert
         if protocol != frames.UDP:
-            raise Malformed("neither UDP nor ICMPv6")
-        guest, _ = self._by_mac.get(sender, (self.guest, self._slot))
+            raise MalformedPacket("neither UDP nor ICMPv6")
+        guest, _ = self._by_mac.get(sender, (self.guest, self._redirect_id))
         message = server6.answer(packet6.parse(payload), guest)
         head = self._head(sender, frames.SERVER_V6, kind)
         return "dhcp6", message and head + frames.udp6(source, message)
 
     def _head(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
-        return destination + nft_rules.mark(self._slot, self._numbers.get(server, 0)) + kind
+        return (
+            destination
+            + nft_rules.redirect_mac(self._redirect_id, self._numbers.get(server, 0))
+            + kind
+        )
 
     def _dhcp4(self, sender: bytes, sent_to: bytes, message: bytes) -> bytes | None:
         """A guest's requests differ only in xid and secs, so a reply is rendered once."""
@@ -74,7 +78,7 @@ class Desk:
         if parts := self._replies.get(key):
             return parts[0] + message[4:8] + parts[1]
         request = packet4.parse(message)
-        guest, slot = self._by_mac.get(request.hardware, (self.guest, self._slot))
+        guest, redirect_id = self._by_mac.get(request.hardware, (self.guest, self._redirect_id))
         if request.kind == packet4.DECLINE and not self._declined:
             self._declined = True
             LOG.warning("Port %s declines its address: another machine has it", guest.port.id)
@@ -89,9 +93,13 @@ class Desk:
             mac, address = sender, reply.your_address
         server = sent_to if sent_to in self._macs else reply.server
         head = self._head(mac, server, frames.IPV4)
-        if slot != self._slot and sender != request.hardware and sent_to != frames.BROADCAST:
+        if (
+            redirect_id != self._redirect_id
+            and sender != request.hardware
+            and sent_to != frames.BROADCAST
+        ):
             # The guest routed one NIC's renewal through another, but listens on the first.
-            head = request.hardware + nft_rules.mark(slot) + frames.IPV4
+            head = request.hardware + nft_rules.redirect_mac(redirect_id) + frames.IPV4
         encoded = packet4.encode(reply, request, server4.room(request, guest))
         frame = head + frames.udp4(server, address, encoded)
         if len(self._replies) >= _REMEMBERED:

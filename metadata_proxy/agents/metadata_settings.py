@@ -11,7 +11,7 @@ from metadata_proxy.config.accounts import Account
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.http import unix
-from metadata_proxy.protocols.metadata.nova import Endpoint
+from metadata_proxy.protocols.metadata.nova import NovaEndpoint
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 _MODES = {"user": 0o644, "group": 0o664, "all": 0o666}
@@ -38,7 +38,7 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
         deadline=required_number(conf, "metadata_request_deadline"),
         cache_seconds=required_number(conf, "identity_cache_seconds"),
         account=account,
-        nova=Endpoint(
+        nova=NovaEndpoint(
             host=required(conf, "nova_metadata_host"),
             port=int(required(conf, "nova_metadata_port")),
             tls=_tls(conf) if conf.nova_metadata_protocol == "https" else None,

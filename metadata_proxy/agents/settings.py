@@ -5,29 +5,29 @@ from oslo_config import cfg
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required
 from metadata_proxy.model.dns_names import is_domain
-from metadata_proxy.protocols.dhcp.policy import FOREVER, Rules
+from metadata_proxy.protocols.dhcp.policy import FOREVER, DhcpSettings
 
 
-def whole(conf: cfg.ConfigOpts, name: str) -> int:
+def required_int(conf: cfg.ConfigOpts, name: str) -> int:
     return int(required(conf, name))
 
 
 def call_seconds(conf: cfg.ConfigOpts) -> int:
-    if (seconds := whole(conf, "rpc_response_timeout")) < 1:
+    if (seconds := required_int(conf, "rpc_response_timeout")) < 1:
         raise ConfigError("rpc_response_timeout must be at least 1")
     return seconds
 
 
-def rules(conf: cfg.ConfigOpts) -> Rules:
+def parse_dhcp_settings(conf: cfg.ConfigOpts) -> DhcpSettings:
     if (domain := conf.dns_domain or "") and not is_domain(domain):
         raise ConfigError(f"dns_domain {domain} is not a domain name")
-    if (lease := whole(conf, "dhcp_lease_duration")) == 0:
+    if (lease := required_int(conf, "dhcp_lease_duration")) == 0:
         raise ConfigError(f"dhcp_lease_duration must be seconds above 0, or {FOREVER} for ever")
-    return Rules(
+    return DhcpSettings(
         domain=domain,
         lease=lease,
-        renewal=whole(conf, "dhcp_renewal_time"),
-        rebinding=whole(conf, "dhcp_rebinding_time"),
+        renewal=required_int(conf, "dhcp_renewal_time"),
+        rebinding=required_int(conf, "dhcp_rebinding_time"),
         broadcast=bool(conf.dhcp_broadcast_reply),
         address_lists=bool(conf.dnsmasq_enable_addr6_list),
         force_metadata=bool(conf.force_metadata),

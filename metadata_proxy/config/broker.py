@@ -10,7 +10,7 @@ from oslo_config import cfg
 from oslo_messaging._drivers.impl_rabbit import Connection
 
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.lint import Known
+from metadata_proxy.config.lint import KnownOptions
 
 _GROUP = "oslo_messaging_rabbit"
 
@@ -26,7 +26,7 @@ def driver_name(conf: cfg.ConfigOpts) -> str:
     return str(oslo_messaging.TransportURL.parse(conf).transport.split("+")[0])
 
 
-def check(conf: cfg.ConfigOpts, known: Known) -> None:
+def check(conf: cfg.ConfigOpts, known: KnownOptions) -> None:
     """Raises ConfigError. Connects to nothing."""
     if driver_name(conf) not in ("rabbit", "kombu"):
         return

@@ -29,7 +29,7 @@ class ConfigError(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfigEntry:
     """`header` is the section as it was typed, and `continued` the value's further lines."""
 
     place: str
@@ -46,7 +46,7 @@ class Entry:
 @dataclass(frozen=True)
 class ConfigFile:
     source: str
-    entries: tuple[Entry, ...]
+    entries: tuple[ConfigEntry, ...]
 
     @property
     def text(self) -> str:
@@ -134,7 +134,7 @@ def _text(path: Path) -> str:
 def tidy(
     text: str, source: str, only: Collection[str] | None = None, on_fault: OnFault = refuse
 ) -> ConfigFile:
-    entries: list[Entry] = []
+    entries: list[ConfigEntry] = []
     section = None
     previous, skipping = "", False
     option_indent = None  # Of the option that a deeper line may continue.
@@ -160,7 +160,7 @@ def tidy(
             on_fault(f"{place}: an option needs a section above it, such as [DEFAULT]", None)
             section = "DEFAULT"
         else:
-            entries.append(Entry(place, section, option[1].lower(), option[2]))
+            entries.append(ConfigEntry(place, section, option[1].lower(), option[2]))
             option_indent, skipping = indent, False
         previous = line
     return ConfigFile(source, tuple(entries))

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from oslo_config import cfg
 
 from metadata_proxy.config import options
-from metadata_proxy.config.files import ConfigError, Entry
+from metadata_proxy.config.files import ConfigEntry, ConfigError
 
-Known = Mapping[tuple[str, str], cfg.Opt]
+KnownOptions = Mapping[tuple[str, str], cfg.Opt]
 
 _TRAILING_COMMENT = re.compile(r"(^|\s)(#|;|//)")
 _SECRET_REFERENCE = re.compile(r"\$\{?(DEFAULT\.)?(metadata_proxy_shared_secret|transport_url)\b")
@@ -38,7 +38,7 @@ _OURS = {
 _COMMON_WORDS = re.compile(r"host|services|transport_url|availability_zone|(ssl|timeout)_.*")
 
 
-def warnings(entries: Sequence[Entry], known: Known) -> list[str]:
+def warnings(entries: Sequence[ConfigEntry], known: KnownOptions) -> list[str]:
     """Describe likely mistakes. Raise ConfigError for a value that cannot be meant as it reads."""
     found, honoured = [], _older_names(known)
     last = {(entry.section, entry.name): entry for entry in entries}
@@ -67,7 +67,7 @@ def warnings(entries: Sequence[Entry], known: Known) -> list[str]:
     return [warning for warning in found if warning]
 
 
-def _older_names(known: Known) -> set[tuple[str, str]]:
+def _older_names(known: KnownOptions) -> set[tuple[str, str]]:
     """The libraries still read these."""
     return {
         (old.group or section, (old.name or name).replace("-", "_"))
@@ -81,7 +81,7 @@ def _option_among(lines: Sequence[str]) -> str | None:
     return next((word for word in words if "_" in word and word in _OURS), None)
 
 
-def _is_valid(entry: Entry, option: cfg.Opt) -> bool:
+def _is_valid(entry: ConfigEntry, option: cfg.Opt) -> bool:
     try:
         if "$" not in entry.value:
             option.type(entry.value.strip("'\""))
@@ -100,7 +100,7 @@ def _doubt(value: str) -> str | None:
     return None
 
 
-def _misspelling(entry: Entry, known: Known) -> str | None:
+def _misspelling(entry: ConfigEntry, known: KnownOptions) -> str | None:
     if entry.name in _NEUTRONS:
         return None
     ignored = f"{entry.place}: {entry.name} is ignored"

@@ -19,7 +19,7 @@ from oslo_reports import opts as report_options
 
 from metadata_proxy import __version__
 from metadata_proxy.config import broker, files, lint, options
-from metadata_proxy.config.files import ConfigError, ConfigFile, Entry
+from metadata_proxy.config.files import ConfigEntry, ConfigError, ConfigFile
 from metadata_proxy.model.constants import STOCK_NAMES
 
 # oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
@@ -124,7 +124,7 @@ def required_number(conf: cfg.ConfigOpts, name: str) -> float:
     return float(text)
 
 
-def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.Known:
+def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.KnownOptions:
     conf.register_cli_opts([options.SERVICES, *flags])
     log.register_options(conf)
     libraries = oslo_messaging.opts.list_opts() + report_options.list_opts()
@@ -195,7 +195,7 @@ def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str
 
 
 def _bad_reference_in_flag(
-    error: BaseException, entries: Sequence[Entry], flags: Sequence[cfg.Opt]
+    error: BaseException, entries: Sequence[ConfigEntry], flags: Sequence[cfg.Opt]
 ) -> ConfigError:
     """oslo.config expands the options that are flags too as it parses, and names none of them."""
     names = {option.dest for option in (options.SERVICES, *flags, *logging_flags())}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from metadata_proxy.config import files, options
-from metadata_proxy.config.files import ConfigError, ConfigFile, Entry
+from metadata_proxy.config.files import ConfigEntry, ConfigError, ConfigFile
 from metadata_proxy.config.settings import Settings, build
 
 Parser = Callable[[Settings], object]
@@ -54,7 +54,7 @@ def take(argv: Sequence[str], program: str, parsers: Sequence[Parser]) -> Survey
         except ConfigError as error:
             message = str(error)
         culprit = _culprit(message, texts, flags)
-        if isinstance(culprit, Entry):
+        if isinstance(culprit, ConfigEntry):
             placed = message.startswith(f"{culprit.place}: ")
             # The value's further lines may have been meant as other options.
             name = None if culprit.continued else culprit.name
@@ -70,14 +70,18 @@ def take(argv: Sequence[str], program: str, parsers: Sequence[Parser]) -> Survey
             remaining.remove(parser)
 
 
-def _culprit(message: str, texts: Sequence[ConfigFile], flags: Sequence[str]) -> Entry | str | None:
+def _culprit(
+    message: str, texts: Sequence[ConfigFile], flags: Sequence[str]
+) -> ConfigEntry | str | None:
     """The line that the message starts with, or else what last set the first option it names."""
     entries = [entry for text in texts for entry in text.entries]
     if placed := [entry for entry in entries if message.startswith(f"{entry.place}: ")]:
         return placed[0]
     # Other programs' sections have options of the same names as ours.
     read = {"DEFAULT", "oslo_messaging_rabbit", *(group for group, _ in options.IN_FILES)}
-    setters: dict[str, Entry | str] = {each.name: each for each in entries if each.section in read}
+    setters: dict[str, ConfigEntry | str] = {
+        each.name: each for each in entries if each.section in read
+    }
     setters |= {_flag_name(flag): flag for flag in flags}
     words = (word.lstrip("-").replace("-", "_") for word in re.findall(r"[\w-]+", message))
     return next((setters[word] for word in words if word in setters), None)
@@ -87,5 +91,5 @@ def _flag_name(flag: str) -> str:
     return flag.partition("=")[0].lstrip("-").replace("-", "_")
 
 
-def _without(entry: Entry, text: ConfigFile) -> ConfigFile:
+def _without(entry: ConfigEntry, text: ConfigFile) -> ConfigFile:
     return replace(text, entries=tuple(each for each in text.entries if each != entry))

@@ -6,7 +6,7 @@ from typing import Any
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.outcome import Failure
 from metadata_proxy.http import unix
-from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.client import RpcClient
 
 CALL_SECONDS = 8
 
@@ -25,7 +25,7 @@ def ask_agent(path: Path, route: str, timeout: float, post: object = None) -> An
         raise Failure(f"the agent did not answer on {path}: {error}; see its log") from None
 
 
-def connect(settings: Settings) -> Client:
+def connect(settings: Settings) -> RpcClient:
     # Several of these commands may run at once, so each needs a reply queue with a random name.
     settings.conf.set_override("use_queue_manager", False, "oslo_messaging_rabbit")
-    return Client(settings.conf, "ctl")
+    return RpcClient(settings.conf, "ctl")

@@ -3,11 +3,11 @@
 import time
 import uuid
 
-from metadata_proxy.agents.metadata.port_lookup import Identifier
+from metadata_proxy.agents.metadata.port_lookup import PortLookup
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
-from metadata_proxy.model.identity import Unknown
+from metadata_proxy.model.identity import InstanceNotFound
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.runtime.upstream_health import Unavailable
 
@@ -22,12 +22,12 @@ def run(settings: Settings, network: str | None, router: str | None, address: st
         guest = proxy_headers.parse(
             {name: value for name, value in named.items() if value is not None}
         )
-        identity = Identifier(access.connect(settings)).identify(
+        identity = PortLookup(access.connect(settings)).identify(
             guest, f"req-{uuid.uuid4()}", time.monotonic() + access.CALL_SECONDS
         )
-    except proxy_headers.Malformed as error:
+    except proxy_headers.MalformedRequest as error:
         return _refused(400, error)
-    except Unknown as error:
+    except InstanceNotFound as error:
         return _refused(404, error)
     except Unavailable as error:
         raise Failure(f"the lookup failed ({error}); try `metadata-proxy-ctl check`") from None

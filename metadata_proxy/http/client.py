@@ -22,7 +22,7 @@ Reserve = Callable[[int], bool]
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -49,7 +49,7 @@ class ReplyTooLarge(ReplyDeclined):
     """Asking again would not help."""
 
 
-class NoRoom(ReplyDeclined):
+class NoReplyMemory(ReplyDeclined):
     """The reply needs `size` bytes of memory, which could not be reserved."""
 
     def __init__(self, size: int) -> None:
@@ -81,7 +81,7 @@ def encode(method: str, target: str, headers: Mapping[str, str], body: bytes = b
 class _ReplyParser:
     def __init__(self) -> None:
         self.parser = httptools.HttpResponseParser(self)
-        self.reply: Reply | None = None
+        self.reply: HttpReply | None = None
         self._headers: dict[str, str] = {}
         self.body = io.BytesIO()  # It gives up its bytes without a copy.
         self._status = 0
@@ -103,7 +103,7 @@ class _ReplyParser:
     def on_message_complete(self) -> None:
         if self._status >= 200:
             reusable = self.parser.should_keep_alive()
-            self.reply = Reply(self._status, self._headers, self.body.getvalue(), reusable)
+            self.reply = HttpReply(self._status, self._headers, self.body.getvalue(), reusable)
 
     def room_needed(self) -> int:
         """As far as is known yet. A large body of unknown length may be the largest allowed."""
@@ -114,15 +114,15 @@ class _ReplyParser:
             return int(length)
         return size if size <= SMALL_REPLY else max(size, MAX_REPLY)
 
-    def at_end_of_file(self) -> Reply:
+    def at_end_of_file(self) -> HttpReply:
         if self._status < 200 or self._headers.keys() & {"content-length", "transfer-encoding"}:
             raise BadReply("the reply was cut short")
-        return Reply(self._status, self._headers, self.body.getvalue(), reusable=False)
+        return HttpReply(self._status, self._headers, self.body.getvalue(), reusable=False)
 
 
 def exchange(
     connection: socket.socket, request: bytes, deadline: float, reserve: Reserve | None = None
-) -> Reply:
+) -> HttpReply:
     """Raises OSError. The request must not be a HEAD."""
     reading, received, reserved = _ReplyParser(), 0, SMALL_REPLY
     try:
@@ -142,7 +142,7 @@ def exchange(
                 raise ReplyTooLarge(f"the reply exceeds {MAX_REPLY} bytes")
             if reserve and needed > reserved:
                 if not reserve(needed):
-                    raise NoRoom(needed)
+                    raise NoReplyMemory(needed)
                 reserved = needed
     except ConnectionError:
         if received:

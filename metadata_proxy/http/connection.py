@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from metadata_proxy.http import tcp, wsgi
-from metadata_proxy.http.fair_queue import Lane
-from metadata_proxy.http.parsing import Refusal, Request, RequestParser
-from metadata_proxy.http.wsgi import Answer, Exchange
+from metadata_proxy.http.fair_queue import QueueKey
+from metadata_proxy.http.parsing import HttpRequest, RequestError, RequestParser
+from metadata_proxy.http.wsgi import HttpResponse, RequestState
 
 # How long a client may take none of its answer. The stock agents' haproxy allows as much.
 STALL_SECONDS = 32
@@ -25,37 +25,42 @@ _CHECK_SECONDS = 0.5
 _READ_BYTES = 2**16
 
 
-class State(enum.Enum):
+class ConnectionState(enum.Enum):
     READING = enum.auto()
     WORKING = enum.auto()
     SENDING = enum.auto()
     CLOSED = enum.auto()
 
 
-class Owner(Protocol):
+class ConnectionOwner(Protocol):
     """Hears of each step that a connection takes."""
 
     loop: asyncio.AbstractEventLoop
 
-    def on_head(self, connection: "Connection", head: Request) -> None: ...
+    def on_head(self, connection: "HttpConnection", head: HttpRequest) -> None: ...
 
-    def on_request(self, connection: "Connection", request: Request) -> None: ...
+    def on_request(self, connection: "HttpConnection", request: HttpRequest) -> None: ...
 
-    def on_answer(self, connection: "Connection", answer: Answer) -> None: ...
+    def on_answer(self, connection: "HttpConnection", answer: HttpResponse) -> None: ...
 
-    def on_close(self, connection: "Connection") -> None: ...
+    def on_close(self, connection: "HttpConnection") -> None: ...
 
 
-class Connection:
+class HttpConnection:
     """`since` is when it entered its state."""
 
     def __init__(
-        self, owner: Owner, end: socket.socket, peer: str, lane: Lane, seconds: float
+        self,
+        owner: ConnectionOwner,
+        end: socket.socket,
+        peer: str,
+        queue_key: QueueKey,
+        seconds: float,
     ) -> None:
         self._owner, self._loop, self._socket, self.peer = owner, owner.loop, end, peer
-        self.state, self.since = State.READING, time.monotonic()
-        self.exchange = Exchange(self.since + seconds, lane)
-        self._timer = self._loop.call_at(self.exchange.deadline, self.expire)
+        self.state, self.since = ConnectionState.READING, time.monotonic()
+        self.request_state = RequestState(self.since + seconds, queue_key)
+        self._timer = self._loop.call_at(self.request_state.deadline, self.expire)
         self._parser: RequestParser | None = RequestParser()
         self._reading = self._writing = self._client_done = False
         self._unsent: list[memoryview] = []
@@ -64,12 +69,12 @@ class Connection:
     def start(self) -> None:
         """The request has often arrived already, which saves registering the socket."""
         self._read()
-        if self.state is State.READING:
+        if self.state is ConnectionState.READING:
             self._watch_reads(self._read)
 
     def restart_deadline(self, seconds: float) -> None:
-        self.exchange.arrived = time.monotonic()
-        self.exchange.deadline = self.exchange.arrived + seconds
+        self.request_state.arrived = time.monotonic()
+        self.request_state.deadline = self.request_state.arrived + seconds
         self._set_timer(seconds, self.expire)
 
     def _read(self) -> None:
@@ -81,7 +86,7 @@ class Connection:
         had_head = parser.head
         try:
             request = parser.feed(data)
-        except Refusal as refusal:
+        except RequestError as refusal:
             self.answer(wsgi.plain(refusal.status, str(refusal)))
             return
         if parser.head and not had_head:
@@ -89,28 +94,28 @@ class Connection:
             if parser.expects_continue and not request:
                 with contextlib.suppress(OSError):
                     self._socket.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-        if request and self.state is State.READING:
-            self._enter(State.WORKING)
+        if request and self.state is ConnectionState.READING:
+            self._enter(ConnectionState.WORKING)
             self._owner.on_request(self, request)
 
     def expire(self) -> None:
-        if self.exchange.request:
+        if self.request_state.request:
             self.turn_away("The answer is not available in time")
         else:
             self.answer(wsgi.plain(408, "The request did not arrive in time."))
 
     def turn_away(self, reason: str) -> None:
-        if self.state in (State.READING, State.WORKING):
-            self.exchange.notes.setdefault("why", f'"{reason}"')
+        if self.state in (ConnectionState.READING, ConnectionState.WORKING):
+            self.request_state.notes.setdefault("why", f'"{reason}"')
             self.answer(wsgi.plain(503, f"{reason}; try again."))
 
-    def answer(self, answer: Answer) -> None:
-        if self.state not in (State.READING, State.WORKING):
+    def answer(self, answer: HttpResponse) -> None:
+        if self.state not in (ConnectionState.READING, ConnectionState.WORKING):
             return
-        self._enter(State.SENDING)
-        self._progress_at, request = self.since, self.exchange.request
-        if self.exchange.reservation:
-            self.exchange.reservation.sending_since = self.since
+        self._enter(ConnectionState.SENDING)
+        self._progress_at, request = self.since, self.request_state.request
+        if self.request_state.reservation:
+            self.request_state.reservation.sending_since = self.since
         self._owner.on_answer(self, answer)
         self._unsent = [memoryview(b) for b in answer.encode(request.method if request else "")]
         self._set_timer(_CHECK_SECONDS, self._check)
@@ -129,7 +134,7 @@ class Connection:
         if self._unsent:
             self._unsent[0] = self._unsent[0][sent:]
             self._watch_writes(True)
-        elif self.exchange.request and not self.peer:
+        elif self.request_state.request and not self.peer:
             self.close()  # A unix socket's peer has every byte by now.
         else:
             self._linger()
@@ -155,7 +160,11 @@ class Connection:
                 self.close()
 
     def _check(self) -> None:
-        now, left, reservation = time.monotonic(), self.undelivered(), self.exchange.reservation
+        now, left, reservation = (
+            time.monotonic(),
+            self.undelivered(),
+            self.request_state.reservation,
+        )
         if left != self._undelivered:
             self._undelivered, self._progress_at = left, now
         if left:
@@ -176,11 +185,11 @@ class Connection:
         return in_kernel + sum(map(len, self._unsent))
 
     def close(self) -> None:
-        if self.state is State.CLOSED:
+        if self.state is ConnectionState.CLOSED:
             return
         if self.peer and self.undelivered():
             tcp.reset_on_close(self._socket)
-        self._enter(State.CLOSED)
+        self._enter(ConnectionState.CLOSED)
         self._watch_writes(False)
         self._timer.cancel()
         self._socket.close()
@@ -197,7 +206,7 @@ class Connection:
             self.close()
             return None
 
-    def _enter(self, state: State) -> None:
+    def _enter(self, state: ConnectionState) -> None:
         self.state, self.since, self._parser = state, time.monotonic(), None
         self._watch_reads(None)
 

@@ -8,8 +8,8 @@ worker goes on serving them until no request is under way, and then leaves quick
 import time
 from collections.abc import Awaitable, Callable
 
-from metadata_proxy.http.connection import Connection, State
-from metadata_proxy.http.server import Server
+from metadata_proxy.http.connection import ConnectionState, HttpConnection
+from metadata_proxy.http.server import HttpServer
 
 # After SIGTERM, requests still open this much later get 503, so that all ends within 10 s.
 DRAIN_SECONDS = 7.5
@@ -24,7 +24,7 @@ _TICK_SECONDS = 0.02
 
 
 async def drain(
-    server: Server, pause: Callable[[float], Awaitable[None]], is_stopping: Callable[[], bool]
+    server: HttpServer, pause: Callable[[float], Awaitable[None]], is_stopping: Callable[[], bool]
 ) -> None:
     """`is_stopping` tells whether the whole agent is ending, which may begin at any time."""
     stop_by = float("inf")
@@ -35,21 +35,26 @@ async def drain(
             stop_by = min(stop_by, time.monotonic() + DRAIN_SECONDS)
         return stop_by - time.monotonic()
 
-    if direct := [door for door in server.doors() if door.direct]:
-        end = time.monotonic() + max(door.deadline for door in direct)
+    if direct := [
+        http_listener for http_listener in server.http_listeners() if http_listener.direct
+    ]:
+        end = time.monotonic() + max(http_listener.deadline for http_listener in direct)
         while time.monotonic() < end and until_stop() > _LAST_SECONDS and _is_serving(server):
             await pause(_TICK_SECONDS)
         seconds = _LAST_SECONDS
     else:
-        seconds = max(door.deadline for door in server.doors()) + _PARTING_SECONDS
+        seconds = (
+            max(http_listener.deadline for http_listener in server.http_listeners())
+            + _PARTING_SECONDS
+        )
     server.stop_accepting()
     end = time.monotonic() + seconds
     if direct:
         await pause(_HANDSHAKE_SECONDS)
     while connections := server.connections():
         is_over = time.monotonic() >= end or until_stop() <= 0
-        for door, connection in connections:
-            if is_over or (door.direct and _has_had_its_time(connection)):
+        for http_listener, connection in connections:
+            if is_over or (http_listener.direct and _has_had_its_time(connection)):
                 connection.turn_away("The agent is restarting")
                 connection.close()
         if is_over:
@@ -57,16 +62,16 @@ async def drain(
         await pause(_TICK_SECONDS)
 
 
-def _is_serving(server: Server) -> bool:
+def _is_serving(server: HttpServer) -> bool:
     return any(
-        each.state is State.WORKING or each.undelivered()
-        for door, each in server.connections()
-        if door.direct
+        each.state is ConnectionState.WORKING or each.undelivered()
+        for http_listener, each in server.connections()
+        if http_listener.direct
     )
 
 
-def _has_had_its_time(connection: Connection) -> bool:
+def _has_had_its_time(connection: HttpConnection) -> bool:
     seconds = time.monotonic() - connection.since
-    if connection.state is State.SENDING:
+    if connection.state is ConnectionState.SENDING:
         return seconds > _LAST_SENDING_SECONDS or not connection.undelivered()
-    return connection.state is State.READING and seconds > _LAST_READING_SECONDS
+    return connection.state is ConnectionState.READING and seconds > _LAST_READING_SECONDS

@@ -13,14 +13,14 @@ WAITING_PER_CLIENT = 64
 WAITING = 2048
 
 
-class Lane(NamedTuple):
+class QueueKey(NamedTuple):
     """Who is asking. A guest can invent clients at will, but has only a few groups."""
 
     group: str
     client: str
 
 
-class Admission(Generic[Job]):
+class FairQueue(Generic[Job]):
     def __init__(self, threads: int, waiting: int = WAITING) -> None:
         self._threads = threads
         self._may_wait, self._may_wait_per_group = waiting, waiting // 2
@@ -29,58 +29,59 @@ class Admission(Generic[Job]):
         self._unreserved = threads - threads // 8
         self._per_client = min(THREADS_PER_CLIENT, max(1, threads // 2))
         # Dicts keep their order, so these are queues from which any member can leave.
-        self._waiting: dict[str, dict[Lane, dict[Job, None]]] = {}
+        self._waiting: dict[str, dict[QueueKey, dict[Job, None]]] = {}
         self._waiting_in: Counter[str | None] = Counter()
-        self._running_in: Counter[Lane | str | None] = Counter()
+        self._running_in: Counter[QueueKey | str | None] = Counter()
 
-    def add(self, job: Job, lane: Lane) -> bool:
+    def add(self, job: Job, queue_key: QueueKey) -> bool:
         """Queue the job, unless its share of the queue is full."""
         if (
-            len(self._waiting.get(lane.group, {}).get(lane, ())) >= self._may_wait_per_client
-            or self._waiting_in[lane.group] >= self._may_wait_per_group
+            len(self._waiting.get(queue_key.group, {}).get(queue_key, ()))
+            >= self._may_wait_per_client
+            or self._waiting_in[queue_key.group] >= self._may_wait_per_group
             or self._waiting_in[None] >= self._may_wait
         ):
             return False
-        self._waiting.setdefault(lane.group, {}).setdefault(lane, {})[job] = None
-        _count(self._waiting_in, (None, lane.group), 1)
+        self._waiting.setdefault(queue_key.group, {}).setdefault(queue_key, {})[job] = None
+        _count(self._waiting_in, (None, queue_key.group), 1)
         return True
 
-    def withdraw(self, job: Job, lane: Lane) -> None:
+    def withdraw(self, job: Job, queue_key: QueueKey) -> None:
         """Forget the job if it is still waiting."""
-        lanes = self._waiting.get(lane.group, {})
-        if job not in lanes.get(lane, ()):
+        queue_keys = self._waiting.get(queue_key.group, {})
+        if job not in queue_keys.get(queue_key, ()):
             return
-        del lanes[lane][job]
-        if not lanes[lane]:
-            del lanes[lane]
-        if not lanes:
-            del self._waiting[lane.group]
-        _count(self._waiting_in, (None, lane.group), -1)
+        del queue_keys[queue_key][job]
+        if not queue_keys[queue_key]:
+            del queue_keys[queue_key]
+        if not queue_keys:
+            del self._waiting[queue_key.group]
+        _count(self._waiting_in, (None, queue_key.group), -1)
 
     def start_next(self) -> Job | None:
         """A job that may run now. Call `finish` when it has."""
-        lane = self._next_lane()
-        if lane is None:
+        queue_key = self._next_key()
+        if queue_key is None:
             return None
-        lanes = self._waiting[lane.group] = self._waiting.pop(lane.group)
-        jobs = lanes[lane] = lanes.pop(lane)
+        queue_keys = self._waiting[queue_key.group] = self._waiting.pop(queue_key.group)
+        jobs = queue_keys[queue_key] = queue_keys.pop(queue_key)
         job = next(iter(jobs))
-        self.withdraw(job, lane)
-        _count(self._running_in, (None, lane.group, lane), 1)
+        self.withdraw(job, queue_key)
+        _count(self._running_in, (None, queue_key.group, queue_key), 1)
         return job
 
-    def finish(self, lane: Lane) -> None:
-        _count(self._running_in, (None, lane.group, lane), -1)
+    def finish(self, queue_key: QueueKey) -> None:
+        _count(self._running_in, (None, queue_key.group, queue_key), -1)
 
-    def _next_lane(self) -> Lane | None:
+    def _next_key(self) -> QueueKey | None:
         if self._running_in[None] < self._threads:
             # The last threads are kept for groups that have none.
             share = self._per_group if self._running_in[None] < self._unreserved else 1
-            for group, lanes in self._waiting.items():
+            for group, queue_keys in self._waiting.items():
                 if self._running_in[group] < share:
-                    for lane in lanes:
-                        if self._running_in[lane] < self._per_client:
-                            return lane
+                    for queue_key in queue_keys:
+                        if self._running_in[queue_key] < self._per_client:
+                            return queue_key
         return None
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from metadata_proxy.http.fair_queue import WAITING, Lane
+from metadata_proxy.http.fair_queue import WAITING, QueueKey
 
 Connection = TypeVar("Connection")
 
@@ -12,18 +12,18 @@ MAX_CONNECTIONS = 4096
 CONNECTIONS_PER_CLIENT = 128
 
 # Behind haproxy, a connection's client is unknown until the request's head has arrived.
-UNKNOWN = Lane("", "")
+UNKNOWN = QueueKey("", "")
 
 
 @dataclass(frozen=True)
-class Limits:
+class ConnectionLimits:
     connections: int
     connections_per_client: int
     threads: int
     waiting: int
 
     @classmethod
-    def within(cls, descriptors: int, threads: int) -> "Limits":
+    def within(cls, descriptors: int, threads: int) -> "ConnectionLimits":
         """Requests can take only three quarters of the connections, so one can always be closed."""
         connections = max(16, min(MAX_CONNECTIONS, descriptors))
         return cls(
@@ -38,41 +38,43 @@ class Limits:
 class ConnectionTable(Generic[Connection]):
     """The open connections. An idle one is waiting for its client to send or to read."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: ConnectionLimits) -> None:
         self._limits = limits
-        self.lanes: dict[Connection, Lane] = {}
-        self._open_in: Counter[Lane] = Counter()
-        self._idle: dict[Lane, dict[Connection, None]] = {}  # Oldest first.
+        self.queue_keys: dict[Connection, QueueKey] = {}
+        self._open_in: Counter[QueueKey] = Counter()
+        self._idle: dict[QueueKey, dict[Connection, None]] = {}  # Oldest first.
 
-    def put(self, connection: Connection, lane: Lane, *, idle: bool) -> None:
+    def put(self, connection: Connection, queue_key: QueueKey, *, idle: bool) -> None:
         self.remove(connection)
-        self.lanes[connection] = lane
-        self._open_in[lane] += 1
+        self.queue_keys[connection] = queue_key
+        self._open_in[queue_key] += 1
         if idle:
-            self._idle.setdefault(lane, {})[connection] = None
+            self._idle.setdefault(queue_key, {})[connection] = None
 
     def remove(self, connection: Connection) -> None:
-        if (lane := self.lanes.pop(connection, None)) is None:
+        if (queue_key := self.queue_keys.pop(connection, None)) is None:
             return
-        self._open_in[lane] -= 1
-        if not self._open_in[lane]:
-            self._open_in.pop(lane)
-        if idle := self._idle.get(lane):
+        self._open_in[queue_key] -= 1
+        if not self._open_in[queue_key]:
+            self._open_in.pop(queue_key)
+        if idle := self._idle.get(queue_key):
             idle.pop(connection, None)
             if not idle:
-                del self._idle[lane]
+                del self._idle[queue_key]
 
-    def surplus(self, lane: Lane) -> Connection | None:
-        """The connection to close, if a limit is exceeded now that `lane` has one more."""
-        if lane == UNKNOWN or self._open_in[lane] <= self._limits.connections_per_client:
-            if len(self.lanes) <= self._limits.connections or not self._idle:
+    def surplus(self, queue_key: QueueKey) -> Connection | None:
+        """The connection to close, if a limit is exceeded now that `queue_key` has one more."""
+        if queue_key == UNKNOWN or self._open_in[queue_key] <= self._limits.connections_per_client:
+            if len(self.queue_keys) <= self._limits.connections or not self._idle:
                 return None
-            lane = self._idlest()
-        return next(iter(self._idle.get(lane, ())), None)
+            queue_key = self._idlest()
+        return next(iter(self._idle.get(queue_key, ())), None)
 
-    def _idlest(self) -> Lane:
+    def _idlest(self) -> QueueKey:
         """The group comes first, because a guest may be able to invent clients."""
         groups: Counter[str] = Counter()
-        for lane, idle in self._idle.items():
-            groups[lane.group] += len(idle)
-        return max(self._idle, key=lambda lane: (groups[lane.group], len(self._idle[lane])))
+        for queue_key, idle in self._idle.items():
+            groups[queue_key.group] += len(idle)
+        return max(
+            self._idle, key=lambda queue_key: (groups[queue_key.group], len(self._idle[queue_key]))
+        )

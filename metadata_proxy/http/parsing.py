@@ -29,7 +29,7 @@ _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)[ \t]*(?:;[^\r]*)?")
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     """Header names are in lower case, and the values of a repeated one are joined by commas."""
 
     method: str
@@ -38,7 +38,7 @@ class Request:
     body: bytes
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
@@ -48,14 +48,14 @@ class RequestParser:
     """`head` is the request without its body, from the moment that much has arrived."""
 
     def __init__(self) -> None:
-        self.head: Request | None = None
+        self.head: HttpRequest | None = None
         self.expects_continue = False
         self._buffer = bytearray()
         self._head_room = MAX_HEAD
         self._length = 0
         self._chunks: _ChunkedBody | None = None
 
-    def feed(self, data: bytes) -> Request | None:
+    def feed(self, data: bytes) -> HttpRequest | None:
         """The request once it is complete. Raises Refusal. Call it no more after either."""
         head = self.head
         if head:
@@ -70,9 +70,9 @@ class RequestParser:
             body = self._buffer[: self._length] if len(self._buffer) >= self._length else None
         if body is None:
             return None
-        return Request(head.method, head.target, head.headers, bytes(body))
+        return HttpRequest(head.method, head.target, head.headers, bytes(body))
 
-    def _read_head(self, data: bytes) -> Request | None:
+    def _read_head(self, data: bytes) -> HttpRequest | None:
         buffer = self._buffer
         if not buffer:  # Empty lines may come first (RFC 9112, section 2.2).
             stripped = data.lstrip(b"\r\n")
@@ -82,7 +82,7 @@ class RequestParser:
         buffer += data
         if not (end := _EMPTY_LINE.search(buffer, searched, max(0, self._head_room))):
             if len(buffer) >= self._head_room:
-                raise Refusal(431, f"The request's head exceeds {MAX_HEAD} bytes.")
+                raise RequestError(431, f"The request's head exceeds {MAX_HEAD} bytes.")
             if (newline := buffer.find(b"\n", searched)) >= 0 and buffer.find(b"\n") == newline:
                 # A client that speaks something else may never send an empty line.
                 _request_line(buffer[:newline].decode("latin-1").removesuffix("\r"))
@@ -95,35 +95,35 @@ class RequestParser:
         self._length = _content_length(headers)
         if "transfer-encoding" in headers:  # It overrides a length (RFC 9112, section 6.3).
             if headers["transfer-encoding"].lower() != "chunked":
-                raise Refusal(400, "The only transfer coding understood is chunked.")
+                raise RequestError(400, "The only transfer coding understood is chunked.")
             self._chunks = _ChunkedBody()
         elif self._length > MAX_BODY:
             raise _body_too_large()
         expectation = headers.get("expect", "").lower()
         self.expects_continue = version >= "1.1" and expectation == "100-continue"
-        self.head = Request(method, target, headers, b"")
+        self.head = HttpRequest(method, target, headers, b"")
         return self.head
 
 
 def _request_line(line: str) -> tuple[str, str, str]:
     if not (match := _REQUEST_LINE.fullmatch(line)):
-        raise Refusal(400, "The request line is not valid.")
+        raise RequestError(400, "The request line is not valid.")
     method, target, version = match[1].upper(), match[2], match[3]
     if prefix := _SCHEME_AND_HOST.match(target):
         target = "/" + target[prefix.end() :].removeprefix("/")
     if method == "CONNECT" or not target.startswith("/"):
-        raise Refusal(400, "The request names no document.")
+        raise RequestError(400, "The request names no document.")
     return method, target, version
 
 
 def _headers(fields: str) -> dict[str, str]:
     """Each line of `fields` ends in a line feed."""
     if fields.count("\n") > MAX_HEADERS:
-        raise Refusal(431, f"The request has more than {MAX_HEADERS} header lines.")
+        raise RequestError(431, f"The request has more than {MAX_HEADERS} header lines.")
     headers: dict[str, str] = {}
     for line in _FOLD.sub(" ", fields).split("\n")[:-1]:
         if not (field := _FIELD.fullmatch(line)):
-            raise Refusal(400, "A header is not valid.")
+            raise RequestError(400, "A header is not valid.")
         name, value = field[1].lower(), field[2].strip(" \t")
         if "_" not in name:  # WSGI spells "-" and "_" alike.
             headers[name] = f"{headers[name]},{value}" if name in headers else value
@@ -136,7 +136,7 @@ def _content_length(headers: Mapping[str, str]) -> int:
         return 0
     values = {each.strip(" \t") for each in headers["content-length"].split(",", MAX_HEADERS)}
     if not all(map(_LENGTH.fullmatch, values)) or len({v.lstrip("0") for v in values}) > 1:
-        raise Refusal(400, "The Content-Length is not valid.")
+        raise RequestError(400, "The Content-Length is not valid.")
     # int() refuses thousands of digits, and ten are enough to be too large.
     return int(values.pop().lstrip("0")[:10] or 0)
 
@@ -156,21 +156,23 @@ class _ChunkedBody:
         while (line := self._line(buffer)) is not None:
             if self._size is not None:
                 if line:
-                    raise Refusal(400, "A chunk is longer than it says.")
+                    raise RequestError(400, "A chunk is longer than it says.")
                 self._size = None
                 continue
             if self._in_trailers and not line:
                 return self._body
             self._chunks += 1
             if self._chunks > MAX_CHUNKS:
-                raise Refusal(413, f"The request has more than {MAX_CHUNKS} chunks and trailers.")
+                raise RequestError(
+                    413, f"The request has more than {MAX_CHUNKS} chunks and trailers."
+                )
             if not self._in_trailers:
                 self._begin_chunk(line)
         return None
 
     def _begin_chunk(self, line: bytes) -> None:
         if not (match := _CHUNK_SIZE.fullmatch(line)):
-            raise Refusal(400, "A chunk's size is not valid.")
+            raise RequestError(400, "A chunk's size is not valid.")
         size = int(match[1], 16)
         if len(self._body) + size > MAX_BODY:
             raise _body_too_large()
@@ -182,7 +184,7 @@ class _ChunkedBody:
         end = buffer.find(b"\n", start, start + self._framing_room)
         if end < 0:
             if len(buffer) >= start + self._framing_room:
-                raise Refusal(413, f"The chunks' sizes and trailers exceed {MAX_BODY} bytes.")
+                raise RequestError(413, f"The chunks' sizes and trailers exceed {MAX_BODY} bytes.")
             return None
         self._framing_room -= end + 1 - start
         self._body += buffer[:start]
@@ -191,5 +193,5 @@ class _ChunkedBody:
         return line
 
 
-def _body_too_large() -> Refusal:
-    return Refusal(413, f"The request's body exceeds {MAX_BODY} bytes.")
+def _body_too_large() -> RequestError:
+    return RequestError(413, f"The request's body exceeds {MAX_BODY} bytes.")

@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from typing import cast
 
 from metadata_proxy.http import tcp, wsgi
-from metadata_proxy.http.connection import Connection, State
-from metadata_proxy.http.fair_queue import Admission, Lane
-from metadata_proxy.http.limits import UNKNOWN, ConnectionTable, Limits
-from metadata_proxy.http.parsing import Request
-from metadata_proxy.http.wsgi import Answer, Exchange
+from metadata_proxy.http.connection import ConnectionState, HttpConnection
+from metadata_proxy.http.fair_queue import FairQueue, QueueKey
+from metadata_proxy.http.limits import UNKNOWN, ConnectionLimits, ConnectionTable
+from metadata_proxy.http.parsing import HttpRequest
+from metadata_proxy.http.wsgi import HttpResponse, RequestState
 
 LOG = logging.getLogger(__name__)
 
@@ -33,66 +33,70 @@ _ACCEPT_AGAIN_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Direct:
+class DirectAccess:
     """For TCP listeners that clients reach with no proxy between, and that end with the process."""
 
     # Who is at a peer's address.
-    lane: Callable[[str], Lane]
+    queue_key: Callable[[str], QueueKey]
     # Amends a request, given the address that it came from.
-    stamp: Callable[[Request, str], Request]
+    set_identity_headers: Callable[[HttpRequest, str], HttpRequest]
     # The time to send a request's head. The door's deadline counts from then.
     head_seconds: float
 
 
 @dataclass(frozen=True)
-class Door:
+class HttpListener:
     """Listeners with their own app, threads and limits, so that one busy door holds up no other."""
 
     listeners: Sequence[socket.socket]
-    app: wsgi.App
+    app: wsgi.WsgiApp
     threads: int
     deadline: float
     backlog: int = 128
     # The part of the process's limit on descriptors that its connections may use.
     descriptor_share: float = 1 / 16
-    lane: Callable[[Request], Lane] = lambda request: Lane(request.target.partition("?")[0], "")
-    record: Callable[[Exchange, Answer], None] = lambda exchange, answer: None
-    direct: Direct | None = None
+    queue_key: Callable[[HttpRequest], QueueKey] = lambda request: QueueKey(
+        request.target.partition("?")[0], ""
+    )
+    record: Callable[[RequestState, HttpResponse], None] = lambda request_state, answer: None
+    direct: DirectAccess | None = None
 
 
 @dataclass(frozen=True)
-class Service:
-    """What a WSGI worker runs. `trouble` gives a reason to replace the process, if there is one."""
+class WorkerApp:
+    """What a WSGI worker runs. `liveness_error` gives a reason to replace the process, if there is one."""
 
-    doors: Sequence[Door]
-    trouble: Callable[[], str | None] = lambda: None
-    stop: Callable[[bool], None] = lambda for_good: None
+    http_listeners: Sequence[HttpListener]
+    liveness_error: Callable[[], str | None] = lambda: None
+    stop: Callable[[bool], None] = lambda final: None
 
 
-class _Hall:
+class _ListenerState:
     """Everything that is going on behind one door."""
 
-    def __init__(self, door: Door) -> None:
-        self.door = door
+    def __init__(self, http_listener: HttpListener) -> None:
+        self.http_listener = http_listener
         self.loop = asyncio.get_running_loop()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        limits = Limits.within(int(descriptors * door.descriptor_share), door.threads)
-        self.connections: ConnectionTable[Connection] = ConnectionTable(limits)
-        self.running: dict[Connection, float] = {}  # With the time its thread should be done.
-        self._admission: Admission[Connection] = Admission(limits.threads, limits.waiting)
+        limits = ConnectionLimits.within(
+            int(descriptors * http_listener.descriptor_share), http_listener.threads
+        )
+        self.connections: ConnectionTable[HttpConnection] = ConnectionTable(limits)
+        self.running: dict[HttpConnection, float] = {}  # With the time its thread should be done.
+        self._fair_queue: FairQueue[HttpConnection] = FairQueue(limits.threads, limits.waiting)
         self._threads = 0
-        self._to_do: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-        self._done: collections.deque[tuple[Connection, Answer]] = collections.deque()
+        self._to_do: queue.SimpleQueue[HttpConnection] = queue.SimpleQueue()
+        self._done: collections.deque[tuple[HttpConnection, HttpResponse]] = collections.deque()
         self._called = self._leaving = False
 
     def listen(self, listener: socket.socket) -> None:
-        if self.door.direct or not self._leaving:
+        if self.http_listener.direct or not self._leaving:
             self.loop.add_reader(listener.fileno(), self._accept, listener)
 
     def stop_accepting(self) -> None:
         self._leaving = True
-        for listener in self.door.listeners:
-            if self.door.direct:  # No other process will take what is in its backlog.
+        for listener in self.http_listener.listeners:
+            if self.http_listener.direct:  # No other process will take what is in its backlog.
                 tcp.drop_incoming(listener, True)
             else:
                 self.loop.remove_reader(listener.fileno())
@@ -112,51 +116,53 @@ class _Hall:
 
     def _open(self, end: socket.socket, peer: str) -> None:
         end.setblocking(False)
-        lane, seconds = UNKNOWN, self.door.deadline
-        if direct := self.door.direct:
-            lane, seconds = direct.lane(peer), direct.head_seconds
+        queue_key, seconds = UNKNOWN, self.http_listener.deadline
+        if direct := self.http_listener.direct:
+            queue_key, seconds = direct.queue_key(peer), direct.head_seconds
             if self._leaving:
                 tcp.drop_incoming(end, False)
-        connection = Connection(self, end, peer, lane, seconds)
+        connection = HttpConnection(self, end, peer, queue_key, seconds)
         self._count(connection)
         connection.start()
 
-    def _count(self, connection: Connection) -> None:
-        self.connections.put(connection, connection.exchange.lane, idle=True)
-        if surplus := self.connections.surplus(connection.exchange.lane):
+    def _count(self, connection: HttpConnection) -> None:
+        self.connections.put(connection, connection.request_state.queue_key, idle=True)
+        if surplus := self.connections.surplus(connection.request_state.queue_key):
             surplus.turn_away("Too many connections are open")
             surplus.close()
 
-    def on_head(self, connection: Connection, head: Request) -> None:
-        if self.door.direct:
-            connection.restart_deadline(self.door.deadline)
+    def on_head(self, connection: HttpConnection, head: HttpRequest) -> None:
+        if self.http_listener.direct:
+            connection.restart_deadline(self.http_listener.deadline)
         else:
-            connection.exchange.lane = self.door.lane(head)
+            connection.request_state.queue_key = self.http_listener.queue_key(head)
             self._count(connection)
 
-    def on_request(self, connection: Connection, request: Request) -> None:
-        exchange, direct = connection.exchange, self.door.direct
-        exchange.request = direct.stamp(request, connection.peer) if direct else request
-        self.connections.put(connection, exchange.lane, idle=False)
-        if self._admission.add(connection, exchange.lane):
+    def on_request(self, connection: HttpConnection, request: HttpRequest) -> None:
+        request_state, direct = connection.request_state, self.http_listener.direct
+        request_state.request = (
+            direct.set_identity_headers(request, connection.peer) if direct else request
+        )
+        self.connections.put(connection, request_state.queue_key, idle=False)
+        if self._fair_queue.add(connection, request_state.queue_key):
             self._dispatch()
         else:
             connection.turn_away("Too many requests are waiting")
 
-    def on_answer(self, connection: Connection, answer: Answer) -> None:
-        exchange = connection.exchange
-        self._admission.withdraw(connection, exchange.lane)
-        self.connections.put(connection, exchange.lane, idle=True)
-        self.door.record(exchange, answer)
+    def on_answer(self, connection: HttpConnection, answer: HttpResponse) -> None:
+        request_state = connection.request_state
+        self._fair_queue.withdraw(connection, request_state.queue_key)
+        self.connections.put(connection, request_state.queue_key, idle=True)
+        self.http_listener.record(request_state, answer)
 
-    def on_close(self, connection: Connection) -> None:
+    def on_close(self, connection: HttpConnection) -> None:
         self.connections.remove(connection)
-        if connection not in self.running and connection.exchange.reservation:
-            connection.exchange.reservation.release()
+        if connection not in self.running and connection.request_state.reservation:
+            connection.request_state.reservation.release()
 
     def _dispatch(self) -> None:
-        while connection := self._admission.start_next():
-            self.running[connection] = connection.exchange.deadline
+        while connection := self._fair_queue.start_next():
+            self.running[connection] = connection.request_state.deadline
             # A ThreadPoolExecutor's futures would add a tenth to the cost of a request.
             self._to_do.put(connection)
             if self._threads < len(self.running):
@@ -169,12 +175,14 @@ class _Hall:
         while True:
             self._work(self._to_do.get())
 
-    def _work(self, connection: Connection) -> None:
-        exchange = connection.exchange
+    def _work(self, connection: HttpConnection) -> None:
+        request_state = connection.request_state
         try:
-            answer = wsgi.call(self.door.app, cast(Request, exchange.request), exchange)
+            answer = wsgi.call(
+                self.http_listener.app, cast(HttpRequest, request_state.request), request_state
+            )
         except Exception:
-            LOG.exception("A request failed", extra={"request_id": exchange.id})
+            LOG.exception("A request failed", extra={"request_id": request_state.id})
             answer = wsgi.plain(503, "The request failed; try again.")
         self._done.append((connection, answer))
         if not self._called:  # Waking the loop takes system calls, so answers share one.
@@ -186,41 +194,47 @@ class _Hall:
         while self._done:
             connection, answer = self._done.popleft()
             del self.running[connection]
-            self._admission.finish(connection.exchange.lane)
-            if connection.state is State.WORKING:
+            self._fair_queue.finish(connection.request_state.queue_key)
+            if connection.state is ConnectionState.WORKING:
                 connection.answer(answer)
-            elif connection.exchange.reservation:
-                connection.exchange.reservation.release()
+            elif connection.request_state.reservation:
+                connection.request_state.reservation.release()
         self._dispatch()
 
 
-class Server:
+class HttpServer:
     """Use it inside a running event loop."""
 
-    def __init__(self, doors: Sequence[Door]) -> None:
-        self._halls = [_Hall(door) for door in doors]
+    def __init__(self, http_listeners: Sequence[HttpListener]) -> None:
+        self._listener_states = [_ListenerState(http_listener) for http_listener in http_listeners]
 
     async def open(self) -> None:
-        for hall in self._halls:
-            for listener in hall.door.listeners:
+        for listener_state in self._listener_states:
+            for listener in listener_state.http_listener.listeners:
                 listener.setblocking(False)
                 if listener.family != socket.AF_UNIX:  # Its connections inherit this.
                     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                listener.listen(hall.door.backlog)
-                hall.listen(listener)
+                listener.listen(listener_state.http_listener.backlog)
+                listener_state.listen(listener)
 
     def stop_accepting(self) -> None:
         """Other processes' copies of the listeners stay open."""
-        for hall in self._halls:
-            hall.stop_accepting()
+        for listener_state in self._listener_states:
+            listener_state.stop_accepting()
 
-    def doors(self) -> list[Door]:
-        return [hall.door for hall in self._halls]
+    def http_listeners(self) -> list[HttpListener]:
+        return [listener_state.http_listener for listener_state in self._listener_states]
 
-    def connections(self) -> list[tuple[Door, Connection]]:
-        return [(hall.door, each) for hall in self._halls for each in hall.connections.lanes]
+    def connections(self) -> list[tuple[HttpListener, HttpConnection]]:
+        return [
+            (listener_state.http_listener, each)
+            for listener_state in self._listener_states
+            for each in listener_state.connections.queue_keys
+        ]
 
     def overdue_seconds(self) -> float:
         """How far the slowest thread is past its request's deadline."""
         now = time.monotonic()
-        return max((now - due for h in self._halls for due in h.running.values()), default=0)
+        return max(
+            (now - due for h in self._listener_states for due in h.running.values()), default=0
+        )

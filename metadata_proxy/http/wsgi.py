@@ -11,14 +11,14 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote
 
-from metadata_proxy.http.fair_queue import Lane
-from metadata_proxy.http.parsing import Request
+from metadata_proxy.http.fair_queue import QueueKey
+from metadata_proxy.http.parsing import HttpRequest
 from metadata_proxy.http.reply_budget import Reservation
 
-App = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 
 # Where an app finds the Exchange in its environ.
-EXCHANGE = "metadata_proxy.exchange"
+REQUEST_STATE = "metadata_proxy.exchange"
 
 
 def _request_id() -> str:
@@ -27,14 +27,14 @@ def _request_id() -> str:
 
 
 @dataclass
-class Exchange:
+class RequestState:
     """One request's passage. Times are by time.monotonic(); `notes` are for the access line."""
 
     deadline: float
-    lane: Lane
+    queue_key: QueueKey
     arrived: float = field(default_factory=time.monotonic)
     id: str = field(default_factory=_request_id)
-    request: Request | None = None
+    request: HttpRequest | None = None
     notes: dict[str, str] = field(default_factory=dict)
     # The app sets these once it knows who is asking. The server releases the reservation.
     port_id: str = ""
@@ -42,7 +42,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpResponse:
     status: int
     head: str
     body: bytes
@@ -53,15 +53,15 @@ class Answer:
         return [head.encode("latin-1"), b"" if method == "HEAD" else self.body]
 
 
-def _answer(status: str, headers: Iterable[tuple[str, str]], body: bytes) -> Answer:
+def _answer(status: str, headers: Iterable[tuple[str, str]], body: bytes) -> HttpResponse:
     lines = [f"HTTP/1.1 {status}"]
     lines += [f"{name}: {value}" for name, value in headers if name.lower() != "content-length"]
     if any("\r" in line or "\n" in line for line in lines):
         raise ValueError("a header holds a line break")
-    return Answer(int(status[:3]), "\r\n".join([*lines, ""]), body)
+    return HttpResponse(int(status[:3]), "\r\n".join([*lines, ""]), body)
 
 
-def plain(status: int, text: str) -> Answer:
+def plain(status: int, text: str) -> HttpResponse:
     """An answer of the server's own."""
     headers = [("Content-Type", "text/plain; charset=UTF-8")]
     if status == HTTPStatus.SERVICE_UNAVAILABLE:
@@ -69,7 +69,7 @@ def plain(status: int, text: str) -> Answer:
     return _answer(f"{status} {HTTPStatus(status).phrase}", headers, f"{text}\n".encode())
 
 
-def call(app: App, request: Request, exchange: Exchange) -> Answer:
+def call(app: WsgiApp, request: HttpRequest, request_state: RequestState) -> HttpResponse:
     path, _, query = request.target.partition("?")
     environ: dict[str, Any] = {
         f"HTTP_{name.upper().replace('-', '_')}": value
@@ -94,7 +94,7 @@ def call(app: App, request: Request, exchange: Exchange) -> Answer:
         "wsgi.multithread": True,
         "wsgi.multiprocess": True,
         "wsgi.run_once": False,
-        EXCHANGE: exchange,
+        REQUEST_STATE: request_state,
     }
     started: list[Any] = []
     pieces: list[bytes] = []

@@ -22,13 +22,13 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.http.drain import DRAIN_SECONDS
 from metadata_proxy.master import forkcheck, respawn_policy, socket_access, start_error
 from metadata_proxy.master.application import Application
-from metadata_proxy.master.children import Child, Estate, Role
+from metadata_proxy.master.children import Child, Role, SharedResources
 from metadata_proxy.master.listeners import Listeners
-from metadata_proxy.master.pending_reload import Trial
-from metadata_proxy.master.roles import LOG_WRITER, Blueprint
-from metadata_proxy.master.systemd_status import Progress
+from metadata_proxy.master.pending_reload import PendingReload
+from metadata_proxy.master.roles import LOG_WRITER, ProcessPlan
+from metadata_proxy.master.systemd_status import SystemdStatus
 from metadata_proxy.monitoring import guru_report, metrics
-from metadata_proxy.monitoring.health.processes import Notes, Process
+from metadata_proxy.monitoring.health.processes import MasterStatus, ProcessInfo
 from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.runtime import liveness, scoreboard, supervision
 from metadata_proxy.runtime.liveness import Phase
@@ -41,43 +41,43 @@ class Master(Arbiter):  # type: ignore[misc]
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        reread: Callable[[], Blueprint],
+        process_plan: ProcessPlan,
+        reread: Callable[[], ProcessPlan],
         listeners: Listeners,
-        estate: Estate,
+        shared: SharedResources,
     ) -> None:
-        self._blueprint, self._reread = blueprint, reread
-        self._listeners, self._estate = listeners, estate
-        self._progress = Progress()
+        self._process_plan, self._reread = process_plan, reread
+        self._listeners, self._shared = listeners, shared
+        self._progress = SystemdStatus()
         self._back_off: dict[str, respawn_policy.BackOff] = defaultdict(respawn_policy.BackOff)
         self._awake_since = self._last_turn = time.monotonic()
         self._settled = False
-        self._trial: Trial | None = None
-        self._proven: Blueprint | None = None  # The last whose workers were all ready.
+        self._trial: PendingReload | None = None
+        self._proven: ProcessPlan | None = None  # The last whose workers were all ready.
         self._refusal: str | None = None
         self._start_errors: dict[str, str] = {}
         super().__init__(Application(self._before_fork, self._child_ended))
 
     def start(self) -> None:
         """Unlike gunicorn's, this opens no listeners and does not yet tell systemd we are ready."""
-        self.pid = self._estate.master
+        self.pid = self._shared.master
         self.init_signals()
-        self._adopt(self._blueprint)
-        services = " and ".join(self._blueprint.settings.services)
-        public = ", ".join(str(each) for each in self._blueprint.addresses if each.mode != 0o600)
+        self._adopt(self._process_plan)
+        services = " and ".join(self._process_plan.settings.services)
+        public = ", ".join(str(each) for each in self._process_plan.addresses if each.mode != 0o600)
         where = f", and listens on {public}" if public else ""
         LOG.info("metadata-proxy %s runs %s%s", __version__, services, where)
 
-    def _adopt(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        self.timeout = blueprint.settings.child_timeout
-        senders.send_to(self._estate.log_sending, blueprint.log_levels)
-        for warning in blueprint.settings.warnings:
+    def _adopt(self, process_plan: ProcessPlan) -> None:
+        self._process_plan = process_plan
+        self.timeout = process_plan.settings.child_timeout
+        senders.send_to(self._shared.log_sending, process_plan.log_levels)
+        for warning in process_plan.settings.warnings:
             LOG.warning("%s", warning)
 
     def maybe_promote_master(self) -> None:
         """Called at the top of each turn. gunicorn has set a title of its own by then."""
-        setproctitle(f"metadata-proxy: master ({','.join(self._blueprint.settings.services)})")
+        setproctitle(f"metadata-proxy: master ({','.join(self._process_plan.settings.services)})")
 
     def wait_for_signals(self, timeout: float = 1.0) -> Any:
         return super().wait_for_signals(0.5 if self._settled else 0.02)
@@ -101,45 +101,47 @@ class Master(Arbiter):  # type: ignore[misc]
     def manage_workers(self) -> None:
         for child in self.WORKERS.values():
             _observe(child)
-        if rebound := self._listeners.repair(self._blueprint.addresses):
-            self._blueprint = self._blueprint.renewing(rebound)
+        if rebound := self._listeners.repair(self._process_plan.addresses):
+            self._process_plan = self._process_plan.renewing(rebound)
             self._proven = self._proven and self._proven.renewing(rebound)
         if self._trial and self._trial.failure and self._proven:
             self._roll_back(self._proven, self._trial.failure)
-        roles = self._blueprint.roles
+        roles = self._process_plan.roles
         for pid, child in list(self.WORKERS.items()):
             if all(role.name != child.role.name for role in roles):
                 self._dismiss(pid, supervision.RETIRE)
         for role in roles:
             self._manage(role)
         children = list(self.WORKERS.values())
-        self._settled = self._progress.update(self._blueprint, children)
+        self._settled = self._progress.update(self._process_plan, children)
         if self._progress.ready:
             self._keep_config()
         self._publish(children)
 
     def _publish(self, children: list[Child]) -> None:
-        processes = [Process("master", self.pid, "ready", self._progress.started)]
+        processes = [ProcessInfo("master", self.pid, "ready", self._progress.started)]
         for child in children:
             state = child.phase.name.lower()
-            processes.append(Process(child.role.name, child.pid, state, child.started, child.slot))
+            processes.append(
+                ProcessInfo(child.role.name, child.pid, state, child.started, child.scoreboard_row)
+            )
             if child.phase is Phase.READY:
                 self._start_errors.pop(child.role.name, None)
-        interval = self._blueprint.settings.report_interval
-        notes = Notes(interval, self._refusal, self._socket_problem(), self._start_errors)
-        self._estate.processes.publish(processes, notes)
+        interval = self._process_plan.settings.report_interval
+        notes = MasterStatus(interval, self._refusal, self._socket_problem(), self._start_errors)
+        self._shared.processes.publish(processes, notes)
 
     def _socket_problem(self) -> str | None:
-        for role in self._blueprint.roles:
+        for role in self._process_plan.roles:
             if address := role.addresses.get("guests"):
-                group_named = bool(self._blueprint.settings.conf.metadata_proxy_group)
+                group_named = bool(self._process_plan.settings.conf.metadata_proxy_group)
                 haproxy = socket_access.haproxy_account(role.account, group_named=group_named)
                 return self._listeners.problem(address, haproxy)
         return None
 
     def _manage(self, role: Role) -> None:
         seen = [
-            respawn_policy.Seen(pid, child.phase, current=child.role is role)
+            respawn_policy.ChildSnapshot(pid, child.phase, current=child.role is role)
             for pid, child in self.WORKERS.items()
             if child.role.name == role.name
         ]
@@ -165,11 +167,13 @@ class Master(Arbiter):  # type: ignore[misc]
             signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
 
     def _before_fork(self, _: Arbiter, child: Child) -> None:
-        taken = {sibling.slot for sibling in self.WORKERS.values()}
-        slot = next(slot for slot in itertools.count(1) if slot not in taken)
-        if slot >= scoreboard.ROWS:
+        taken = {sibling.scoreboard_row for sibling in self.WORKERS.values()}
+        scoreboard_row = next(
+            scoreboard_row for scoreboard_row in itertools.count(1) if scoreboard_row not in taken
+        )
+        if scoreboard_row >= scoreboard.ROWS:
             raise OSError("too many children are still running")
-        child.assign(self._spawning, slot, self._blueprint.settings, self._estate)
+        child.assign(self._spawning, scoreboard_row, self._process_plan.settings, self._shared)
         child.on_trial = self._trial is not None
 
     def reap_workers(self) -> None:
@@ -188,7 +192,7 @@ class Master(Arbiter):  # type: ignore[misc]
             if not child.was_ready:
                 self._start_errors[child.role.name] = child.why_not_started()
             if self._trial:
-                self._trial.died(child, self._blueprint)
+                self._trial.died(child, self._process_plan)
 
     def _dismiss(self, pid: int, order: int) -> None:
         child = self.WORKERS[pid]
@@ -198,22 +202,22 @@ class Master(Arbiter):  # type: ignore[misc]
     def reload(self) -> None:
         """New children take over one by one. A config that cannot be used changes nothing."""
         try:
-            blueprint = self._reread()
-            if set(blueprint.addresses) != set(self._blueprint.addresses):
+            process_plan = self._reread()
+            if set(process_plan.addresses) != set(self._process_plan.addresses):
                 raise ConfigError(
                     "a change of services, state_path, metadata_proxy_socket or health_bind "
                     "needs a restart"
                 )
             # Only a stop removes host mode's rules.
-            new, old = blueprint.settings, self._blueprint.settings
+            new, old = process_plan.settings, self._process_plan.settings
             if "dhcp" in new.services and new.host_mode != old.host_mode:
                 raise ConfigError("a change of dhcp_mode needs a restart")
-            self._listeners.adjust(blueprint.addresses)
+            self._listeners.adjust(process_plan.addresses)
         except Exception as error:
             self._refuse(str(error), trace=not isinstance(error, ConfigError))
             return
-        self._trial = Trial()
-        self._adopt(blueprint)
+        self._trial = PendingReload()
+        self._adopt(process_plan)
         self._back_off.clear()
         self._progress.reloading()
 
@@ -223,9 +227,9 @@ class Master(Arbiter):  # type: ignore[misc]
             LOG.info("Reloaded the config")
             if not self._trial.superseded:
                 self._refusal = None
-        self._proven, self._trial = self._blueprint, None
+        self._proven, self._trial = self._process_plan, None
 
-    def _roll_back(self, fallback: Blueprint, reason: str) -> None:
+    def _roll_back(self, fallback: ProcessPlan, reason: str) -> None:
         """Old workers that still serve are current again, and those that left are replaced."""
         self._trial = None
         try:
@@ -251,7 +255,7 @@ class Master(Arbiter):  # type: ignore[misc]
                 self._dismiss(pid, supervision.RETIRE)
 
     def handle_usr2(self) -> None:
-        guru_report.report(self._blueprint.settings.conf)
+        guru_report.report(self._process_plan.settings.conf)
 
     def handle_ttin(self) -> None:
         """Only the config sets the number of workers."""

@@ -17,15 +17,15 @@ from metadata_proxy.config import files
 from metadata_proxy.config.accounts import Account
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.drain import drain
-from metadata_proxy.http.server import Server, Service
+from metadata_proxy.http.server import HttpServer, WorkerApp
 from metadata_proxy.master import privileges
-from metadata_proxy.master.listeners import Address
+from metadata_proxy.master.listeners import ListenAddress
 from metadata_proxy.master.start_error import StartError
 from metadata_proxy.monitoring import guru_report
-from metadata_proxy.monitoring.health.descriptors import Shortage
+from metadata_proxy.monitoring.health.descriptors import DescriptorShortage
 from metadata_proxy.monitoring.health.processes import ProcessList
-from metadata_proxy.monitoring.health.worker_problems import Findings
-from metadata_proxy.monitoring.logs.writer import Receiver
+from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
+from metadata_proxy.monitoring.logs.writer import LogReceiver
 from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
 from metadata_proxy.runtime.liveness import Phase
 
@@ -41,9 +41,9 @@ class Role:
     kind: type["Child"]
     count: int = 1
     singleton: bool = False
-    addresses: Mapping[str, Address] = field(default_factory=dict)
+    addresses: Mapping[str, ListenAddress] = field(default_factory=dict)
     # For a WsgiWorker. It runs with the master's privileges; the function it returns, without.
-    prepare: Callable[["Child"], Callable[[], Service]] | None = None
+    prepare: Callable[["Child"], Callable[[], WorkerApp]] | None = None
     account: Account | None = None
     privileged: bool = False
     # Raises ConfigError. It may wait for commands, so the master runs it only before its loop.
@@ -51,7 +51,7 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Estate:
+class SharedResources:
     """What the master holds for its children. None of it is a lock they share, or a connection."""
 
     master: int
@@ -59,16 +59,23 @@ class Estate:
     log_receiving: socket.socket
     scoreboard: int
     processes: ProcessList
-    listeners: Mapping[Address, socket.socket]
-    claims: list[int]
-    findings: Findings = field(default_factory=Findings)
+    listeners: Mapping[ListenAddress, socket.socket]
+    state_locks: list[int]
+    worker_problems: WorkerProblems = field(default_factory=WorkerProblems)
 
 
 class Child(Worker):  # type: ignore[misc]
     """Made in the master, which keeps its own copy to track the process."""
 
-    def assign(self, role: Role, slot: int, settings: Settings, estate: Estate) -> None:
-        self.role, self.slot, self.settings, self.estate = role, slot, settings, estate
+    def assign(
+        self, role: Role, scoreboard_row: int, settings: Settings, shared: SharedResources
+    ) -> None:
+        self.role, self.scoreboard_row, self.settings, self.shared = (
+            role,
+            scoreboard_row,
+            settings,
+            shared,
+        )
         self.started = time.monotonic()
         self.phase = Phase.STARTING
         self.was_ready = self.dismissed = self.stopping = False
@@ -96,14 +103,14 @@ class Child(Worker):  # type: ignore[misc]
 
     def _settle(self) -> None:
         privileges.die_with(self.ppid)
-        scoreboard.attach(self.estate.scoreboard, self.slot)
-        self.listeners = {n: self.estate.listeners[a] for n, a in self.role.addresses.items()}
-        for listener in set(self.estate.listeners.values()) - set(self.listeners.values()):
+        scoreboard.attach(self.shared.scoreboard, self.scoreboard_row)
+        self.listeners = {n: self.shared.listeners[a] for n, a in self.role.addresses.items()}
+        for listener in set(self.shared.listeners.values()) - set(self.listeners.values()):
             listener.close()
-        for claim in self.estate.claims:
+        for claim in self.shared.state_locks:
             os.close(claim)
         if not isinstance(self, LogWriter):
-            self.estate.log_receiving.close()
+            self.shared.log_receiving.close()
         self.init_signals()
         setproctitle(self.role.title)
         LOG.info("Started the %s process", self.role.name)
@@ -119,7 +126,7 @@ class Child(Worker):  # type: ignore[misc]
         signal.signal(
             signal.SIGUSR2, lambda _, frame: guru_report.report(self.settings.conf, frame)
         )
-        if not isinstance(self, Reporter):
+        if not isinstance(self, ReporterChild):
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def _leave(self, number: int, _: object) -> None:
@@ -142,21 +149,21 @@ class WsgiWorker(Child):
         kernel.return_large_blocks()
         asyncio.run(self._serve(build()))
 
-    async def _serve(self, service: Service) -> None:
-        server = Server(service.doors)
+    async def _serve(self, service: WorkerApp) -> None:
+        server = HttpServer(service.http_listeners)
         await server.open()
         self.enter(Phase.READY)
-        shortage = Shortage(self.role.name)
+        shortage = DescriptorShortage(self.role.name)
         while self.alive:
             await self._tick()
-            if trouble := self._stuck(server, shortage) or service.trouble():
-                LOG.error("Replacing this %s process: %s", self.role.name, trouble)
+            if liveness_error := self._stuck(server, shortage) or service.liveness_error():
+                LOG.error("Replacing this %s process: %s", self.role.name, liveness_error)
                 break
         self.enter(Phase.LEAVING)
         await drain(server, self._tick, lambda: self.stopping)
         service.stop(self.stopping)
 
-    def _stuck(self, server: Server, shortage: Shortage) -> str | None:
+    def _stuck(self, server: HttpServer, shortage: DescriptorShortage) -> str | None:
         if shortage.seconds() > self.settings.child_timeout:
             return "it is out of file descriptors"
         stuck = server.overdue_seconds() > self.settings.child_timeout
@@ -169,7 +176,7 @@ class WsgiWorker(Child):
 
 class LogWriter(Child):
     def run(self) -> None:
-        receiver = Receiver(self.estate.log_receiving, self.settings.conf)
+        receiver = LogReceiver(self.shared.log_receiving, self.settings.conf)
         self.enter(Phase.READY)
         # A stalled disk blocks only the receiver's thread. A new process would fare no better.
         while self.alive and receiver.working():
@@ -178,16 +185,16 @@ class LogWriter(Child):
         receiver.finish(leave_the_rest=not self.stopping)
 
 
-class Reporter(Child):
+class ReporterChild(Child):
     """Becomes a fresh interpreter at once. Its signals stay blocked until that can handle them."""
 
     def run(self) -> None:
-        estate, settings = self.estate, self.settings
+        shared, settings = self.shared, self.settings
         config = files.in_memory(settings.files)
         os.set_inheritable(config, True)
-        supervision.Inheritance(
-            estate.log_sending.fileno(), self.tmp.fileno(), estate.scoreboard, self.slot
-        ).bequeath()
+        supervision.InheritedFds(
+            shared.log_sending.fileno(), self.tmp.fileno(), shared.scoreboard, self.scoreboard_row
+        ).export()
         arguments = ["--config-file", f"/proc/self/fd/{config}", "--config-dir", os.devnull]
         arguments += ["--services", ",".join(settings.services)]
         arguments += ["--debug" if settings.conf.debug else "--nodebug"]

@@ -11,22 +11,22 @@ import stevedore
 
 from metadata_proxy.agents import dhcp_service, metadata_settings
 from metadata_proxy.agents.network import settings as dnsmasq_settings
-from metadata_proxy.agents.network.agent import DnsmasqAgent
+from metadata_proxy.agents.network.agent import NetworkAgent
 from metadata_proxy.agents.network.dnsmasq import preflight
 from metadata_proxy.config import accounts
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.http.server import Service
+from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.master.children import Child, Role, WsgiWorker
-from metadata_proxy.master.listeners import Address
+from metadata_proxy.master.listeners import ListenAddress
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import daemons
-from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.client import RpcClient
 
 LOG = logging.getLogger(__name__)
 
 # Runs with the master's privileges. The function that it returns runs without.
-Prepare = Callable[[Child], Callable[[Client], Service]]
+Prepare = Callable[[Child], Callable[[RpcClient], WorkerApp]]
 
 
 def role(settings: Settings, title: str) -> Role:
@@ -35,14 +35,14 @@ def role(settings: Settings, title: str) -> Role:
         account = accounts.find(conf.metadata_proxy_user, conf.metadata_proxy_group)
     for_mode = _for_host(settings, account) if settings.host_mode else _for_dnsmasq(settings)
 
-    def prepare(child: Child) -> Callable[[], Service]:
-        child.estate.processes.close()
-        attach_helper = dhcp_service.take_charge(settings, list(child.listeners.values()))
+    def prepare(child: Child) -> Callable[[], WorkerApp]:
+        child.shared.processes.close()
+        attach_helper = dhcp_service.start_helper(settings, list(child.listeners.values()))
         assemble = for_mode(child)
 
-        def build() -> Service:
+        def build() -> WorkerApp:
             attach_helper()
-            return assemble(Client(conf, dhcp_service.NAME))
+            return assemble(RpcClient(conf, dhcp_service.NAME))
 
         return build
 
@@ -51,7 +51,9 @@ def role(settings: Settings, title: str) -> Role:
         title,
         WsgiWorker,
         singleton=True,
-        addresses={"status": Address(settings.private_folder(dhcp_service.NAME) / status.SOCKET)},
+        addresses={
+            "status": ListenAddress(settings.private_folder(dhcp_service.NAME) / status.SOCKET)
+        },
         prepare=prepare,
         account=account,
         # With dnsmasq no guest's packet reaches it, and root must replace files that others own.
@@ -70,11 +72,11 @@ def _test_daemons(settings: Settings, as_root: preflight.TestAsRoot | None = Non
 def _for_dnsmasq(settings: Settings) -> Prepare:
     own = dnsmasq_settings.parse(settings.conf)
 
-    def assemble(child: Child, client: Client) -> Service:
+    def assemble(child: Child, client: RpcClient) -> WorkerApp:
         # Any other worker must start even so, to look after the daemons that are running.
         if child.on_trial:
             _test_daemons(settings, daemons.test_dnsmasq)
-        agent = DnsmasqAgent(settings, own, client)
+        agent = NetworkAgent(settings, own, client)
         return dhcp_service.build(settings, client, agent, child.listeners["status"])
 
     return lambda child: lambda client: assemble(child, client)
@@ -83,21 +85,21 @@ def _for_dnsmasq(settings: Settings) -> Prepare:
 def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
     # dnspython is large, and only this mode needs it.
     from metadata_proxy.agents.compute import settings as host_settings
-    from metadata_proxy.agents.compute.agent import HostAgent
+    from metadata_proxy.agents.compute.agent import ComputeAgent
 
     # As another user, the worker may be unable to read the installation.
     stevedore.DriverManager("oslo.messaging.executors", "threading")
     own = host_settings.parse(settings.conf)
     local = metadata_settings.parse(settings.conf) if "metadata" in settings.services else None
 
-    def prepare(child: Child) -> Callable[[Client], Service]:
+    def prepare(child: Child) -> Callable[[RpcClient], WorkerApp]:
         folder = _own_folder(settings.private_folder(dhcp_service.NAME) / "host", account)
 
-        def assemble(client: Client) -> Service:
-            agent = HostAgent(settings, own, local, client, folder)
+        def assemble(client: RpcClient) -> WorkerApp:
+            agent = ComputeAgent(settings, own, local, client, folder)
             listener = child.listeners["status"]
             return dhcp_service.build(
-                settings, client, agent, listener, agent.doors, agent.stop, agent.problems
+                settings, client, agent, listener, agent.http_listeners, agent.stop, agent.problems
             )
 
         return assemble

@@ -18,12 +18,12 @@ from metadata_proxy.master import socket_access
 LOG = logging.getLogger(__name__)
 
 
-class InUse(ConfigError):
+class AlreadyInUse(ConfigError):
     """It may be held by our own last run, which a stalled disk can keep from ending."""
 
 
 @dataclass(frozen=True)
-class Address:
+class ListenAddress:
     """A path, or a host and port. The other fields can change in a reload."""
 
     where: Path | tuple[str, int]
@@ -34,16 +34,16 @@ class Address:
         return str(self.where) if isinstance(self.where, Path) else "{}:{}".format(*self.where)
 
 
-def parse_health_bind(text: str) -> Address:
+def parse_health_bind(text: str) -> ListenAddress:
     if text.startswith(("unix:", "/")) and (path := text.removeprefix("unix:")):
-        return Address(Path(path).absolute(), mode=0o666)
+        return ListenAddress(Path(path).absolute(), mode=0o666)
     host, _, port = text.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ConfigError(f"--health-bind {text}: expected HOST:PORT, [IPV6]:PORT or unix:PATH")
-    return Address((host.strip("[]"), int(port)))
+    return ListenAddress((host.strip("[]"), int(port)))
 
 
-def claim(folder: Path) -> int:
+def lock_state_dir(folder: Path) -> int:
     """Make a service's private folder, and lock it against a second master."""
     try:
         folder.parent.mkdir(0o755, parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def claim(folder: Path) -> int:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(lock)
-        raise InUse(f"another metadata-proxy is using {folder}; stop it first") from None
+        raise AlreadyInUse(f"another metadata-proxy is using {folder}; stop it first") from None
     return lock
 
 
@@ -67,18 +67,18 @@ class Listeners:
     """`inherited` sockets, from systemd, are used where their address is wanted."""
 
     def __init__(self, inherited: Iterable[socket.socket]) -> None:
-        self.sockets: dict[Address, socket.socket] = {}
+        self.sockets: dict[ListenAddress, socket.socket] = {}
         self._inherited = list(inherited)
         self._our_inodes: dict[Path, int] = {}
         self._inherited_inodes: dict[Path, int | None] = {}
-        self._lost: dict[Address, str] = {}
+        self._lost: dict[ListenAddress, str] = {}
 
-    def open(self, addresses: Iterable[Address]) -> None:
+    def open(self, addresses: Iterable[ListenAddress]) -> None:
         for address in addresses:
             try:
                 self.sockets[address] = self._take_inherited(address) or self._bind(address)
             except OSError as error:
-                raise (InUse if error.errno == errno.EADDRINUSE else ConfigError)(
+                raise (AlreadyInUse if error.errno == errno.EADDRINUSE else ConfigError)(
                     f"cannot listen on {address}: {error.strerror}; check state_path, "
                     "metadata_proxy_socket and health_bind"
                 ) from None
@@ -88,14 +88,14 @@ class Listeners:
                 "names; make the socket unit's ListenStream match metadata_proxy_socket"
             )
 
-    def adjust(self, addresses: Iterable[Address]) -> None:
+    def adjust(self, addresses: Iterable[ListenAddress]) -> None:
         for address in addresses:
             self.sockets[address].listen(address.backlog)
             if isinstance(address.where, Path) and address.where in self._our_inodes:
                 with contextlib.suppress(FileNotFoundError):
                     address.where.chmod(address.mode)
 
-    def repair(self, addresses: Iterable[Address]) -> set[Address]:
+    def repair(self, addresses: Iterable[ListenAddress]) -> set[ListenAddress]:
         """Bind again the paths that were removed or left dead by someone else; return those."""
         repaired = set()
         for address in addresses:
@@ -120,7 +120,7 @@ class Listeners:
                 repaired.add(address)
         return repaired
 
-    def problem(self, address: Address, client: Account) -> str | None:
+    def problem(self, address: ListenAddress, client: Account) -> str | None:
         """Why this account cannot connect to the unix socket, as of the last `repair`."""
         return self._lost.get(address) or socket_access.problem(Path(str(address)), client)
 
@@ -151,7 +151,7 @@ class Listeners:
         for listener in self.sockets.values():
             listener.close()
 
-    def _take_inherited(self, address: Address) -> socket.socket | None:
+    def _take_inherited(self, address: ListenAddress) -> socket.socket | None:
         for listener in self._inherited:
             name, where = listener.getsockname(), address.where
             if isinstance(where, Path):
@@ -165,7 +165,7 @@ class Listeners:
                 return listener
         return None
 
-    def _bind(self, address: Address) -> socket.socket:
+    def _bind(self, address: ListenAddress) -> socket.socket:
         if not isinstance(path := address.where, Path):
             family = socket.AF_INET6 if ":" in path[0] else socket.AF_INET
             return socket.create_server(path, family=family, backlog=address.backlog)
@@ -173,7 +173,7 @@ class Listeners:
         listener = socket.socket(socket.AF_UNIX)
         with unix.short_name(path) as name:
             if _answers(name):
-                raise InUse(
+                raise AlreadyInUse(
                     f"another agent is listening on {path}; stop it first, or change the path"
                 )
             path.unlink(missing_ok=True)

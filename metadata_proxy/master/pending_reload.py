@@ -3,17 +3,17 @@
 from collections import Counter
 
 from metadata_proxy.master.children import Child, WsgiWorker
-from metadata_proxy.master.roles import Blueprint
+from metadata_proxy.master.roles import ProcessPlan
 
 
-class Trial:
+class PendingReload:
     def __init__(self) -> None:
         self.failure: str | None = None
         # Whether a later reload was refused meanwhile, so that the files are not what runs.
         self.superseded = False
         self._failed_starts: Counter[str] = Counter()
 
-    def died(self, child: Child, tried: Blueprint) -> None:
+    def died(self, child: Child, tried: ProcessPlan) -> None:
         role = child.role
         # A reporter or log writer that cannot start must not keep a new secret from the workers.
         if child.was_ready or role.kind is not WsgiWorker:

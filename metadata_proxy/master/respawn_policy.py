@@ -7,31 +7,31 @@ from metadata_proxy.runtime.liveness import Phase
 
 
 @dataclass(frozen=True)
-class Seen:
+class ChildSnapshot:
     pid: int
     phase: Phase
     current: bool  # Started under the present config.
 
 
 @dataclass(frozen=True)
-class Step:
+class RespawnStep:
     spawn: int
     retire: tuple[int, ...]
 
 
-def plan(children: Sequence[Seen], wanted: int, *, singleton: bool) -> Step:
+def plan(children: Sequence[ChildSnapshot], wanted: int, *, singleton: bool) -> RespawnStep:
     """One role's next step. An outdated child serves until a current one is ready in its place."""
     staying = [child for child in children if child.phase is not Phase.LEAVING]
     current = [child for child in staying if child.current]
     outdated = [child for child in staying if not child.current]
     if singleton:
-        return Step(0 if children else wanted, tuple(child.pid for child in outdated))
+        return RespawnStep(0 if children else wanted, tuple(child.pid for child in outdated))
     stand_ins = max(0, wanted - sum(child.phase is Phase.READY for child in current))
     kept = [child for child in outdated if child.phase is Phase.READY][:stand_ins]
     retire = tuple(child.pid for child in outdated if child not in kept)
     # Reloads in quick succession must not pile up children that are still draining.
     room = 3 * wanted - len(children)
-    return Step(max(0, min(wanted - len(current), room)), retire)
+    return RespawnStep(max(0, min(wanted - len(current), room)), retire)
 
 
 class BackOff:

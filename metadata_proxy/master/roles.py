@@ -8,9 +8,9 @@ from metadata_proxy.agents import metadata_settings
 from metadata_proxy.agents.metadata import agent as metadata
 from metadata_proxy.config import options
 from metadata_proxy.config.settings import Settings, load
-from metadata_proxy.http.server import Service
-from metadata_proxy.master.children import Child, LogWriter, Reporter, Role, WsgiWorker
-from metadata_proxy.master.listeners import Address, parse_health_bind
+from metadata_proxy.http.server import WorkerApp
+from metadata_proxy.master.children import Child, LogWriter, ReporterChild, Role, WsgiWorker
+from metadata_proxy.master.listeners import ListenAddress, parse_health_bind
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import service as health
 from metadata_proxy.monitoring.health import status
@@ -21,22 +21,22 @@ LOG_WRITER = "log-writer"
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ProcessPlan:
     settings: Settings
     log_levels: senders.Levels
     roles: Sequence[Role]
 
     @property
-    def addresses(self) -> list[Address]:
+    def addresses(self) -> list[ListenAddress]:
         return [address for role in self.roles for address in role.addresses.values()]
 
-    def renewing(self, addresses: set[Address]) -> "Blueprint":
+    def renewing(self, addresses: set[ListenAddress]) -> "ProcessPlan":
         """A child is current while its Role is, so a copy of the Role has it replaced."""
         roles = [replace(r) if addresses & {*r.addresses.values()} else r for r in self.roles]
         return replace(self, roles=roles)
 
 
-def read(argv: Sequence[str], program: str) -> Blueprint:
+def read(argv: Sequence[str], program: str) -> ProcessPlan:
     """Raises ConfigError."""
     settings = load(argv, program, options.MASTER)
     writer.check(settings.conf)
@@ -45,8 +45,8 @@ def read(argv: Sequence[str], program: str) -> Blueprint:
     roles += [_SERVICES[name](settings) for name in settings.services]
     roles.append(_health(settings))
     if settings.report_interval and settings.conf.reporter == "child":
-        roles.append(Role("reporter", "metadata-proxy: starting", Reporter, singleton=True))
-    return Blueprint(settings, senders.levels(settings.conf), roles)
+        roles.append(Role("reporter", "metadata-proxy: starting", ReporterChild, singleton=True))
+    return ProcessPlan(settings, senders.levels(settings.conf), roles)
 
 
 def _title(service: str) -> str:
@@ -57,15 +57,20 @@ def _title(service: str) -> str:
 def _metadata(settings: Settings) -> Role:
     own = metadata_settings.parse(settings.conf)
 
-    def prepare(child: Child) -> Callable[[], Service]:
-        child.estate.processes.close()
+    def prepare(child: Child) -> Callable[[], WorkerApp]:
+        child.shared.processes.close()
         return functools.partial(
-            metadata.build, settings, own, child.listeners, child.slot, child.estate.findings
+            metadata.build,
+            settings,
+            own,
+            child.listeners,
+            child.scoreboard_row,
+            child.shared.worker_problems,
         )
 
     addresses = {
-        "guests": Address(own.socket, own.socket_mode, own.backlog),
-        "status": Address(settings.private_folder(metadata.NAME) / status.SOCKET),
+        "guests": ListenAddress(own.socket, own.socket_mode, own.backlog),
+        "status": ListenAddress(settings.private_folder(metadata.NAME) / status.SOCKET),
     }
     return Role(
         metadata.NAME,
@@ -88,13 +93,15 @@ def _dhcp(settings: Settings) -> Role:
 def _health(settings: Settings) -> Role:
     folders = {service: settings.private_folder(service) for service in settings.services}
 
-    def prepare(child: Child) -> Callable[[], Service]:
-        shared = child.estate.processes, child.estate.findings
+    def prepare(child: Child) -> Callable[[], WorkerApp]:
+        shared = child.shared.processes, child.shared.worker_problems
         return functools.partial(
             health.build, health.open_folders(folders), child.listeners, *shared
         )
 
-    addresses = {service: Address(folder / health.SOCKET) for service, folder in folders.items()}
+    addresses = {
+        service: ListenAddress(folder / health.SOCKET) for service, folder in folders.items()
+    }
     if settings.conf.health_bind:
         addresses[health.PUBLIC] = parse_health_bind(settings.conf.health_bind)
     return Role(

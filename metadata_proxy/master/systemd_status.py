@@ -5,20 +5,20 @@ import time
 from collections.abc import Sequence
 
 from metadata_proxy.master.children import Child, WsgiWorker
-from metadata_proxy.master.roles import Blueprint
+from metadata_proxy.master.roles import ProcessPlan
 from metadata_proxy.runtime import liveness
 from metadata_proxy.runtime.liveness import Phase
-from metadata_proxy.runtime.systemd import Notifier
+from metadata_proxy.runtime.systemd import SystemdNotifier
 
 LOG = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 2
 
 
-class Progress:
+class SystemdStatus:
     def __init__(self) -> None:
         self.started = time.monotonic()
-        self._notifier = Notifier()
+        self._notifier = SystemdNotifier()
         self._owes_ready = True
         self._status = self._remark = ""
 
@@ -27,17 +27,19 @@ class Progress:
         """Whether all the workers have been ready under the present config."""
         return not self._owes_ready
 
-    def update(self, blueprint: Blueprint, children: Sequence[Child]) -> bool:
+    def update(self, process_plan: ProcessPlan, children: Sequence[Child]) -> bool:
         """Returns whether every role has all its children, under the present config."""
         self._notifier.flush()
         ready = [child for child in children if child.phase is Phase.READY]
-        lacking = [r for r in blueprint.roles if sum(c.role is r for c in ready) < r.count]
+        lacking = [r for r in process_plan.roles if sum(c.role is r for c in ready) < r.count]
         if self._owes_ready and not any(role.kind is WsgiWorker for role in lacking):
             self._owes_ready = False
             self._notifier.send("READY=1")
             LOG.info("Ready")
         serving = [child.role.name for child in ready if _beats(child)]
-        services = [role for role in blueprint.roles if role.name in blueprint.settings.services]
+        services = [
+            role for role in process_plan.roles if role.name in process_plan.settings.services
+        ]
         if all(role.name in serving for role in services):
             self._notifier.pat_watchdog()
         counts = (f"{r.name}: {serving.count(r.name)} of {r.count} workers" for r in services)

@@ -22,25 +22,25 @@ _NEVER_SERVED = (
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
+class DnsName:
     address: str
     hostname: str
     fqdn: str
 
 
-def names(port: Port, domain: str) -> tuple[Name, ...]:
+def names(port: Port, domain: str) -> tuple[DnsName, ...]:
     if port.owner in _NEVER_SERVED:
         return ()
     return tuple(_name(ip, domain) for ip in port.fixed_ips)
 
 
-def _name(ip: FixedIp, domain: str) -> Name:
+def _name(ip: FixedIp, domain: str) -> DnsName:
     # Without a domain, dnsmasq would take a name such as "ignore" or "12h" for a keyword.
     if is_domain(ip.hostname) and is_domain(ip.fqdn) and ip.fqdn[-1] == ".":
-        return Name(ip.address, ip.hostname, ip.fqdn)
+        return DnsName(ip.address, ip.hostname, ip.fqdn)
     return generated_name(ip.address, domain)
 
 
-def generated_name(address: str, domain: str) -> Name:
+def generated_name(address: str, domain: str) -> DnsName:
     hostname = "host-" + address.replace(".", "-").replace(":", "-")
-    return Name(address, hostname, f"{hostname}.{domain}" if domain else hostname)
+    return DnsName(address, hostname, f"{hostname}.{domain}" if domain else hostname)

@@ -1,5 +1,5 @@
 """Errors that more than one protocol or source raises."""
 
 
-class Malformed(Exception):
+class MalformedPacket(Exception):
     pass

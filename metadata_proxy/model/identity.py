@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 
-class Unknown(Exception):
+class InstanceNotFound(Exception):
     """No single instance matches. The message says why, for the operator only."""
 
 
 @dataclass(frozen=True)
-class Asker:
-    """`mark` is what the guest's port must have: an address or, for link-local IPv6, a MAC."""
+class MetadataClient:
+    """`ip_or_mac` is what the guest's port must have: an address or, for link-local IPv6, a MAC."""
 
     via: Literal["network", "router"]
     via_id: str
     address: str
-    mark: str
+    ip_or_mac: str
     by_mac: bool
     only_reads: bool = False
 
@@ -27,7 +27,7 @@ _SAFE_ID = re.compile(r"[\x21-\x7e]{1,255}")
 
 @dataclass(frozen=True)
 class Identity:
-    """`rests_on` holds the ids of the objects whose change could make it untrue."""
+    """`depends_on` holds the ids of the objects whose change could make it untrue."""
 
     instance_id: str
     project_id: str
@@ -35,9 +35,9 @@ class Identity:
     network_id: str
     lookup_id: str
     subnet_id: str = ""
-    rests_on: tuple[str, ...] = ()
+    depends_on: tuple[str, ...] = ()
 
 
 def check_ids(port_id: str, instance_id: str, project_id: str) -> None:
     if not (_SAFE_ID.fullmatch(instance_id) and _SAFE_ID.fullmatch(project_id)):
-        raise Unknown(f"the device_id or project_id of port {port_id} is not an id")
+        raise InstanceNotFound(f"the device_id or project_id of port {port_id} is not an id")

@@ -8,7 +8,7 @@ from metadata_proxy.model.port import Port
 
 
 @dataclass(frozen=True, slots=True)
-class Unusable:
+class UnusableRecord:
     """A record that could not be parsed."""
 
     kind: str
@@ -35,4 +35,4 @@ class Inventory:
     routed_subnets: frozenset[str] = frozenset()
     router_gateways: Sequence[Port] = ()
     other_ports: frozenset[str] = frozenset()
-    unusable: Sequence[Unusable] = ()
+    unusable: Sequence[UnusableRecord] = ()

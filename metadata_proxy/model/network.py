@@ -48,6 +48,6 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class NetworkSnapshot:
     network: Network
     ports: Mapping[str, Port]

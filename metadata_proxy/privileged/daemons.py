@@ -1,6 +1,6 @@
 """dnsmasq and haproxy in a namespace: start them, find them, signal them and talk to them.
 
-A process is ours only if one of its arguments is its `mark`, a path that names its network.
+A process is ours only if one of its arguments is its `cmdline_marker`, a path that names its network.
 """
 
 import contextlib
@@ -34,9 +34,9 @@ def _arguments(pid: int | str) -> list[str]:
         return []
 
 
-def _is_ours(words: Sequence[str], program: str, mark: str) -> bool:
+def _is_ours(words: Sequence[str], program: str, cmdline_marker: str) -> bool:
     """A wrapper, or the command that is still starting it, counts too."""
-    return mark in words and any(Path(word).name == program for word in words[:5])
+    return cmdline_marker in words and any(Path(word).name == program for word in words[:5])
 
 
 @CONTEXT.entrypoint
@@ -80,10 +80,10 @@ def is_superseded(pid: int, program: str) -> bool:
 
 
 @CONTEXT.entrypoint
-def inspect(pid: int, namespace: str, program: str, mark: str) -> list[str] | None:
+def inspect(pid: int, namespace: str, program: str, cmdline_marker: str) -> list[str] | None:
     """The process's arguments, if it is ours and in the namespace that has this name now."""
     words = _arguments(pid)
-    if not words or Path(words[0]).name != program or mark not in words:
+    if not words or Path(words[0]).name != program or cmdline_marker not in words:
         return None
     try:
         there = os.path.samefile(f"/proc/{pid}/ns/net", system.NAMESPACES / checked(namespace))
@@ -93,29 +93,35 @@ def inspect(pid: int, namespace: str, program: str, mark: str) -> list[str] | No
 
 
 @CONTEXT.entrypoint
-def search(program: str, mark: str) -> list[int]:
+def search(program: str, cmdline_marker: str) -> list[int]:
     """Every such process, whatever the pid file says."""
     pids = filter(str.isdecimal, os.listdir("/proc"))
-    return [int(pid) for pid in pids if _is_ours(_arguments(pid), _program(program), mark)]
+    return [
+        int(pid) for pid in pids if _is_ours(_arguments(pid), _program(program), cmdline_marker)
+    ]
 
 
 @CONTEXT.entrypoint
-def strangers(namespace: str, marks: Sequence[str]) -> list[tuple[int, str, str]]:
+def orphans(namespace: str, cmdline_markers: Sequence[str]) -> list[tuple[int, str, str]]:
     """The namespace's daemons that have none of these marks: each one's pid, program and mark."""
     found = []
     for pid in map(int, system.run("ip", "netns", "pids", checked(namespace)).split()):
         words = _arguments(pid)
-        if words and (program := Path(words[0]).name) in _PROGRAMS and not {*marks} & {*words}:
+        if (
+            words
+            and (program := Path(words[0]).name) in _PROGRAMS
+            and not {*cmdline_markers} & {*words}
+        ):
             found.append((pid, program, max(words, key=len)))
     return found
 
 
 @CONTEXT.entrypoint
-def send(pid: int, program: str, mark: str, number: int, kill_scripts: str) -> None:
+def send(pid: int, program: str, cmdline_marker: str, number: int, kill_scripts: str) -> None:
     """Where the daemon runs in a container of its own, the deployer's script does this."""
     with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
         stack.callback(os.close, pidfd := kernel.open_process(pid))
-        if not _is_ours(_arguments(pid), _program(program), mark):
+        if not _is_ours(_arguments(pid), _program(program), cmdline_marker):
             return
         script = Path(kill_scripts, f"{program}-kill")
         if kill_scripts and script.is_file():

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from metadata_proxy.privileged import nft_rules, system
-from metadata_proxy.privileged.nft_rules import Diversion
+from metadata_proxy.privileged.nft_rules import TapRedirect
 
 COOKIE = "0x6d70726f7879"
 
@@ -23,7 +23,7 @@ _TABLES = {"Bridge": "name,ports", "Port": "_uuid,name", "Interface": "name,ofpo
 _MONITOR_SECONDS, _RETRY_SECONDS = 60, 0.5
 
 
-def matches(each: Diversion) -> Iterator[str]:
+def matches(each: TapRedirect) -> Iterator[str]:
     """The same frames that `capture` takes, as OpenFlow matches."""
     for mac in each.macs():
         for address in each.neighbours():
@@ -96,27 +96,27 @@ class DropFlows:
         self._monitor: subprocess.Popen[str] | None = None
         threading.Thread(target=self._watch, name="flow monitor", daemon=True).start()
 
-    def sync(self, diversions: Collection[Diversion]) -> list[str]:
+    def sync(self, redirects: Collection[TapRedirect]) -> list[str]:
         """Returns the taps that are on no bridge yet."""
         bridges = _switch_ports()
         if self._bridge not in bridges:
             raise OSError(f"Open vSwitch has no bridge {self._bridge}")
         with self._lock:
-            diversions = () if self._closed.is_set() else diversions
+            redirects = () if self._closed.is_set() else redirects
             self._written = {name: self._written[name] for name in self._written.keys() & bridges}
             for bridge, numbers in bridges.items():
-                self._sync_bridge(bridge, numbers, diversions)
+                self._sync_bridge(bridge, numbers, redirects)
             if not self._has_swept:  # An earlier run may have had another integration bridge.
                 self._has_swept = True
                 remove_leftovers(keep=self._written)
-        return [d.tap for d in diversions if not any(d.tap in each for each in bridges.values())]
+        return [d.tap for d in redirects if not any(d.tap in each for each in bridges.values())]
 
     def _sync_bridge(
-        self, bridge: str, numbers: Mapping[str, int], diversions: Collection[Diversion]
+        self, bridge: str, numbers: Mapping[str, int], redirects: Collection[TapRedirect]
     ) -> None:
         flows = frozenset(
             f"in_port={numbers[each.tap]},vlan_tci=0,{match}"
-            for each in diversions
+            for each in redirects
             if each.tap in numbers
             for match in matches(each)
         )

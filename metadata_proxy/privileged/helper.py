@@ -29,7 +29,7 @@ _THREADS = 64
 _START_SECONDS = 110
 
 
-class CannotStart(Exception):
+class HelperStartError(Exception):
     pass
 
 
@@ -70,7 +70,7 @@ def _through(root_helper: str) -> socket.socket:
             return listener.accept()[0]
         except OSError as error:
             output.seek(0)
-            raise CannotStart(
+            raise HelperStartError(
                 f"`{shlex.join(argv)}` failed: {output.read().strip()[-300:] or error}; check "
                 "[agent] root_helper, and that metadata-proxy.filters is in rootwrap's filters_path"
             ) from None
@@ -127,7 +127,7 @@ def _refuse(method: object = None) -> None:
     raise ConnectionError("the privileged helper has ended")
 
 
-def trouble() -> str | None:
+def liveness_error() -> str | None:
     # If the helper dies with a request unread, the reader ends and leaves `running` set.
     channel = CONTEXT.channel
     is_open = channel and channel.running and channel.reader_thread.is_alive()

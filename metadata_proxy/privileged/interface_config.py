@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from metadata_proxy.privileged import CONTEXT, interface_drivers, links, system
-from metadata_proxy.privileged.interface_drivers import Driver
+from metadata_proxy.privileged.interface_drivers import InterfaceDriver
 from metadata_proxy.privileged.system import checked, inside, ip, ip_show
 
 _SETTINGS = {
@@ -27,7 +27,7 @@ _CARRIER_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Wiring:
+class InterfaceConfig:
     """`gateways` give the default routes; None leaves those to another of the `siblings`."""
 
     namespace: str
@@ -41,9 +41,9 @@ class Wiring:
 
 
 @CONTEXT.entrypoint
-def wire(driver_fields: Mapping[str, Any], wiring_fields: Mapping[str, Any]) -> bool:
+def configure(driver_fields: Mapping[str, Any], wiring_fields: Mapping[str, Any]) -> bool:
     """Make the namespace and device match. Returns whether the device is new."""
-    driver, wiring = Driver(**driver_fields), Wiring(**wiring_fields)
+    driver, wiring = InterfaceDriver(**driver_fields), InterfaceConfig(**wiring_fields)
     namespace, device = checked(wiring.namespace), checked(wiring.device)
     _make_namespace(namespace)
     present = _devices(namespace)
@@ -51,18 +51,18 @@ def wire(driver_fields: Mapping[str, Any], wiring_fields: Mapping[str, Any]) -> 
         for stale in present - {device, *wiring.siblings}:
             _remove(driver, namespace, stale)
     if device in present:
-        if not (fault := _configure(driver, wiring)):
+        if not (fault := _apply(driver, wiring)):
             return False
         if driver.kind == interface_drivers.NULL:
             raise OSError(f"{fault}, and interface_driver is null")
         _remove(driver, namespace, device)
     interface_drivers.plug(driver, namespace, device, wiring.port_id, wiring.mac)
-    if fault := _configure(driver, wiring):
+    if fault := _apply(driver, wiring):
         raise OSError(fault)
     return True
 
 
-def _configure(driver: Driver, wiring: Wiring) -> str:
+def _apply(driver: InterfaceDriver, wiring: InterfaceConfig) -> str:
     """Returns what still keeps guests from reaching the device, if anything."""
     namespace, device = wiring.namespace, wiring.device
     interface_drivers.finish(driver, device, wiring.port_id, wiring.mac, wiring.mtu)
@@ -82,10 +82,12 @@ def faults(
     driver_fields: Mapping[str, Any], places: Sequence[Sequence[str]], ask_switch: bool
 ) -> list[str]:
     """For each namespace and device, why guests cannot reach it, or "". Changes nothing."""
-    return _faults(Driver(**driver_fields), places, ask_switch=ask_switch)
+    return _faults(InterfaceDriver(**driver_fields), places, ask_switch=ask_switch)
 
 
-def _faults(driver: Driver, places: Sequence[Sequence[str]], *, ask_switch: bool) -> list[str]:
+def _faults(
+    driver: InterfaceDriver, places: Sequence[Sequence[str]], *, ask_switch: bool
+) -> list[str]:
     off = (
         interface_drivers.off_switch(driver, [device for _, device in places])
         if ask_switch
@@ -137,7 +139,7 @@ def _devices(namespace: str) -> set[str]:
         return {name for _, name in socket.if_nameindex() if name.startswith(("tap", "ns-"))}
 
 
-def link_commands(wiring: Wiring, link: Mapping[str, Any]) -> list[str]:
+def link_commands(wiring: InterfaceConfig, link: Mapping[str, Any]) -> list[str]:
     """From what `ip -json address show` says of the device to what is wanted."""
     device = wiring.device
     commands = ["link set lo up"]
@@ -159,7 +161,7 @@ def link_commands(wiring: Wiring, link: Mapping[str, Any]) -> list[str]:
     return commands
 
 
-def _route(wiring: Wiring) -> None:
+def _route(wiring: InterfaceConfig) -> None:
     if wiring.gateways is None:
         return
     wanted = {ipaddress.ip_address(gateway).version: gateway for gateway in wiring.gateways}
@@ -207,11 +209,11 @@ def drop_address(namespace: str, device: str, address: str) -> None:
 
 
 @CONTEXT.entrypoint
-def unwire(driver_fields: Mapping[str, Any], namespace: str, device: str) -> None:
-    _remove(Driver(**driver_fields), namespace, checked(device))
+def remove_device(driver_fields: Mapping[str, Any], namespace: str, device: str) -> None:
+    _remove(InterfaceDriver(**driver_fields), namespace, checked(device))
 
 
-def _remove(driver: Driver, namespace: str, device: str) -> None:
+def _remove(driver: InterfaceDriver, namespace: str, device: str) -> None:
     if driver.kind == interface_drivers.NULL:
         return
     interface_drivers.unplug(driver, device)
@@ -225,5 +227,5 @@ def remove_namespace(driver_fields: Mapping[str, Any], namespace: str) -> None:
     if not interface_drivers.exists(namespace):
         return
     for device in _devices(namespace) if _is_mounted(namespace) else ():
-        _remove(Driver(**driver_fields), namespace, device)
+        _remove(InterfaceDriver(**driver_fields), namespace, device)
     system.run("ip", "netns", "delete", namespace)

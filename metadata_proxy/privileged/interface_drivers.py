@@ -19,7 +19,7 @@ _bridged: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
-class Driver:
+class InterfaceDriver:
     """`vsctl` holds the arguments with which ovs-vsctl reaches the database."""
 
     kind: str
@@ -35,7 +35,7 @@ def _outer(device: str) -> str:
     return f"tap{checked(device)[3:]}"
 
 
-def plug(driver: Driver, namespace: str, device: str, port_id: str, mac: str) -> None:
+def plug(driver: InterfaceDriver, namespace: str, device: str, port_id: str, mac: str) -> None:
     """For a device that is not in the namespace. Whatever is left of an earlier try is removed."""
     if driver.kind == NULL:
         raise OSError(f"interface_driver is null, and nothing has put {device} in {namespace}")
@@ -51,7 +51,7 @@ def plug(driver: Driver, namespace: str, device: str, port_id: str, mac: str) ->
     ip([f"link set {device} address {mac}", f"link set {device} netns {namespace}"])
 
 
-def finish(driver: Driver, device: str, port_id: str, mac: str, mtu: int) -> None:
+def finish(driver: InterfaceDriver, device: str, port_id: str, mac: str, mtu: int) -> None:
     """Set up a veth's outer end, unless the L2 agent has moved it out of sight."""
     outer = _outer(device)
     if not (driver.veth and has_device(outer)):
@@ -69,7 +69,7 @@ def finish(driver: Driver, device: str, port_id: str, mac: str, mtu: int) -> Non
         _add_to_switch(driver, outer, port_id, mac)
 
 
-def off_switch(driver: Driver, devices: Sequence[str]) -> set[str]:
+def off_switch(driver: InterfaceDriver, devices: Sequence[str]) -> set[str]:
     """The veths that have no working port. An internal port shows that by its carrier instead.
 
     The switch goes on forwarding without its database, so no answer from that counts as none.
@@ -97,7 +97,7 @@ def _has_left_bridge(outer: str) -> bool:
     return _bridged.get(outer) == index
 
 
-def unplug(driver: Driver, device: str) -> None:
+def unplug(driver: InterfaceDriver, device: str) -> None:
     """Remove what lies outside the namespace."""
     outer = _outer(device)
     if driver.kind == OPENVSWITCH:
@@ -116,7 +116,7 @@ def delete_device(name: str) -> None:
             raise
 
 
-def _add_to_switch(driver: Driver, name: str, port_id: str, mac: str) -> None:
+def _add_to_switch(driver: InterfaceDriver, name: str, port_id: str, mac: str) -> None:
     """In one transaction, on a VLAN that reaches nothing until the L2 agent sets the real one."""
     marks = {"iface-id": port_id, "iface-status": "active", "attached-mac": mac}
     _vsctl(
@@ -129,7 +129,7 @@ def _add_to_switch(driver: Driver, name: str, port_id: str, mac: str) -> None:
     )
 
 
-def _vsctl(driver: Driver, *words: str) -> str:
+def _vsctl(driver: InterfaceDriver, *words: str) -> str:
     return system.run("ovs-vsctl", *driver.vsctl, "--", *words).strip()
 
 

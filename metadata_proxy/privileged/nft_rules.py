@@ -1,6 +1,6 @@
 """The nftables rules that lead a guest's frames to the gate and back. No I/O.
 
-A rule, never the guest, says which tap a frame came from: it writes a `slot` into the frame, as a
+A rule, never the guest, says which tap a frame came from: it writes a `redirect_id` into the frame, as a
 MAC for the responder, or as a private source address for the gate's own IP stack. Beside the slot
 goes the number of the server address that the guest asked, so that the reply comes from that
 address without any connection tracking.
@@ -27,7 +27,7 @@ FRAMES, STACK = "mp-frames", "mp-stack"
 
 
 TAP_PRIORITY = -500
-MAX_SLOT = 2**24 - 2
+MAX_REDIRECT_ID = 2**24 - 2
 # For each tap.
 MAX_SERVERS, MAX_SOURCES = 64, 256
 # For each tap: a second's worth, with bursts of twice that.
@@ -35,7 +35,7 @@ FRAMES_PER_SECOND = 100
 CONNECTIONS_PER_SECOND = 200
 PACKETS_PER_SECOND = 10_000
 
-_SLOT_BITS = 2**24 - 1
+_REDIRECT_ID_BITS = 2**24 - 1
 # The answer to a SYN when nobody listens. The gate can outlive its worker, and without this
 # answer a guest sends its SYN again until the next worker takes it.
 _REFUSAL = "tcp flags rst tcp sequence 0"
@@ -44,7 +44,7 @@ _INTERFACE_ID = "::ffff:ffff:ffff:ffff"
 _SOURCE_V4, _SOURCE_V6 = "0.255.255.255", "ff00:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
 
 
-class Server(NamedTuple):
+class ServerAddress(NamedTuple):
     """An address at which a tap is answered. Its `number` is unique on that tap."""
 
     address: str
@@ -52,28 +52,28 @@ class Server(NamedTuple):
     number: int
 
 
-class Source(NamedTuple):
+class AllowedSource(NamedTuple):
     """A MAC and address that may use DNS and metadata. In IPv6, `address` may be a whole /64."""
 
     mac: str
     address: str
-    slot: int
+    redirect_id: int
 
 
 @dataclass(frozen=True)
-class Diversion:
+class TapRedirect:
     """DHCP is taken only from the `dhcp_macs`; all else from the MACs of the `sources`.
 
     DNS over IPv4 comes with `dhcp4`. Over IPv6 it may come without DHCP, on a SLAAC subnet.
     The helper receives servers and sources as plain tuples, so they are read by position.
     """
 
-    slot: int
+    redirect_id: int
     tap: str
     index: int
     dhcp_macs: Sequence[str]
-    sources: Sequence[Source]
-    servers: Sequence[Server]
+    sources: Sequence[AllowedSource]
+    servers: Sequence[ServerAddress]
     dhcp4: bool
     dhcp6: bool
     dns6: bool
@@ -82,7 +82,7 @@ class Diversion:
 
     def __post_init__(self) -> None:
         checked(self.tap)
-        numbers = [self.slot, self.index, self.queries_per_second]
+        numbers = [self.redirect_id, self.index, self.queries_per_second]
         numbers += [each[2] for each in (*self.sources, *self.servers)]
         macs = [*self.dhcp_macs, *self.macs(), *(mac for _, mac, _ in self.servers)]
         addresses = [*(each[1] for each in self.sources), *(each[0] for each in self.servers)]
@@ -129,24 +129,24 @@ def family(address: str) -> str:
     return "ip6" if ":" in address else "ip"
 
 
-def mark(slot: int, server: int = 0) -> bytes:
+def redirect_mac(redirect_id: int, server: int = 0) -> bytes:
     """The MAC that stands for a tap. In a reply it also says which server's MAC to show."""
-    return bytes([6, 0, server]) + slot.to_bytes(3)
+    return bytes([6, 0, server]) + redirect_id.to_bytes(3)
 
 
 @functools.lru_cache(4096)  # Each request asks three times.
-def slot_of(peer: str) -> int:
+def redirect_id_of(peer: str) -> int:
     """The slot that a private address stands for."""
     address = ipaddress.ip_address(peer)
-    return int(address) >> (64 if address.version == 6 else 0) & _SLOT_BITS
+    return int(address) >> (64 if address.version == 6 else 0) & _REDIRECT_ID_BITS
 
 
-def _private_v4(slot: int, server: int = 0) -> str:
-    return str(ipaddress.IPv4Address((10 + server) << 24 | slot))
+def _private_v4(redirect_id: int, server: int = 0) -> str:
+    return str(ipaddress.IPv4Address((10 + server) << 24 | redirect_id))
 
 
-def _private_v6(slot: int, server: int = 0) -> str:
-    return str(ipaddress.IPv6Address((0xFD00 | server) << 112 | slot << 64))
+def _private_v6(redirect_id: int, server: int = 0) -> str:
+    return str(ipaddress.IPv6Address((0xFD00 | server) << 112 | redirect_id << 64))
 
 
 def remove_table() -> str:
@@ -170,21 +170,23 @@ def new_table() -> str:
     }}\n"""
 
 
-def sign(edition: str) -> str:
+def sign(ruleset_id: str) -> str:
     """Ends each transaction, so that one short chain tells whether the table is current."""
     chain = f"{TABLE} from_frames"
-    rule = f'ether saddr & ff:ff:00:ff:ff:ff vmap @by_mark comment "{edition}"'
+    rule = f'ether saddr & ff:ff:00:ff:ff:ff vmap @by_mark comment "{ruleset_id}"'
     return f"flush chain {chain}\nadd rule {chain} {rule}\n"
 
 
-def _keys(each: Diversion) -> list[tuple[str, str]]:
-    return [("by_mark", mark(each.slot).hex(":"))] + [
-        ("by_v6", _private_v6(slot)) if ":" in address else ("by_v4", _private_v4(slot))
-        for _, address, slot in each.sources
+def _keys(each: TapRedirect) -> list[tuple[str, str]]:
+    return [("by_mark", redirect_mac(each.redirect_id).hex(":"))] + [
+        ("by_v6", _private_v6(redirect_id))
+        if ":" in address
+        else ("by_v4", _private_v4(redirect_id))
+        for _, address, redirect_id in each.sources
     ]
 
 
-def show(each: Diversion, serial: int) -> list[str]:
+def show(each: TapRedirect, serial: int) -> list[str]:
     """Commands that list this tap's first chain, then the gate's, then its keys in the maps."""
     keys = [f"get element {TABLE} {name} {{ {key} }}" for name, key in dict(_keys(each)).items()]
     return [f"list chain {TABLE} tap_{serial}", f"list chain {TABLE} from_stack", "; ".join(keys)]
@@ -199,15 +201,15 @@ def _any_of(values: Sequence[str]) -> str:
     return values[0] if len(values) == 1 else f"{{ {', '.join(values)} }}"
 
 
-def add(each: Diversion, serial: int, frames_index: int, stack_index: int) -> str:
+def add(each: TapRedirect, serial: int, frames_index: int, stack_index: int) -> str:
     """`serial` names the chains, and is never used again."""
     chains = {
         "frames": [
             _limit(FRAMES_PER_SECOND),
-            f"ether daddr set {mark(each.slot).hex(':')} fwd to {frames_index}",
+            f"ether daddr set {redirect_mac(each.redirect_id).hex(':')} fwd to {frames_index}",
         ],
         "server": [
-            f"{_to_gate(address, number)} ether daddr set {SERVER_MAC} fwd to {stack_index}"
+            f"{_to_service_namespace(address, number)} ether daddr set {SERVER_MAC} fwd to {stack_index}"
             for address, _, number in each.servers
         ],
         "stack": [
@@ -215,8 +217,8 @@ def add(each: Diversion, serial: int, frames_index: int, stack_index: int) -> st
             f"meta l4proto udp {_limit(each.queries_per_second)}",
             f"tcp flags syn {_limit(CONNECTIONS_PER_SECOND)}",
             *(
-                f"ether saddr {mac} {_from_guest(address, slot)} goto server_{serial}"
-                for mac, address, slot in each.sources
+                f"ether saddr {mac} {_from_guest(address, redirect_id)} goto server_{serial}"
+                for mac, address, redirect_id in each.sources
             ),
         ],
         "back": _replies(each, frames_index),
@@ -247,7 +249,7 @@ def add(each: Diversion, serial: int, frames_index: int, stack_index: int) -> st
     )
 
 
-def _matches(each: Diversion) -> list[tuple[str, str]]:
+def _matches(each: TapRedirect) -> list[tuple[str, str]]:
     frames = [
         f"icmpv6 type nd-neighbor-solicit @th,64,128 {int(ipaddress.IPv6Address(address)):#x}"
         if ":" in address
@@ -260,13 +262,13 @@ def _matches(each: Diversion) -> list[tuple[str, str]]:
     return [(match, "frames") for match in frames] + [(match, "stack") for match in stack]
 
 
-def _from_guest(address: str, slot: int) -> str:
+def _from_guest(address: str, redirect_id: int) -> str:
     if ":" not in address:
-        return f"ip saddr {address} ip saddr set {_private_v4(slot)}"
-    return f"ip6 saddr {address} ip6 saddr set ip6 saddr & {_INTERFACE_ID} | {_private_v6(slot)}"
+        return f"ip saddr {address} ip saddr set {_private_v4(redirect_id)}"
+    return f"ip6 saddr {address} ip6 saddr set ip6 saddr & {_INTERFACE_ID} | {_private_v6(redirect_id)}"
 
 
-def _to_gate(server: str, number: int) -> str:
+def _to_service_namespace(server: str, number: int) -> str:
     if ":" not in server:
         numbered = f"ip saddr & {_SOURCE_V4} | {_private_v4(0, number)}"
         return f"ip daddr {server} ip saddr set {numbered} ip daddr set {SERVER_V4}"
@@ -275,10 +277,10 @@ def _to_gate(server: str, number: int) -> str:
     return f"ip6 daddr {server} ip6 saddr set {numbered} ip6 daddr set {gate}"
 
 
-def _replies(each: Diversion, frames_index: int) -> list[str]:
+def _replies(each: TapRedirect, frames_index: int) -> list[str]:
     to_tap = f"fwd to {each.index}"
     rules = [
-        f"iif {frames_index} ether saddr {mark(each.slot, number).hex(':')} "
+        f"iif {frames_index} ether saddr {redirect_mac(each.redirect_id, number).hex(':')} "
         f"ether saddr set {mac} {to_tap}"
         for _, mac, number in each.servers
         if mac != SERVER_MAC
@@ -288,19 +290,19 @@ def _replies(each: Diversion, frames_index: int) -> list[str]:
         asked = f"{_private_v6(0, number)}/16" if ":" in address else f"{_private_v4(0, number)}/8"
         kind = family(address)
         rules.append(f"{kind} daddr {asked} {kind} saddr set {address} ether saddr set {mac}")
-    for mac, address, slot in each.sources:
+    for mac, address, redirect_id in each.sources:
         if ":" in address:
             prefix = ipaddress.IPv6Network((address.partition("/")[0], 64), strict=False)[0]
-            match = f"ip6 daddr & ff00:ffff:ffff:ffff:: == {_private_v6(slot)}"
+            match = f"ip6 daddr & ff00:ffff:ffff:ffff:: == {_private_v6(redirect_id)}"
             restore = f"ip6 daddr set ip6 daddr & {_INTERFACE_ID} | {prefix}"
         else:
-            match = f"ip daddr & {_SOURCE_V4} == {ipaddress.IPv4Address(slot)}"
+            match = f"ip daddr & {_SOURCE_V4} == {ipaddress.IPv4Address(redirect_id)}"
             restore = f"ip daddr set {address}"
         rules.append(f"{match} {restore} ether daddr set {mac} {to_tap}")
     return rules
 
 
-def remove(each: Diversion, serial: int) -> str:
+def remove(each: TapRedirect, serial: int) -> str:
     lines = [f"delete element {TABLE} {name} {{ {key} }}" for name, key in _keys(each)]
     for name in "tap", "frames", "stack", "server", "back":
         # Older kernels have already deleted the chain of a device that is gone.

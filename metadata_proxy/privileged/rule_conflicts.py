@@ -29,7 +29,7 @@ _GATE = (nft_rules.FRAMES, nft_rules.STACK)
 
 
 @dataclass(frozen=True)
-class Chain:
+class NftChain:
     """`name` includes the family and table. It sees guests' requests, or else our replies."""
 
     name: str
@@ -37,7 +37,7 @@ class Chain:
     sees_requests: bool
 
 
-def chains_in_the_way(listing: str) -> Iterator[Chain]:
+def chains_in_the_way(listing: str) -> Iterator[NftChain]:
     """From `nft -y list chains netdev`, the chains of others that our frames must pass."""
     table = ""
     for found in _TABLE_OR_CHAIN.finditer(listing):
@@ -48,9 +48,9 @@ def chains_in_the_way(listing: str) -> Iterator[Chain]:
         devices = frozenset(re.findall(r"[\w.-]+", found["devices"]))
         gate, priority = devices & {*_GATE}, int(found["priority"])
         if gate and (not is_ingress or priority <= 0):
-            yield Chain(name, gate, not is_ingress)
+            yield NftChain(name, gate, not is_ingress)
         if devices - gate and (not is_ingress or priority <= nft_rules.TAP_PRIORITY):
-            yield Chain(name, devices - gate, is_ingress)
+            yield NftChain(name, devices - gate, is_ingress)
 
 
 def chain_takes_frames(listing: str, *, sees_requests: bool) -> bool:

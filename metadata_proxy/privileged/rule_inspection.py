@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 
 from metadata_proxy.privileged import links, nft_rules, rule_conflicts, system
-from metadata_proxy.privileged.nft_rules import Diversion
+from metadata_proxy.privileged.nft_rules import TapRedirect
 
 # What stops every guest shows on any tap, so a few are enough to rule it out.
 _SAMPLED_TAPS = 3
@@ -32,15 +32,15 @@ def is_table_active() -> bool:
     return not int.from_bytes(flags) & _NFT_TABLE_F_DORMANT
 
 
-def has_rules(diversion: Diversion, serial: int) -> bool:
+def has_rules(redirect: TapRedirect, serial: int) -> bool:
     """Whether this tap's way in and its ways back are still in our table."""
     try:
-        said = [system.run("nft", command) for command in nft_rules.show(diversion, serial)]
+        said = [system.run("nft", command) for command in nft_rules.show(redirect, serial)]
     except OSError:
         said = []
     if said and "iif !=" in said[0] and "vmap" in said[1]:
         return True
-    return not links.read(diversion.index)  # Older kernels delete the chain of a tap that goes.
+    return not links.read(redirect.index)  # Older kernels delete the chain of a tap that goes.
 
 
 def obstacle(taps: Sequence[str]) -> str:

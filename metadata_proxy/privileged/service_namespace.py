@@ -23,7 +23,7 @@ from metadata_proxy.privileged import (
     system,
 )
 from metadata_proxy.privileged.drop_flows import DropFlows
-from metadata_proxy.privileged.nft_rules import FRAMES, STACK, Diversion
+from metadata_proxy.privileged.nft_rules import FRAMES, STACK, TapRedirect
 
 # In the order in which they are sent.
 SOCKETS = ("frames", "dns-udp4", "dns-tcp4", "http4", "dns-udp6", "dns-tcp6", "http6")
@@ -36,25 +36,25 @@ _BUFFER_BYTES = 8 * 2**20
 _HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
 
 _serials = itertools.count()
-_diverted: dict[int, tuple[Diversion, int]] = {}
-_edition = ""
+_redirects: dict[int, tuple[TapRedirect, int]] = {}
+_ruleset_id = ""
 _transactions = 0  # Odd while one is under way.
 _flows: DropFlows | None = None
 
 
 @CONTEXT.entrypoint
-def open_gate(address: str) -> None:
+def create(address: str) -> None:
     """Send the sockets to whoever listens on this abstract unix address."""
     # The worker is about to read guests' packets, so from now on it may ask only for these.
     allowed: tuple[object, ...]
-    allowed = (divert, is_intact, inspect, raise_devices, silence_switch, close_gate)
+    allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
     allowed += pins.ENTRY_POINTS
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
     for device in FRAMES, STACK:
         interface_drivers.delete_device(device)
     with contextlib.ExitStack() as stack:
         with system.inside(None):
-            sockets = [stack.enter_context(each) for each in _furnish()]
+            sockets = [stack.enter_context(each) for each in _set_up()]
         for device in FRAMES, STACK:
             system.sysctl({f"ipv6/conf/{device}/disable_ipv6": 1})
         system.ip([f"link set {device} arp off up" for device in (FRAMES, STACK)])
@@ -63,7 +63,7 @@ def open_gate(address: str) -> None:
         socket.send_fds(worker, [b"."], [each.fileno() for each in sockets])
 
 
-def _furnish() -> list[socket.socket]:
+def _set_up() -> list[socket.socket]:
     has_v6 = os.path.exists("/proc/sys/net/ipv6")
     system.sysctl({"ipv4/ip_forward": 0, "ipv6/conf/default/accept_ra": 0})
     outside = f"netns {os.getpid()}"
@@ -108,41 +108,45 @@ def _bound(address: str, port: int, kind: int) -> socket.socket:
 
 
 @CONTEXT.entrypoint
-def divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
+def apply_redirects(
+    added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool
+) -> None:
     """One transaction: all of it takes effect, or none. `removed` are slots."""
     global _transactions
     _transactions += 1
     try:
-        _divert(added, removed, afresh)
+        _apply_redirects(added, removed, afresh)
     finally:
         _transactions += 1
 
 
-def _divert(added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool) -> None:
-    global _edition
-    edition = secrets.token_hex(8)
+def _apply_redirects(
+    added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool
+) -> None:
+    global _ruleset_id
+    ruleset_id = secrets.token_hex(8)
     indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
-    new = {fields["slot"]: (Diversion(**fields), next(_serials)) for fields in added}
-    gone = set(_diverted) if afresh else _diverted.keys() & {*removed, *new}
-    parts = [nft_rules.new_table()] if afresh else [nft_rules.remove(*_diverted[n]) for n in gone]
+    new = {fields["redirect_id"]: (TapRedirect(**fields), next(_serials)) for fields in added}
+    gone = set(_redirects) if afresh else _redirects.keys() & {*removed, *new}
+    parts = [nft_rules.new_table()] if afresh else [nft_rules.remove(*_redirects[n]) for n in gone]
     parts += [nft_rules.add(each, serial, *indexes) for each, serial in new.values()]
-    system.run("nft", "-f", "-", text="".join([*parts, nft_rules.sign(edition)]))
-    _edition = edition
-    for slot in gone:
-        del _diverted[slot]
-    _diverted.update(new)
+    system.run("nft", "-f", "-", text="".join([*parts, nft_rules.sign(ruleset_id)]))
+    _ruleset_id = ruleset_id
+    for redirect_id in gone:
+        del _redirects[redirect_id]
+    _redirects.update(new)
 
 
 @CONTEXT.entrypoint
 def is_intact() -> bool:
     """Whether our table is as the last transaction left it, not flushed or an older copy."""
-    return _has_last_edition()
+    return _has_last_ruleset()
 
 
-def _has_last_edition() -> bool:
+def _has_last_ruleset() -> bool:
     try:
         # Listing the table, or even its name, would make nft read every tap's rules.
-        return f'"{_edition}"' in system.run("nft", f"list chain {nft_rules.TABLE} from_frames")
+        return f'"{_ruleset_id}"' in system.run("nft", f"list chain {nft_rules.TABLE} from_frames")
     except OSError:
         return False
 
@@ -150,17 +154,17 @@ def _has_last_edition() -> bool:
 @CONTEXT.entrypoint
 def inspect() -> tuple[bool, str]:
     """Whether our rules seem whole, and what else, if anything, takes every guest's frames."""
-    transactions, diverted = _transactions, list(_diverted.values())
-    if not diverted:
+    transactions, redirects = _transactions, list(_redirects.values())
+    if not redirects:
         return True, ""
     is_whole = (
         rule_inspection.is_table_active()
-        and _has_last_edition()
-        and rule_inspection.has_rules(*secrets.choice(diverted))
+        and _has_last_ruleset()
+        and rule_inspection.has_rules(*secrets.choice(redirects))
     )
     # What changed while we looked may have been our own doing.
-    is_whole |= bool(transactions % 2) or transactions != _transactions or not _diverted
-    return is_whole, rule_inspection.obstacle([each.tap for each, _ in diverted])
+    is_whole |= bool(transactions % 2) or transactions != _transactions or not _redirects
+    return is_whole, rule_inspection.obstacle([each.tap for each, _ in redirects])
 
 
 @CONTEXT.entrypoint
@@ -169,7 +173,7 @@ def raise_devices() -> None:
 
 
 @CONTEXT.entrypoint
-def silence_switch(bridge: str) -> list[str]:
+def sync_drop_flows(bridge: str) -> list[str]:
     """Make our drop flows match the diversions. Returns the taps that are on no bridge yet.
 
     Without a bridge none are wanted, but an earlier run with another config may have left some.
@@ -177,12 +181,12 @@ def silence_switch(bridge: str) -> list[str]:
     if not bridge:
         drop_flows.remove_leftovers()
         return []
-    return _drop_flows(bridge).sync([each for each, _ in list(_diverted.values())])
+    return _drop_flows(bridge).sync([each for each, _ in list(_redirects.values())])
 
 
 @CONTEXT.entrypoint
-def close_gate(bridge: str) -> None:
-    _diverted.clear()
+def remove(bridge: str) -> None:
+    _redirects.clear()
     if bridge:
         _drop_flows(bridge).admit_udp()
     system.run("nft", "-f", "-", text=nft_rules.remove_table())

@@ -15,7 +15,7 @@ def call_timeout(failures: int, usual: float, ceiling: float) -> float:
     return max(usual, min(ceiling, usual * 2.0 ** min(failures, 16)))
 
 
-def rest(last: float, idle: float) -> float:
+def debounce(last: float, idle: float) -> float:
     """The pause after a run that began `idle` seconds later than it could have.
 
     Runs that follow each other rest ever longer, so a burst shares a few and cannot be a flood.

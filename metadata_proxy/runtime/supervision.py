@@ -11,7 +11,7 @@ _VARIABLE = "METADATA_PROXY_INHERITANCE"
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class InheritedFds:
     """Three descriptors and a scoreboard row, passed through the environment."""
 
     log: int
@@ -19,13 +19,13 @@ class Inheritance:
     scoreboard: int
     row: int
 
-    def bequeath(self) -> None:
+    def export(self) -> None:
         for descriptor in self.log, self.pulse, self.scoreboard:
             os.set_inheritable(descriptor, True)
         os.environ[_VARIABLE] = ",".join(map(str, astuple(self)))
 
 
-def inheritance() -> Inheritance | None:
+def inherited_fds() -> InheritedFds | None:
     """None unless a master started this process."""
     text = os.environ.pop(_VARIABLE, None)
-    return Inheritance(*map(int, text.split(","))) if text else None
+    return InheritedFds(*map(int, text.split(","))) if text else None

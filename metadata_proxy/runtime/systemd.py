@@ -19,7 +19,7 @@ def inherited_listeners() -> list[socket.socket]:
     return listeners
 
 
-class Notifier:
+class SystemdNotifier:
     """Takes the notification socket out of the environment, so that no child speaks for us."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 
-class Crew:
+class ThreadGroup:
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
 
@@ -13,5 +13,5 @@ class Crew:
         thread.start()
         self._threads.append(thread)
 
-    def trouble(self) -> str | None:
+    def liveness_error(self) -> str | None:
         return next((f"its {t.name} thread ended" for t in self._threads if not t.is_alive()), None)

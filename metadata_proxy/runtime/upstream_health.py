@@ -20,11 +20,11 @@ class Unavailable(Exception):
         self.peer, self.reason = peer, reason
 
 
-class Unusable(Unavailable):
+class UpstreamUnusable(Unavailable):
     """A peer answers, but in a way that serves no guest. Further answers do not disprove it."""
 
 
-class Peer:
+class UpstreamHealth:
     def __init__(self, name: str) -> None:
         self.name = name
         self.problem: str | None = None
@@ -53,13 +53,13 @@ class Peer:
         return Unavailable(self.name, reason)
 
 
-class Probe:
+class UpstreamProbe:
     """Finds the first failing peer on a path, and asks it only if there is no recent news.
 
     One guest's request can fail for reasons of its own, so only a failed probe counts.
     """
 
-    def __init__(self, path: Sequence[Peer], ask: Callable[[], object]) -> None:
+    def __init__(self, path: Sequence[UpstreamHealth], ask: Callable[[], object]) -> None:
         self._path, self._ask = path, ask
         self._lock = threading.Lock()
         self._asked_at = float("-inf")
@@ -87,7 +87,7 @@ class Probe:
             self._failed, self._other = False, {}
         except Unavailable as error:
             self._failed = True
-            self._other = {error.peer: error.reason} if isinstance(error, Unusable) else {}
+            self._other = {error.peer: error.reason} if isinstance(error, UpstreamUnusable) else {}
         finally:
             self._asked_at = time.monotonic()
 

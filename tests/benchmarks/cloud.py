@@ -21,8 +21,8 @@ import oslo_messaging
 from metadata_proxy.config.settings import load
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import inventory, ports
-from metadata_proxy.sources.neutron.client import Client
-from metadata_proxy.sources.neutron.fanout import Pushes
+from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.fanout import FanoutListener
 from reporter import heartbeat
 from tests.benchmarks import report
 from tests.lab import config, processes, seed, services
@@ -107,7 +107,9 @@ class Fleet(contextlib.ExitStack):
 
 
 def connect(lab):
-    return Client(load([f"--config-file={lab.neutron_conf}"], "metadata-proxy").conf, "benchmark")
+    return RpcClient(
+        load([f"--config-file={lab.neutron_conf}"], "metadata-proxy").conf, "benchmark"
+    )
 
 
 def phase(name, lab, fleet, client, done, *, judged=True):
@@ -217,7 +219,7 @@ def pusher(client, port_id, listeners):
     """Sends a real port as Neutron would, and waits until every listener has it."""
     heard = threading.Semaphore(0)
     for number in range(listeners):
-        pushes = Pushes(client, f"fleet-listener-{number}", lambda *_: heard.release())
+        pushes = FanoutListener(client, f"fleet-listener-{number}", lambda *_: heard.release())
         pushes.follow({"Port": port_id}, 30)
     pull = {"resource_type": "Port", "version": None, "filter_kwargs": {"id": [port_id]}}
     objects = client.call(inventory.BULK_PULL, pull, 30)

@@ -16,19 +16,19 @@ from pathlib import Path
 
 from metadata_proxy.agents.compute import agent, taps
 from metadata_proxy.agents.compute import settings as host_settings
-from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.config.settings import load
 from metadata_proxy.http.routes import json_reply
-from metadata_proxy.http.server import Server
+from metadata_proxy.http.server import HttpServer
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import FixedIp, Port
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.runtime import backoff
-from metadata_proxy.runtime.thread_group import Crew
+from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron.client import Client
-from metadata_proxy.sources.neutron.source import Follower
+from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.source import NeutronSource
 from reporter.heartbeat import Heartbeat
 
 # Each agent has at most two calls out, and a Client allows 48.
@@ -37,7 +37,7 @@ AGENTS_PER_CLIENT = 20
 COUNTS = collections.Counter()
 
 
-class Counting(Client):
+class Counting(RpcClient):
     def call(self, method, *arguments):
         kind = "heartbeats" if method.name == "report_state" else "calls"
         COUNTS[kind] += 1
@@ -57,18 +57,22 @@ class Host:
     def __init__(self, name, ports, client, settings, folder):
         own = host_settings.parse(settings.conf)
         self.name, self._accepted_at = name, None
-        self.roster = Roster(own, lambda: None, local_metadata=True)
+        self.guest_table = GuestTable(own, lambda: None, local_metadata=True)
         saved = {
             key: Port(key, network, mac, (FixedIp("", address),), "compute:nova")
             for key, network, mac, address in ports
         }
         networks = {port.network_id: Network(port.network_id, ()) for port in saved.values()}
         present = frozenset(taps.Tap(taps.name_for(key), n) for n, key in enumerate(saved, 1))
-        self.roster.restore(present, Inventory(saved, networks), {})
-        self.follower = Follower(client, name, own, self.roster, lambda: None, local_metadata=True)
+        self.guest_table.restore(present, Inventory(saved, networks), {})
+        self.source = NeutronSource(
+            client, name, own, self.guest_table, lambda: None, local_metadata=True
+        )
         (folder := folder / name).mkdir()
         listener = socket.create_server(str(folder / status.SOCKET), family=socket.AF_UNIX)
-        self.door = status.door(listener, {"GET /state": self._state, "POST /reported": self._took})
+        self.door = status.http_listener(
+            listener, {"GET /state": self._state, "POST /reported": self._took}
+        )
         self.heartbeat = Heartbeat(
             "dhcp", folder, settings.report_interval, client, own.timing.spread
         )
@@ -77,33 +81,33 @@ class Host:
         row = {"agent_type": "Host DHCP agent", "binary": "neutron-dhcp-agent", "host": self.name}
         age = self._accepted_at and time.monotonic() - self._accepted_at
         return json_reply(
-            {"agent_state": row | agent.description(self.roster), "heartbeat_age": age}
+            {"agent_state": row | agent.description(self.guest_table), "heartbeat_age": age}
         )
 
     def _took(self, request):
         self._accepted_at = time.monotonic()
         COUNTS[request.json_body["reply"]] += 1
-        self.follower.reported(request.json_body["reply"])
+        self.source.reported(request.json_body["reply"])
         return json_reply({})
 
 
 async def serve(hosts):
-    await Server([host.door for host in hosts]).open()
+    await HttpServer([host.door for host in hosts]).open()
     print("ready", flush=True)
     await asyncio.to_thread(sys.stdin.readline)
-    crew = Crew()
+    thread_group = ThreadGroup()
     for host in hosts:
-        host.follower.start(crew)
-        crew.start("heartbeat", functools.partial(host.heartbeat.run, threading.Event()))
+        host.source.start(thread_group)
+        thread_group.start("heartbeat", functools.partial(host.heartbeat.run, threading.Event()))
     # Ends with its parent: printing to a closed pipe raises.
-    while not (trouble := crew.trouble()):
+    while not (liveness_error := thread_group.liveness_error()):
         now = {
-            "converged": sum(host.roster.is_complete() for host in hosts),
-            "failing": sum(bool(host.follower.sync.error) for host in hosts),
+            "converged": sum(host.guest_table.is_complete() for host in hosts),
+            "failing": sum(bool(host.source.sync.error) for host in hosts),
         }
         print(json.dumps({**COUNTS, **now}), flush=True)
         await asyncio.sleep(1)
-    sys.exit(trouble)
+    sys.exit(liveness_error)
 
 
 def main():

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from metadata_proxy.model.network import Network, Subnet
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.sources.neutron.parsing import parse_port
 from tests.benchmarks import report
 from tests.lab import install, processes
@@ -90,7 +90,7 @@ def dnsmasq(namespace, ports):
     parsed = list(map(parse_port, ports))
     subnet = Subnet(parsed[0].fixed_ips[0].subnet_id, CIDR, True, str(CIDR[1]))
     network = Network(parsed[0].network_id, (subnet,), mtu=1450)
-    with bare_dnsmasq.serving(namespace, "wire", network, parsed, Rules()) as process:
+    with bare_dnsmasq.serving(namespace, "wire", network, parsed, DhcpSettings()) as process:
         yield process
 
 

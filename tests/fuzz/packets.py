@@ -18,13 +18,13 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     import dns.rdata
     import dns.rrset
 
-    from metadata_proxy.agents.frame_handler import Desk  # noqa: F401 - to be instrumented
-    from metadata_proxy.model.errors import Malformed
+    from metadata_proxy.agents.frame_handler import FrameHandler  # noqa: F401 - to be instrumented
+    from metadata_proxy.model.errors import MalformedPacket
     from metadata_proxy.model.inventory import Inventory
     from metadata_proxy.protocols.dns import packet, zone_cache
-    from metadata_proxy.protocols.dns.forwarding import Forwarders
+    from metadata_proxy.protocols.dns.forwarding import ForwarderPool
     from metadata_proxy.protocols.dns.limits import Quota
-    from metadata_proxy.protocols.dns.query_handler import Answer, Answerer
+    from metadata_proxy.protocols.dns.query_handler import DnsAnswer, QueryHandler
 
     dns.rdata.load_all_types()
 
@@ -35,20 +35,20 @@ _OPTIONS = [
     ("tag:ipxe,67", "boot", 4),
     *((str(n), "x" * 250, v) for n in (224, 225) for v in (4, 6)),
 ]
-DESK = packets.desk([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
+DESK = packets.handler([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
 GUEST = DESK.guest
 INVENTORY = Inventory({GUEST.port.id: GUEST.port})
-NAMES = zone_cache.Names(lambda _: [GUEST.port], "lab")
-ANSWERER = Answerer(
-    lambda: INVENTORY, NAMES, Forwarders((), Quota(1, 1)), Quota(1, 1), routed_only=False
+NAMES = zone_cache.ZoneCache(lambda _: [GUEST.port], "lab")
+ANSWERER = QueryHandler(
+    lambda: INVENTORY, NAMES, ForwarderPool((), Quota(1, 1)), Quota(1, 1), routed_only=False
 )
 FORWARDED = dns.message.make_query("example.org", "A", id=1, use_edns=0)
 LOOP = asyncio.new_event_loop()
 
 
-def reply_to(desk, frame):
-    with contextlib.suppress(Malformed):
-        return desk.respond(frame)[1]
+def reply_to(handler, frame):
+    with contextlib.suppress(MalformedPacket):
+        return handler.respond(frame)[1]
     return None
 
 
@@ -64,7 +64,7 @@ def check_frame(frame):
 def check_query(data):
     if query := packet.parse_query(data):
         answer = ANSWERER.answer(query, GUEST, over_tcp=False)
-        if not isinstance(answer, Answer):
+        if not isinstance(answer, DnsAnswer):
             answer = LOOP.run_until_complete(answer())
         reply = packet.fitted(query, answer.message, query.udp_size)
         assert reply[:2] == data[:2]

@@ -7,7 +7,7 @@ import pytest
 
 from metadata_proxy.config.settings import load
 from metadata_proxy.sources.neutron import ports
-from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.client import RpcClient
 from tests.interop.node import instance_of
 from tests.lab import broker, config, services
 from tests.lab.layout import LOOPBACK
@@ -109,7 +109,7 @@ def test_a_dead_member_of_the_cluster_fails_no_call(lab, tmp_path):
         }
         argv = [f"--config-file={config.write_ini(tmp_path / 'a.ini', options)}"]
         for _ in range(8):
-            client = Client(load(argv, "metadata-proxy").conf, "test")
+            client = RpcClient(load(argv, "metadata-proxy").conf, "test")
             try:
                 assert ports.get_ports(client, {"name": ["absent"]}, 30) == []
             finally:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from metadata_proxy.agents.network.dnsmasq.render import PROOF_OPTION
+from metadata_proxy.agents.network.dnsmasq.render import RELOAD_CHECK_OPTION
 from tests.lab.dhcp_node import DhcpNode, namespace
 from tests.support import dhcp_cases, dhcp_probe, wait
 from tests.support.dhcp_cases import CASES, PROFILES
@@ -120,7 +120,7 @@ def test_replies_are_those_of_the_stock_agent(site, profile, request):
     node.start("ours", PROFILES[profile])
     ours, expected = survey(node, networks), as_intended(stock)
     for guest in NO_V6_LINE:
-        del ours[*guest, "information", PROOF_OPTION[6]]
+        del ours[*guest, "information", RELOAD_CHECK_OPTION[6]]
     for found, guest, exchange in itertools.product((ours, expected), TWO_AGENTS, ("offer", "ack")):
         first, second = struct.unpack("4s4s", found[*guest, exchange, 6])
         found[*guest, exchange, 6] = {first, second}

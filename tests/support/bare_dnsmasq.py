@@ -8,7 +8,7 @@ from pathlib import Path
 
 from metadata_proxy.agents.network.dnsmasq import render
 from metadata_proxy.agents.network.network_plan import Segment
-from metadata_proxy.agents.network.settings import Dnsmasq
+from metadata_proxy.agents.network.settings import DnsmasqOptions
 from metadata_proxy.model.port import DHCP_OWNER, FixedIp, Port
 from metadata_proxy.protocols.dhcp import policy
 from tests.support import wait
@@ -32,7 +32,7 @@ def serving(namespace, device, network, ports, rules, forwarders=()):
     own = own_port(network)
     segment, by_id = Segment(0, "", subnets, own), {each.id: each for each in network.subnets}
     options = render.subnet_options(
-        network, segment, policy.surroundings(network, [*ports, own]), rules
+        network, segment, policy.find_service_ports(network, [*ports, own]), rules
     )
     files = render.files(options, [render.port_lines(port, by_id, rules) for port in ports])
     namespace.ip(
@@ -43,7 +43,9 @@ def serving(namespace, device, network, ports, rules, forwarders=()):
         for file, text in (files.texts | {"log": ""}).items():
             (folder / file).write_text(text)
         argv = [*namespace.prefix, "dnsmasq", "--keep-in-foreground", "--user=root", "--quiet-dhcp"]
-        argv += render.arguments(network, segment, folder, rules, Dnsmasq(forwarders=forwarders))
+        argv += render.arguments(
+            network, segment, folder, rules, DnsmasqOptions(forwarders=forwarders)
+        )
         process = subprocess.Popen([*argv, *render.confinement(device), f"--log-facility={log}"])
         try:
             wait.until(lambda: f"read {folder}/opts" in log.read_text(), what="dnsmasq to start")

@@ -6,10 +6,10 @@ import struct
 import dpkt
 
 from metadata_proxy.agents.compute import guest_entry
-from metadata_proxy.agents.frame_handler import Desk
+from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp import dhcp_guest
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from tests.support import dhcp_samples as samples
 
 MAC = bytes.fromhex(samples.MAC.replace(":", ""))
@@ -28,19 +28,19 @@ def ip(*addresses):
     return b"".join(map(socket.inet_pton, families, addresses))
 
 
-def desk_for(port, network, rules, gateways=(), local_metadata=True):
+def desk_for(port, network, dhcp_settings, gateways=(), local_metadata=True):
     inventory = Inventory({port.id: port}, {network.id: network}, gateways)
-    return desk_of(dhcp_guest.make(port, inventory, rules, local_metadata=local_metadata))
+    return desk_of(dhcp_guest.make(port, inventory, dhcp_settings, local_metadata=local_metadata))
 
 
 def desk_of(guest):
-    return Desk(guest, int.from_bytes(MARK[3:]), guest_entry.servers_for([guest]))
+    return FrameHandler(guest, int.from_bytes(MARK[3:]), guest_entry.servers_for([guest]))
 
 
-def desk(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **rules):
+def handler(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **dhcp_settings):
     """`placed` pairs subnets with the port's addresses; `others` are further subnets."""
     network = samples.network(*dict(placed), *others, mtu=mtu)
-    return desk_for(samples.port(*placed, options=options), network, Rules(**rules))
+    return desk_for(samples.port(*placed, options=options), network, DhcpSettings(**dhcp_settings))
 
 
 def marked_for(reply):

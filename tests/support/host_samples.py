@@ -3,20 +3,20 @@
 import ipaddress
 import uuid
 
-from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.taps import Tap, name_for
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Network, Subnet
 from metadata_proxy.model.port import FixedIp, Port
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dns.settings import DnsSettings
-from metadata_proxy.sources.neutron.sync_scheduler import Timing
+from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
 
 HOST = "node-1"
 SETTINGS = HostSettings(
-    rules=Rules(),
-    timing=Timing(call=60, longest_call=600, retry=5, interval=300, spread=30, heartbeat=30),
+    dhcp_settings=DhcpSettings(),
+    timing=SyncTiming(call=60, longest_call=600, retry=5, interval=300, spread=30, heartbeat=30),
     hints=True,
     dns=DnsSettings(),
     switch="",
@@ -53,10 +53,10 @@ def inventory(*ports, **fields):
     return Inventory({each.id: each for each in ports}, {NETWORK.id: NETWORK}, **fields)
 
 
-def roster():
-    return Roster(SETTINGS, lambda: None, local_metadata=True)
+def guest_table():
+    return GuestTable(SETTINGS, lambda: None, local_metadata=True)
 
 
-def peer(seat):
+def peer(entry):
     """The private address from which this guest's connections come."""
-    return str(ipaddress.ip_address("10.0.0.0") + seat.diversion.slot)
+    return str(ipaddress.ip_address("10.0.0.0") + entry.redirect.redirect_id)

@@ -3,6 +3,6 @@
 from metadata_proxy.agents.network.dnsmasq import daemon, dnsmasq_process
 from metadata_proxy.master.main import main
 
-daemon.Process.find = lambda self: True
-dnsmasq_process.Server._await_proof = lambda self, wanted: True
+daemon.Daemon.find = lambda self: True
+dnsmasq_process.DnsmasqProcess._await_reload_check = lambda self, wanted: True
 main()

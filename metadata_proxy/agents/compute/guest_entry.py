@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from metadata_proxy.agents.compute import allowed_sources
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.agents.frame_handler import Desk
+from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import nft_rules
-from metadata_proxy.privileged.nft_rules import Diversion, Server, Source
+from metadata_proxy.privileged.nft_rules import AllowedSource, ServerAddress, TapRedirect
 from metadata_proxy.protocols.dhcp import dhcp_guest
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.policy import PortOffer
 
 
@@ -32,24 +32,32 @@ class Attachment:
 
 
 @dataclass(frozen=True)
-class Seat:
+class GuestEntry:
     """Slots are never given out twice, so no guest inherits another's connections."""
 
     tap: Tap
-    desk: Desk
-    diversion: Diversion
+    handler: FrameHandler
+    redirect: TapRedirect
 
-    def slots(self) -> list[int]:
-        return [self.diversion.slot, *(source.slot for source in self.diversion.sources)]
+    def redirect_ids(self) -> list[int]:
+        return [
+            self.redirect.redirect_id,
+            *(source.redirect_id for source in self.redirect.sources),
+        ]
 
     def address_at(self, peer: str) -> str:
         """The fixed address that a private address stands for, or else the port's first."""
-        slot, fixed = nft_rules.slot_of(peer), [ip.address for ip in self.desk.guest.port.fixed_ips]
-        used = (each.address for each in self.diversion.sources if each.slot == slot)
+        redirect_id, fixed = (
+            nft_rules.redirect_id_of(peer),
+            [ip.address for ip in self.handler.guest.port.fixed_ips],
+        )
+        used = (each.address for each in self.redirect.sources if each.redirect_id == redirect_id)
         return next((address for address in (*used, *fixed) if address in fixed), "::")
 
 
-def servers_for(served: Sequence[Guest], old: Sequence[Server] = ()) -> tuple[Server, ...]:
+def servers_for(
+    served: Sequence[DhcpGuest], old: Sequence[ServerAddress] = ()
+) -> tuple[ServerAddress, ...]:
     """The addresses that a tap is answered at. One that stays keeps its number and connections."""
     dhcp_ports = {each.address: each.mac for guest in served for each in guest.dhcp_addresses}
     # A central agent holds the metadata addresses on its DHCP port. With that port's MAC, a
@@ -62,85 +70,91 @@ def servers_for(served: Sequence[Guest], old: Sequence[Server] = ()) -> tuple[Se
     kept = {each.address: each.number for each in old if each.address in macs}
     free = (number for number in itertools.count() if number not in kept.values())
     return tuple(
-        Server(address, mac, kept[address] if address in kept else next(free))
+        ServerAddress(address, mac, kept[address] if address in kept else next(free))
         for address, mac in macs.items()
     )
 
 
-class SeatBuilder:
+class GuestEntryBuilder:
     """Remembers its last result, so that what has not changed keeps its slots and its rules."""
 
     def __init__(self, settings: HostSettings, *, local_metadata: bool) -> None:
         self._settings, self._local_metadata = settings, local_metadata
-        self._seats: Mapping[Tap, Seat] = {}
+        self._entries: Mapping[Tap, GuestEntry] = {}
         self._groups: Mapping[Tap, Mapping[Tap, Attachment]] = {}
         self._inventory = Inventory()
         # Should a firewall restore an earlier worker's rules, their slots must mean nobody.
-        self.last_slot = secrets.randbelow(nft_rules.MAX_SLOT // 4 * 3)
+        self.last_redirect_id = secrets.randbelow(nft_rules.MAX_REDIRECT_ID // 4 * 3)
 
-    def build(self, attachments: Mapping[Tap, Attachment], inventory: Inventory) -> dict[Tap, Seat]:
+    def build(
+        self, attachments: Mapping[Tap, Attachment], inventory: Inventory
+    ) -> dict[Tap, GuestEntry]:
         """A disabled port gets no seat, so its frames go to the switch, which drops them."""
         same_gateways = inventory.gateways == self._inventory.gateways
         same = {k for k, n in inventory.networks.items() if self._inventory.networks.get(k) == n}
-        groups, seats = _groups(attachments), dict[Tap, Seat]()
+        groups, entries = _groups(attachments), dict[Tap, GuestEntry]()
         for tap, group in groups.items():
             unchanged = same_gateways and group[tap].port.network_id in same
             if unchanged and self._groups.get(tap) == group:
-                seats[tap] = self._seats[tap]
-            elif tap not in seats:
-                seats |= self._seat_group(group, inventory)
-        self._seats, self._groups, self._inventory = seats, groups, inventory
-        return seats
+                entries[tap] = self._entries[tap]
+            elif tap not in entries:
+                entries |= self._build_group(group, inventory)
+        self._entries, self._groups, self._inventory = entries, groups, inventory
+        return entries
 
-    def _seat_group(self, group: Mapping[Tap, Attachment], inventory: Inventory) -> dict[Tap, Seat]:
+    def _build_group(
+        self, group: Mapping[Tap, Attachment], inventory: Inventory
+    ) -> dict[Tap, GuestEntry]:
         made = {tap: self._guest(attachment, inventory) for tap, attachment in group.items()}
-        diversions = {
-            tap: self._diversion(tap, guest, [each for each in made.values() if each is not guest])
+        redirects = {
+            tap: self._redirect(tap, guest, [each for each in made.values() if each is not guest])
             for tap, guest in made.items()
         }
-        on_taps = [(made[tap], each.slot) for tap, each in diversions.items()]
+        on_taps = [(made[tap], each.redirect_id) for tap, each in redirects.items()]
         return {
-            tap: Seat(tap, Desk(made[tap], each.slot, each.servers, on_taps), each)
-            for tap, each in diversions.items()
+            tap: GuestEntry(
+                tap, FrameHandler(made[tap], each.redirect_id, each.servers, on_taps), each
+            )
+            for tap, each in redirects.items()
         }
 
-    def _guest(self, attachment: Attachment, inventory: Inventory) -> Guest:
+    def _guest(self, attachment: Attachment, inventory: Inventory) -> DhcpGuest:
         guest = dhcp_guest.make(
             attachment.port,
             inventory,
-            self._settings.rules,
+            self._settings.dhcp_settings,
             local_metadata=self._local_metadata,
             routes_via_own_address=self._settings.routes_via_own_address,
         )
         return replace(guest, offer=PortOffer(), subnets={}) if attachment.withheld else guest
 
-    def _diversion(self, tap: Tap, guest: Guest, siblings: Sequence[Guest]) -> Diversion:
-        seat = self._seats.get(tap)
-        old = seat.diversion if seat and seat.desk.guest.port.id == guest.port.id else None
-        kept = {(each.mac, each.address): each.slot for each in old.sources} if old else {}
+    def _redirect(self, tap: Tap, guest: DhcpGuest, siblings: Sequence[DhcpGuest]) -> TapRedirect:
+        entry = self._entries.get(tap)
+        old = entry.redirect if entry and entry.handler.guest.port.id == guest.port.id else None
+        kept = {(each.mac, each.address): each.redirect_id for each in old.sources} if old else {}
         others = [each.port for each in siblings]
         bonded = allowed_sources.bonded(guest.port, others)
         served = [guest, *(each for each in siblings if each.port in bonded)]
-        return Diversion(
-            slot=old.slot if old else self._new_slot(),
+        return TapRedirect(
+            redirect_id=old.redirect_id if old else self._new_redirect_id(),
             tap=tap.name,
             index=tap.index,
             dhcp_macs=tuple(each.port.mac for each in served),
             sources=tuple(
-                Source(*each, kept.get(each) or self._new_slot())
+                AllowedSource(*each, kept.get(each) or self._new_redirect_id())
                 for each in allowed_sources.of(guest.port, others)
             ),
             servers=servers_for([guest, *siblings], old.servers if old else ()),
-            dhcp4=any(each.speaks(4) for each in served),
-            dhcp6=any(each.speaks(6) for each in served),
+            dhcp4=any(each.has_dhcp(4) for each in served),
+            dhcp6=any(each.has_dhcp(6) for each in served),
             dns6=any(each.resolves_over_ipv6() for each in served),
             metadata=self._local_metadata,
             queries_per_second=self._settings.dns.queries_per_second,
         )
 
-    def _new_slot(self) -> int:
-        self.last_slot += 1
-        return self.last_slot
+    def _new_redirect_id(self) -> int:
+        self.last_redirect_id += 1
+        return self.last_redirect_id
 
 
 def _groups(attachments: Mapping[Tap, Attachment]) -> dict[Tap, dict[Tap, Attachment]]:

@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable, Mapping
 
 from metadata_proxy.agents.compute import tap_state
-from metadata_proxy.agents.compute.guest_entry import Attachment, Seat, SeatBuilder
+from metadata_proxy.agents.compute.guest_entry import Attachment, GuestEntry, GuestEntryBuilder
 from metadata_proxy.agents.compute.settings import HostSettings
-from metadata_proxy.agents.compute.tap_state import TapState, Verdict
+from metadata_proxy.agents.compute.tap_state import PinStatus, TapState
 from metadata_proxy.agents.compute.taps import Tap
-from metadata_proxy.agents.frame_handler import Desk
+from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.privileged import nft_rules
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 
 LOG = logging.getLogger(__name__)
 
 _NEW = TapState()
 
 
-class Roster:
+class GuestTable:
     """`changed` is called, with the lock held, after every change.
 
     `unserved` holds, by tap, why its port could not be given an offer.
@@ -31,7 +31,9 @@ class Roster:
         self, settings: HostSettings, changed: Callable[[], None], *, local_metadata: bool
     ) -> None:
         self._changed = changed
-        self._new_builder = functools.partial(SeatBuilder, settings, local_metadata=local_metadata)
+        self._new_builder = functools.partial(
+            GuestEntryBuilder, settings, local_metadata=local_metadata
+        )
         self.builder = self._new_builder()
         self._lock = threading.Lock()
         self.inventory = Inventory()
@@ -39,19 +41,19 @@ class Roster:
         self.states: Mapping[Tap, TapState] = {}
         self.unmatched: frozenset[Tap] = frozenset()
         self.unserved: Mapping[Tap, str] = {}
-        self.seats: Mapping[Tap, Seat] = {}
-        self.desks: Mapping[bytes, Desk] = {}
-        self._by_slot: Mapping[int, tuple[Seat, Verdict]] = {}
+        self.entries: Mapping[Tap, GuestEntry] = {}
+        self.handlers: Mapping[bytes, FrameHandler] = {}
+        self._by_redirect_id: Mapping[int, tuple[GuestEntry, PinStatus]] = {}
 
-    def verdict_at(self, peer: str) -> tuple[Seat, Verdict] | None:
+    def pin_status_at(self, peer: str) -> tuple[GuestEntry, PinStatus] | None:
         """Both come from one table, so a verdict is never paired with an older seat."""
-        return self._by_slot.get(nft_rules.slot_of(peer))
+        return self._by_redirect_id.get(nft_rules.redirect_id_of(peer))
 
-    def seat_at(self, peer: str) -> Seat | None:
-        return found[0] if (found := self.verdict_at(peer)) else None
+    def entry_at(self, peer: str) -> GuestEntry | None:
+        return found[0] if (found := self.pin_status_at(peer)) else None
 
-    def guest_at(self, peer: str) -> Guest | None:
-        return seat.desk.guest if (seat := self.seat_at(peer)) else None
+    def guest_at(self, peer: str) -> DhcpGuest | None:
+        return entry.handler.guest if (entry := self.entry_at(peer)) else None
 
     def snapshot(self) -> tuple[Inventory, Mapping[Tap, TapState]]:
         with self._lock:
@@ -90,11 +92,11 @@ class Roster:
             )
 
     def devices_read(
-        self, pins: Mapping[Tap, str], witnesses: Mapping[Tap, frozenset[str]]
+        self, pins: Mapping[Tap, str], ovs_instances: Mapping[Tap, frozenset[str]]
     ) -> None:
         with self._lock:
             states = {
-                tap: tap_state.after_reading(state, pins.get(tap, ""), witnesses.get(tap))
+                tap: tap_state.after_reading(state, pins.get(tap, ""), ovs_instances.get(tap))
                 for tap, state in self.states.items()
             }
             if states != self.states:
@@ -106,25 +108,32 @@ class Roster:
         attachments = {
             tap: Attachment(
                 port,
-                port.device_id if verdicts[tap] is Verdict.CONFIRMED else "",
+                port.device_id if verdicts[tap] is PinStatus.CONFIRMED else "",
                 tap_state.is_withheld(states[tap], port),
             )
             for tap, port in ports.items()
         }
-        seats = self._build(attachments, inventory)
+        entries = self._build(attachments, inventory)
         self.taps, self.inventory, self.states = frozenset(states), inventory, states
-        self.seats, self.unmatched = seats, frozenset(tap_state.unmatched(states, inventory))
-        self.desks = {nft_rules.mark(seat.diversion.slot): seat.desk for seat in seats.values()}
-        self._by_slot = {
-            slot: (seat, verdicts[tap]) for tap, seat in seats.items() for slot in seat.slots()
+        self.entries, self.unmatched = entries, frozenset(tap_state.unmatched(states, inventory))
+        self.handlers = {
+            nft_rules.redirect_mac(entry.redirect.redirect_id): entry.handler
+            for entry in entries.values()
+        }
+        self._by_redirect_id = {
+            redirect_id: (entry, verdicts[tap])
+            for tap, entry in entries.items()
+            for redirect_id in entry.redirect_ids()
         }
         self._changed()
 
-    def _build(self, attachments: dict[Tap, Attachment], inventory: Inventory) -> dict[Tap, Seat]:
+    def _build(
+        self, attachments: dict[Tap, Attachment], inventory: Inventory
+    ) -> dict[Tap, GuestEntry]:
         """A record can parse and still make no sense. That must cost only its own guest."""
         unserved = {}
         try:
-            seats = self.builder.build(attachments, inventory)
+            entries = self.builder.build(attachments, inventory)
         except Exception:
             for tap, attachment in attachments.items():
                 try:
@@ -134,6 +143,6 @@ class Roster:
                     if tap not in self.unserved:
                         LOG.exception("Cannot make an offer for port %s", attachment.port.id)
             rest = {tap: each for tap, each in attachments.items() if tap not in unserved}
-            seats = self.builder.build(rest, inventory)
+            entries = self.builder.build(rest, inventory)
         self.unserved = unserved
-        return seats
+        return entries

@@ -3,16 +3,16 @@
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
-from metadata_proxy.agents.compute.guest_entry import Seat
-from metadata_proxy.http.fair_queue import Lane
+from metadata_proxy.agents.compute.guest_entry import GuestEntry
+from metadata_proxy.http.fair_queue import QueueKey
 from metadata_proxy.http.limits import UNKNOWN
-from metadata_proxy.http.parsing import Request
-from metadata_proxy.http.server import Direct, Door
-from metadata_proxy.model.identity import Asker
+from metadata_proxy.http.parsing import HttpRequest
+from metadata_proxy.http.server import DirectAccess, HttpListener
+from metadata_proxy.model.identity import MetadataClient
 from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.app import App, Identify
-from metadata_proxy.protocols.metadata.listener import guests_door
-from metadata_proxy.protocols.metadata.nova import Nova
+from metadata_proxy.protocols.metadata.app import Identify, MetadataApp
+from metadata_proxy.protocols.metadata.listener import guest_listener
+from metadata_proxy.protocols.metadata.nova import NovaClient
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
@@ -21,38 +21,42 @@ _PEER = "x-peer"
 _HEAD_SECONDS = 30
 
 
-def _parse(headers: Mapping[str, str]) -> Asker:
+def _parse(headers: Mapping[str, str]) -> MetadataClient:
     network, address = (
         headers.get(proxy_headers.NETWORK, ""),
         headers.get(proxy_headers.FORWARDED, ""),
     )
-    return Asker("network", network, address, mark=headers[_PEER], by_mac=False)
+    return MetadataClient("network", network, address, ip_or_mac=headers[_PEER], by_mac=False)
 
 
-def doors(
+def http_listeners(
     listeners: Sequence[socket.socket],
-    seat_at: Callable[[str], Seat | None],
+    entry_at: Callable[[str], GuestEntry | None],
     identify: Identify,
     own: MetadataSettings,
-) -> tuple[list[Door], NovaReadiness]:
+) -> tuple[list[HttpListener], NovaReadiness]:
     """All listeners share one door, so that a guest's limits hold across its addresses."""
 
-    def lane(peer: str) -> Lane:
-        if not (seat := seat_at(peer)):
+    def queue_key(peer: str) -> QueueKey:
+        if not (entry := entry_at(peer)):
             return UNKNOWN
-        return Lane(seat.desk.guest.port.network_id, seat.desk.guest.port.id)
+        return QueueKey(entry.handler.guest.port.network_id, entry.handler.guest.port.id)
 
-    def stamp(request: Request, peer: str) -> Request:
+    def set_identity_headers(request: HttpRequest, peer: str) -> HttpRequest:
         """Replace all the guest's headers with ours."""
         headers = {_PEER: peer}
-        if seat := seat_at(peer):
-            network_id = seat.desk.guest.port.network_id
+        if entry := entry_at(peer):
+            network_id = entry.handler.guest.port.network_id
             headers |= {
                 proxy_headers.NETWORK: network_id,
-                proxy_headers.FORWARDED: seat.address_at(peer),
+                proxy_headers.FORWARDED: entry.address_at(peer),
             }
-        return Request(request.method, request.target, headers, request.body)
+        return HttpRequest(request.method, request.target, headers, request.body)
 
-    readiness = NovaReadiness(nova := Nova(own.nova))
-    app = App(identify, nova, readiness.saw, _parse)
-    return [guests_door(listeners, app, own, Direct(lane, stamp, _HEAD_SECONDS))], readiness
+    readiness = NovaReadiness(nova := NovaClient(own.nova))
+    app = MetadataApp(identify, nova, readiness.saw, _parse)
+    return [
+        guest_listener(
+            listeners, app, own, DirectAccess(queue_key, set_identity_headers, _HEAD_SECONDS)
+        )
+    ], readiness

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 
 from metadata_proxy.agents import frame_handler
-from metadata_proxy.agents.compute.guest_table import Roster
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.agents.compute.guest_table import GuestTable
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.sources.neutron.sync_scheduler import PATIENCE_SECONDS
@@ -24,16 +24,16 @@ _RENEWAL_DELAY = 0.05
 _BUSY_MILLISECONDS, _IDLE_MILLISECONDS = 5, 500
 
 
-class Responder:
-    """`news_is_due` says whether an answer should wait a moment for a sync."""
+class PacketLoop:
+    """`sync_pending` says whether an answer should wait a moment for a sync."""
 
     def __init__(
-        self, gate: socket.socket, roster: Roster, news_is_due: Callable[[], bool]
+        self, gate: socket.socket, guest_table: GuestTable, sync_pending: Callable[[], bool]
     ) -> None:
-        self._gate, self._roster, self._news_is_due = gate, roster, news_is_due
+        self._gate, self._guest_table, self._sync_pending = gate, guest_table, sync_pending
         self._delayed: collections.deque[tuple[float, bytes]] = collections.deque()
-        self._parked: dict[bytes, bytes] = {}
-        self._parked_at = 0.0
+        self._deferred: dict[bytes, bytes] = {}
+        self._deferred_at = 0.0
         self._counts: collections.Counter[str] = collections.Counter()
         self._has_failed = False
         self.turned_at = time.monotonic()
@@ -44,17 +44,17 @@ class Responder:
         poll.register(self._gate, select.POLLIN)
         while True:
             if poll.poll(
-                _BUSY_MILLISECONDS if self._delayed or self._parked else _IDLE_MILLISECONDS
+                _BUSY_MILLISECONDS if self._delayed or self._deferred else _IDLE_MILLISECONDS
             ):
                 self._read()
             now = self.turned_at = time.monotonic()
             while self._delayed and self._delayed[0][0] <= now:
                 self._send(self._delayed.popleft()[1])
-            if self._parked and (
-                now > self._parked_at + PATIENCE_SECONDS or not self._news_is_due()
+            if self._deferred and (
+                now > self._deferred_at + PATIENCE_SECONDS or not self._sync_pending()
             ):
-                while self._parked:
-                    self._answer(self._parked.popitem()[1])
+                while self._deferred:
+                    self._answer(self._deferred.popitem()[1])
             while self._counts:
                 metrics.FRAMES.add(*self._counts.popitem())
 
@@ -67,24 +67,24 @@ class Responder:
                 return
             is_dhcp = frame[12:14] == frames.IPV4 or frame[20:21] == b"\x11"
             if is_dhcp and waiting is None:
-                waiting = self._news_is_due()
+                waiting = self._sync_pending()
             if is_dhcp and waiting:
-                self._parked_at = self._parked_at if self._parked else time.monotonic()
-                self._parked[frame[:14]] = frame
+                self._deferred_at = self._deferred_at if self._deferred else time.monotonic()
+                self._deferred[frame[:14]] = frame
             else:
                 self._answer(frame)
 
     def _answer(self, frame: bytes) -> None:
-        if not (desk := self._roster.desks.get(frame[:6])):
+        if not (handler := self._guest_table.handlers.get(frame[:6])):
             self._counts["unknown"] += 1
             return
         try:
-            kind, reply = desk.respond(frame)
+            kind, reply = handler.respond(frame)
         except Exception as error:
             # No frame may end the thread that serves all guests, or fill the log.
-            if not isinstance(error, Malformed) and not self._has_failed:
+            if not isinstance(error, MalformedPacket) and not self._has_failed:
                 self._has_failed = True
-                LOG.exception("Cannot answer a frame from port %s", desk.guest.port.id)
+                LOG.exception("Cannot answer a frame from port %s", handler.guest.port.id)
             kind, reply = "malformed", None
         self._counts[kind] += 1
         if reply and frame_handler.is_renewal(reply):

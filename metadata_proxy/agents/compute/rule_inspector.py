@@ -43,7 +43,7 @@ def down_devices() -> list[str]:
     return down
 
 
-class Inspector:
+class RuleInspector:
     """Sets `damaged` and then `changed` when our rules must be written afresh."""
 
     def __init__(self, damaged: threading.Event, changed: threading.Event) -> None:

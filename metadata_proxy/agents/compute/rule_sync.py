@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
-from metadata_proxy.agents.compute.rule_inspector import Inspector, Interference, down_devices
+from metadata_proxy.agents.compute.rule_inspector import Interference, RuleInspector, down_devices
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.privileged import nft_rules, service_namespace, system
-from metadata_proxy.privileged.nft_rules import Diversion
+from metadata_proxy.privileged.nft_rules import TapRedirect
 from metadata_proxy.runtime import backoff
-from metadata_proxy.runtime.thread_group import Crew
+from metadata_proxy.runtime.thread_group import ThreadGroup
 
 LOG = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ _TAPS_AT_ONCE = 250
 _RULES, _FLOWS = "divert guests' frames", "add our drop flows to the switch"
 
 
-def open_gate() -> dict[str, socket.socket]:
+def open_service_sockets() -> dict[str, socket.socket]:
     name = f"metadata-proxy-{secrets.token_hex()}"
     with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as listener:
-        service_namespace.open_gate(name)
+        service_namespace.create(name)
         with listener.accept()[0] as connection:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             if struct.unpack("3i", credentials)[1] != 0:
@@ -43,21 +43,21 @@ def open_gate() -> dict[str, socket.socket]:
     }
 
 
-class Diverter:
+class RuleSync:
     """`wanted` gives the diversions by slot. `switch` is the bridge that needs drop flows."""
 
     def __init__(
-        self, wanted: Callable[[], Mapping[int, Diversion]], settings: HostSettings
+        self, wanted: Callable[[], Mapping[int, TapRedirect]], settings: HostSettings
     ) -> None:
         self._wanted, self._switch = wanted, settings.switch
         self.changed, self._flows_due = threading.Event(), threading.Event()
-        self.applied: Mapping[int, Diversion] | None = None
+        self.applied: Mapping[int, TapRedirect] | None = None
         self.refused: Mapping[int, str] = {}  # By slot, the errors of taps that have no rules.
         self._logged: set[int] = set()
         self.closed = False
         self._errors = {_RULES: "", _FLOWS: ""}
         self._damaged = threading.Event()
-        self._inspector = Inspector(self._damaged, self.changed)
+        self._inspector = RuleInspector(self._damaged, self.changed)
         self._removals, self._downs = Interference(), Interference()
         self._in_step = False
         self._lock = threading.Lock()
@@ -91,15 +91,19 @@ class Diverter:
     def is_stuck(self) -> bool:
         return time.monotonic() - self._advanced_at > _STUCK_SECONDS
 
-    def start(self, crew: Crew) -> None:
+    def start(self, thread_group: ThreadGroup) -> None:
         """The flows have their own thread, so that a switch which hangs holds up no new guest."""
-        crew.start("diverter", lambda: self._repeat(_RULES, self._apply_rules, self.changed))
-        crew.start("inspector", self._inspector.run)
+        thread_group.start(
+            "diverter", lambda: self._repeat(_RULES, self._apply_rules, self.changed)
+        )
+        thread_group.start("inspector", self._inspector.run)
         if self._switch:
-            crew.start("flows", lambda: self._repeat(_FLOWS, self._apply_flows, self._flows_due))
+            thread_group.start(
+                "flows", lambda: self._repeat(_FLOWS, self._apply_flows, self._flows_due)
+            )
         else:
             threading.Thread(
-                target=service_namespace.silence_switch, args=[""], name="flows", daemon=True
+                target=service_namespace.sync_drop_flows, args=[""], name="flows", daemon=True
             ).start()
 
     def _repeat(self, what: str, apply: Callable[[], bool], due: threading.Event) -> None:
@@ -125,7 +129,7 @@ class Diverter:
         return (
             self.closed
             or self.applied is None
-            or not service_namespace.silence_switch(self._switch)
+            or not service_namespace.sync_drop_flows(self._switch)
         )
 
     def _apply_rules(self) -> bool:
@@ -161,7 +165,7 @@ class Diverter:
         wanted = self._wanted()
         afresh = not self._in_step
         old = {} if afresh else self.applied or {}
-        added = [each for slot, each in wanted.items() if old.get(slot) != each]
+        added = [each for redirect_id, each in wanted.items() if old.get(redirect_id) != each]
         removed = [*old.keys() - wanted.keys()]
         refused: dict[int, str] = {}
         if afresh or added or removed:
@@ -175,25 +179,29 @@ class Diverter:
             self._in_step = True
         if afresh:
             self._damaged.clear()
-        for slot in refused.keys() & self.refused.keys() - self._logged:
-            LOG.error("Cannot divert the frames of %s: %s", wanted[slot].tap, refused[slot])
+        for redirect_id in refused.keys() & self.refused.keys() - self._logged:
+            LOG.error(
+                "Cannot divert the frames of %s: %s", wanted[redirect_id].tap, refused[redirect_id]
+            )
         self._logged = refused.keys() & self.refused.keys()  # A tap that has gone fails only once.
-        self.applied = {slot: each for slot, each in wanted.items() if slot not in refused}
+        self.applied = {
+            redirect_id: each for redirect_id, each in wanted.items() if redirect_id not in refused
+        }
         self.refused = refused
 
     def _divert(
-        self, added: Sequence[Diversion], removed: Sequence[int], *, afresh: bool = False
+        self, added: Sequence[TapRedirect], removed: Sequence[int], *, afresh: bool = False
     ) -> dict[int, str]:
         """Returns the errors of the taps whose rules nft refuses. They must not hold up others."""
         self._advanced_at = time.monotonic()
         try:
-            service_namespace.divert([asdict(each) for each in added], removed, afresh)
+            service_namespace.apply_redirects([asdict(each) for each in added], removed, afresh)
         except OSError as error:
             # If this fails too, the fault is no tap's. A refused tap must not keep older rules.
-            outdated = [added[0].slot] if len(added) == 1 else []
-            service_namespace.divert([], [*removed, *outdated], afresh)
+            outdated = [added[0].redirect_id] if len(added) == 1 else []
+            service_namespace.apply_redirects([], [*removed, *outdated], afresh)
             if len(added) <= 1:
-                return {each.slot: str(error) for each in added}
+                return {each.redirect_id: str(error) for each in added}
             half = len(added) // 2
             return self._divert(added[:half], []) | self._divert(added[half:], [])
         return {}
@@ -203,7 +211,7 @@ class Diverter:
         self.closed = True
         self._lock.acquire(timeout=5)
         try:
-            service_namespace.close_gate(self._switch)
+            service_namespace.remove(self._switch)
         except OSError as error:
             remedy = f"nft delete table {nft_rules.TABLE}"
             LOG.error("Cannot remove our rules: %s; until `%s`, guests get no DHCP", error, remedy)

@@ -10,17 +10,17 @@ from metadata_proxy.agents import settings as shared
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.privileged import system
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dns.settings import DnsSettings, Forwarder, read_forwarder
-from metadata_proxy.sources.neutron.sync_scheduler import Timing
+from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
 
 
 @dataclass(frozen=True)
 class HostSettings:
     """`switch` is the bridge that needs drop flows, if one does."""
 
-    rules: Rules
-    timing: Timing
+    dhcp_settings: DhcpSettings
+    timing: SyncTiming
     hints: bool
     dns: DnsSettings
     switch: str
@@ -29,8 +29,8 @@ class HostSettings:
 
 def parse(conf: cfg.ConfigOpts) -> HostSettings:
     return HostSettings(
-        rules=shared.rules(conf),
-        timing=Timing(
+        dhcp_settings=shared.parse_dhcp_settings(conf),
+        timing=SyncTiming(
             call=shared.call_seconds(conf),
             longest_call=required_number(conf, "rpc_response_max_timeout"),
             retry=max(1, required_number(conf, "resync_interval")),
@@ -42,8 +42,8 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
         dns=DnsSettings(
             forwarders=_forwarders(conf),
             routed_only=required(conf, "host_dns_forwarding") == "routed",
-            queries_per_second=shared.whole(conf, "host_dns_queries_per_second"),
-            open_queries=shared.whole(conf, "host_dns_open_queries"),
+            queries_per_second=shared.required_int(conf, "host_dns_queries_per_second"),
+            open_queries=shared.required_int(conf, "host_dns_open_queries"),
         ),
         routes_via_own_address=bool(conf.host_routes_via_own_address),
         switch=_bridge(conf) if conf.ovs.datapath_type == "netdev" else "",

@@ -33,7 +33,7 @@ VERSION = 1
 READ_SECONDS = 5
 
 
-class Store:
+class StateFile:
     """`folder` is None if it could not be opened."""
 
     def __init__(self, folder: Path | None, host: str, epoch: str) -> None:

@@ -15,7 +15,7 @@ _STALLED_SECONDS = 10
 _LAST_SAVE_SECONDS = 1
 
 
-class Saver:
+class StateSaver:
     """`save` writes whatever is newest when it is called, and may raise OSError."""
 
     def __init__(self, save: Callable[[], None]) -> None:

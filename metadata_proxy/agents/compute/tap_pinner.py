@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.privileged import links, pins
 from metadata_proxy.privileged.links import Link
@@ -20,7 +20,7 @@ _FIRST_RETRY = 0.5
 
 
 @dataclass(frozen=True)
-class Devices:
+class TapDevices:
     """The host's devices and its switch. Each call may raise OSError."""
 
     read: Callable[[int], Link | None] = links.read
@@ -38,11 +38,11 @@ class Devices:
         return {tap: pins.pin_of(link) for tap in taps if (link := self.link(tap))}
 
 
-class Pinner:
+class TapPinner:
     """`error` says why a tap could not be pinned in the last round."""
 
-    def __init__(self, roster: Roster, devices: Devices) -> None:
-        self._roster, self._devices = roster, devices
+    def __init__(self, guest_table: GuestTable, devices: TapDevices) -> None:
+        self._guest_table, self._devices = guest_table, devices
         self.changed = threading.Event()
         self.error = ""
 
@@ -52,7 +52,7 @@ class Pinner:
             began = time.monotonic()
             pause = backoff.back_off(failures or 99, _FIRST_RETRY, _REREAD_SECONDS)
             self.changed.wait(pause)
-            rest = backoff.rest(rest, time.monotonic() - began)
+            rest = backoff.debounce(rest, time.monotonic() - began)
             self.changed.clear()
             self.update()
             failures = failures + 1 if self.error else 0
@@ -69,24 +69,24 @@ class Pinner:
 
     def _update(self) -> None:
         # A pin waits for an answer of the switch's that is newer than its proposal.
-        if not (before := self._roster.states):
+        if not (before := self._guest_table.states):
             return
-        found, witnesses, failure = self._devices.pins(before), {}, None
+        found, ovs_instances, failure = self._devices.pins(before), {}, None
         try:
             if (named := self._devices.switch_instances()) is not None:
-                witnesses = {t: frozenset(map(str.lower, named.get(t.name, ()))) for t in found}
+                ovs_instances = {t: frozenset(map(str.lower, named.get(t.name, ()))) for t in found}
         except OSError as error:
             failure = error
-        self._roster.devices_read(found, witnesses)
+        self._guest_table.devices_read(found, ovs_instances)
         missing = {
             tap: state
-            for tap, state in self._roster.states.items()
+            for tap, state in self._guest_table.states.items()
             if found.get(tap) == "" and state.pin and state.pin == before[tap].pin
             if not state.contradicts(state.proposed)
         }
         due = {tap: s.pin for tap, s in missing.items() if not (failure and s.proposed)}
         if due:
             self._devices.pin([(t.name, t.index, t.carrier_up_count, due[t]) for t in due])
-            self._roster.devices_read(self._devices.pins(due), {})
+            self._guest_table.devices_read(self._devices.pins(due), {})
         if failure and len(due) < len(missing):
             raise failure

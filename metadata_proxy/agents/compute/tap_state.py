@@ -24,22 +24,22 @@ class TapState:
     """What is known of one tap.
 
     `looked_up` says that the inventory in hand was fetched after the tap appeared. `proposed` is
-    the instance of a pin that is not final yet. `witnesses` are those that Open vSwitch names.
+    the instance of a pin that is not final yet. `ovs_instances` are those that Open vSwitch names.
     """
 
     looked_up: bool = False
     pin: str = ""
     on_device: bool = False
     proposed: str = ""
-    witnesses: frozenset[str] = frozenset()
+    ovs_instances: frozenset[str] = frozenset()
     unmatched_since: float | None = None
     foreign: bool = False
 
     def contradicts(self, instance_id: str) -> bool:
-        return bool(instance_id and self.witnesses - {instance_id.lower()})
+        return bool(instance_id and self.ovs_instances - {instance_id.lower()})
 
 
-class Verdict(enum.Enum):
+class PinStatus(enum.Enum):
     """Whether a tap's guest may read the metadata of its port's instance, or else why not."""
 
     CONFIRMED = "its tap is pinned to its instance"
@@ -100,11 +100,11 @@ def after_lookup(
     return updated
 
 
-def after_reading(state: TapState, pin: str, witnesses: frozenset[str] | None) -> TapState:
-    """`pin` is the one on the device, if any, and it wins. `witnesses` is None if unknown."""
+def after_reading(state: TapState, pin: str, ovs_instances: frozenset[str] | None) -> TapState:
+    """`pin` is the one on the device, if any, and it wins. `ovs_instances` is None if unknown."""
     if pin:
         state = replace(state, pin=pin, on_device=True, proposed="")
-    return state if witnesses is None else replace(state, witnesses=witnesses)
+    return state if ovs_instances is None else replace(state, ovs_instances=ovs_instances)
 
 
 def has_moved(state: TapState, port: Port) -> bool:
@@ -116,13 +116,13 @@ def is_withheld(state: TapState, port: Port) -> bool:
     return has_moved(state, port) or state.contradicts(port.device_id)
 
 
-def verdict(state: TapState, port: Port) -> Verdict:
+def verdict(state: TapState, port: Port) -> PinStatus:
     if not state.looked_up:
-        return Verdict.PENDING
+        return PinStatus.PENDING
     if has_moved(state, port):
-        return Verdict.MOVED
+        return PinStatus.MOVED
     if not port.device_id:
-        return Verdict.NO_INSTANCE
+        return PinStatus.NO_INSTANCE
     if state.contradicts(port.device_id):
-        return Verdict.DISPUTED
-    return Verdict.CONFIRMED if state.on_device else Verdict.PENDING
+        return PinStatus.DISPUTED
+    return PinStatus.CONFIRMED if state.on_device else PinStatus.PENDING

@@ -22,13 +22,13 @@ _LINK_MESSAGE = struct.Struct("=IH10xB3xi")
 class Tap:
     """One guest's hold on a device.
 
-    `life` tells apart a device that left this namespace and came back with its old index. A
+    `incarnation` tells apart a device that left this namespace and came back with its old index. A
     persistent tap outlives its guest, and has a higher `carrier_up_count` for the next one.
     """
 
     name: str
     index: int
-    life: int = 0
+    incarnation: int = 0
     carrier_up_count: int | None = None
 
 
@@ -47,12 +47,12 @@ def epoch() -> str:
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
-class Taps:
+class TapMonitor:
     def __init__(self) -> None:
         self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._events.bind((0, _RTMGRP_LINK))
         self._events.setblocking(False)
-        self._lives = itertools.count()
+        self._incarnations = itertools.count()
         self._by_index: dict[int, Tap] = {}
 
     def wait(self) -> None:
@@ -69,7 +69,7 @@ class Taps:
             if TAP_NAME.fullmatch(name) and (link := links.read(index)) and link.name == name:
                 tap, count = old.get(index), link.carrier_up_count
                 if not tap or (tap.name, tap.carrier_up_count) != (name, count):
-                    tap = Tap(name, index, next(self._lives), count)
+                    tap = Tap(name, index, next(self._incarnations), count)
                 self._by_index[index] = tap
         return frozenset(self._by_index.values())
 

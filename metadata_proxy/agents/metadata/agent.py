@@ -5,23 +5,23 @@ import socket
 import threading
 from collections.abc import Mapping
 
-from metadata_proxy.agents.metadata.caching_lookup import Remembering
+from metadata_proxy.agents.metadata.caching_lookup import CachingLookup
 from metadata_proxy.agents.metadata.neutron_readiness import NeutronReadiness
-from metadata_proxy.agents.metadata.port_lookup import Identifier
+from metadata_proxy.agents.metadata.port_lookup import PortLookup
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.http.server import Service
+from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import status
-from metadata_proxy.monitoring.health.worker_problems import Findings
-from metadata_proxy.protocols.metadata.app import App, Identify
-from metadata_proxy.protocols.metadata.listener import guests_door
-from metadata_proxy.protocols.metadata.nova import Nova
+from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
+from metadata_proxy.protocols.metadata.app import Identify, MetadataApp
+from metadata_proxy.protocols.metadata.listener import guest_listener
+from metadata_proxy.protocols.metadata.nova import NovaClient
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
-from metadata_proxy.runtime.thread_group import Crew
+from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import ports
-from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.client import RpcClient
 
 NAME = "metadata"
 
@@ -45,7 +45,7 @@ def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
     }
 
 
-def _connect(client: Client) -> None:
+def _connect(client: RpcClient) -> None:
     """The first guest should not wait for the connection, and deployers' probes look for it."""
     with contextlib.suppress(Unavailable):
         ports.ping(client, _CONNECT_SECONDS)
@@ -55,22 +55,24 @@ def build(
     settings: Settings,
     own: MetadataSettings,
     listeners: Mapping[str, socket.socket],
-    slot: int,
-    findings: Findings,
-) -> Service:
-    client, nova = Client(settings.conf, f"{NAME}{slot}"), Nova(own.nova)
+    scoreboard_row: int,
+    worker_problems: WorkerProblems,
+) -> WorkerApp:
+    client, nova = RpcClient(settings.conf, f"{NAME}{scoreboard_row}"), NovaClient(own.nova)
     threading.Thread(target=_connect, args=(client,), name="connect", daemon=True).start()
-    crew, identifier = Crew(), Identifier(client)
-    of_neutron, of_nova = NeutronReadiness(client, identifier), NovaReadiness(nova)
-    identify: Identify = identifier.identify
+    thread_group, port_lookup = ThreadGroup(), PortLookup(client)
+    of_neutron, of_nova = NeutronReadiness(client, port_lookup), NovaReadiness(nova)
+    identify: Identify = port_lookup.identify
     cached = None
     if own.cache_seconds:
-        cached = Remembering(client, identifier, own.cache_seconds, f"{settings.host}.{NAME}{slot}")
-        crew.start("pushes", cached.listen)
+        cached = CachingLookup(
+            client, port_lookup, own.cache_seconds, f"{settings.host}.{NAME}{scoreboard_row}"
+        )
+        thread_group.start("pushes", cached.listen)
         identify = cached.identify
     identify = of_neutron.watching(identify)
-    wedge = status.WedgeDetector(NAME, client.overdue_seconds)
-    guests = guests_door([listeners["guests"]], App(identify, nova, of_nova.saw), own)
+    wedge = status.StuckRpcDetector(NAME, client.overdue_seconds)
+    guests = guest_listener([listeners["guests"]], MetadataApp(identify, nova, of_nova.saw), own)
 
     def suspects() -> bool:
         return of_neutron.suspects() or of_nova.suspects()
@@ -79,10 +81,12 @@ def build(
         return of_neutron.problems() | of_nova.problems()
 
     if own.workers > 1:
-        crew.start("findings", lambda: findings.publish(slot, suspects, problems))
+        thread_group.start(
+            "findings", lambda: worker_problems.publish(scoreboard_row, suspects, problems)
+        )
     routes = status.routes(NAME, lambda: agent_state(settings, own), problems)
-    return Service(
-        doors=[guests, status.door(listeners["status"], routes)],
-        trouble=lambda: wedge.trouble() or crew.trouble(),
-        stop=lambda for_good: cached.pushes.close() if cached else None,
+    return WorkerApp(
+        http_listeners=[guests, status.http_listener(listeners["status"], routes)],
+        liveness_error=lambda: wedge.liveness_error() or thread_group.liveness_error(),
+        stop=lambda final: cached.fanout_listener.close() if cached else None,
     )

@@ -19,18 +19,18 @@ MAX_ENTRIES = 20_000
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry(Generic[Value]):
+class _CacheEntry(Generic[Value]):
     value: Value
     began: float
-    rests_on: tuple[str, ...]
+    depends_on: tuple[str, ...]
 
 
-class Cache(Generic[Value]):
+class IdentityCache(Generic[Value]):
     """It holds nothing until the first `flush`, which marks the start of listening for changes."""
 
     def __init__(self, lifetime: float) -> None:
         self._lifetime = lifetime
-        self._entries: OrderedDict[Hashable, _Entry[Value]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _CacheEntry[Value]] = OrderedDict()
         self._changes: OrderedDict[str, float] = OrderedDict()
         self._flushed = math.inf
         self._lock = threading.Lock()
@@ -39,13 +39,13 @@ class Cache(Generic[Value]):
         entry = self._entries.get(key)
         if not entry or not self._flushed < entry.began <= now < entry.began + self._lifetime:
             return None
-        if any(self._changes.get(each, -math.inf) >= entry.began for each in entry.rests_on):
+        if any(self._changes.get(each, -math.inf) >= entry.began for each in entry.depends_on):
             return None
         return entry.value
 
-    def put(self, key: Hashable, value: Value, began: float, rests_on: Iterable[str]) -> None:
+    def put(self, key: Hashable, value: Value, began: float, depends_on: Iterable[str]) -> None:
         with self._lock:
-            self._entries[key] = _Entry(value, began, tuple(rests_on))
+            self._entries[key] = _CacheEntry(value, began, tuple(depends_on))
             self._entries.move_to_end(key)
             if len(self._entries) > MAX_ENTRIES:
                 self._entries.popitem(last=False)

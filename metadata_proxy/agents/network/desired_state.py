@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.agents.network.network_cache import Known
-from metadata_proxy.agents.network.ready_port_queue import Reports
-from metadata_proxy.agents.network.work_queue import Urgency
-from metadata_proxy.model.network import Network, Snapshot
+from metadata_proxy.agents.network.network_cache import NetworkCache
+from metadata_proxy.agents.network.ready_port_queue import ReadyPortQueue
+from metadata_proxy.agents.network.work_queue import Priority
+from metadata_proxy.model.network import Network, NetworkSnapshot
 from metadata_proxy.model.port import DHCP_OWNER, Port
 from metadata_proxy.monitoring import metrics
 
 
 @dataclass(frozen=True)
-class View:
+class NetworkView:
     """A copy that nothing changes. `stale` asks for a fetch; `doubtful` forbids reports too."""
 
     network: Network | None
@@ -23,19 +23,19 @@ class View:
     doubtful: bool = False
 
 
-class State:
+class DesiredState:
     """`found` are the networks on disk, with their segments. `changed` is told of every change."""
 
     def __init__(
         self,
         found: Mapping[str, set[int]],
-        reports: Reports,
-        changed: Callable[[str, Urgency], None],
+        reports: ReadyPortQueue,
+        changed: Callable[[str, Priority], None],
         want_sync: Callable[[], None],
     ) -> None:
         self._reports, self._changed, self._want_sync = reports, changed, want_sync
         self._lock = threading.RLock()
-        self._known = Known()
+        self._known = NetworkCache()
         # Found on disk, and left running until Neutron says whose they are.
         self._unclaimed = dict(found)
         self._any_claimed = False
@@ -47,11 +47,11 @@ class State:
         with self._lock:
             return self._known.tick()
 
-    def view(self, network_id: str) -> View | None:
+    def view(self, network_id: str) -> NetworkView | None:
         with self._lock:
             if not (entry := self._known.networks.get(network_id)):
                 return None
-            return View(entry.network, dict(entry.ports), entry.needs_fetch, entry.stale)
+            return NetworkView(entry.network, dict(entry.ports), entry.needs_fetch, entry.stale)
 
     def networks(self) -> list[str]:
         with self._lock:
@@ -78,13 +78,13 @@ class State:
     def network_scheduled(self, network_id: str) -> None:
         with self._lock:
             self._known.network_scheduled(network_id)
-            self._touch(network_id, Urgency.NEW_PORT)
+            self._touch(network_id, Priority.NEW_PORT)
 
     def network_changed(self, network_id: str) -> None:
         with self._lock:
             self._check_if_ours(network_id)
             if self._known.network_changed(network_id):
-                self._touch(network_id, Urgency.EVENT)
+                self._touch(network_id, Priority.EVENT)
 
     def _check_if_ours(self, network_id: str) -> None:
         """A cast may be older than the network's move elsewhere, and only a sync would say so."""
@@ -117,27 +117,27 @@ class State:
             self._reports.withdraw(port.id)
             self._reported.get(port.network_id, {}).pop(port.id, None)
             self._cast_at.setdefault(port.network_id, {}).setdefault(port.id, time.monotonic())
-            self._touch(port.network_id, Urgency.NEW_PORT if is_new else Urgency.EVENT)
+            self._touch(port.network_id, Priority.NEW_PORT if is_new else Priority.EVENT)
 
     def port_deleted(self, network_id: str, port_id: str) -> None:
         with self._lock:
             self._known.port_deleted(network_id, port_id)
             self._reports.withdraw(port_id)
             if network_id in self._known.networks:
-                self._touch(network_id, Urgency.EVENT)
+                self._touch(network_id, Priority.EVENT)
 
-    def fetched(self, network_id: str, snapshot: Snapshot | None, began: int) -> None:
+    def fetched(self, network_id: str, snapshot: NetworkSnapshot | None, began: int) -> None:
         with self._lock:
             if snapshot is None:
                 self.network_left(network_id)
             elif network_id in self._known.networks:
                 self._known.fetched(network_id, snapshot, began)
                 self._withdraw_outdated(network_id)
-                self._touch(network_id, Urgency.EVENT)
+                self._touch(network_id, Priority.EVENT)
 
     def synced(
         self,
-        snapshots: Sequence[Snapshot],
+        snapshots: Sequence[NetworkSnapshot],
         began: int,
         *,
         may_remove: bool,
@@ -148,11 +148,11 @@ class State:
             gone = self._known.synced(snapshots, began, unusable)
             for network_id in self._known.networks.keys() - gone:
                 self._withdraw_outdated(network_id, also_inactive=True)
-                self._touch(network_id, Urgency.SYNC)
+                self._touch(network_id, Priority.SYNC)
             # These left while the list was on its way. The first sync waits to hear of each.
             listed = {*(each.network.id for each in snapshots), *unusable}
             for network_id in listed - self._known.networks.keys():
-                self._changed(network_id, Urgency.SYNC)
+                self._changed(network_id, Priority.SYNC)
             self._any_claimed |= not listed.isdisjoint(self._unclaimed)
             if self._any_claimed:
                 gone |= set(self.unclaimed())
@@ -175,7 +175,7 @@ class State:
         with self._lock:
             self._any_claimed = True
 
-    def _touch(self, network_id: str, urgency: Urgency) -> None:
+    def _touch(self, network_id: str, urgency: Priority) -> None:
         self._leaving.pop(network_id, None)
         self._changed(network_id, urgency)
 
@@ -185,7 +185,7 @@ class State:
         for port_id in self._reported.pop(network_id, ()):
             self._reports.withdraw(port_id)
         self._cast_at.pop(network_id, None)
-        self._changed(network_id, Urgency.EVENT)
+        self._changed(network_id, Priority.EVENT)
 
     def is_leaving(self, network_id: str) -> bool:
         return network_id in self._leaving
@@ -199,7 +199,7 @@ class State:
             if network_id in self._leaving:
                 self._leaving[network_id] = None
             self._known.doubt(network_id)  # If it has come back, its port is gone.
-            self._changed(network_id, Urgency.EVENT)
+            self._changed(network_id, Priority.EVENT)
 
     def erased(self, network_id: str) -> None:
         with self._lock:
@@ -221,14 +221,14 @@ class State:
             for port_id in list(filter(self._reports.is_waiting, reported)):
                 self._reports.withdraw(port_id)
                 del reported[port_id]
-            self._changed(network_id, Urgency.EVENT)
+            self._changed(network_id, Priority.EVENT)
 
     def unreported(self, network_id: str, ports: Iterable[Port]) -> list[Port]:
         with self._lock:
             reported = self._reported.get(network_id, {})
             return [port for port in ports if port.id not in reported]
 
-    def served(self, view: View, ports: Iterable[Port]) -> None:
+    def served(self, view: NetworkView, ports: Iterable[Port]) -> None:
         """Report these ports, unless anything that is offered to them has changed meanwhile."""
         # A doubtful copy may hold a deleted port, which keeps its address from the next owner.
         if view.doubtful or not (network := view.network):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
 from metadata_proxy.privileged import interface_config
-from metadata_proxy.privileged.interface_config import Wiring
-from metadata_proxy.privileged.interface_drivers import Driver
+from metadata_proxy.privileged.interface_config import InterfaceConfig
+from metadata_proxy.privileged.interface_drivers import InterfaceDriver
 
 LOG = logging.getLogger(__name__)
 
@@ -23,12 +23,12 @@ _RETRY_SECONDS = 5
 _GRACE_SECONDS = 0.5
 
 
-class Devices:
+class NetworkDevices:
     """One network's devices, by segment number. Other threads may read `watched`."""
 
-    def __init__(self, network_id: str, driver: Driver) -> None:
+    def __init__(self, network_id: str, driver: InterfaceDriver) -> None:
         self._network_id, self._driver = network_id, asdict(driver)
-        self.watched: dict[int, Wiring] = {}
+        self.watched: dict[int, InterfaceConfig] = {}
         self._faults: dict[int, str] = {}
         self._interrupted: set[int] = set()
 
@@ -39,11 +39,12 @@ class Devices:
             self._faults.setdefault(number, fault)
         return number in self._faults or number not in self.watched
 
-    def wire(self, number: int, wanted: Wiring, *, watch: bool) -> bool:
+    def wire(self, number: int, wanted: InterfaceConfig, *, watch: bool) -> bool:
         """Returns whether the device may have been replaced since the last success."""
         try:
             is_new = (
-                interface_config.wire(self._driver, asdict(wanted)) or number in self._interrupted
+                interface_config.configure(self._driver, asdict(wanted))
+                or number in self._interrupted
             )
         except OSError as error:
             if number not in self._faults:
@@ -82,8 +83,8 @@ class DeviceMonitor:
 
     def __init__(
         self,
-        driver: Driver,
-        networks: Callable[[], Mapping[str, Devices]],
+        driver: InterfaceDriver,
+        networks: Callable[[], Mapping[str, NetworkDevices]],
         repair: Callable[[str], None],
     ) -> None:
         self._driver, self._networks, self._repair = asdict(driver), networks, repair

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from metadata_proxy.agents.network import network_plan
-from metadata_proxy.agents.network.desired_state import State, View
+from metadata_proxy.agents.network.desired_state import DesiredState, NetworkView
 from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import Port
 from metadata_proxy.sources.neutron.client import Rejected
-from metadata_proxy.sources.neutron.dhcp_plugin_api import Calls
+from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
 
 
-def are_needed(view: View, host: str) -> bool:
+def are_needed(view: NetworkView, host: str) -> bool:
     if view.stale or not view.network:
         return True
     ports = view.ports.values()
@@ -21,8 +21,8 @@ def are_needed(view: View, host: str) -> bool:
     )
 
 
-class Dealings:
-    def __init__(self, state: State, calls: Calls, host: str) -> None:
+class DhcpPortManager:
+    def __init__(self, state: DesiredState, calls: DhcpPluginApi, host: str) -> None:
         self._state, self._calls, self._host = state, calls, host
 
     def settle(self, network_id: str) -> None:

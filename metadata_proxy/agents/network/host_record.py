@@ -21,7 +21,7 @@ FILE = "host.json"
 _FORMAT = 1
 
 
-class Verdict(enum.Enum):
+class HostVerdict(enum.Enum):
     HOST_IS_RIGHT = enum.auto()
     NETWORK_HAS_LEFT = enum.auto()
     UNKNOWN = enum.auto()
@@ -34,7 +34,7 @@ def judge(
     host: str,
     *,
     is_established: bool,
-) -> Verdict:
+) -> HostVerdict:
     """What an unlisted network's DHCP ports show, given the names of its devices on this node.
 
     A port with another agent's name was either taken over, or made here under an earlier `host`.
@@ -45,10 +45,10 @@ def judge(
     # A device id holds only the first label of the name, so the binding has to agree as well.
     if ours := [port for port in plugged or ports if port.device_id.startswith(own_id)]:
         agrees = all(port.host in ("", host) for port in ours)
-        return Verdict.HOST_IS_RIGHT if agrees else Verdict.UNKNOWN
+        return HostVerdict.HOST_IS_RIGHT if agrees else HostVerdict.UNKNOWN
     if is_established or all(port.device_id == network_plan.RESERVED for port in plugged):
-        return Verdict.NETWORK_HAS_LEFT
-    return Verdict.UNKNOWN
+        return HostVerdict.NETWORK_HAS_LEFT
+    return HostVerdict.UNKNOWN
 
 
 class HostRecord:

@@ -12,11 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from metadata_proxy.agents.network import network_plan, readiness
-from metadata_proxy.agents.network.devices import Devices
+from metadata_proxy.agents.network.devices import NetworkDevices
 from metadata_proxy.agents.network.dnsmasq import leases, probe, render
-from metadata_proxy.agents.network.dnsmasq.daemon import Identity, Process, Watch, end
-from metadata_proxy.agents.network.dnsmasq.dnsmasq_process import Server, Wanted
-from metadata_proxy.agents.network.dnsmasq.haproxy import Proxy
+from metadata_proxy.agents.network.dnsmasq.daemon import Daemon, DaemonSpec, ExitWatcher, end
+from metadata_proxy.agents.network.dnsmasq.dnsmasq_process import DnsmasqProcess, DnsmasqSpec
+from metadata_proxy.agents.network.dnsmasq.haproxy import HaproxyProcess
 from metadata_proxy.agents.network.dnsmasq.rollout import Restarter, Rollout
 from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.agents.network.settings import DnsmasqSettings
@@ -25,7 +25,7 @@ from metadata_proxy.model.ids import is_id
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import daemons, interface_config, interface_drivers
-from metadata_proxy.privileged.interface_config import Wiring
+from metadata_proxy.privileged.interface_config import InterfaceConfig
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.runtime import disk
 
@@ -42,14 +42,14 @@ def on_disk(base: Path) -> dict[str, set[int]]:
     return found
 
 
-class Station:
+class DhcpNamespace:
     def __init__(
         self,
         network_id: str,
         numbers: Iterable[int],
         host: str,
         own: DnsmasqSettings,
-        watch: Watch,
+        watch: ExitWatcher,
         rollout: Rollout,
     ) -> None:
         self._rollout = rollout
@@ -57,28 +57,28 @@ class Station:
         self._namespace = network_plan.namespace(network_id)
         self._driver = asdict(own.driver)
         self.servers = {number: self._server(number) for number in numbers}
-        self.proxy = Proxy(own.haproxy, network_id, own.kill_scripts, watch, rollout)
+        self.proxy = HaproxyProcess(own.haproxy, network_id, own.kill_scripts, watch, rollout)
         self._is_adopted = False
-        self.devices = Devices(network_id, own.driver)
-        self._wired: dict[int, Wiring] = {}
-        self._contacts: dict[int, probe.Contact] = {}
-        self._lines: dict[str, render.Lines] = {}
+        self.devices = NetworkDevices(network_id, own.driver)
+        self._wired: dict[int, InterfaceConfig] = {}
+        self._contacts: dict[int, probe.ProbeTarget] = {}
+        self._lines: dict[str, render.PortLines] = {}
         self._lines_for: Network | None = None
         self._v6_settled_for: tuple[str, bool] | None = None
         self._has_v6_metadata = False
         self._replugged = False
         # Their files are elsewhere: dhcp_confs has changed, or stock named them after a router.
-        self._may_have_strangers = not self.servers or own.rules.metadata_network
+        self._may_have_strangers = not self.servers or own.dhcp_settings.metadata_network
 
-    def _server(self, number: int) -> Server:
+    def _server(self, number: int) -> DnsmasqProcess:
         folder = network_plan.folder(self._own.folder, self._id, number)
         tag = network_plan.process_tag(self._id, number)
-        mark = render.pid_argument(folder)
-        who = Identity(self._id, self._namespace, "dnsmasq", mark, folder / "pid", tag)
+        cmdline_marker = render.pid_argument(folder)
+        who = DaemonSpec(self._id, self._namespace, "dnsmasq", cmdline_marker, folder / "pid", tag)
         restarter = Restarter(self._rollout, self._id, "dnsmasq", [folder])
-        return Server(folder, Process(who, self._own.kill_scripts, self._watch), restarter)
+        return DnsmasqProcess(folder, Daemon(who, self._own.kill_scripts, self._watch), restarter)
 
-    def daemons(self) -> list[Server | Proxy]:
+    def daemons(self) -> list[DnsmasqProcess | HaproxyProcess]:
         return [*self.servers.values(), self.proxy]
 
     def revive(self) -> None:
@@ -116,10 +116,10 @@ class Station:
             self._erase(number)
         if not (plugged := [segment for segment in needed if segment.served]):
             return set()
-        around = policy.surroundings(network, ports.values())
+        service_ports = policy.find_service_ports(network, ports.values())
         lines = self._port_lines(network, ports)
         owners = leases.owners(lines)
-        wirings = network_plan.wirings(network, plugged, self._own.driver, self._own.rules)
+        wirings = network_plan.wirings(network, plugged, self._own.driver, self._own.dhcp_settings)
         for segment in plugged:
             self._wire(segment, wirings[segment.number], verify=verify)
         for daemon in self.daemons():
@@ -129,13 +129,15 @@ class Station:
             plugged, key=lambda s: not (self.servers[s.number].folder / "pid").exists()
         ):
             device = wirings[segment.number].device
-            options = render.subnet_options(network, segment, around, self._own.rules)
+            options = render.subnet_options(
+                network, segment, service_ports, self._own.dhcp_settings
+            )
             contact = self._contacts[segment.number] = self._contact(segment, device)
             arguments = self._arguments(network, segment, device, shared=len(needed) > 1)
             blocks = [subnet.cidr for subnet in segment.served]
-            wanted = Wanted(arguments, render.files(options, lines), owners, contact, blocks)
+            wanted = DnsmasqSpec(arguments, render.files(options, lines), owners, contact, blocks)
             self.servers[segment.number].ensure(wanted, verify=verify)
-        self._serve_metadata(network, around, plugged[0], wirings[plugged[0].number].device)
+        self._serve_metadata(network, service_ports, plugged[0], wirings[plugged[0].number].device)
         self.devices.confirm()
         return {subnet.id for segment in plugged for subnet in segment.served}
 
@@ -158,28 +160,31 @@ class Station:
 
     def _end_strangers(self) -> None:
         """They would go on answering beside ours, from files that nobody keeps up to date."""
-        marks = [self.proxy.process.mark, *(each.process.mark for each in self.servers.values())]
+        cmdline_markers = [
+            self.proxy.process.cmdline_marker,
+            *(each.process.cmdline_marker for each in self.servers.values()),
+        ]
         if interface_drivers.exists(self._namespace):
-            for pid, program, mark in daemons.strangers(self._namespace, marks):
+            for pid, program, cmdline_marker in daemons.orphans(self._namespace, cmdline_markers):
                 LOG.warning("Network %s: ending %s %d, which is not ours", self._id, program, pid)
-                end(pid, program, mark, self._own.kill_scripts)
+                end(pid, program, cmdline_marker, self._own.kill_scripts)
         self._may_have_strangers = False
 
-    def _port_lines(self, network: Network, ports: Mapping[str, Port]) -> list[render.Lines]:
+    def _port_lines(self, network: Network, ports: Mapping[str, Port]) -> list[render.PortLines]:
         subnets = {subnet.id: subnet for subnet in network.subnets}
         earlier, same = self._lines, self._lines_for == network
         self._lines, self._lines_for = {}, network
         for key in sorted(ports):
             old = lines = earlier.get(key)
             if not (lines and same and lines.port is ports[key]):
-                lines = render.port_lines(ports[key], subnets, self._own.rules)
+                lines = render.port_lines(ports[key], subnets, self._own.dhcp_settings)
                 for reason in lines.offer.extras.skipped:
                     if not (old and reason in old.offer.extras.skipped):
                         LOG.warning("Port %s: skipped the option %s", key, reason)
             self._lines[key] = lines
         return list(self._lines.values())
 
-    def _wire(self, segment: Segment, wanted: Wiring, *, verify: bool) -> None:
+    def _wire(self, segment: Segment, wanted: InterfaceConfig, *, verify: bool) -> None:
         number = segment.number
         server = self.servers.setdefault(number, self._server(number))
         # An L2 agent may take down the device of a port that is disabled.
@@ -204,9 +209,9 @@ class Station:
                 server.process.clear()  # Its sockets may be bound to the old device.
         self._wired[number] = wanted
 
-    def _contact(self, segment: Segment, device: str) -> probe.Contact:
+    def _contact(self, segment: Segment, device: str) -> probe.ProbeTarget:
         by_version = sorted(segment.served, key=lambda subnet: subnet.version)
-        return probe.Contact(
+        return probe.ProbeTarget(
             self._namespace,
             device,
             addresses=tuple(str(segment.address_in(subnet)) for subnet in by_version),
@@ -217,21 +222,25 @@ class Station:
         self, network: Network, segment: Segment, device: str, *, shared: bool
     ) -> list[list[str]]:
         folder = self.servers[segment.number].folder
-        usual = render.arguments(network, segment, folder, self._own.rules, self._own.dnsmasq)
+        usual = render.arguments(
+            network, segment, folder, self._own.dhcp_settings, self._own.dnsmasq
+        )
         confined = [*usual, *render.confinement(device)]
         return [confined] if shared else [confined, usual] if segment.number else [usual, confined]
 
     def _serve_metadata(
-        self, network: Network, around: policy.Surroundings, first: Segment, device: str
+        self, network: Network, service_ports: policy.ServicePorts, first: Segment, device: str
     ) -> None:
-        asks_as = network_plan.proxy_identity(network, around, self._own.rules)
+        identity_header = network_plan.proxy_identity(
+            network, service_ports, self._own.dhcp_settings
+        )
         if has_v6 := any(subnet.version == 6 for subnet in first.served):
-            self._settle_v6_metadata(device, wanted=bool(asks_as))
-        if not asks_as:
+            self._settle_v6_metadata(device, wanted=bool(identity_header))
+        if not identity_header:
             self.proxy.remove()
             return
         v6_device = device if has_v6 and self._has_v6_metadata else None
-        self.proxy.ensure(asks_as, v6_device, restart=self._replugged)
+        self.proxy.ensure(identity_header, v6_device, restart=self._replugged)
         self._replugged = False
 
     def _settle_v6_metadata(self, device: str, *, wanted: bool) -> None:
@@ -259,7 +268,7 @@ class Station:
         self._forget(number)
         if device := disk.read(server.folder / "interface").strip():
             server.process.stop()
-            interface_config.unwire(self._driver, self._namespace, device)
+            interface_config.remove_device(self._driver, self._namespace, device)
             (server.folder / "interface").unlink()
 
     def _erase(self, number: int) -> None:

@@ -8,14 +8,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from metadata_proxy.model.network import Network, Snapshot
+from metadata_proxy.model.network import Network, NetworkSnapshot
 from metadata_proxy.model.port import Port
 
 MAX_TOMBSTONES = 100_000
 
 
 @dataclass
-class Entry:
+class NetworkEntry:
     """`network` is None until the first fetch. `doubted` is the tick that asked for another.
 
     `partly_doubted` asks for one too, but only for the sake of our own ports, or of those that
@@ -57,9 +57,9 @@ class Entry:
         return on_known_subnets(port, network) and all(self.holders[k] == 1 for k in _held_by(port))
 
 
-class Known:
+class NetworkCache:
     def __init__(self) -> None:
-        self.networks: dict[str, Entry] = {}
+        self.networks: dict[str, NetworkEntry] = {}
         self.clock = 0
         self._tombstones: OrderedDict[str, int] = OrderedDict()
         self._left: OrderedDict[str, int] = OrderedDict()
@@ -75,7 +75,7 @@ class Known:
 
     def network_scheduled(self, network_id: str) -> None:
         self._left.pop(network_id, None)
-        self.networks.setdefault(network_id, Entry()).joined = self.tick()
+        self.networks.setdefault(network_id, NetworkEntry()).joined = self.tick()
         self.doubt(network_id)
 
     def network_changed(self, network_id: str) -> bool:
@@ -122,7 +122,7 @@ class Known:
             entry.drop(port_id)
             entry.heard.pop(port_id, None)
 
-    def fetched(self, network_id: str, snapshot: Snapshot | None, began: int) -> None:
+    def fetched(self, network_id: str, snapshot: NetworkSnapshot | None, began: int) -> None:
         """None means that the network does not exist."""
         entry = self.networks.get(network_id)
         if entry is None or began < entry.fetched:
@@ -155,7 +155,7 @@ class Known:
             self.doubt(network_id)  # Neutron reads the subnets and the ports at different times.
 
     def synced(
-        self, snapshots: Sequence[Snapshot], began: int, unusable: Sequence[str] = ()
+        self, snapshots: Sequence[NetworkSnapshot], began: int, unusable: Sequence[str] = ()
     ) -> set[str]:
         """Returns the networks that the sync shows to be no longer ours, without removing them.
 
@@ -168,7 +168,7 @@ class Known:
         for network_id, snapshot in listed.items():
             if self._left.get(network_id, 0) < began:
                 self._left.pop(network_id, None)
-                self.networks.setdefault(network_id, Entry())
+                self.networks.setdefault(network_id, NetworkEntry())
                 self.fetched(network_id, snapshot, began)
         return {
             network_id
@@ -181,7 +181,7 @@ def on_known_subnets(port: Port, network: Network) -> bool:
     return {ip.subnet_id for ip in port.fixed_ips} <= {subnet.id for subnet in network.subnets}
 
 
-def _hold_back_if_without_dhcp(entry: Entry, port: Port) -> None:
+def _hold_back_if_without_dhcp(entry: NetworkEntry, port: Port) -> None:
     without = {each.id for each in entry.network.subnets if not each.dhcp} if entry.network else ()
     if any(ip.subnet_id in without for ip in port.fixed_ips):
         entry.unconfirmed.add(port.id)

@@ -9,10 +9,10 @@ from metadata_proxy.model.constants import METADATA_V4
 from metadata_proxy.model.ids import is_id
 from metadata_proxy.model.network import Network, Subnet
 from metadata_proxy.model.port import DHCP_OWNER, Port
-from metadata_proxy.privileged.interface_config import Wiring
-from metadata_proxy.privileged.interface_drivers import Driver
+from metadata_proxy.privileged.interface_config import InterfaceConfig
+from metadata_proxy.privileged.interface_drivers import InterfaceDriver
 from metadata_proxy.protocols.dhcp import policy
-from metadata_proxy.protocols.dhcp.policy import Rules, Surroundings
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings, ServicePorts
 
 RESERVED = "reserved_dhcp_port"
 # The number of a routed network's segment that has no VLAN or tunnel id.
@@ -127,8 +127,11 @@ def new_addresses(segment: Segment, network: Network) -> list[dict[str, str]] | 
 
 
 def wirings(
-    network: Network, plugged: Sequence[Segment], driver: Driver, rules: Rules
-) -> dict[int, Wiring]:
+    network: Network,
+    plugged: Sequence[Segment],
+    driver: InterfaceDriver,
+    dhcp_settings: DhcpSettings,
+) -> dict[int, InterfaceConfig]:
     """The first segment holds what a namespace has only once: default routes and metadata."""
     ports = {segment.number: segment.port for segment in plugged if segment.port}
     devices = tuple(driver.device(port.id) for port in ports.values())
@@ -136,9 +139,9 @@ def wirings(
     for segment, device in zip(plugged, devices, strict=True):
         first, port = segment is plugged[0], ports[segment.number]
         addresses = [f"{segment.address_in(s)}/{s.cidr.prefixlen}" for s in segment.served]
-        if first and (rules.force_metadata or rules.isolated_metadata):
+        if first and (dhcp_settings.force_metadata or dhcp_settings.isolated_metadata):
             addresses.append(f"{METADATA_V4}/32")
-        found[segment.number] = Wiring(
+        found[segment.number] = InterfaceConfig(
             namespace=namespace(network.id),
             device=device,
             port_id=port.id,
@@ -159,16 +162,22 @@ def _gateways(subnets: Iterable[Subnet]) -> tuple[str, ...]:
     return tuple(found.values())
 
 
-def proxy_identity(network: Network, around: Surroundings, rules: Rules) -> tuple[str, str] | None:
+def proxy_identity(
+    network: Network, service_ports: ServicePorts, dhcp_settings: DhcpSettings
+) -> tuple[str, str] | None:
     """Whether haproxy runs and, if so, as which "Network" or "Router" it asks."""
     subnets = [subnet for subnet in network.subnets if subnet.dhcp]
-    if around.ovn_metadata or not subnets:
+    if service_ports.ovn_metadata or not subnets:
         return None
-    if rules.metadata_network and (rules.force_metadata or rules.isolated_metadata):
+    if dhcp_settings.metadata_network and (
+        dhcp_settings.force_metadata or dhcp_settings.isolated_metadata
+    ):
         for subnet in filter(policy.is_metadata_subnet, network.subnets):
-            router = around.routers.get(subnet.id, "")
+            router = service_ports.routers.get(subnet.id, "")
             return ("Router", router) if is_id(router) else ("Network", network.id)
-    wanted = any(policy.proxies_metadata(subnet, around, rules) for subnet in subnets)
+    wanted = any(
+        policy.proxies_metadata(subnet, service_ports, dhcp_settings) for subnet in subnets
+    )
     return ("Network", network.id) if wanted else None
 
 

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 
 from metadata_proxy.agents.network import host_record, network_plan
-from metadata_proxy.agents.network.desired_state import State
-from metadata_proxy.agents.network.host_record import HostRecord, Verdict
+from metadata_proxy.agents.network.desired_state import DesiredState
+from metadata_proxy.agents.network.host_record import HostRecord, HostVerdict
 from metadata_proxy.agents.network.settings import DnsmasqSettings
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.runtime import backoff, disk
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import Rejected
-from metadata_proxy.sources.neutron.dhcp_plugin_api import Calls
+from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
 
 LOG = logging.getLogger(__name__)
 
@@ -29,13 +29,13 @@ _HELD_SECONDS = 60
 _FAILURES_UNTIL_UNREADY = 3
 
 
-class Sync:
+class NetworkSync:
     """`registered` says if Neutron has accepted a heartbeat; until then it may list nothing."""
 
     def __init__(
         self,
-        state: State,
-        calls: Calls,
+        state: DesiredState,
+        calls: DhcpPluginApi,
         own: DnsmasqSettings,
         host: str,
         record: HostRecord,
@@ -109,15 +109,15 @@ class Sync:
         unlisted = self._state.unclaimed()
         for network_id in unlisted:
             verdict = self._judge(network_id)
-            if verdict is Verdict.HOST_IS_RIGHT:
+            if verdict is HostVerdict.HOST_IS_RIGHT:
                 self._state.confirm_removal()
                 for each in unlisted:
                     self._state.abandon(each)
                 return
-            if verdict is Verdict.NETWORK_HAS_LEFT:
+            if verdict is HostVerdict.NETWORK_HAS_LEFT:
                 self._state.abandon(network_id)
 
-    def _judge(self, network_id: str) -> Verdict:
+    def _judge(self, network_id: str) -> HostVerdict:
         numbers = self._state.segments_on_disk(network_id)
         folders = [network_plan.folder(self._own.folder, network_id, number) for number in numbers]
         try:
@@ -125,7 +125,7 @@ class Sync:
             ports = self._calls.dhcp_ports(network_id)
         except (OSError, Rejected) as error:
             LOG.warning("Network %s: cannot tell whether it has left: %s", network_id, error)
-            return Verdict.UNKNOWN
+            return HostVerdict.UNKNOWN
         return host_record.judge(
             network_id, devices, ports, self._host, is_established=self._record.is_established()
         )

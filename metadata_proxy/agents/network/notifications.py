@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import oslo_messaging
 
-from metadata_proxy.agents.network.desired_state import State
+from metadata_proxy.agents.network.desired_state import DesiredState
 from metadata_proxy.model.ids import checked_id
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron.client import Client, Method, Rejected, parsing
-from metadata_proxy.sources.neutron.listener import Listener
+from metadata_proxy.sources.neutron.client import Rejected, RpcClient, RpcMethod, parsing
+from metadata_proxy.sources.neutron.listener import RpcListener
 from metadata_proxy.sources.neutron.parsing import Raw, parse_port
 
 LOG = logging.getLogger(__name__)
@@ -21,13 +21,13 @@ TOPIC = "dhcp_agent"
 _PING = "metadata_proxy_ping"
 
 
-class Endpoint:
+class NotificationEndpoint:
     """oslo.messaging lets anyone on the broker call every public method."""
 
     target = oslo_messaging.Target(version="1.0")
 
     def __init__(
-        self, state: State, want_sync: Callable[[], None], heard: Callable[[], None]
+        self, state: DesiredState, want_sync: Callable[[], None], heard: Callable[[], None]
     ) -> None:
         self._state, self._want_sync, self._heard = state, want_sync, heard
 
@@ -78,17 +78,24 @@ class Endpoint:
         self._heard()
 
 
-class Ear:
+class NotificationListener:
     """Listens, and proves that it hears by sending casts to itself."""
 
     def __init__(
-        self, client: Client, host: str, state: State, want_sync: Callable[[], None], period: float
+        self,
+        client: RpcClient,
+        host: str,
+        state: DesiredState,
+        want_sync: Callable[[], None],
+        period: float,
     ) -> None:
         self._client, self._want_sync, self._period = client, want_sync, period
-        self._ping = Method(_PING, TOPIC, server=host, cast=True)
+        self._ping = RpcMethod(_PING, TOPIC, server=host, cast=True)
         self._heard = threading.Event()
         self._unheard_since: float | None = None
-        self.listener = Listener(client, TOPIC, host, Endpoint(state, want_sync, self._heard.set))
+        self.listener = RpcListener(
+            client, TOPIC, host, NotificationEndpoint(state, want_sync, self._heard.set)
+        )
 
     def run(self) -> None:
         self.listener.start()

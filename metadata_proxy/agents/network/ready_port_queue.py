@@ -15,7 +15,7 @@ _FAILURES_UNTIL_UNREADY = 3
 _NO_PORT = str(uuid.UUID(int=0))
 
 
-class Reports:
+class ReadyPortQueue:
     """Two lanes, each with a thread, so that new ports never wait for a restart's thousands."""
 
     def __init__(self, send: Callable[[Sequence[str]], None]) -> None:

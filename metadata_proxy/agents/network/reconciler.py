@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from metadata_proxy.agents.network import dhcp_port_manager, network_plan
-from metadata_proxy.agents.network.desired_state import State
-from metadata_proxy.agents.network.dnsmasq.daemon import Watch
-from metadata_proxy.agents.network.dnsmasq.dnsmasq_process import Server
-from metadata_proxy.agents.network.dnsmasq.haproxy import Proxy
+from metadata_proxy.agents.network.desired_state import DesiredState
+from metadata_proxy.agents.network.dnsmasq.daemon import ExitWatcher
+from metadata_proxy.agents.network.dnsmasq.dnsmasq_process import DnsmasqProcess
+from metadata_proxy.agents.network.dnsmasq.haproxy import HaproxyProcess
 from metadata_proxy.agents.network.dnsmasq.rollout import Rollout
-from metadata_proxy.agents.network.namespace import Station
-from metadata_proxy.agents.network.restart_requests import Restarts
+from metadata_proxy.agents.network.namespace import DhcpNamespace
+from metadata_proxy.agents.network.restart_requests import RestartRequests
 from metadata_proxy.agents.network.settings import DnsmasqSettings
 
 LOG = logging.getLogger(__name__)
@@ -60,23 +60,25 @@ class Reconciler:
 
     def __init__(
         self,
-        state: State,
+        state: DesiredState,
         own: DnsmasqSettings,
         host: str,
         found: Mapping[str, set[int]],
-        watch: Watch,
+        watch: ExitWatcher,
         rollout: Rollout,
         ask_neutron: Callable[[str], None],
     ) -> None:
         self._state, self._host = state, host
-        self._station = functools.partial(Station, host=host, own=own, watch=watch, rollout=rollout)
+        self._station = functools.partial(
+            DhcpNamespace, host=host, own=own, watch=watch, rollout=rollout
+        )
         self._ask_neutron = ask_neutron
         self.stations = {key: self._station(key, some) for key, some in found.items()}
         self.first_sync = FirstSync()
         self.to_verify: set[str] = set()
         self.to_audit: set[str] = set()
         self.to_review: set[str] = set()
-        self.restarts = Restarts()
+        self.restarts = RestartRequests()
 
     def reconcile(self, network_id: str) -> None:
         force, review = self.restarts.begin(network_id), _take(self.to_review, network_id)
@@ -96,7 +98,7 @@ class Reconciler:
             if is_done:
                 self.first_sync.tried(network_id)
 
-    def _daemons(self, network_id: str) -> list[Server | Proxy]:
+    def _daemons(self, network_id: str) -> list[DnsmasqProcess | HaproxyProcess]:
         return station.daemons() if (station := self.stations.get(network_id)) else []
 
     def _end_restart(self, network_id: str, error: str) -> None:

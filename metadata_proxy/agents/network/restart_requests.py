@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 
 
-class Restarts:
+class RestartRequests:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._asked: set[str] = set()

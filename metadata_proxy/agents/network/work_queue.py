@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from metadata_proxy.runtime import backoff
-from metadata_proxy.runtime.thread_group import Crew
+from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 LOG = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ LOG = logging.getLogger(__name__)
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 60
 
 
-class Urgency(enum.IntEnum):
+class Priority(enum.IntEnum):
     CRASH = -1
     NEW_PORT = 0
     EVENT = 1
@@ -27,8 +27,8 @@ class Urgency(enum.IntEnum):
 
 
 @dataclass
-class _Record:
-    urgency: Urgency | None = None  # None unless a run is wanted.
+class _JobState:
+    urgency: Priority | None = None  # None unless a run is wanted.
     ticket: int = -1
     running_since: float | None = None
     rest: float = 0
@@ -41,20 +41,22 @@ class _Record:
 class WorkQueue:
     """A job that raises runs again after a back-off. Failing keys get half the threads at most."""
 
-    def __init__(self, name: str, job: Callable[[str], None], threads: int, crew: Crew) -> None:
+    def __init__(
+        self, name: str, job: Callable[[str], None], threads: int, thread_group: ThreadGroup
+    ) -> None:
         self._name, self._job, self._threads = name, job, threads
-        self._records: dict[str, _Record] = {}
+        self._records: dict[str, _JobState] = {}
         self._resting: list[tuple[float, int, str]] = []
-        self._due: list[tuple[Urgency, int, str]] = []
+        self._due: list[tuple[Priority, int, str]] = []
         self._tickets = itertools.count()
-        self._running: dict[str, Urgency] = {}
+        self._running: dict[str, Priority] = {}
         self._changed = threading.Condition()
         for _ in range(threads):
-            crew.start(name, self._work)
+            thread_group.start(name, self._work)
 
-    def add(self, key: str, urgency: Urgency) -> None:
+    def add(self, key: str, urgency: Priority) -> None:
         with self._changed:
-            record = self._records.setdefault(key, _Record())
+            record = self._records.setdefault(key, _JobState())
             if record.urgency is None or urgency < record.urgency:
                 record.urgency = urgency
                 if record.running_since is None:
@@ -89,7 +91,7 @@ class WorkQueue:
                 (now - (self._records[k].running_since or now) for k in self._running), default=0
             )
 
-    def _enqueue(self, key: str, record: _Record, when: float) -> None:
+    def _enqueue(self, key: str, record: _JobState, when: float) -> None:
         record.ticket = next(self._tickets)
         heapq.heappush(self._resting, (when, record.ticket, key))
         self._changed.notify()
@@ -100,8 +102,8 @@ class WorkQueue:
             while self._resting and self._resting[0][0] <= now:
                 _, ticket, key = heapq.heappop(self._resting)
                 if (record := self._records.get(key)) and record.urgency is not None:
-                    is_retry = record.failures and record.urgency is not Urgency.CRASH
-                    urgency = Urgency.RETRY if is_retry else record.urgency
+                    is_retry = record.failures and record.urgency is not Priority.CRASH
+                    urgency = Priority.RETRY if is_retry else record.urgency
                     heapq.heappush(self._due, (urgency, ticket, key))
             while self._due and self._has_room(self._due[0][0]):
                 urgency, ticket, key = heapq.heappop(self._due)
@@ -114,13 +116,13 @@ class WorkQueue:
                     return key
             self._changed.wait(self._resting[0][0] - now if self._resting else None)
 
-    def _has_room(self, urgency: Urgency) -> bool:
+    def _has_room(self, urgency: Priority) -> bool:
         """Syncs and retries leave threads free for guests that are booting now."""
-        patient = sum(each >= Urgency.SYNC for each in self._running.values())
-        retrying = sum(each is Urgency.RETRY for each in self._running.values())
-        if urgency is Urgency.RETRY and retrying >= max(1, self._threads // 2):
+        patient = sum(each >= Priority.SYNC for each in self._running.values())
+        retrying = sum(each is Priority.RETRY for each in self._running.values())
+        if urgency is Priority.RETRY and retrying >= max(1, self._threads // 2):
             return False
-        return urgency < Urgency.SYNC or patient < max(1, self._threads * 3 // 4)
+        return urgency < Priority.SYNC or patient < max(1, self._threads * 3 // 4)
 
     def _work(self) -> None:
         while True:
@@ -148,12 +150,12 @@ class WorkQueue:
     def _finish(self, key: str, error: str) -> None:
         record, now = self._records[key], time.monotonic()
         began = record.running_since or now
-        record.rest = backoff.rest(record.rest, began - record.not_before)
+        record.rest = backoff.debounce(record.rest, began - record.not_before)
         record.not_before, record.running_since = now + record.rest, None
         record.error, record.failures = error, record.failures + 1 if error else 0
         del self._running[key]
-        if error and record.urgency in (None, Urgency.RETRY):
-            record.urgency = Urgency.RETRY
+        if error and record.urgency in (None, Priority.RETRY):
+            record.urgency = Priority.RETRY
             wait = backoff.back_off(record.failures, _FIRST_RETRY, _LONGEST_RETRY)
             self._enqueue(key, record, now + wait)
         elif record.urgency is not None:

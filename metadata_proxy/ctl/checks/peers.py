@@ -9,13 +9,13 @@ from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.checks import SECONDS, Finding
 from metadata_proxy.protocols.metadata import nova_check
-from metadata_proxy.protocols.metadata.nova import Nova
+from metadata_proxy.protocols.metadata.nova import NovaClient
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import ports
-from metadata_proxy.sources.neutron.client import Client, Method
+from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod
 from metadata_proxy.sources.neutron.fanout import DATA
 
-GET_AGENTS = Method("get_agents", topic="q-reports-plugin", version="1.4")
+GET_AGENTS = RpcMethod("get_agents", topic="q-reports-plugin", version="1.4")
 
 _ADVICE = {
     "broker": "check transport_url, [oslo_messaging_rabbit] and that RabbitMQ runs",
@@ -54,7 +54,7 @@ def neutron(settings: Settings) -> Iterator[Finding]:
         yield _host(client, settings.agent_type(service), settings.host)
 
 
-def _host(client: Client, agent_type: str, host: str) -> Finding:
+def _host(client: RpcClient, agent_type: str, host: str) -> Finding:
     try:
         rows = client.call(GET_AGENTS, {"agent_type": agent_type}, SECONDS)
     except Unavailable:
@@ -81,12 +81,12 @@ def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
 
 def nova(settings: Settings) -> Iterator[Finding]:
     endpoint = metadata_settings.parse(settings.conf).nova
-    server = Nova(endpoint)
+    server = NovaClient(endpoint)
     try:
         nova_check.check_api(server, SECONDS)
         yield Finding("nova", "ok", f"answers at {endpoint.authority}")
         nova_check.check_secret(server, SECONDS)
-    except nova_check.Misconfigured as error:
+    except nova_check.NovaMisconfigured as error:
         yield Finding("nova" if error.cause == "not nova" else "secret", "error", error.reason)
     except Unavailable as error:
         yield _failed(error)

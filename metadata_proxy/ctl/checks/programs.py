@@ -105,7 +105,7 @@ def privileged_helper(settings: Settings) -> Iterator[Finding]:
         return
     try:
         helper.launch(root_helper, ()).close()
-    except helper.CannotStart as error:
+    except helper.HelperStartError as error:
         yield Finding("helper", "error", str(error))
     else:
         yield Finding("helper", "ok", f"starts through {root_helper}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from metadata_proxy.http import unix
 from metadata_proxy.monitoring.health import descriptors, status
 from metadata_proxy.monitoring.health.processes import ProcessList
-from metadata_proxy.monitoring.health.worker_problems import Findings
+from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 
 Failing = dict[str, str]
 
@@ -18,7 +18,7 @@ _PROBLEMS_SECONDS = 4 * status.PROBE_SECONDS
 _REUSE_SECONDS = 0.25
 
 
-class _Shared:
+class _CoalescedCheck:
     """However many probes arrive, one question is out at a time, and a few a second at most."""
 
     def __init__(self, find: Callable[[], Failing]) -> None:
@@ -35,16 +35,16 @@ class _Shared:
             return self._found
 
 
-class Checks:
+class HealthChecks:
     """Each check returns the failing parts with their reasons; empty means all is well."""
 
     def __init__(
-        self, folders: Mapping[str, Path], processes: ProcessList, findings: Findings
+        self, folders: Mapping[str, Path], processes: ProcessList, worker_problems: WorkerProblems
     ) -> None:
-        self._processes, self._findings = processes, findings
+        self._processes, self._worker_problems = processes, worker_problems
         self._sockets = {service: folder / status.SOCKET for service, folder in folders.items()}
-        self.live = _Shared(self._live)
-        self._problems = _Shared(self._ask_problems)
+        self.live = _CoalescedCheck(self._live)
+        self._problems = _CoalescedCheck(self._ask_problems)
 
     def ready(self) -> Failing:
         notes = self._processes.notes()
@@ -66,14 +66,16 @@ class Checks:
         return failing
 
     def _ask_problems(self) -> Failing:
-        asked_at = self._findings.ask()
+        asked_at = self._worker_problems.ask()
         failing: Failing = {}
         # In turn, two services' waits for one silent peer would outlast the probe's deadline.
         with ThreadPoolExecutor(len(self._sockets), "problems") as pool:
             for found in pool.map(self._problems_of, self._sockets):
                 failing |= found
         workers = [each for each in self._processes.read() if each.state == "ready"]
-        return self._findings.collect(workers, asked_at, asked_at + _PROBLEMS_SECONDS) | failing
+        return (
+            self._worker_problems.collect(workers, asked_at, asked_at + _PROBLEMS_SECONDS) | failing
+        )
 
     def _problems_of(self, service: str) -> Failing:
         try:

@@ -24,7 +24,7 @@ def _are_free(count: int) -> bool:
     return True
 
 
-class Shortage:
+class DescriptorShortage:
     """The worker's side. Call `seconds` several times a second."""
 
     def __init__(self, service: str) -> None:

@@ -8,7 +8,7 @@ from metadata_proxy.http.routes import Handler
 from metadata_proxy.monitoring.health.checks import Failing
 
 
-class Backend(pluginbase.HealthcheckBaseExtension):
+class HealthcheckBackend(pluginbase.HealthcheckBaseExtension):
     """Found by its entry point. The check itself arrives in the middleware's own settings."""
 
     def healthcheck(self, server_port: int) -> pluginbase.HealthcheckResult:

@@ -11,16 +11,16 @@ _SIZE = 2**17
 
 
 @dataclass(frozen=True)
-class Process:
+class ProcessInfo:
     role: str
     pid: int
     state: str
     started: float  # By time.monotonic().
-    slot: int = 0
+    scoreboard_row: int = 0
 
 
 @dataclass(frozen=True)
-class Notes:
+class MasterStatus:
     report_interval: float = 0
     reload_refused: str | None = None
     # Why haproxy cannot reach the metadata workers.
@@ -35,15 +35,15 @@ class ProcessList:
     def __init__(self) -> None:
         self._records = SharedRecords(2, _SIZE)
 
-    def publish(self, processes: Sequence[Process], notes: Notes) -> None:
+    def publish(self, processes: Sequence[ProcessInfo], notes: MasterStatus) -> None:
         self._records.write(_PROCESSES, [dataclasses.astuple(each) for each in processes])
         self._records.write(_NOTES, dataclasses.asdict(notes))
 
-    def read(self) -> list[Process]:
-        return [Process(*fields) for fields in self._records.read(_PROCESSES) or ()]
+    def read(self) -> list[ProcessInfo]:
+        return [ProcessInfo(*fields) for fields in self._records.read(_PROCESSES) or ()]
 
-    def notes(self) -> Notes:
-        return Notes(**self._records.read(_NOTES) or {})
+    def notes(self) -> MasterStatus:
+        return MasterStatus(**self._records.read(_NOTES) or {})
 
     def close(self) -> None:
         self._records.close()

@@ -9,11 +9,11 @@ from pathlib import Path
 import webob
 
 from metadata_proxy.http.routes import Handler, Routes, json_reply
-from metadata_proxy.http.server import Door, Service
+from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.monitoring.health import healthcheck, status
-from metadata_proxy.monitoring.health.checks import Checks, Failing
+from metadata_proxy.monitoring.health.checks import Failing, HealthChecks
 from metadata_proxy.monitoring.health.processes import ProcessList
-from metadata_proxy.monitoring.health.worker_problems import Findings
+from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.prometheus import Exporter
 
 SOCKET = "health.sock"
@@ -37,9 +37,9 @@ def build(
     folders: Mapping[str, Path],
     listeners: Mapping[str, socket.socket],
     processes: ProcessList,
-    findings: Findings,
-) -> Service:
-    checks = Checks(folders, processes, findings)
+    worker_problems: WorkerProblems,
+) -> WorkerApp:
+    checks = HealthChecks(folders, processes, worker_problems)
 
     def overview(_: webob.Request) -> webob.Response:
         now, running, notes = time.monotonic(), processes.read(), processes.notes()
@@ -68,9 +68,11 @@ def build(
         "GET /live": lambda _: json_reply(checks.live()),
         "GET /ready": lambda _: json_reply(checks.ready()),
     }
-    return Service(
+    return WorkerApp(
         [
-            Door([listener], Routes(public if name == PUBLIC else for_ctl), 16, DEADLINE_SECONDS)
+            HttpListener(
+                [listener], Routes(public if name == PUBLIC else for_ctl), 16, DEADLINE_SECONDS
+            )
             for name, listener in listeners.items()
         ]
     )

@@ -14,14 +14,14 @@ from collections.abc import Callable, Mapping
 import webob
 
 from metadata_proxy.http.routes import Handler, Routes, json_reply
-from metadata_proxy.http.server import Door
+from metadata_proxy.http.server import HttpListener
 from metadata_proxy.monitoring.health import heartbeats
 from metadata_proxy.runtime.agent_state import HEARTBEAT_HOST, LAST_HEARTBEAT, REPORTER_ASKED
 
 SOCKET = "status.sock"
 PROBE_SECONDS = 2.5
 
-_WEDGED_SECONDS = 30
+_STUCK_SECONDS = 30
 
 
 def heartbeat_age(service: str) -> float | None:
@@ -84,11 +84,11 @@ def routes(
     }
 
 
-def door(listener: socket.socket, handlers: Mapping[str, Handler]) -> Door:
-    return Door([listener], Routes(handlers), threads=8, deadline=4 * PROBE_SECONDS)
+def http_listener(listener: socket.socket, handlers: Mapping[str, Handler]) -> HttpListener:
+    return HttpListener([listener], Routes(handlers), threads=8, deadline=4 * PROBE_SECONDS)
 
 
-class WedgeDetector:
+class StuckRpcDetector:
     """Notices calls that stay blocked while the reporter's get through the same broker.
 
     Otherwise a worker with a hung transport would look alive and answer only 503.
@@ -103,13 +103,13 @@ class WedgeDetector:
         self._service, self._overdue_seconds, self._clock = service, overdue_seconds, clock
         self._broker_seen_at: float | None = None
 
-    def trouble(self) -> str | None:
+    def liveness_error(self) -> str | None:
         overdue, now = self._overdue_seconds(), self._clock()
         if not overdue:
             self._broker_seen_at = None
         elif self._broker_seen_at is None:
             if LAST_HEARTBEAT.read(self._service) > now - overdue:
                 self._broker_seen_at = now
-        elif now - self._broker_seen_at > _WEDGED_SECONDS:
+        elif now - self._broker_seen_at > _STUCK_SECONDS:
             return "its calls to Neutron hang, although heartbeats get through"
         return None

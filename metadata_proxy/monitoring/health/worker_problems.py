@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.monitoring.health.processes import Process
+from metadata_proxy.monitoring.health.processes import ProcessInfo
 from metadata_proxy.monitoring.health.shared_records import SharedRecords
 from metadata_proxy.runtime import scoreboard
 
@@ -20,14 +20,17 @@ _REASON_CHARACTERS = 400
 _WORKER_POLL_SECONDS, _READER_POLL_SECONDS = 0.2, 0.02
 
 
-class Findings:
+class WorkerProblems:
     """Make it before forking. Each worker writes the record of its own slot."""
 
     def __init__(self) -> None:
         self._records = SharedRecords(scoreboard.ROWS, _SIZE)
 
     def publish(
-        self, slot: int, suspects: Callable[[], bool], problems: Callable[[], Mapping[str, str]]
+        self,
+        scoreboard_row: int,
+        suspects: Callable[[], bool],
+        problems: Callable[[], Mapping[str, str]],
     ) -> None:
         """Runs for ever, in a thread of the worker's."""
         failing: dict[str, str] = {}
@@ -36,22 +39,26 @@ class Findings:
             if not suspects():
                 failing = {}
             elif metrics.READINESS_ASKED.read() > checked_at:
-                self._write(slot, True, checked_at, failing)
+                self._write(scoreboard_row, True, checked_at, failing)
                 failing = {part: why[:_REASON_CHARACTERS] for part, why in problems().items()}
                 checked_at = time.monotonic()
-            self._write(slot, suspects(), checked_at, failing)
+            self._write(scoreboard_row, suspects(), checked_at, failing)
             time.sleep(_WORKER_POLL_SECONDS)
 
-    def _write(self, slot: int, suspects: bool, at: float, failing: Mapping[str, str]) -> None:
+    def _write(
+        self, scoreboard_row: int, suspects: bool, at: float, failing: Mapping[str, str]
+    ) -> None:
         record = {"pid": os.getpid(), "suspects": suspects, "at": at, "failing": failing}
-        self._records.write(slot, record)
+        self._records.write(scoreboard_row, record)
 
     def ask(self) -> float:
         """Have the workers look. Returns the time to give to `collect`."""
         metrics.READINESS_ASKED.set(now := time.monotonic())
         return now
 
-    def collect(self, workers: Sequence[Process], asked_at: float, until: float) -> dict[str, str]:
+    def collect(
+        self, workers: Sequence[ProcessInfo], asked_at: float, until: float
+    ) -> dict[str, str]:
         """A worker that has not looked again in time counts with what it found last."""
         while True:
             records = [record for each in workers if (record := self._suspicion(each))]
@@ -59,9 +66,9 @@ class Findings:
                 return {part: why for each in records for part, why in each["failing"].items()}
             time.sleep(_READER_POLL_SECONDS)
 
-    def _suspicion(self, worker: Process) -> Any:
+    def _suspicion(self, worker: ProcessInfo) -> Any:
         try:
-            record = self._records.read(worker.slot)
+            record = self._records.read(worker.scoreboard_row)
         except TimeoutError:
             return None  # It is frozen, so it takes no guests, and the master will replace it.
         return record if record and record["pid"] == worker.pid and record["suspects"] else None

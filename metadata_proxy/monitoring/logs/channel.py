@@ -89,7 +89,7 @@ class DatagramQueue:
         """There is no feeder thread to wait for."""
 
 
-class Sender(MultiProcessingHandler):  # type: ignore[misc]
+class LogSender(MultiProcessingHandler):  # type: ignore[misc]
     """The package's sending half alone: no thread, no lock and no waiting."""
 
     def __init__(self, end: socket.socket) -> None:

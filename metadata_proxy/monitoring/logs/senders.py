@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from oslo_config import cfg
 
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.monitoring.logs.channel import Sender
+from metadata_proxy.monitoring.logs.channel import LogSender
 from metadata_proxy.monitoring.logs.rate import LineLimit
 
 LOG = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _PER_REQUEST = (
 )
 
 
-class Unrepeated(logging.Filter):
+class MessagingLogFilter(logging.Filter):
     """In a broker outage the messaging libraries complain per attempt; keep a line a minute."""
 
     def __init__(self) -> None:
@@ -108,8 +108,8 @@ def send_to(end: socket.socket, wanted: Levels) -> None:
             logger.setLevel(logging.NOTSET)
     for name, level in {"": logging.WARNING, **wanted}.items():
         logging.getLogger(name).setLevel(level)
-    sender = Sender(end)
-    sender.addFilter(Unrepeated())
+    sender = LogSender(end)
+    sender.addFilter(MessagingLogFilter())
     sender.addFilter(RateLimitFilter())
     logging.root.handlers = [sender]
     logging.captureWarnings(True)

@@ -108,7 +108,7 @@ class _Dispatcher(logging.Handler):
                 metrics.DROPS_ANNOUNCED.set(total)
 
 
-class Receiver(MultiProcessingHandler):  # type: ignore[misc]
+class LogReceiver(MultiProcessingHandler):  # type: ignore[misc]
     """The package's receiving half alone. Only its thread waits for a disk."""
 
     def __init__(self, end: socket.socket, conf: cfg.ConfigOpts) -> None:

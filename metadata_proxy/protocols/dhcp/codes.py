@@ -6,7 +6,7 @@ The names are dnsmasq's (`dnsmasq --help dhcp`), since Neutron's API defines non
 import enum
 
 
-class Kind(enum.Enum):
+class ValueKind(enum.Enum):
     """A kind that is a number gives that number's length in bytes."""
 
     BYTE = 1
@@ -21,35 +21,35 @@ class Kind(enum.Enum):
 
 
 _V4 = {
-    Kind.ADDRESSES: """
+    ValueKind.ADDRESSES: """
         netmask=1 router=3 dns-server=6 log-server=7 lpr-server=9 swap-server=16 policy-filter=21
         broadcast=28 router-solicitation=32 static-route=33 nis-server=41 ntp-server=42
         netbios-ns=44 netbios-dd=45 x-windows-fs=48 x-windows-dm=49 nis+-server=65
         mobile-ip-home=68 smtp-server=69 pop3-server=70 nntp-server=71 irc-server=74
         tftp-server-address=150 server-ip-address=255""",
-    Kind.TEXT: """
+    ValueKind.TEXT: """
         hostname=12 domain-name=15 root-path=17 extension-path=18 nis-domain=40 nis+-domain=64
         tftp-server=66 bootfile-name=67 posix-timezone=100 tzdb-timezone=101""",
-    Kind.BYTE: """
+    ValueKind.BYTE: """
         ip-forward-enable=19 non-local-source-routing=20 default-ttl=23 all-subnets-local=27
         router-discovery=31 trailer-encapsulation=34 ethernet-encap=36 tcp-ttl=37
         netbios-nodetype=46""",
-    Kind.SHORT: "boot-file-size=13 max-datagram-reassembly=22 mtu=26 client-arch=93",
-    Kind.LONG: "time-offset=2 arp-timeout=35 tcp-keepalive=38 ipv6-only=108",
-    Kind.SECONDS: "t1=58 t2=59",
-    Kind.DOMAINS: "domain-search=119",
-    Kind.ANY: """
+    ValueKind.SHORT: "boot-file-size=13 max-datagram-reassembly=22 mtu=26 client-arch=93",
+    ValueKind.LONG: "time-offset=2 arp-timeout=35 tcp-keepalive=38 ipv6-only=108",
+    ValueKind.SECONDS: "t1=58 t2=59",
+    ValueKind.DOMAINS: "domain-search=119",
+    ValueKind.ANY: """
         vendor-encap=43 netbios-scope=47 vendor-class=60 user-class=77 rapid-commit=80
         client-interface-id=94 client-machine-id=97 sip-server=120 classless-static-route=121
         vendor-id-encap=125""",
 }
 _V6 = {
-    Kind.ADDRESSES: "sip-server=22 dns-server=23 nis-server=27 nis+-server=28 sntp-server=31",
-    Kind.DOMAINS: "sip-server-domain=21 domain-search=24 nis-domain=29 nis+-domain=30",
-    Kind.SECONDS: "information-refresh-time=32",
-    Kind.TEXT: "posix-timezone=41 tzdb-timezone=42 bootfile-url=59",
-    Kind.TEXTS: "bootfile-param=60",
-    Kind.ANY: "ntp-server=56",
+    ValueKind.ADDRESSES: "sip-server=22 dns-server=23 nis-server=27 nis+-server=28 sntp-server=31",
+    ValueKind.DOMAINS: "sip-server-domain=21 domain-search=24 nis-domain=29 nis+-domain=30",
+    ValueKind.SECONDS: "information-refresh-time=32",
+    ValueKind.TEXT: "posix-timezone=41 tzdb-timezone=42 bootfile-url=59",
+    ValueKind.TEXTS: "bootfile-param=60",
+    ValueKind.ANY: "ntp-server=56",
 }
 _ROWS = [
     (version, name, int(code), kind)

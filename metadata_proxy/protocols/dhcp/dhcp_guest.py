@@ -8,8 +8,8 @@ from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Network, Route, Subnet
 from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import policy, server_addresses, static_routes
-from metadata_proxy.protocols.dhcp.extra_opts import Option
-from metadata_proxy.protocols.dhcp.policy import PortOffer, Rules, Surroundings
+from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings, PortOffer, ServicePorts
 from metadata_proxy.protocols.dhcp.server_addresses import DhcpAddress, ServerChoice
 
 # With the file and server name fields, this much fits twice beside the rest in a full frame.
@@ -20,33 +20,33 @@ _ROUTE_BYTES = 480
 class Offer4:
     """A subnet's DHCPv4 options, and the routes without which the guest cannot reach us."""
 
-    options: tuple[Option, ...]
+    options: tuple[DhcpOption, ...]
     required_routes: bytes
 
 
 @dataclass(frozen=True, eq=False)
-class Guest:
+class DhcpGuest:
     """`subnets` are the port's own in which DHCP answers."""
 
     port: Port
     network: Network
     offer: PortOffer
     subnets: Mapping[str, Subnet]
-    rules: Rules
+    dhcp_settings: DhcpSettings
     dhcp_addresses: tuple[DhcpAddress, ...]
     link_local: str
-    around: Surroundings
+    service_ports: ServicePorts
     local_metadata: bool
     routes_via_own_address: bool
     _offers4: dict[tuple[str, ServerChoice], Offer4] = field(default_factory=dict, init=False)
 
-    def speaks(self, version: int) -> bool:
+    def has_dhcp(self, version: int) -> bool:
         return any(subnet.version == version for subnet in self.subnets.values())
 
     def resolves_over_ipv6(self) -> bool:
         """A DHCP port answers DNS on a SLAAC subnet too, and tenants may name it as a resolver."""
         has_dhcp_port = any(":" in each.address for each in self.dhcp_addresses)
-        return self.speaks(6) or (has_dhcp_port and self.network.up and bool(self.offer.names))
+        return self.has_dhcp(6) or (has_dhcp_port and self.network.up and bool(self.offer.names))
 
     def is_server(self, address: str) -> bool:
         """Whether a DHCPv4 request that names this address is meant for us."""
@@ -74,7 +74,7 @@ class Guest:
             options = policy.subnet_options(
                 subnet,
                 self.network,
-                self.rules,
+                self.dhcp_settings,
                 hop=None if f"{METADATA_V4}/32" in taken else hop,
                 resolvers=server.resolvers,
                 route_bytes=_ROUTE_BYTES,
@@ -86,8 +86,12 @@ class Guest:
     def _metadata_hop(self, subnet: Subnet, server: ServerChoice) -> str | None:
         """Where metadata is left to others: a router, or a central agent behind the DHCP port."""
         has_port = bool(self._dhcp_ports(subnet.id))
-        proxied = has_port and policy.proxies_metadata(subnet, self.around, self.rules)
-        return policy.metadata_hop(subnet, self.around, server.server_id if proxied else None)
+        proxied = has_port and policy.proxies_metadata(
+            subnet, self.service_ports, self.dhcp_settings
+        )
+        return policy.metadata_hop(
+            subnet, self.service_ports, server.server_id if proxied else None
+        )
 
     def _required_routes(
         self, subnet: Subnet, address: str, server: ServerChoice
@@ -103,15 +107,15 @@ class Guest:
                 hops[METADATA_V4] = self._metadata_hop(subnet, server) or on_link
         return tuple(Route(f"{destination}/32", hop) for destination, hop in hops.items())
 
-    def options6(self, subnet: Subnet) -> tuple[Option, ...]:
+    def options6(self, subnet: Subnet) -> tuple[DhcpOption, ...]:
         # Without router advertisements a guest can reach only the link-local one.
         resolvers = [*self._dhcp_ports(subnet.id), SERVER_V6]
         return policy.subnet_options(
-            subnet, self.network, self.rules, hop=None, resolvers=resolvers, route_bytes=0
+            subnet, self.network, self.dhcp_settings, hop=None, resolvers=resolvers, route_bytes=0
         )
 
     @property
-    def options(self) -> dict[str, tuple[Option, ...]]:
+    def options(self) -> dict[str, tuple[DhcpOption, ...]]:
         """By subnet id, what a guest that has no lease yet is offered."""
         found = {key: self.options6(s) for key, s in self.subnets.items() if s.version == 6}
         for key, name in self.offer.leases:
@@ -120,8 +124,8 @@ class Guest:
         return found
 
     def select(
-        self, version: int, offered: Iterable[Option], tags: Collection[str]
-    ) -> dict[int, Option]:
+        self, version: int, offered: Iterable[DhcpOption], tags: Collection[str]
+    ) -> dict[int, DhcpOption]:
         """By code. A later option replaces an earlier one, and so the port's the subnets'."""
         return {
             option.code: option
@@ -134,24 +138,24 @@ class Guest:
 def make(
     port: Port,
     inventory: Inventory,
-    rules: Rules,
+    dhcp_settings: DhcpSettings,
     *,
     local_metadata: bool,
     routes_via_own_address: bool = False,
-) -> Guest:
+) -> DhcpGuest:
     network = inventory.networks[port.network_id]
     by_id = {subnet.id: subnet for subnet in network.subnets}
     own = [by_id[ip.subnet_id] for ip in port.fixed_ips if ip.subnet_id in by_id]
     gateways = [each for each in inventory.gateways if each.network_id == network.id]
-    return Guest(
+    return DhcpGuest(
         port=port,
         network=network,
-        offer=policy.port_offer(port, by_id, rules.domain),
+        offer=policy.port_offer(port, by_id, dhcp_settings.domain),
         subnets={subnet.id: subnet for subnet in own if network.up and policy.has_range(subnet)},
-        rules=rules,
+        dhcp_settings=dhcp_settings,
         dhcp_addresses=server_addresses.dhcp_addresses(port, gateways),
         link_local=server_addresses.link_local_address(port, network),
-        around=policy.surroundings(network, gateways),
+        service_ports=policy.find_service_ports(network, gateways),
         local_metadata=local_metadata,
         routes_via_own_address=routes_via_own_address,
     )

@@ -21,23 +21,23 @@ _NEED_A_VALUE = {(4, 58), (4, 59), (4, 66), (4, 67), (4, 255), (6, 32)}
 
 
 @dataclass(frozen=True, slots=True)
-class Option:
+class DhcpOption:
     """Applies to requests that have all the `tags`; one that starts with ! must be absent."""
 
     version: int
     code: int
-    value: values.Value
+    value: values.OptionValue
     tags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Extras:
-    options: tuple[Option, ...] = ()
+class ExtraDhcpOpts:
+    options: tuple[DhcpOption, ...] = ()
     client_id: bytes = b""
     skipped: tuple[str, ...] = ()
 
 
-def read(port: Port) -> Extras:
+def read(port: Port) -> ExtraDhcpOpts:
     versions = {6 if ":" in ip.address else 4 for ip in port.fixed_ips}
     options, client_id, skipped = [], b"", []
     for given in port.options[:MAX_OPTIONS]:
@@ -54,10 +54,10 @@ def read(port: Port) -> Extras:
             skipped.append(f"{json.dumps(given.name[:MAX_NAME])}: {error}")
     if len(port.options) > MAX_OPTIONS:
         skipped.append(f"all after the first {MAX_OPTIONS}")
-    return Extras(tuple(options), client_id, tuple(skipped))
+    return ExtraDhcpOpts(tuple(options), client_id, tuple(skipped))
 
 
-def _option(given: TenantOption) -> Option:
+def _option(given: TenantOption) -> DhcpOption:
     if not (name := _NAME.fullmatch(given.name)):
         raise ValueError("the name is not valid")
     version, word = given.version, name[2].lower()
@@ -71,7 +71,7 @@ def _option(given: TenantOption) -> Option:
         raise ValueError("it needs a value")
     if version == 4 and len(value.data) > 255:
         raise ValueError("it takes more than 255 bytes")
-    return Option(version, code, value, tuple(re.findall(r"tag:([^,]+),", name[1])))
+    return DhcpOption(version, code, value, tuple(re.findall(r"tag:([^,]+),", name[1])))
 
 
 def _client_id(text: str, mac: str) -> bytes:

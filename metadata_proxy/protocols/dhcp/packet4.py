@@ -5,7 +5,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 
 SERVER_PORT, CLIENT_PORT = 67, 68
 DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
@@ -26,7 +26,7 @@ _SHORTEST = 300
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Dhcp4Request:
     kind: int
     transaction: bytes
     broadcast: bool
@@ -35,17 +35,17 @@ class Request:
     options: Mapping[int, bytes]
 
 
-def parse(data: bytes) -> Request:
+def parse(data: bytes) -> Dhcp4Request:
     """A client's own message over Ethernet. Relayed ones are not for a guest's own port."""
     if len(data) < _HEAD.size:
-        raise Malformed("too short")
+        raise MalformedPacket("too short")
     op, medium, length, _, xid, _, flags, address, _, _, relay, hardware, name, file, cookie = (
         _HEAD.unpack_from(data)
     )
     # A BOOTP client that wants no options leaves the whole area empty (RFC 951).
     is_known = cookie == _COOKIE or not any(data[_HEAD.size - len(_COOKIE) :])
     if (op, medium, length, relay) != (1, 1, 6, NO_ADDRESS) or not is_known:
-        raise Malformed("not a direct DHCP request")
+        raise MalformedPacket("not a direct DHCP request")
     options: dict[int, bytes] = {}
     _gather(data[_HEAD.size :], options)
     overload = options.get(OVERLOAD, b"")
@@ -53,9 +53,9 @@ def parse(data: bytes) -> Request:
         if overload in marks:
             _gather(field, options)
     if len(options.get(TYPE, b"?")) != 1:
-        raise Malformed("the message type is not one byte")
+        raise MalformedPacket("the message type is not one byte")
     kind = options[TYPE][0] if TYPE in options else BOOTP
-    return Request(kind, xid, bool(flags & _BROADCAST_FLAG), address, hardware[:6], options)
+    return Dhcp4Request(kind, xid, bool(flags & _BROADCAST_FLAG), address, hardware[:6], options)
 
 
 def _gather(area: bytes, options: dict[int, bytes]) -> None:
@@ -65,7 +65,7 @@ def _gather(area: bytes, options: dict[int, bytes]) -> None:
             at += 1
             continue
         if at + 1 >= len(area) or (end := at + 2 + area[at + 1]) > len(area):
-            raise Malformed("an option is cut short")
+            raise MalformedPacket("an option is cut short")
         options[code] = options.get(code, b"") + area[at + 2 : end]
         at = end
 
@@ -77,7 +77,7 @@ def request(hardware: bytes, address: bytes, options: Mapping[int, bytes]) -> by
 
 
 @dataclass(frozen=True)
-class Reply:
+class Dhcp4Reply:
     """If the options do not all fit, those that come last are left out."""
 
     options: Mapping[int, bytes]
@@ -90,7 +90,7 @@ class Reply:
     boot_file: bytes = b""
 
 
-def encode(reply: Reply, asked: Request, room: int) -> bytes:
+def encode(reply: Dhcp4Reply, asked: Dhcp4Request, room: int) -> bytes:
     room -= _HEAD.size + 1
     name, file = reply.server_name[:63], reply.boot_file[:127]
     sizes = list(map(len, reply.options.values()))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 
 SERVER_PORT, CLIENT_PORT = PORTS = 547, 546
 ALL_SERVERS = "ff02::1:2"
@@ -18,7 +18,7 @@ Options = list[tuple[int, bytes]]
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class Dhcp6Message:
     kind: int
     transaction: bytes
     options: Options
@@ -27,17 +27,17 @@ class Message:
         return next((value for each, value in self.options if each == code), None)
 
 
-def parse(data: bytes) -> Message:
+def parse(data: bytes) -> Dhcp6Message:
     if len(data) < 4:
-        raise Malformed("too short")
-    return Message(data[0], data[1:4], parse_options(data[4:]))
+        raise MalformedPacket("too short")
+    return Dhcp6Message(data[0], data[1:4], parse_options(data[4:]))
 
 
 def parse_options(area: bytes) -> Options:
     found, at = [], 0
     while at < len(area):
         if (end := at + 4 + int.from_bytes(area[at + 2 : at + 4])) > len(area):
-            raise Malformed("an option is cut short")
+            raise MalformedPacket("an option is cut short")
         found.append((int.from_bytes(area[at : at + 2]), area[at + 4 : end]))
         at = end
     return found

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from metadata_proxy.model.constants import METADATA_V4
-from metadata_proxy.model.dns_names import Name, names
+from metadata_proxy.model.dns_names import DnsName, names
 from metadata_proxy.model.network import SLAAC, STATEFUL, STATELESS, Network, Route, Subnet
 from metadata_proxy.model.port import DHCP_OWNER, OVN_METADATA_OWNER, ROUTER_INTERFACES, Port
 from metadata_proxy.protocols.dhcp import extra_opts, values
-from metadata_proxy.protocols.dhcp.extra_opts import Extras, Option
+from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption, ExtraDhcpOpts
 
 ON_LINK = "0.0.0.0"
 FOREVER = -1
@@ -24,7 +24,7 @@ _DEFAULT = "0.0.0.0/0"
 
 
 @dataclass(frozen=True)
-class Rules:
+class DhcpSettings:
     """The operator's part of an offer. Times are in seconds; 0 leaves a timer to the server."""
 
     domain: str = "openstacklocal"
@@ -39,7 +39,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ServicePorts:
     """What the network's other ports mean for a subnet; each is keyed by subnet id."""
 
     routers: Mapping[str, str]
@@ -51,10 +51,10 @@ class Surroundings:
 class PortOffer:
     """`leases` pairs the addresses that DHCP hands out with their subnets' ids."""
 
-    names: tuple[Name, ...] = ()
-    leases: tuple[tuple[str, Name], ...] = ()
+    names: tuple[DnsName, ...] = ()
+    leases: tuple[tuple[str, DnsName], ...] = ()
     stateless: bool = False
-    extras: Extras = Extras()  # noqa: RUF009 - frozen
+    extras: ExtraDhcpOpts = ExtraDhcpOpts()  # noqa: RUF009 - frozen
 
 
 def has_range(subnet: Subnet) -> bool:
@@ -87,7 +87,7 @@ def port_offer(port: Port, subnets: Mapping[str, Subnet], domain: str) -> PortOf
     )
 
 
-def surroundings(network: Network, ports: Iterable[Port]) -> Surroundings:
+def find_service_ports(network: Network, ports: Iterable[Port]) -> ServicePorts:
     gateways = {subnet.id: subnet.gateway for subnet in network.subnets}
     routers, ovn_metadata = {}, {}
     dhcp_addresses: dict[str, list[str]] = {}
@@ -99,30 +99,34 @@ def surroundings(network: Network, ports: Iterable[Port]) -> Surroundings:
                 dhcp_addresses.setdefault(ip.subnet_id, []).append(ip.address)
             elif port.owner == OVN_METADATA_OWNER and port.device_id.startswith("ovnmeta"):
                 ovn_metadata[ip.subnet_id] = ip.address
-    return Surroundings(routers, dhcp_addresses, ovn_metadata)
+    return ServicePorts(routers, dhcp_addresses, ovn_metadata)
 
 
-def proxies_metadata(subnet: Subnet, around: Surroundings, rules: Rules) -> bool:
+def proxies_metadata(
+    subnet: Subnet, service_ports: ServicePorts, dhcp_settings: DhcpSettings
+) -> bool:
     """Whether a DHCP namespace, rather than a router, is this subnet's way to metadata."""
-    return rules.force_metadata or (rules.isolated_metadata and subnet.id not in around.routers)
+    return dhcp_settings.force_metadata or (
+        dhcp_settings.isolated_metadata and subnet.id not in service_ports.routers
+    )
 
 
-def metadata_hop(subnet: Subnet, around: Surroundings, own: str | None) -> str | None:
+def metadata_hop(subnet: Subnet, service_ports: ServicePorts, own: str | None) -> str | None:
     """`own` is the next hop through which this agent offers metadata, if it does."""
-    routed = subnet.gateway if subnet.id in around.routers else None
-    return around.ovn_metadata.get(subnet.id) or own or routed
+    routed = subnet.gateway if subnet.id in service_ports.routers else None
+    return service_ports.ovn_metadata.get(subnet.id) or own or routed
 
 
 def subnet_options(
     subnet: Subnet,
     network: Network,
-    rules: Rules,
+    dhcp_settings: DhcpSettings,
     *,
     hop: str | None,
     resolvers: Sequence[str],
     route_bytes: int,
     server_routes: Sequence[Route] = (),
-) -> tuple[Option, ...]:
+) -> tuple[DhcpOption, ...]:
     """An option without a value is withheld. `resolvers` serve a subnet that names none.
 
     `hop` is the next hop to metadata, and `server_routes` lead to the agent's other addresses.
@@ -137,8 +141,8 @@ def subnet_options(
         if usable:
             code = RESOLVERS if version == 4 else RESOLVERS_V6
             texts[code] = "" if withheld else ",".join(usable[:MAX_RESOLVERS])
-    if version == 6 and rules.domain:
-        texts[SEARCH_V6] = rules.domain
+    if version == 6 and dhcp_settings.domain:
+        texts[SEARCH_V6] = dhcp_settings.domain
     if version == 4:
         gateway = subnet.gateway or next(
             (route.next_hop for route in _routes_v4(subnet) if route.destination == _DEFAULT), None
@@ -149,7 +153,9 @@ def subnet_options(
             texts[ROUTES] = texts[WINDOWS_ROUTES] = ",".join(
                 f"{route.destination},{route.next_hop}" for route in routes
             )
-    return tuple(Option(version, code, _read(version, code, text)) for code, text in texts.items())
+    return tuple(
+        DhcpOption(version, code, _read(version, code, text)) for code, text in texts.items()
+    )
 
 
 _read = functools.lru_cache(4096)(values.read)
@@ -188,11 +194,11 @@ def is_metadata_subnet(subnet: Subnet) -> bool:
 
 
 def describe(
-    port: Port, offer: PortOffer, network: Network, options: Mapping[str, Sequence[Option]]
+    port: Port, offer: PortOffer, network: Network, options: Mapping[str, Sequence[DhcpOption]]
 ) -> dict[str, object]:
     """For operators. `options` are those of each subnet."""
 
-    def spelled(some: Iterable[Option]) -> list[dict[str, object]]:
+    def spelled(some: Iterable[DhcpOption]) -> list[dict[str, object]]:
         return [
             {"ip_version": o.version, "code": o.code, "value": o.value.spelling, "tags": o.tags}
             for o in some

@@ -5,12 +5,12 @@ Whatever client id the request claims, the guest is the one behind its tap.
 
 import socket
 
-from metadata_proxy.model.dns_names import Name
+from metadata_proxy.model.dns_names import DnsName
 from metadata_proxy.protocols.dhcp import packet4, policy, static_routes, values
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest, Offer4
-from metadata_proxy.protocols.dhcp.extra_opts import Option
-from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Reply, Request
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest, Offer4
+from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Dhcp4Reply, Dhcp4Request
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dhcp.server_addresses import ServerChoice
 
 FOREVER = 2**32 - 1
@@ -28,19 +28,19 @@ _BESIDE_ROUTES, _FEW_ROUTES = 400, 255
 _FOR_BOOTP = bytes([_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST])
 
 
-def lease_seconds(rules: Rules) -> int:
+def lease_seconds(dhcp_settings: DhcpSettings) -> int:
     """dnsmasq gives no less than two minutes either."""
-    if rules.lease == policy.FOREVER:
+    if dhcp_settings.lease == policy.FOREVER:
         return FOREVER
-    return min(max(_SHORTEST_LEASE, rules.lease), FOREVER)
+    return min(max(_SHORTEST_LEASE, dhcp_settings.lease), FOREVER)
 
 
-def room(request: Request, guest: Guest) -> int:
+def room(request: Dhcp4Request, guest: DhcpGuest) -> int:
     stated = int.from_bytes(request.options.get(packet4.MAX_SIZE, b"")[:2])
     return max(packet4.USUAL_ROOM, min(stated, guest.network.mtu or 1500, 1500) - _HEADERS)
 
 
-def answer(request: Request, guest: Guest, sent_to: str) -> Reply | None:
+def answer(request: Dhcp4Request, guest: DhcpGuest, sent_to: str) -> Dhcp4Reply | None:
     """`sent_to` is the destination of the request's IP packet."""
     held = {
         socket.inet_aton(name.address): (subnet_id, name)
@@ -74,27 +74,27 @@ def answer(request: Request, guest: Guest, sent_to: str) -> Reply | None:
     return _refusal(socket.inet_aton(sent_to if guest.is_server(sent_to) else server.server_id))
 
 
-def _is_asking(request: Request) -> bool:
+def _is_asking(request: Dhcp4Request) -> bool:
     """Some clients that are still asking for an address fill in an old one, and do not use it."""
     is_selecting = request.kind == packet4.REQUEST and packet4.REQUESTED_ADDRESS in request.options
     return is_selecting or request.kind == packet4.DISCOVER
 
 
-def _refusal(server: bytes) -> Reply:
+def _refusal(server: bytes) -> Dhcp4Reply:
     options = {packet4.TYPE: bytes([packet4.NAK]), packet4.SERVER_ID: server}
-    return Reply(options | {packet4.MESSAGE: b"wrong address"}, server, broadcast=True)
+    return Dhcp4Reply(options | {packet4.MESSAGE: b"wrong address"}, server, broadcast=True)
 
 
 def _reply(
     kind: int,
-    request: Request,
-    guest: Guest,
+    request: Dhcp4Request,
+    guest: DhcpGuest,
     server: ServerChoice,
     address: bytes,
     subnet_id: str,
-    name: Name,
-) -> Reply:
-    cidr, rules = guest.subnets[subnet_id].cidr, guest.rules
+    name: DnsName,
+) -> Dhcp4Reply:
+    cidr, dhcp_settings = guest.subnets[subnet_id].cidr, guest.dhcp_settings
     server_id, offer = (
         socket.inet_aton(server.server_id),
         guest.offer4(subnet_id, name.address, server),
@@ -105,13 +105,13 @@ def _reply(
     options = {} if is_bootp else {packet4.TYPE: bytes([kind]), packet4.SERVER_ID: server_id}
     timers = given.pop(_RENEWAL, b""), given.pop(_REBINDING, b"")
     if address != NO_ADDRESS and not is_bootp:
-        options |= _lease(request, rules, *map(int.from_bytes, timers))
+        options |= _lease(request, dhcp_settings, *map(int.from_bytes, timers))
     always = {_NETMASK: cidr.netmask.packed, _BROADCAST: cidr.broadcast_address.packed}
     if guest.network.mtu:
         always[_MTU] = min(guest.network.mtu, 2**16 - 1).to_bytes(2)
     hostname = name.fqdn.partition(".")[0].lower()
     known = always | {
-        _DOMAIN: rules.domain.removesuffix(".").encode(),
+        _DOMAIN: dhcp_settings.domain.removesuffix(".").encode(),
         _HOSTNAME: hostname.encode(),
     }
     if kind == packet4.OFFER and _has_another_name(request, hostname):
@@ -136,11 +136,11 @@ def _reply(
             # Some boot ROMs read on until a zero.
             options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
     if len(fqdn := request.options.get(_FQDN, b"")) >= 3:
-        options[_FQDN] = _fqdn(fqdn[0], hostname, rules.domain.removesuffix("."))
-    return Reply(
+        options[_FQDN] = _fqdn(fqdn[0], hostname, dhcp_settings.domain.removesuffix("."))
+    return Dhcp4Reply(
         options,
         server_id,
-        broadcast=request.broadcast or rules.broadcast,
+        broadcast=request.broadcast or dhcp_settings.broadcast,
         client_address=NO_ADDRESS if _is_asking(request) else request.address,
         your_address=address,
         next_server=next_server,
@@ -149,13 +149,13 @@ def _reply(
     )
 
 
-def _has_another_name(request: Request, hostname: str) -> bool:
+def _has_another_name(request: Dhcp4Request, hostname: str) -> bool:
     """Such a client may turn down an offer that renames it, so only the ACK does."""
     own = request.options.get(_HOSTNAME, b"").rstrip(b"\0").lower()
     return _FQDN not in request.options and own not in (b"", hostname.encode())
 
 
-def _data(option: Option, server_id: bytes) -> bytes:
+def _data(option: DhcpOption, server_id: bytes) -> bytes:
     data = option.value.data
     if not option.value.addresses:
         return data
@@ -171,13 +171,15 @@ def _with_our_routes(given: bytes, offer: Offer4, routers: bytes) -> bytes:
     return static_routes.merge(given, offer.required_routes)
 
 
-def _lease(request: Request, rules: Rules, renewal: int, rebinding: int) -> dict[int, bytes]:
-    seconds = lease_seconds(rules)
+def _lease(
+    request: Dhcp4Request, dhcp_settings: DhcpSettings, renewal: int, rebinding: int
+) -> dict[int, bytes]:
+    seconds = lease_seconds(dhcp_settings)
     if len(wish := request.options.get(packet4.LEASE_TIME, b"")) == 4:
         seconds = min(seconds, max(_SHORTEST_LEASE, int.from_bytes(wish)))
     if seconds == FOREVER:
         return {packet4.LEASE_TIME: seconds.to_bytes(4)}
-    renewal, rebinding = renewal or rules.renewal, rebinding or rules.rebinding
+    renewal, rebinding = renewal or dhcp_settings.renewal, rebinding or dhcp_settings.rebinding
     rebinding = rebinding if 2 < rebinding < seconds else seconds * 7 // 8
     renewal = min(renewal if 2 < renewal < seconds else seconds // 2, rebinding - 1)
     times = {packet4.LEASE_TIME: seconds, _RENEWAL: renewal, _REBINDING: rebinding}

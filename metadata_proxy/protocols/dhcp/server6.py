@@ -3,11 +3,11 @@
 import ipaddress
 import socket
 
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.protocols.dhcp import packet6, policy, server4, values
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
-from metadata_proxy.protocols.dhcp.extra_opts import Option
-from metadata_proxy.protocols.dhcp.packet6 import Message, Options
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
+from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.protocols.dhcp.packet6 import Dhcp6Message, Options
 from metadata_proxy.protocols.link.frames import SERVER_MAC, SERVER_V6
 
 # A DUID-LL, of Ethernet.
@@ -26,8 +26,8 @@ _OURSELVES = [ipaddress.IPv6Address(each).packed for each in ("::", "fd00::", "f
 _SHORTEST_REFRESH = 600
 
 
-def answer(message: Message, guest: Guest) -> bytes | None:
-    if not (guest.speaks(6) and _is_for_us(message)):
+def answer(message: Dhcp6Message, guest: DhcpGuest) -> bytes | None:
+    if not (guest.has_dhcp(6) and _is_for_us(message)):
         return None
     kind, options = (
         packet6.REPLY,
@@ -57,10 +57,10 @@ def answer(message: Message, guest: Guest) -> bytes | None:
     return reply
 
 
-def _is_for_us(message: Message) -> bool:
+def _is_for_us(message: Dhcp6Message) -> bool:
     client, server = message.first(packet6.CLIENT_ID), message.first(packet6.SERVER_ID)
     if max(len(client or b""), len(server or b"")) > 130:
-        raise Malformed("a DUID is too long")
+        raise MalformedPacket("a DUID is too long")
     if message.kind == packet6.INFORMATION_REQUEST:
         has_association = any(code in _ASSOCIATIONS for code, _ in message.options)
         return server in (None, SERVER_ID) and not has_association
@@ -76,14 +76,14 @@ def _status(code: int) -> tuple[int, bytes]:
     return packet6.STATUS, code.to_bytes(2)
 
 
-def _associations(message: Message) -> Options:
+def _associations(message: Dhcp6Message) -> Options:
     found = [pair for pair in message.options if pair[0] in _ASSOCIATIONS]
     if any(len(body) < _ASSOCIATIONS[code] for code, body in found):
-        raise Malformed("an identity association is cut short")
+        raise MalformedPacket("an identity association is cut short")
     return found[:MAX_ASSOCIATIONS]
 
 
-def _all_addresses_in(message: Message) -> list[bytes]:
+def _all_addresses_in(message: Dhcp6Message) -> list[bytes]:
     return [address for each in _associations(message) for address in _addresses_in(*each)]
 
 
@@ -92,7 +92,7 @@ def _addresses_in(kind: int, body: bytes) -> list[bytes]:
     return [value[:16] for code, value in inner if code == packet6.ADDRESS and len(value) >= 24]
 
 
-def _addresses_of(guest: Guest) -> list[list[bytes]]:
+def _addresses_of(guest: DhcpGuest) -> list[list[bytes]]:
     """Grouped by subnet."""
     groups: dict[str, list[bytes]] = {}
     for subnet_id, name in guest.offer.leases:
@@ -101,10 +101,10 @@ def _addresses_of(guest: Guest) -> list[list[bytes]]:
     return list(groups.values())
 
 
-def _assignments(message: Message, guest: Guest) -> Options:
+def _assignments(message: Dhcp6Message, guest: DhcpGuest) -> Options:
     """Each association gets one address of each subnet while they last: the one it has, if any."""
     free, found = _addresses_of(guest), []
-    seconds = server4.lease_seconds(guest.rules)
+    seconds = server4.lease_seconds(guest.dhcp_settings)
     renewing = message.kind in (packet6.RENEW, packet6.REBIND)
     taken = _all_addresses_in(message)
     for code, body in _associations(message):
@@ -129,7 +129,7 @@ def _assignments(message: Message, guest: Guest) -> Options:
     return found
 
 
-def _refusal(kind: int, requested: list[bytes], guest: Guest) -> int | None:
+def _refusal(kind: int, requested: list[bytes], guest: DhcpGuest) -> int | None:
     if kind != packet6.ASSOCIATION:
         return _NO_PREFIXES if kind == packet6.PREFIXES else _NO_ADDRESSES
     for address in map(ipaddress.IPv6Address, requested):
@@ -148,11 +148,11 @@ def _timers(seconds: int) -> bytes:
     return (seconds // 2).to_bytes(4) + (seconds // 8 * 7).to_bytes(4)
 
 
-def _settings(message: Message, guest: Guest) -> Options:
+def _settings(message: Dhcp6Message, guest: DhcpGuest) -> Options:
     tags = ["known", "dhcpv6"] + ["ipxe6"] * (b"iPXE" in (message.first(packet6.USER_CLASS) or b""))
     known = {}
     if message.kind == packet6.INFORMATION_REQUEST:
-        seconds = max(_SHORTEST_REFRESH, server4.lease_seconds(guest.rules))
+        seconds = max(_SHORTEST_REFRESH, server4.lease_seconds(guest.dhcp_settings))
         known[packet6.REFRESH_TIME] = seconds.to_bytes(4)
     offered = (
         o for each in guest.subnets.values() if each.version == 6 for o in guest.options6(each)
@@ -166,12 +166,12 @@ def _settings(message: Message, guest: Guest) -> Options:
         found = [(code, value) for code, value in found if code.to_bytes(2) in wanted]
     names = [name for _, name in guest.offer.leases if ":" in name.address]
     if names and (flags := (message.first(packet6.FQDN) or b"")[:1]):
-        name = names[0 if guest.rules.address_lists else -1]
-        found.append((packet6.FQDN, _fqdn(flags[0], name.fqdn, guest.rules.domain)))
+        name = names[0 if guest.dhcp_settings.address_lists else -1]
+        found.append((packet6.FQDN, _fqdn(flags[0], name.fqdn, guest.dhcp_settings.domain)))
     return found
 
 
-def _data(option: Option) -> bytes:
+def _data(option: DhcpOption) -> bytes:
     data = option.value.data
     if not option.value.addresses:
         return data

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 
 from metadata_proxy.model.dns_names import is_domain
-from metadata_proxy.protocols.dhcp.codes import KINDS, Kind
+from metadata_proxy.protocols.dhcp.codes import KINDS, ValueKind
 
 _SIP_SERVER, _NTP_SERVER = (4, 120), (6, 56)
 
@@ -25,7 +25,7 @@ _ESCAPES = {'"': '"', "\\": "\\", "t": "\t", "n": "\n", "r": "\r", "b": "\b", "e
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class OptionValue:
     """In a list of `addresses`, one that is all zeros stands for the server's own."""
 
     spelling: str
@@ -33,37 +33,37 @@ class Value:
     addresses: bool = False
 
 
-def read(version: int, code: int, text: str) -> Value:
+def read(version: int, code: int, text: str) -> OptionValue:
     """Raises ValueError, with a reason that does not quote the text."""
-    kind = KINDS.get((version, code), Kind.ANY)
+    kind = KINDS.get((version, code), ValueKind.ANY)
     if not (text := text.strip(" ")):
-        return Value("", b"")
-    if kind is Kind.TEXTS:
+        return OptionValue("", b"")
+    if kind is ValueKind.TEXTS:
         items = [_text(item) for item in _items(text)]
         data = b"".join(len(item.data).to_bytes(2) + item.data for item in items)
-        return Value(",".join(item.spelling for item in items), data)
-    if kind is Kind.TEXT:
+        return OptionValue(",".join(item.spelling for item in items), data)
+    if kind is ValueKind.TEXT:
         return _text(text)
-    if kind is Kind.DOMAINS:
+    if kind is ValueKind.DOMAINS:
         return _domains(text)
-    if kind is Kind.SECONDS:
+    if kind is ValueKind.SECONDS:
         return _seconds(text)
-    if kind is Kind.ADDRESSES:
+    if kind is ValueKind.ADDRESSES:
         return _addresses(version, text)
     return _guess((version, code), kind, text)
 
 
-def _guess(option: tuple[int, int], kind: Kind, text: str) -> Value:
+def _guess(option: tuple[int, int], kind: ValueKind, text: str) -> OptionValue:
     if HEX.fullmatch(text):
         data = bytes(int(byte, 16) for byte in text.split(":"))
-        return Value(data.hex(":"), data)
+        return OptionValue(data.hex(":"), data)
     if option == _NTP_SERVER:
         return _ntp_servers(text)
     if number := _NUMBER.fullmatch(text):
         return _number(int(number[1]), number[2], kind)
     if option == _SIP_SERVER:  # RFC 3361: the first byte says which follow.
         inner = _addresses(4, text) if _LIKE_IPV4.fullmatch(text) else _domains(text)
-        return Value(inner.spelling, bytes([inner.addresses]) + inner.data)
+        return OptionValue(inner.spelling, bytes([inner.addresses]) + inner.data)
     if option[0] == 4 and _LIKE_IPV4.fullmatch(text):
         return _routes(text) if "/" in text else _addresses(4, text)
     if option[0] == 6 and _LIKE_IPV6.fullmatch(text):
@@ -75,16 +75,16 @@ def _items(text: str) -> list[str]:
     return [item.strip(" ") for item in text.split(",")]
 
 
-def _text(text: str) -> Value:
+def _text(text: str) -> OptionValue:
     if quoted := _QUOTED.fullmatch(text):
         text = re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[0]), quoted[1])
     elif '"' in text:
         raise ValueError("quotes must enclose the whole value")
     escaped = text.translate({ord(plain): f"\\{letter}" for letter, plain in _ESCAPES.items()})
-    return Value(f'"{escaped}"' if text else "", text.encode())
+    return OptionValue(f'"{escaped}"' if text else "", text.encode())
 
 
-def _number(number: int, suffix: str, kind: Kind) -> Value:
+def _number(number: int, suffix: str, kind: ValueKind) -> OptionValue:
     if suffix:
         length = next(length for length, letter in _SUFFIXES.items() if letter == suffix)
     elif isinstance(kind.value, int):
@@ -93,17 +93,17 @@ def _number(number: int, suffix: str, kind: Kind) -> Value:
         length = 4 if not 0 <= number < 2**16 else 2 if number >= 2**8 else 1
     if not -(2 ** (8 * length - 1)) <= number < 2 ** (8 * length):
         raise ValueError(f"the number does not fit in {length} bytes")
-    return Value(f"{number}{_SUFFIXES[length]}", number.to_bytes(length, signed=number < 0))
+    return OptionValue(f"{number}{_SUFFIXES[length]}", number.to_bytes(length, signed=number < 0))
 
 
-def _seconds(text: str) -> Value:
+def _seconds(text: str) -> OptionValue:
     found = _DURATION.fullmatch(text.lower())
     if not found or (seconds := int(found[1]) * _UNITS[found[2]]) >= 2**31:
         raise ValueError("it needs a time, such as 600 or 10m")
-    return Value(str(seconds), seconds.to_bytes(4))
+    return OptionValue(str(seconds), seconds.to_bytes(4))
 
 
-def _addresses(version: int, text: str) -> Value:
+def _addresses(version: int, text: str) -> OptionValue:
     kind = ipaddress.IPv4Address if version == 4 else ipaddress.IPv6Address
     try:
         # Through `packed`, which leaves behind any scope.
@@ -111,10 +111,10 @@ def _addresses(version: int, text: str) -> Value:
     except ValueError:
         raise ValueError(f"it needs IPv{version} addresses") from None
     spelling = ",".join(str(each) if version == 4 else f"[{each}]" for each in found)
-    return Value(spelling, b"".join(each.packed for each in found), addresses=True)
+    return OptionValue(spelling, b"".join(each.packed for each in found), addresses=True)
 
 
-def _routes(text: str) -> Value:
+def _routes(text: str) -> OptionValue:
     """RFC 3442: a destination is its prefix length, then only the bytes that matter."""
     items, data = _items(text), b""
     for item in items:
@@ -123,7 +123,7 @@ def _routes(text: str) -> Value:
         if slash and not (prefix.isdecimal() and int(prefix) <= 32):
             raise ValueError("a prefix length is not valid")
         data += bytes([int(prefix)]) + packed[: (int(prefix) + 7) // 8] if slash else packed
-    return Value(",".join(items), data)
+    return OptionValue(",".join(items), data)
 
 
 def domain_bytes(name: str) -> bytes:
@@ -131,14 +131,14 @@ def domain_bytes(name: str) -> bytes:
     return b"".join(bytes([len(label)]) + label for label in labels) + b"\0"
 
 
-def _domains(text: str) -> Value:
+def _domains(text: str) -> OptionValue:
     names = [item.strip('"') for item in _items(text)]
     if not all(map(is_domain, names)):
         raise ValueError("it needs domain names")
-    return Value(",".join(names), b"".join(map(domain_bytes, names)))
+    return OptionValue(",".join(names), b"".join(map(domain_bytes, names)))
 
 
-def _ntp_servers(text: str) -> Value:
+def _ntp_servers(text: str) -> OptionValue:
     """RFC 5908: a suboption for each server, which says whether it is an address or a name."""
     if _LIKE_IPV6.fullmatch(text):
         whole = _addresses(6, text)
@@ -148,4 +148,4 @@ def _ntp_servers(text: str) -> Value:
         whole = _domains(text)
         parts = [(3, domain_bytes(name)) for name in whole.spelling.split(",")]
     data = b"".join(code.to_bytes(2) + len(part).to_bytes(2) + part for code, part in parts)
-    return Value(whole.spelling, data)
+    return OptionValue(whole.spelling, data)

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from dns import flags, rcode, rdataclass, rdatatype
 
 from metadata_proxy.protocols.dns import packet
-from metadata_proxy.protocols.dns.packet import Query
-from metadata_proxy.protocols.dns.upstream_server import Upstream
+from metadata_proxy.protocols.dns.packet import DnsQuery
+from metadata_proxy.protocols.dns.upstream_server import UpstreamServer
 
 LOG = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ CHECK_SECONDS = 2.0
 _TRIES, _GAP_SECONDS = 2, 2
 
 
-def _query(name: bytes, rdtype: int, header_flags: int) -> Query:
+def _query(name: bytes, rdtype: int, header_flags: int) -> DnsQuery:
     header = struct.pack("!6H", 0, header_flags, 1, 0, 0, 0)
     query = packet.parse_query(header + name + struct.pack("!HH", rdtype, rdataclass.IN))
     assert query
@@ -33,20 +33,20 @@ def _query(name: bytes, rdtype: int, header_flags: int) -> Query:
 class ForwarderCheck:
     """`servers` are those that all guests depend on, each with a domain that it is used for."""
 
-    def __init__(self, servers: Mapping[Upstream, bytes]) -> None:
+    def __init__(self, servers: Mapping[UpstreamServer, bytes]) -> None:
         self._servers = servers
-        self._answered: tuple[Upstream, Query] | None = None
+        self._answered: tuple[UpstreamServer, DnsQuery] | None = None
         self._failed_projects: set[str] = set()  # Since the last answer.
         self._lock = asyncio.Lock()
         self._checked_at = float("-inf")
         self._problem: str | None = None
 
-    def answered(self, server: Upstream, query: Query) -> None:
+    def answered(self, server: UpstreamServer, query: DnsQuery) -> None:
         if server in self._servers:
             self._answered = server, query
             self._failed_projects.clear()
 
-    def failed(self, project: str, server: Upstream) -> None:
+    def failed(self, project: str, server: UpstreamServer) -> None:
         if server in self._servers and len(self._failed_projects) < 2:
             self._failed_projects.add(project)
 
@@ -80,7 +80,7 @@ class ForwarderCheck:
         return None
 
 
-async def _code(server: Upstream, query: Query) -> int | None:
+async def _code(server: UpstreamServer, query: DnsQuery) -> int | None:
     """The reply's code, or None if there is no reply."""
     replies = asyncio.Queue[bytes | None]()
     with contextlib.suppress(OSError), contextlib.ExitStack() as tries:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from metadata_proxy.protocols.dns import packet
 from metadata_proxy.protocols.dns.forwarder_check import DECLINED, ForwarderCheck
 from metadata_proxy.protocols.dns.limits import Quota
-from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.settings import Forwarder
-from metadata_proxy.protocols.dns.upstream_server import OnReply, Upstream
+from metadata_proxy.protocols.dns.upstream_server import OnReply, UpstreamServer
 
 UDP_SOCKETS = 32
 # Just under the 10 s after which most guests give up.
@@ -18,14 +18,16 @@ QUERY_SECONDS = 9.5
 _NEXT_SERVER_SECONDS, _REPEAT_SECONDS, _TRIES = 1, 2, 3
 
 
-class Forwarders:
+class ForwarderPool:
     """`connections` is the guests' quota of TCP connections to these servers."""
 
     def __init__(self, forwarders: Sequence[Forwarder], connections: Quota) -> None:
         self._connections = connections
         places = {(each.address, each.port) for each in forwarders}
-        servers = {place: Upstream(*place, max(2, UDP_SOCKETS // len(places))) for place in places}
-        self._by_domain: dict[bytes, list[Upstream]] = {}
+        servers = {
+            place: UpstreamServer(*place, max(2, UDP_SOCKETS // len(places))) for place in places
+        }
+        self._by_domain: dict[bytes, list[UpstreamServer]] = {}
         for each in dict.fromkeys(forwarders):
             with contextlib.suppress(ValueError):  # No query can be for such a domain.
                 listed = self._by_domain.setdefault(packet.name_from_text(each.domain), [])
@@ -35,22 +37,24 @@ class Forwarders:
         every = {each: domain for domain, listed in self._by_domain.items() for each in listed}
         self.check = ForwarderCheck(general or every)
 
-    def chosen_for(self, name: bytes) -> list[Upstream]:
+    def chosen_for(self, name: bytes) -> list[UpstreamServer]:
         """Those of the longest domain that matches. The last one to answer comes first."""
         for domain in packet.suffixes(name):
             if domain in self._by_domain:
                 return self._by_domain[domain]
         return self._by_domain.get(packet.ROOT, [])
 
-    async def ask(self, query: Query, guest: str, project: str, *, over_tcp: bool) -> bytes | None:
+    async def ask(
+        self, query: DnsQuery, guest: str, project: str, *, over_tcp: bool
+    ) -> bytes | None:
         """The first answer, or else the last refusal. A slow server may answer until the end."""
         chosen, loop = self.chosen_for(query.name), asyncio.get_running_loop()
-        untried, failed, refusal = list(chosen), set[Upstream](), None
+        untried, failed, refusal = list(chosen), set[UpstreamServer](), None
         repeats = [] if over_tcp else (untried * _TRIES)[len(untried) : _TRIES]
-        events = asyncio.Queue[tuple[Upstream, bytes | None]]()
+        events = asyncio.Queue[tuple[UpstreamServer, bytes | None]]()
         end = loop.time() + QUERY_SECONDS
 
-        def note(server: Upstream, reply: bytes | None) -> None:
+        def note(server: UpstreamServer, reply: bytes | None) -> None:
             events.put_nowait((server, reply))
 
         with contextlib.ExitStack() as tries:
@@ -79,7 +83,9 @@ class Forwarders:
             self.check.failed(project, server)
         return refusal
 
-    async def _try_tcp(self, server: Upstream, query: Query, guest: str, on_reply: OnReply) -> None:
+    async def _try_tcp(
+        self, server: UpstreamServer, query: DnsQuery, guest: str, on_reply: OnReply
+    ) -> None:
         """A guest that has all its connections in use needs another only for a long message."""
         if not self._connections.take(guest):
             reply = await _short_reply(server, query)
@@ -93,7 +99,7 @@ class Forwarders:
 
 
 def _try_udp(
-    server: Upstream, query: Query, on_reply: OnReply, tries: contextlib.ExitStack
+    server: UpstreamServer, query: DnsQuery, on_reply: OnReply, tries: contextlib.ExitStack
 ) -> None:
     try:
         tries.callback(server.send(query, on_reply))
@@ -101,7 +107,7 @@ def _try_udp(
         on_reply(None)
 
 
-async def _short_reply(server: Upstream, query: Query) -> bytes | None:
+async def _short_reply(server: UpstreamServer, query: DnsQuery) -> bytes | None:
     """The reply over UDP, if it comes whole."""
     if len(query.data) > packet.MAX_UDP_BYTES:
         return None

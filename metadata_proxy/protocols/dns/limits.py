@@ -73,7 +73,7 @@ class Quota:
             self._waiting.pop(guest, None)
 
 
-class Rate:
+class QueryRate:
     """A token bucket for each guest, kept as the time at which it is full again."""
 
     def __init__(self, per_second: int, clock: Callable[[], float] = time.monotonic) -> None:
@@ -89,7 +89,7 @@ class Rate:
         return max(0, full_at - now - _BURST_SECONDS)
 
 
-class Limits:
+class DnsLimits:
     """DNS over TCP takes at most 5 in 16 of the worker's `descriptors`."""
 
     def __init__(self, settings: DnsSettings, descriptors: int) -> None:
@@ -99,4 +99,4 @@ class Limits:
         self.tcp_bytes = Quota(TCP_BYTES, TCP_BYTES_IN_ALL)
         # Room for a whole burst of ordinary queries.
         self.udp_bytes = Quota(max(2**20, 1024 * settings.queries_per_second), UDP_BYTES_IN_ALL)
-        self.tcp_rate = Rate(settings.queries_per_second)
+        self.tcp_rate = QueryRate(settings.queries_per_second)

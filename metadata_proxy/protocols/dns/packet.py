@@ -39,7 +39,7 @@ class Edns:
 
 
 @dataclass(frozen=True, slots=True)
-class Query:
+class DnsQuery:
     """`question` is that section as it was sent. With an `error`, that code is the whole answer."""
 
     data: bytes
@@ -94,17 +94,17 @@ def _name_end(data: bytes, start: int, *, may_point: bool) -> int:
     return at + 1
 
 
-def parse_query(data: bytes) -> Query | None:
+def parse_query(data: bytes) -> DnsQuery | None:
     """None for what gets no reply: a response, or less than a header."""
     if len(data) < _HEADER.size or (flags := int.from_bytes(data[2:4])) & _QR:
         return None
     try:
         return _parse(data, rcode.NOTIMP if flags & _OPCODE else rcode.NOERROR)
     except (IndexError, ValueError, struct.error):
-        return Query(data, error=rcode.NOTIMP if flags & _OPCODE else rcode.FORMERR)
+        return DnsQuery(data, error=rcode.NOTIMP if flags & _OPCODE else rcode.FORMERR)
 
 
-def _parse(data: bytes, error: int) -> Query:
+def _parse(data: bytes, error: int) -> DnsQuery:
     _, _, questions, *counts = _HEADER.unpack_from(data)
     if questions != 1 or sum(counts) > MAX_QUERY_RECORDS:
         raise ValueError("not one question")
@@ -122,7 +122,7 @@ def _parse(data: bytes, error: int) -> Query:
         signed = kind in (rdatatype.TSIG, rdatatype.SIG)
         if (at := at + _RECORD.size + length) > len(data):
             raise ValueError("a record is cut short")
-    return Query(data[:at], question, name, rdtype, rdclass, edns, signed, error)
+    return DnsQuery(data[:at], question, name, rdtype, rdclass, edns, signed, error)
 
 
 def record(rdtype: int, rdata: bytes) -> bytes:
@@ -130,12 +130,14 @@ def record(rdtype: int, rdata: bytes) -> bytes:
     return _QUESTION_NAME + _RECORD.pack(rdtype, _IN, 0, len(rdata)) + rdata
 
 
-def reply(query: Query, code: int, answers: Sequence[bytes] = (), *, local: bool = False) -> bytes:
+def reply(
+    query: DnsQuery, code: int, answers: Sequence[bytes] = (), *, local: bool = False
+) -> bytes:
     """`local` marks the reply as authoritative."""
     return _build(query, code, answers, _AA * local)
 
 
-def _build(query: Query, code: int, answers: Sequence[bytes], flags: int) -> bytes:
+def _build(query: DnsQuery, code: int, answers: Sequence[bytes], flags: int) -> bytes:
     # Without CD and DO, a validating guest takes us to know no DNSSEC (RFC 3225 and 4035).
     flags |= _QR | _RA | code & _RCODE | int.from_bytes(query.data[2:4]) & (_OPCODE | _RD | _CD)
     opt = b""
@@ -147,7 +149,7 @@ def _build(query: Query, code: int, answers: Sequence[bytes], flags: int) -> byt
     return b"".join([header, query.question, *answers, opt])
 
 
-def fitted(query: Query, message: bytes, size: int) -> bytes:
+def fitted(query: DnsQuery, message: bytes, size: int) -> bytes:
     """The reply if it fits, or else one that tells the guest to ask over TCP."""
     if len(message) <= size:
         return message
@@ -162,7 +164,7 @@ def is_truncated(message: bytes) -> bool:
     return bool(message[2] << 8 & _TC)
 
 
-def outgoing(query: Query, query_id: bytes) -> bytes:
+def outgoing(query: DnsQuery, query_id: bytes) -> bytes:
     """The query for a forwarder. A signature covers all of it but the id (RFC 8945)."""
     data, edns = query.data, query.edns
     if edns and edns.size > MAX_UDP_BYTES and not query.signed:
@@ -170,7 +172,7 @@ def outgoing(query: Query, query_id: bytes) -> bytes:
     return query_id + data[2:]
 
 
-def relayed(query: Query, message: bytes) -> bytes | None:
+def relayed(query: DnsQuery, message: bytes) -> bytes | None:
     """A forwarder's reply as the guest gets it, or None if it does not answer this question."""
     if len(message) < _HEADER.size:
         return None
@@ -209,6 +211,6 @@ def _has_records(message: bytes, at: int, count: int) -> bool:
     return at <= len(message)
 
 
-def _bare(query: Query, flags: int) -> bytes:
+def _bare(query: DnsQuery, flags: int) -> bytes:
     """Has no OPT record, by which a guest knows to try again without EDNS (RFC 6891, section 7)."""
     return _HEADER.pack(int.from_bytes(query.data[:2]), flags | _RA, 1, 0, 0, 0) + query.question

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from dns import rcode, rdataclass, rdatatype
 
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dns import packet, zones
-from metadata_proxy.protocols.dns.forwarding import Forwarders
+from metadata_proxy.protocols.dns.forwarding import ForwarderPool
 from metadata_proxy.protocols.dns.limits import Quota
-from metadata_proxy.protocols.dns.packet import Query
-from metadata_proxy.protocols.dns.zone_cache import FRESH_SECONDS, Cached, Fetch, Names
-from metadata_proxy.protocols.dns.zones import Kind, Match, Zone
+from metadata_proxy.protocols.dns.packet import DnsQuery
+from metadata_proxy.protocols.dns.zone_cache import FRESH_SECONDS, CachedZone, ZoneCache, ZoneFetch
+from metadata_proxy.protocols.dns.zones import MatchKind, Zone, ZoneMatch
 
 # From the start of a fetch: how long a query waits if it needs it, and if it can do without.
 _NEEDED_SECONDS, _OPTIONAL_SECONDS = 2, 0.75
@@ -28,7 +28,7 @@ _TRANSFERS = (rdatatype.AXFR, rdatatype.IXFR)
 _SERVER_DOMAINS = {packet.name_from_text(each) for each in ("bind", "server")}
 
 
-class Answer(NamedTuple):
+class DnsAnswer(NamedTuple):
     """`result` is the label under which it is counted."""
 
     message: bytes
@@ -36,18 +36,18 @@ class Answer(NamedTuple):
 
 
 # An answer that must wait for Neutron or a forwarder. Nothing is sent upstream until it is called.
-Deferred = Callable[[], Awaitable[Answer]]
+DeferredAnswer = Callable[[], Awaitable[DnsAnswer]]
 
 
-def refusal(query: Query, code: int = rcode.REFUSED) -> Answer:
-    return Answer(packet.reply(query, code), "refused")
+def refusal(query: DnsQuery, code: int = rcode.REFUSED) -> DnsAnswer:
+    return DnsAnswer(packet.reply(query, code), "refused")
 
 
-def _failure(query: Query) -> Answer:
-    return Answer(packet.reply(query, rcode.SERVFAIL), "failed")
+def _failure(query: DnsQuery) -> DnsAnswer:
+    return DnsAnswer(packet.reply(query, rcode.SERVFAIL), "failed")
 
 
-def _rejection(query: Query) -> int:
+def _rejection(query: DnsQuery) -> int:
     """The code for a query that is neither looked up nor forwarded, or else NOERROR."""
     if query.rdtype in _TRANSFERS:
         return query.error or rcode.REFUSED
@@ -56,11 +56,11 @@ def _rejection(query: Query) -> int:
     return query.error
 
 
-def _local(query: Query, match: Match) -> Answer:
+def _local(query: DnsQuery, match: ZoneMatch) -> DnsAnswer:
     if query.edns and query.edns.version:
         return refusal(query, rcode.BADVERS)
-    if match.kind not in (Kind.HOST, Kind.NON_TERMINAL):
-        return Answer(packet.reply(query, rcode.NXDOMAIN), "local")
+    if match.kind not in (MatchKind.HOST, MatchKind.NON_TERMINAL):
+        return DnsAnswer(packet.reply(query, rcode.NXDOMAIN), "local")
     found = [
         (rdatatype.PTR, h.fqdn) if match.is_reverse else (_ADDRESS_TYPES[len(h.address)], h.address)
         for h in match.hosts
@@ -69,21 +69,21 @@ def _local(query: Query, match: Match) -> Answer:
     # Clients take the first address, so ports that share a name take turns.
     first = random.randrange(len(records)) if records else 0
     records = records[first:] + records[:first]
-    return Answer(packet.reply(query, rcode.NOERROR, records, local=True), "local")
+    return DnsAnswer(packet.reply(query, rcode.NOERROR, records, local=True), "local")
 
 
-def _wait_seconds(fetch: Fetch, now: float, *, needed: bool) -> float:
+def _wait_seconds(fetch: ZoneFetch, now: float, *, needed: bool) -> float:
     if fetch.last_failure is not None and (not needed or now < fetch.last_failure + FRESH_SECONDS):
         return 0
     return fetch.started + (_NEEDED_SECONDS if needed else _OPTIONAL_SECONDS) - now
 
 
-class Answerer:
+class QueryHandler:
     def __init__(
         self,
         inventory: Callable[[], Inventory],
-        names: Names,
-        forwarders: Forwarders,
+        names: ZoneCache,
+        forwarders: ForwarderPool,
         open_queries: Quota,
         *,
         routed_only: bool,
@@ -94,11 +94,13 @@ class Answerer:
         self._networks: dict[str, set[str]] = {}  # By instance.
         self._fetches: dict[Future[None], asyncio.Future[None]] = {}
 
-    def answer(self, query: Query, guest: Guest, *, over_tcp: bool) -> Answer | Deferred:
+    def answer(
+        self, query: DnsQuery, guest: DhcpGuest, *, over_tcp: bool
+    ) -> DnsAnswer | DeferredAnswer:
         if code := _rejection(query):
             return refusal(query, code)
         if query.rdclass not in (rdataclass.IN, rdataclass.ANY):
-            return self._decide(query, guest, Match(Kind.OUTSIDE), Cached(), over_tcp)
+            return self._decide(query, guest, ZoneMatch(MatchKind.OUTSIDE), CachedZone(), over_tcp)
         match, cached = self._look_up(query, guest)
         fetch, seconds = self._refresh(query, guest, match, cached)
         if not fetch or seconds <= 0:
@@ -106,10 +108,10 @@ class Answerer:
                 match, cached = self._look_up(query, guest)
             return self._decide(query, guest, match, cached, over_tcp)
 
-        async def after_fetch() -> Answer:
+        async def after_fetch() -> DnsAnswer:
             await asyncio.wait([self._awaitable(fetch.done)], timeout=seconds)
             answer = self._decide(query, guest, *self._look_up(query, guest), over_tcp)
-            return answer if isinstance(answer, Answer) else await answer()
+            return answer if isinstance(answer, DnsAnswer) else await answer()
 
         return after_fetch
 
@@ -120,7 +122,7 @@ class Answerer:
             self._fetches[done].add_done_callback(lambda _: self._fetches.pop(done))
         return self._fetches[done]
 
-    def _look_up(self, query: Query, guest: Guest) -> tuple[Match, Cached]:
+    def _look_up(self, query: DnsQuery, guest: DhcpGuest) -> tuple[ZoneMatch, CachedZone]:
         network = guest.network
         if (inventory := self._inventory()) is not self._bound_in:
             self._bound_in, self._bound, self._networks = inventory, {}, {}
@@ -129,19 +131,19 @@ class Answerer:
             self._networks.pop("", None)
         if not (bound := self._bound.get(network.id)):
             ports = (port for port in inventory.ports.values() if port.network_id == network.id)
-            bound = self._bound[network.id] = zones.build(ports, guest.rules.domain)
+            bound = self._bound[network.id] = zones.build(ports, guest.dhcp_settings.domain)
         cached = self._names.cached(network.id)
         return zones.look_up(query.name, network.subnets, bound, cached.zone or _EMPTY), cached
 
     def _refresh(
-        self, query: Query, guest: Guest, match: Match, cached: Cached
-    ) -> tuple[Fetch | None, float]:
+        self, query: DnsQuery, guest: DhcpGuest, match: ZoneMatch, cached: CachedZone
+    ) -> tuple[ZoneFetch | None, float]:
         """The fetch that this query calls for, if any, and how long to wait for it."""
-        needed = match.kind is Kind.VACANT and query.rdtype in _PORT_TYPES
-        is_due = not cached.is_fresh if match.kind is Kind.HOST else needed or cached.is_old
+        needed = match.kind is MatchKind.VACANT and query.rdtype in _PORT_TYPES
+        is_due = not cached.is_fresh if match.kind is MatchKind.HOST else needed or cached.is_old
         if not (is_due and (fetch := self._names.refresh(guest.network.id))):
             return None, 0
-        could_change = needed or not cached.zone or match.kind is Kind.HOST
+        could_change = needed or not cached.zone or match.kind is MatchKind.HOST
         if match.on_this_host or not could_change:
             return fetch, 0
         # A busy guest's waiting queries would otherwise reach its limit, and the next be refused.
@@ -149,43 +151,48 @@ class Answerer:
             return fetch, 0
         return fetch, _wait_seconds(fetch, time.monotonic(), needed=needed)
 
-    def _may_forward(self, query: Query, guest: Guest) -> bool:
+    def _may_forward(self, query: DnsQuery, guest: DhcpGuest) -> bool:
         if self._routed_only:
             routed = self._inventory().routed_subnets
             if not any(each.subnet_id in routed for each in guest.port.fixed_ips):
                 return False
         return bool(self._forwarders.chosen_for(query.name))
 
-    def _has_other_resolver(self, guest: Guest) -> bool:
+    def _has_other_resolver(self, guest: DhcpGuest) -> bool:
         """Whether the instance is on another network too, whose resolver may know the name."""
         return len(self._networks.get(guest.port.device_id, ())) > 1
 
     def _decide(
-        self, query: Query, guest: Guest, match: Match, cached: Cached, over_tcp: bool
-    ) -> Answer | Deferred:
-        if match.kind is Kind.HOST and query.rdtype in _PORT_TYPES:
+        self,
+        query: DnsQuery,
+        guest: DhcpGuest,
+        match: ZoneMatch,
+        cached: CachedZone,
+        over_tcp: bool,
+    ) -> DnsAnswer | DeferredAnswer:
+        if match.kind is MatchKind.HOST and query.rdtype in _PORT_TYPES:
             return _local(query, match)
         # Without the list of ports, neither we nor a forwarder can tell that no port has it.
-        is_unknown = match.kind is Kind.VACANT and not cached.zone
+        is_unknown = match.kind is MatchKind.VACANT and not cached.zone
         may_forward = self._may_forward(query, guest)
         if is_unknown and (query.rdtype in _PORT_TYPES or not may_forward):
             return _failure(query)
         if not may_forward:
             # A client goes on to its next resolver after a refusal, but not after NXDOMAIN.
-            is_absent = match.kind not in (Kind.HOST, Kind.NON_TERMINAL)
-            if match.kind is Kind.OUTSIDE or (is_absent and self._has_other_resolver(guest)):
+            is_absent = match.kind not in (MatchKind.HOST, MatchKind.NON_TERMINAL)
+            if match.kind is MatchKind.OUTSIDE or (is_absent and self._has_other_resolver(guest)):
                 return refusal(query)
             return _local(query, match)
 
-        async def forward() -> Answer:
+        async def forward() -> DnsAnswer:
             port = guest.port
             reply = await self._forwarders.ask(query, port.id, port.project_id, over_tcp=over_tcp)
             code = packet.code_of(reply) if reply else rcode.SERVFAIL
             # The name exists here, and a denial would hide its addresses and the names beneath it.
-            if match.kind in (Kind.HOST, Kind.NON_TERMINAL) and code == rcode.NXDOMAIN:
+            if match.kind in (MatchKind.HOST, MatchKind.NON_TERMINAL) and code == rcode.NXDOMAIN:
                 return _local(query, match)
             if not reply or (is_unknown and code == rcode.NXDOMAIN):
                 return _failure(query)
-            return Answer(reply, "forwarded")
+            return DnsAnswer(reply, "forwarded")
 
         return forward

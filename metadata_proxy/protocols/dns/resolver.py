@@ -18,16 +18,16 @@ from typing import Any
 
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dns import tcp_server
 from metadata_proxy.protocols.dns.forwarder_check import CHECK_SECONDS
-from metadata_proxy.protocols.dns.forwarding import Forwarders
-from metadata_proxy.protocols.dns.limits import Limits
-from metadata_proxy.protocols.dns.packet import Query
-from metadata_proxy.protocols.dns.query_handler import Answer, Answerer, Deferred
+from metadata_proxy.protocols.dns.forwarding import ForwarderPool
+from metadata_proxy.protocols.dns.limits import DnsLimits
+from metadata_proxy.protocols.dns.packet import DnsQuery
+from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, DnsAnswer, QueryHandler
 from metadata_proxy.protocols.dns.settings import DnsSettings
 from metadata_proxy.protocols.dns.udp_server import UdpServer
-from metadata_proxy.protocols.dns.zone_cache import Names
+from metadata_proxy.protocols.dns.zone_cache import ZoneCache
 
 LOG = logging.getLogger(__name__)
 
@@ -40,17 +40,17 @@ class Resolver:
 
     def __init__(
         self,
-        guest_at: Callable[[str], Guest | None],
+        guest_at: Callable[[str], DhcpGuest | None],
         inventory: Callable[[], Inventory],
-        names: Names,
+        names: ZoneCache,
         settings: DnsSettings,
     ) -> None:
         self._guest_at = guest_at
-        self._limits = Limits(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        forwarders = Forwarders(settings.forwarders, self._limits.upstream_connections)
+        self._limits = DnsLimits(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        forwarders = ForwarderPool(settings.forwarders, self._limits.upstream_connections)
         self._check = forwarders.check
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._answerer = Answerer(
+        self._answerer = QueryHandler(
             inventory,
             names,
             forwarders,
@@ -111,12 +111,12 @@ class Resolver:
             await asyncio.sleep(0)
 
     async def _serve_connection(self, accepted: socket.socket, peer: str, port_id: str) -> None:
-        def answer(query: Query) -> Answer | Deferred | None:
+        def answer(query: DnsQuery) -> DnsAnswer | DeferredAnswer | None:
             guest = self._guest_at(peer)
             return self._answerer.answer(query, guest, over_tcp=True) if guest else None
 
         try:
-            await tcp_server.Connection(accepted, port_id, self._limits, answer).serve()
+            await tcp_server.DnsConnection(accepted, port_id, self._limits, answer).serve()
         finally:
             accepted.close()
             self._limits.connections.release(port_id)

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.dns import packet
-from metadata_proxy.protocols.dns.limits import Limits
-from metadata_proxy.protocols.dns.packet import Query
-from metadata_proxy.protocols.dns.query_handler import Answer, Deferred, refusal
+from metadata_proxy.protocols.dns.limits import DnsLimits
+from metadata_proxy.protocols.dns.packet import DnsQuery
+from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, DnsAnswer, refusal
 from metadata_proxy.protocols.dns.upstream_server import receive_exactly
 
 IDLE_SECONDS = 10
@@ -29,15 +29,15 @@ def configure(listener: socket.socket) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-class Connection:
+class DnsConnection:
     """`answer` gives None once the guest is no longer served."""
 
     def __init__(
         self,
         accepted: socket.socket,
         guest: str,
-        limits: Limits,
-        answer: Callable[[Query], Answer | Deferred | None],
+        limits: DnsLimits,
+        answer: Callable[[DnsQuery], DnsAnswer | DeferredAnswer | None],
     ) -> None:
         self._socket, self._guest, self._limits, self._answer = accepted, guest, limits, answer
         self._loop, self._sending = asyncio.get_running_loop(), asyncio.Lock()
@@ -80,7 +80,7 @@ class Connection:
             if not (query and (answer := self._answer(query))):
                 metrics.QUERIES.add("dropped")
                 return False
-            if isinstance(answer, Answer):
+            if isinstance(answer, DnsAnswer):
                 await self._send(answer)
             elif await self._limits.open_queries.wait(self._guest):
                 self._start(answer, size, tasks)
@@ -93,7 +93,7 @@ class Connection:
         async with self._sending:  # Nothing more is read until the guest takes its replies.
             return True
 
-    def _start(self, answer: Deferred, size: int, tasks: asyncio.TaskGroup) -> None:
+    def _start(self, answer: DeferredAnswer, size: int, tasks: asyncio.TaskGroup) -> None:
         """Takes over the query's place among the open ones, and its `size` in bytes."""
 
         async def finish() -> None:
@@ -106,7 +106,7 @@ class Connection:
         # Unlike a `finally`, this also runs for a task that is cancelled before it starts.
         tasks.create_task(finish()).add_done_callback(release)
 
-    async def _send(self, answer: Answer) -> None:
+    async def _send(self, answer: DnsAnswer) -> None:
         metrics.QUERIES.add(answer.result)
         data = len(answer.message).to_bytes(2) + answer.message
         self._hold(len(data))

@@ -12,11 +12,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.dhcp.dhcp_guest import Guest
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dns import packet
-from metadata_proxy.protocols.dns.limits import DATAGRAM_OVERHEAD_BYTES, Limits
-from metadata_proxy.protocols.dns.packet import Query
-from metadata_proxy.protocols.dns.query_handler import Answer, Answerer, Deferred, refusal
+from metadata_proxy.protocols.dns.limits import DATAGRAM_OVERHEAD_BYTES, DnsLimits
+from metadata_proxy.protocols.dns.packet import DnsQuery
+from metadata_proxy.protocols.dns.query_handler import (
+    DeferredAnswer,
+    DnsAnswer,
+    QueryHandler,
+    refusal,
+)
 
 MAX_DATAGRAM_BYTES = 4096
 _READS_PER_TURN, _ANSWERS_PER_TURN = 1024, 32
@@ -30,7 +35,7 @@ class _Datagram(NamedTuple):
     def cost(self) -> int:
         return len(self.data) + DATAGRAM_OVERHEAD_BYTES
 
-    def reply(self, query: Query, answer: Answer) -> None:
+    def reply(self, query: DnsQuery, answer: DnsAnswer) -> None:
         metrics.QUERIES.add(answer.result)
         with contextlib.suppress(OSError):
             self.listener.sendto(packet.fitted(query, answer.message, query.udp_size), self.peer)
@@ -38,7 +43,7 @@ class _Datagram(NamedTuple):
 
 class UdpServer:
     def __init__(
-        self, guest_at: Callable[[str], Guest | None], answerer: Answerer, limits: Limits
+        self, guest_at: Callable[[str], DhcpGuest | None], answerer: QueryHandler, limits: DnsLimits
     ) -> None:
         self._guest_at, self._answerer, self._limits = guest_at, answerer, limits
         self._queues: OrderedDict[str, deque[_Datagram]] = OrderedDict()
@@ -85,7 +90,7 @@ class UdpServer:
             metrics.QUERIES.add("dropped")
             return
         answer = self._answerer.answer(query, guest, over_tcp=False)
-        if isinstance(answer, Answer):
+        if isinstance(answer, DnsAnswer):
             datagram.reply(query, answer)
         elif self._limits.open_queries.take(guest.port.id):
             task = asyncio.create_task(self._finish(datagram, query, answer, guest.port.id))
@@ -95,7 +100,7 @@ class UdpServer:
             datagram.reply(query, refusal(query))
 
     async def _finish(
-        self, datagram: _Datagram, query: Query, answer: Deferred, guest: str
+        self, datagram: _Datagram, query: DnsQuery, answer: DeferredAnswer, guest: str
     ) -> None:
         try:
             datagram.reply(query, await answer())

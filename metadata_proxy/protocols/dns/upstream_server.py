@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.protocols.dns import packet
-from metadata_proxy.protocols.dns.packet import Query
+from metadata_proxy.protocols.dns.packet import DnsQuery
 
 # Gets the reply for the guest, or None if the server cannot be reached.
 OnReply = Callable[[bytes | None], None]
@@ -43,7 +43,7 @@ class _UdpSocket:
 
     def __init__(self, connected: socket.socket, closed: Callable[["_UdpSocket"], None]) -> None:
         self._socket, self._closed, self._loop = connected, closed, asyncio.get_running_loop()
-        self._waiting: dict[bytes, tuple[Query, OnReply]] = {}
+        self._waiting: dict[bytes, tuple[DnsQuery, OnReply]] = {}
         self._sent, self._is_young = 0, True
         self._loop.add_reader(connected.fileno(), self._read)
         self._loop.call_later(_PORT_SECONDS, self._retire)
@@ -51,7 +51,7 @@ class _UdpSocket:
     def is_new(self) -> bool:
         return self._is_young and self._sent < _QUERIES_PER_PORT
 
-    def send(self, query: Query, on_reply: OnReply) -> Callable[[], None]:
+    def send(self, query: DnsQuery, on_reply: OnReply) -> Callable[[], None]:
         if len(self._waiting) >= _MAX_QUERIES_PER_SOCKET:
             raise BlockingIOError
         while (query_id := secrets.token_bytes(2)) in self._waiting:
@@ -99,7 +99,7 @@ class _UdpSocket:
             self._closed(self)
 
 
-class Upstream:
+class UpstreamServer:
     """Holds at most `sockets` UDP sockets, and a quarter as many idle connections."""
 
     def __init__(self, address: str, port: int, sockets: int) -> None:
@@ -122,7 +122,7 @@ class Upstream:
         else:
             opened.connect((address, self._port))
 
-    def send(self, query: Query, on_reply: OnReply) -> Callable[[], None]:
+    def send(self, query: DnsQuery, on_reply: OnReply) -> Callable[[], None]:
         """Ask over UDP. Call the result, once, to stop listening for replies. Raises OSError."""
         if self._udp and self._udp[-1].is_new():
             return self._udp[-1].send(query, on_reply)
@@ -140,7 +140,7 @@ class Upstream:
         self._udp.append(_UdpSocket(opened, self._udp.remove))
         return self._udp[-1].send(query, on_reply)
 
-    async def ask_over_tcp(self, query: Query) -> bytes | None:
+    async def ask_over_tcp(self, query: DnsQuery) -> bytes | None:
         """Uses one descriptor while it runs."""
         if self._idle:
             connection, timer = self._idle.popitem()
@@ -155,7 +155,7 @@ class Upstream:
         return await self._exchange(connection, query, is_connected=False)
 
     async def _exchange(
-        self, connection: socket.socket, query: Query, *, is_connected: bool
+        self, connection: socket.socket, query: DnsQuery, *, is_connected: bool
     ) -> bytes | None:
         loop, query_id, reply = asyncio.get_running_loop(), secrets.token_bytes(2), None
         try:

@@ -27,7 +27,7 @@ _INTERVALS_IF_CHANGED, _INTERVALS_IF_UNCHANGED = 12, 120
 _FETCHES_AT_ONCE = 4
 
 
-class Cached(NamedTuple):
+class CachedZone(NamedTuple):
     """A zone that `is_old` is worth a fetch even for a name that it is not expected to hold."""
 
     zone: Zone | None = None
@@ -35,7 +35,7 @@ class Cached(NamedTuple):
     is_old: bool = True
 
 
-class Fetch(NamedTuple):
+class ZoneFetch(NamedTuple):
     """`last_failure` is when the fetch before it failed, if it did. `done` never raises."""
 
     done: Future[None]
@@ -44,12 +44,12 @@ class Fetch(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _ZoneEntry:
     """It outlives its zone, so that dropping a zone does not lift the limit on fetches."""
 
     used_at: float
     zone: Zone | None = None
-    fetch: Fetch | None = None
+    fetch: ZoneFetch | None = None
     fetched_at: float = -math.inf
     failed_at: float | None = None
     interval: float = REFETCH_SECONDS
@@ -61,7 +61,7 @@ class _Entry:
         return max(len(self.zone.by_address), len(self.zone.port_ids)) if self.zone else 0
 
 
-class Names:
+class ZoneCache:
     def __init__(
         self,
         fetch: Callable[[str], list[Port]],
@@ -69,33 +69,33 @@ class Names:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._fetch, self._domain, self._clock = fetch, domain, clock
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _ZoneEntry] = {}
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "names")
 
-    def cached(self, network_id: str) -> Cached:
+    def cached(self, network_id: str) -> CachedZone:
         with self._lock:
             if not (entry := self._entries.get(network_id)):
-                return Cached()
+                return CachedZone()
             entry.used_at = self._clock()
             if not entry.zone:
-                return Cached()
+                return CachedZone()
             age, changed = entry.used_at - entry.fetched_at, entry.changes != entry.changes_fetched
             intervals = _INTERVALS_IF_CHANGED if changed else _INTERVALS_IF_UNCHANGED
             is_fresh = age < FRESH_SECONDS and not changed
-            return Cached(entry.zone, is_fresh, age > intervals * entry.interval)
+            return CachedZone(entry.zone, is_fresh, age > intervals * entry.interval)
 
-    def refresh(self, network_id: str) -> Fetch | None:
+    def refresh(self, network_id: str) -> ZoneFetch | None:
         """The fetch that is under way. One is started if the limit allows."""
         with self._lock:
             now = self._clock()
-            entry = self._entries.setdefault(network_id, _Entry(now))
+            entry = self._entries.setdefault(network_id, _ZoneEntry(now))
             if not entry.fetch and now >= entry.next_fetch:
                 done = self._threads.submit(self._fill, network_id, entry)
-                entry.fetch = Fetch(done, now, entry.failed_at)
+                entry.fetch = ZoneFetch(done, now, entry.failed_at)
             return entry.fetch
 
-    def _fill(self, network_id: str, entry: _Entry) -> None:
+    def _fill(self, network_id: str, entry: _ZoneEntry) -> None:
         changes, started, zone = entry.changes, self._clock(), None
         try:
             ports = [port for port in self._fetch(network_id) if port.network_id == network_id]
@@ -115,7 +115,7 @@ class Names:
             # A call that timed out has still cost Neutron its work.
             entry.next_fetch = now + max(entry.interval, 0 if zone else now - started)
 
-    def _trim(self, newest: _Entry, now: float) -> None:
+    def _trim(self, newest: _ZoneEntry, now: float) -> None:
         """The largest zones go first, so that a huge network costs small ones nothing."""
         self._entries = {
             key: each
@@ -125,7 +125,7 @@ class Names:
             or now < max(each.used_at + UNUSED_SECONDS, each.next_fetch)
         }
         excess = sum(each.size() for each in self._entries.values()) - MAX_ADDRESSES
-        for entry in sorted(self._entries.values(), key=_Entry.size, reverse=True):
+        for entry in sorted(self._entries.values(), key=_ZoneEntry.size, reverse=True):
             if excess > 0:
                 excess -= entry.size()
                 entry.zone = None

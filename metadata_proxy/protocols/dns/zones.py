@@ -21,7 +21,7 @@ _ARPA = packet.name_from_text("arpa")
 _OCTET, _NIBBLE = re.compile(rb"0|[1-9][0-9]{0,2}"), re.compile(rb"[0-9a-f]")
 
 
-class Host(NamedTuple):
+class AddressRecord(NamedTuple):
     """One address of a port, packed, with its full name."""
 
     address: bytes
@@ -33,8 +33,8 @@ class Host(NamedTuple):
 class Zone:
     """`domains` hold ports' names directly. `non_terminals` are those and all above them."""
 
-    by_name: Mapping[bytes, Sequence[Host]] = field(default_factory=dict)
-    by_address: Mapping[bytes, Host] = field(default_factory=dict)
+    by_name: Mapping[bytes, Sequence[AddressRecord]] = field(default_factory=dict)
+    by_address: Mapping[bytes, AddressRecord] = field(default_factory=dict)
     domains: frozenset[bytes] = frozenset()
     non_terminals: frozenset[bytes] = frozenset()
     port_ids: frozenset[str] = frozenset()
@@ -42,7 +42,7 @@ class Zone:
 
 def build(ports: Iterable[Port], domain: str) -> Zone:
     """A name that DNS cannot hold is left out, and the port keeps its others."""
-    by_name: dict[bytes, tuple[Host, ...]] = {}
+    by_name: dict[bytes, tuple[AddressRecord, ...]] = {}
     by_address, port_ids = {}, set()
     for port in ports:
         port_ids.add(port.id)
@@ -50,7 +50,7 @@ def build(ports: Iterable[Port], domain: str) -> Zone:
             if not (names := _valid(each.fqdn, each.hostname)):
                 continue
             family = socket.AF_INET6 if ":" in each.address else socket.AF_INET
-            host = Host(socket.inet_pton(family, each.address), names[0], port.id)
+            host = AddressRecord(socket.inet_pton(family, each.address), names[0], port.id)
             by_address[host.address], alone = host, (host,)
             for name in set(names):
                 if len(held := by_name.get(name, ())) < MAX_ADDRESSES_PER_NAME:
@@ -83,7 +83,7 @@ def reverse_prefix(name: bytes) -> Cidr | None:
     return None
 
 
-class Kind(enum.Enum):
+class MatchKind(enum.Enum):
     HOST = "A port has this name or address."
     NON_TERMINAL = "No port has it, but there are names beneath it (RFC 8020)."
     VACANT = "No port is known to have it, but a new one could."
@@ -91,16 +91,16 @@ class Kind(enum.Enum):
     OUTSIDE = "It is in no local domain or subnet."
 
 
-class Match(NamedTuple):
+class ZoneMatch(NamedTuple):
     """`on_this_host` says that the answer stands without Neutron."""
 
-    kind: Kind
-    hosts: Sequence[Host] = ()
+    kind: MatchKind
+    hosts: Sequence[AddressRecord] = ()
     is_reverse: bool = False
     on_this_host: bool = False
 
 
-def look_up(name: bytes, subnets: Sequence[Subnet], bound: Zone, fetched: Zone) -> Match:
+def look_up(name: bytes, subnets: Sequence[Subnet], bound: Zone, fetched: Zone) -> ZoneMatch:
     """`bound` has the ports on this host, and wins. `fetched` has all ports, but may be old."""
     if prefix := reverse_prefix(name):
         return _look_up_address(prefix, subnets, bound, fetched)
@@ -109,35 +109,37 @@ def look_up(name: bytes, subnets: Sequence[Subnet], bound: Zone, fetched: Zone) 
     if own:
         # A list that predates our port may show the port that had its name before.
         shares_name = set(own) <= set(listed)
-        return Match(Kind.HOST, [*own, *others] if shares_name else own, on_this_host=True)
+        return ZoneMatch(MatchKind.HOST, [*own, *others] if shares_name else own, on_this_host=True)
     if others:
-        return Match(Kind.HOST, others)
+        return ZoneMatch(MatchKind.HOST, others)
     if name in bound.non_terminals or name in fetched.non_terminals or name == _ARPA:
-        return Match(Kind.NON_TERMINAL)
-    return Match(_kind_of_miss(name, bound.domains, fetched.domains))
+        return ZoneMatch(MatchKind.NON_TERMINAL)
+    return ZoneMatch(_kind_of_miss(name, bound.domains, fetched.domains))
 
 
-def _is_elsewhere(host: Host, bound: Zone) -> bool:
+def _is_elsewhere(host: AddressRecord, bound: Zone) -> bool:
     return host.port_id not in bound.port_ids and host.address not in bound.by_address
 
 
-def _kind_of_miss(name: bytes, some: Container[bytes], more: Container[bytes]) -> Kind:
+def _kind_of_miss(name: bytes, some: Container[bytes], more: Container[bytes]) -> MatchKind:
     depth = -1
     for depth, each in enumerate(packet.suffixes(name)):
         if each in some or each in more:
-            return Kind.VACANT if depth == 1 else Kind.DEEP
-    return Kind.VACANT if depth == 0 else Kind.OUTSIDE
+            return MatchKind.VACANT if depth == 1 else MatchKind.DEEP
+    return MatchKind.VACANT if depth == 0 else MatchKind.OUTSIDE
 
 
-def _look_up_address(prefix: Cidr, subnets: Sequence[Subnet], bound: Zone, fetched: Zone) -> Match:
+def _look_up_address(
+    prefix: Cidr, subnets: Sequence[Subnet], bound: Zone, fetched: Zone
+) -> ZoneMatch:
     is_whole = prefix.prefixlen == prefix.max_prefixlen
     if is_whole:
         address = prefix.network_address.packed
         if host := bound.by_address.get(address):
-            return Match(Kind.HOST, [host], is_reverse=True, on_this_host=True)
+            return ZoneMatch(MatchKind.HOST, [host], is_reverse=True, on_this_host=True)
         if (host := fetched.by_address.get(address)) and _is_elsewhere(host, bound):
-            return Match(Kind.HOST, [host], is_reverse=True)
+            return ZoneMatch(MatchKind.HOST, [host], is_reverse=True)
     first = prefix.network_address
     if any(first in each.cidr or each.cidr.network_address in prefix for each in subnets):
-        return Match(Kind.VACANT if is_whole else Kind.NON_TERMINAL, is_reverse=True)
-    return Match(Kind.OUTSIDE)
+        return ZoneMatch(MatchKind.VACANT if is_whole else MatchKind.NON_TERMINAL, is_reverse=True)
+    return ZoneMatch(MatchKind.OUTSIDE)

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Mapping
 
 from metadata_proxy.model import constants
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.protocols.dhcp import packet4, packet6
 
 IPV4, ARP, IPV6 = b"\x08\x00", b"\x08\x06", b"\x86\xdd"
@@ -42,15 +42,15 @@ def checksum(data: bytes) -> bytes:
 def _udp_payload(datagram: bytes) -> bytes:
     length = int.from_bytes(datagram[4:6])
     if not 8 <= length <= len(datagram):
-        raise Malformed("a UDP datagram is cut short")
+        raise MalformedPacket("a UDP datagram is cut short")
     return datagram[8:length]
 
 
 def udp4_payload(packet: bytes) -> bytes:
     if len(packet) < 28 or not 0x45 <= packet[0] <= 0x4F or packet[9] != UDP:
-        raise Malformed("not UDP over IPv4")
+        raise MalformedPacket("not UDP over IPv4")
     if int.from_bytes(packet[6:8]) & 0x3FFF:
-        raise Malformed("a fragment")
+        raise MalformedPacket("a fragment")
     return _udp_payload(packet[4 * (packet[0] & 15) : int.from_bytes(packet[2:4])])
 
 
@@ -66,10 +66,10 @@ def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:
     """The protocol, the source and the payload."""
     length = int.from_bytes(packet[4:6])
     if len(packet) < 40 + length or packet[0] >> 4 != 6:
-        raise Malformed("not IPv6")
+        raise MalformedPacket("not IPv6")
     protocol, source, payload = packet[6], packet[8:24], packet[40 : 40 + length]
     if source[0] == 0xFF or (protocol == ICMPV6 and packet[7] != _NOT_FORWARDED):
-        raise Malformed("not from a neighbour")
+        raise MalformedPacket("not from a neighbour")
     return protocol, source, _udp_payload(payload) if protocol == UDP else payload
 
 
@@ -89,7 +89,7 @@ def udp6(destination: bytes, message: bytes) -> bytes:
 def arp_reply(packet: bytes, ours: Mapping[bytes, bytes]) -> bytes:
     """`ours` maps the addresses that we answer for to their MACs."""
     if len(packet) < 28 or packet[:8] != _ARP_REQUEST or (target := packet[24:28]) not in ours:
-        raise Malformed("not an ARP request for us")
+        raise MalformedPacket("not an ARP request for us")
     return _ARP_REPLY + ours[target] + target + packet[8:18]
 
 
@@ -97,7 +97,7 @@ def advertisement(source: bytes, solicitation: bytes, ours: Mapping[bytes, bytes
     """None for a guest's check whether it may take the address itself. RFC 4861, section 7.2.4."""
     target = solicitation[8:24]
     if solicitation[:2] != _SOLICITATION or len(target) < 16 or target not in ours:
-        raise Malformed("not a neighbour solicitation for us")
+        raise MalformedPacket("not a neighbour solicitation for us")
     if not any(source):
         return None
     body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + ours[target]

@@ -4,7 +4,7 @@ import json
 import logging
 import time
 
-from metadata_proxy.http.wsgi import Answer, Exchange
+from metadata_proxy.http.wsgi import HttpResponse, RequestState
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.logs.rate import LineLimit
 from metadata_proxy.protocols.metadata import proxy_headers
@@ -21,24 +21,24 @@ _MAX_TARGET = 1024
 _MAX_FIELD = 64
 
 
-def line(exchange: Exchange, answer: Answer, seconds: float) -> str:
+def line(request_state: RequestState, answer: HttpResponse, seconds: float) -> str:
     """Text from the guest is quoted as JSON, so it can pass for no other field."""
     fields = {
         "status": str(answer.status),
         "bytes": str(len(answer.body)),
         "time": f"{seconds:.3f}",
     }
-    if not (request := exchange.request):
-        if exchange.lane.client:
-            fields["client"] = _word(exchange.lane.client)
+    if not (request := request_state.request):
+        if request_state.queue_key.client:
+            fields["client"] = _word(request_state.queue_key.client)
         fields["why"] = json.dumps(answer.body.decode().strip())
         return " ".join(['- "-"', *map("=".join, fields.items())])
     fields["network" if proxy_headers.NETWORK in request.headers else "router"] = _word(
-        exchange.lane.group
+        request_state.queue_key.group
     )
     address = _word(proxy_headers.last_forwarded(request.headers))
     asked = json.dumps(f"{request.method} {request.target}"[:_MAX_TARGET])
-    return " ".join([address, asked, *map("=".join, (fields | exchange.notes).items())])
+    return " ".join([address, asked, *map("=".join, (fields | request_state.notes).items())])
 
 
 def _word(text: str) -> str:
@@ -46,31 +46,34 @@ def _word(text: str) -> str:
 
 
 class AccessLog:
-    """`lanes_are_ports` says that a lane's client is a port, which no guest can invent."""
+    """`keys_are_ports` says that a lane's client is a port, which no guest can invent."""
 
-    def __init__(self, *, lanes_are_ports: bool) -> None:
-        self._lanes_are_ports = lanes_are_ports
+    def __init__(self, *, keys_are_ports: bool) -> None:
+        self._keys_are_ports = keys_are_ports
         self._guests = LineLimit(LINES_PER_GUEST, LINES_PER_GUEST_SECOND)
         self._groups = LineLimit(LINES_PER_GROUP, LINES_PER_GROUP_SECOND)
 
-    def record(self, exchange: Exchange, answer: Answer) -> None:
+    def record(self, request_state: RequestState, answer: HttpResponse) -> None:
         status, now = str(answer.status), time.monotonic()
         metrics.REQUESTS.add(status if status in metrics.REQUESTS.columns else "other")
-        if not LOG.isEnabledFor(logging.INFO) or (skipped := self._admit(exchange, now)) is None:
+        if (
+            not LOG.isEnabledFor(logging.INFO)
+            or (skipped := self._admit(request_state, now)) is None
+        ):
             return
-        text = line(exchange, answer, now - exchange.arrived)
+        text = line(request_state, answer, now - request_state.arrived)
         if skipped:
             text += f" suppressed={skipped}"
         # LOG.info would walk the stack for a caller that is always this.
         made = logging.LogRecord(LOG.name, logging.INFO, __file__, 0, text, None, None, "record")
-        made.request_id = exchange.id
+        made.request_id = request_state.id
         LOG.handle(made)
 
-    def _admit(self, exchange: Exchange, now: float) -> int | None:
-        lane = exchange.lane
-        if port_id := lane.client if self._lanes_are_ports else exchange.port_id:
+    def _admit(self, request_state: RequestState, now: float) -> int | None:
+        queue_key = request_state.queue_key
+        if port_id := queue_key.client if self._keys_are_ports else request_state.port_id:
             return self._guests.admit(port_id, now)
-        if (of_guest := self._guests.admit(lane, now)) is None:
+        if (of_guest := self._guests.admit(queue_key, now)) is None:
             return None
-        of_group = self._groups.admit(lane.group, now)
+        of_group = self._groups.admit(queue_key.group, now)
         return None if of_group is None else of_guest + of_group

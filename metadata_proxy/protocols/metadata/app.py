@@ -10,10 +10,10 @@ import webob
 
 from metadata_proxy.http import client, wsgi
 from metadata_proxy.http.reply_budget import ReplyBudget, Reservation
-from metadata_proxy.model.identity import Asker, Identity, Unknown
+from metadata_proxy.model.identity import Identity, InstanceNotFound, MetadataClient
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.nova import Nova, Question
+from metadata_proxy.protocols.metadata.nova import NovaClient, NovaRequest
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 LOG = logging.getLogger(__name__)
@@ -26,69 +26,71 @@ _REFETCH_SECONDS = 1
 
 
 class Identify(Protocol):
-    def __call__(self, asker: Asker, request_id: str, deadline: float) -> Identity: ...
+    def __call__(
+        self, metadata_client: MetadataClient, request_id: str, deadline: float
+    ) -> Identity: ...
 
 
-class App:
+class MetadataApp:
     """`saw` is told Nova's status for each question, or None if Nova kept failing."""
 
     def __init__(
         self,
         identify: Identify,
-        nova: Nova,
-        saw: Callable[[Question, int | None], None],
-        parse: Callable[[Mapping[str, str]], Asker] = proxy_headers.parse,
+        nova: NovaClient,
+        saw: Callable[[NovaRequest, int | None], None],
+        parse: Callable[[Mapping[str, str]], MetadataClient] = proxy_headers.parse,
     ) -> None:
         self._identify, self._nova, self._saw, self._parse = identify, nova, saw, parse
         self._budget = ReplyBudget()
         self._next_secret_warning = 0.0
 
     def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
-        exchange: wsgi.Exchange = environ[wsgi.EXCHANGE]
+        request_state: wsgi.RequestState = environ[wsgi.REQUEST_STATE]
         try:
-            response = self._relay(webob.Request(environ), exchange)
-        except proxy_headers.Malformed as error:
-            response = _refuse(exchange, error, 400, f"Bad request: {error}.")
-        except Unknown as error:
-            response = _refuse(exchange, error, 404, "No instance has this address.")
+            response = self._relay(webob.Request(environ), request_state)
+        except proxy_headers.MalformedRequest as error:
+            response = _refuse(request_state, error, 400, f"Bad request: {error}.")
+        except InstanceNotFound as error:
+            response = _refuse(request_state, error, 404, "No instance has this address.")
         except client.ReplyTooLarge as error:
-            response = _refuse(exchange, error, 502, "The document is too large.")
-        except (Unavailable, client.NoRoom) as error:
-            response = _refuse(exchange, error, 503, "Metadata is not available; try again.")
+            response = _refuse(request_state, error, 502, "The document is too large.")
+        except (Unavailable, client.NoReplyMemory) as error:
+            response = _refuse(request_state, error, 503, "Metadata is not available; try again.")
             response.headers["Retry-After"] = "1"
-        if exchange.reservation and exchange.reservation.size > len(response.body):
-            exchange.reservation.resize(len(response.body))
+        if request_state.reservation and request_state.reservation.size > len(response.body):
+            request_state.reservation.resize(len(response.body))
         # Calling the response would empty it for a HEAD, whose length the server must state.
         start(response.status, response.headerlist)
         return [response.body]
 
-    def _relay(self, request: webob.Request, exchange: wsgi.Exchange) -> webob.Response:
-        assert exchange.request
-        guest = self._parse(exchange.request.headers)
-        if exchange.request.method in ("GET", "HEAD"):
+    def _relay(self, request: webob.Request, request_state: wsgi.RequestState) -> webob.Response:
+        assert request_state.request
+        guest = self._parse(request_state.request.headers)
+        if request_state.request.method in ("GET", "HEAD"):
             guest = dataclasses.replace(guest, only_reads=True)
         try:
             request.path_info  # noqa: B018 - Nova does the same first, and would crash.
         except UnicodeDecodeError:
-            raise proxy_headers.Malformed("the path is not UTF-8") from None
-        deadline = exchange.deadline - _MARGIN_SECONDS
+            raise proxy_headers.MalformedRequest("the path is not UTF-8") from None
+        deadline = request_state.deadline - _MARGIN_SECONDS
         started = time.monotonic()
         try:
-            identity = self._identify(guest, exchange.id, deadline)
+            identity = self._identify(guest, request_state.id, deadline)
         finally:
             identified = time.monotonic()
             metrics.LOOKUP_SECONDS.observe(identified - started)
-        exchange.notes.update(instance=identity.instance_id, lookup=identity.lookup_id)
-        exchange.port_id = identity.port_id
-        reservation = exchange.reservation = Reservation(self._budget, identity.port_id)
-        question = Question(
+        request_state.notes.update(instance=identity.instance_id, lookup=identity.lookup_id)
+        request_state.port_id = identity.port_id
+        reservation = request_state.reservation = Reservation(self._budget, identity.port_id)
+        question = NovaRequest(
             method=request.method,
             target=request.environ["RAW_URI"],
-            body=exchange.request.body,  # WebOb would copy a long one to a temporary file.
+            body=request_state.request.body,  # WebOb would copy a long one to a temporary file.
             instance_id=identity.instance_id,
             project_id=identity.project_id,
             address=guest.address,
-            request_id=exchange.id,
+            request_id=request_state.id,
         )
         try:
             reply = self._ask(question, deadline, reservation)
@@ -105,10 +107,12 @@ class App:
         ]
         return webob.Response(status=reply.status, headerlist=headers, app_iter=[reply.body])
 
-    def _ask(self, question: Question, deadline: float, reservation: Reservation) -> client.Reply:
+    def _ask(
+        self, question: NovaRequest, deadline: float, reservation: Reservation
+    ) -> client.HttpReply:
         try:
             return self._nova.ask(question, deadline, reservation.resize)
-        except client.NoRoom as error:
+        except client.NoReplyMemory as error:
             # Waiting with the reply half read would hold one of Nova's workers.
             reservation.release()
             is_repeatable = question.method in ("GET", "HEAD")
@@ -122,6 +126,8 @@ class App:
             LOG.error("Nova answers 403: check that metadata_proxy_shared_secret equals Nova's")
 
 
-def _refuse(exchange: wsgi.Exchange, cause: Exception, status: int, text: str) -> webob.Response:
-    exchange.notes["why"] = f'"{cause}"'
+def _refuse(
+    request_state: wsgi.RequestState, cause: Exception, status: int, text: str
+) -> webob.Response:
+    request_state.notes["why"] = f'"{cause}"'
     return webob.Response(f"{text}\n", status, content_type="text/plain")

@@ -13,7 +13,7 @@ LOG = logging.getLogger(__name__)
 _FIRST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 2, 16
 
 
-class _DeepCheck:
+class DeepCheck:
     """Runs `check`, which raises Unavailable, when there is a reason to and it is not too soon."""
 
     def __init__(self, check: Callable[[], None], served_at: Callable[[], float]) -> None:
@@ -45,7 +45,7 @@ class _DeepCheck:
     def _is_disproved(self) -> bool:
         """A server that checks no signature may well answer guests, so that proves nothing."""
         fault = self._fault
-        if isinstance(fault, nova_check.Misconfigured) and fault.cause != "wrong secret":
+        if isinstance(fault, nova_check.NovaMisconfigured) and fault.cause != "wrong secret":
             return False
         is_rested = time.monotonic() - self._ended > _FIRST_GAP_SECONDS
         return bool(fault) and is_rested and self._served_at() > self._ended

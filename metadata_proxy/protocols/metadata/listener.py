@@ -3,20 +3,20 @@
 import socket
 from collections.abc import Sequence
 
-from metadata_proxy.http.server import Direct, Door
+from metadata_proxy.http.server import DirectAccess, HttpListener
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.protocols.metadata.access_log import AccessLog
-from metadata_proxy.protocols.metadata.app import App
+from metadata_proxy.protocols.metadata.app import MetadataApp
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 
-def guests_door(
+def guest_listener(
     listeners: Sequence[socket.socket],
-    app: App,
+    app: MetadataApp,
     own: MetadataSettings,
-    direct: Direct | None = None,
-) -> Door:
-    return Door(
+    direct: DirectAccess | None = None,
+) -> HttpListener:
+    return HttpListener(
         listeners,
         app,
         threads=own.threads,
@@ -24,7 +24,7 @@ def guests_door(
         backlog=own.backlog,
         # In host mode the same process holds the sockets of DNS.
         descriptor_share=1 / 4 if direct else 1 / 2,
-        lane=lambda request: proxy_headers.lane(request.headers),
-        record=AccessLog(lanes_are_ports=bool(direct)).record,
+        queue_key=lambda request: proxy_headers.queue_key(request.headers),
+        record=AccessLog(keys_are_ports=bool(direct)).record,
         direct=direct,
     )

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import tenacity
 
 from metadata_proxy.http import client
-from metadata_proxy.http.client import Reply, Reserve
+from metadata_proxy.http.client import HttpReply, Reserve
 from metadata_proxy.protocols.metadata.connector import Connector
-from metadata_proxy.runtime.upstream_health import Peer, Unavailable
+from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 
 TEMPORARY = frozenset({429, 500, 502, 503, 504})
 # Firewalls and balancers forget an idle connection without a word; its next request would hang.
@@ -23,7 +23,7 @@ _HANDSHAKE_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class NovaEndpoint:
     host: str
     port: int
     tls: ssl.SSLContext | None
@@ -35,7 +35,7 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Question:
+class NovaRequest:
     method: str
     target: str
     body: bytes = field(repr=False)
@@ -50,18 +50,20 @@ def _signature(secret: str, instance_id: str) -> str:
     return hmac.new(secret.encode(), instance_id.encode(), hashlib.sha256).hexdigest()
 
 
-class _Final(Unavailable):
+class _NotRetryable(Unavailable):
     """Nova may have acted on the request, so it must not be sent again."""
 
 
-class Nova:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.peer = Peer("nova")
+class NovaClient:
+    def __init__(self, endpoint: NovaEndpoint) -> None:
+        self.peer = UpstreamHealth("nova")
         self._endpoint, self.authority = endpoint, endpoint.authority
         self._connector = Connector(endpoint.host, endpoint.port)
         self._idle: collections.deque[tuple[float, socket.socket]] = collections.deque()
 
-    def ask(self, question: Question, deadline: float, reserve: Reserve | None = None) -> Reply:
+    def ask(
+        self, question: NovaRequest, deadline: float, reserve: Reserve | None = None
+    ) -> HttpReply:
         """Retry temporary failures until the deadline. Raises Unavailable or ReplyDeclined."""
         method = "GET" if question.method == "HEAD" else question.method
         # A body left unread on a shared connection would pass for the next guest's request.
@@ -81,7 +83,7 @@ class Nova:
         )
         return retrying(self._attempt, request, deadline, reserve, repeatable=method == "GET")
 
-    def ping(self, timeout: float) -> Reply | None:
+    def ping(self, timeout: float) -> HttpReply | None:
         """Nova lists its versions without asking who we are. None if the reply cannot be read."""
         request = client.encode("GET", "/", {"Host": self.authority})
         started = time.monotonic()
@@ -96,7 +98,7 @@ class Nova:
         self.peer.answered()
         return reply
 
-    def ask_once(self, question: Question, timeout: float, *, forged: bool = False) -> Reply:
+    def ask_once(self, question: NovaRequest, timeout: float, *, forged: bool = False) -> HttpReply:
         """A GET for a probe, which judges the status itself. Raises Unavailable."""
         headers = self._headers(question)
         if forged:
@@ -108,7 +110,7 @@ class Nova:
             reason = f"{self.authority} gives no answer about an instance: {error}"
             raise Unavailable("nova", reason) from None
 
-    def _headers(self, question: Question) -> dict[str, str]:
+    def _headers(self, question: NovaRequest) -> dict[str, str]:
         return {
             "Host": self._endpoint.authority,
             "Accept-Encoding": "identity",
@@ -121,7 +123,7 @@ class Nova:
 
     def _attempt(
         self, request: bytes, deadline: float, reserve: Reserve | None, *, repeatable: bool
-    ) -> Reply:
+    ) -> HttpReply:
         started = time.monotonic()
         try:
             reply = self._send(request, deadline, reserve, repeatable)
@@ -135,12 +137,12 @@ class Nova:
         else:
             self.peer.failed(f"status {reply.status}", started)
         if reply.status in TEMPORARY:
-            raise (Unavailable if repeatable else _Final)("nova", f"status {reply.status}")
+            raise (Unavailable if repeatable else _NotRetryable)("nova", f"status {reply.status}")
         return reply
 
     def _send(
         self, request: bytes, deadline: float, reserve: Reserve | None, repeatable: bool
-    ) -> Reply:
+    ) -> HttpReply:
         # An idle connection may turn out closed, so only a repeatable request can risk one.
         if repeatable and (connection := self._take_idle()):
             try:
@@ -153,7 +155,7 @@ class Nova:
         except OSError as error:
             if repeatable or isinstance(error, client.ReplyDeclined):
                 raise
-            raise _Final("nova", self._failed(error, started).reason) from None
+            raise _NotRetryable("nova", self._failed(error, started).reason) from None
 
     def _failed(self, error: OSError, started: float) -> Unavailable:
         return self.peer.failed(f"{self._endpoint.authority}: {error}", started)
@@ -166,7 +168,7 @@ class Nova:
         reserve: Reserve | None,
         *,
         keep: bool,
-    ) -> Reply:
+    ) -> HttpReply:
         try:
             reply = client.exchange(connection, request, deadline, reserve)
         except OSError:

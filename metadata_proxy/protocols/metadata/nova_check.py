@@ -7,9 +7,9 @@ own log. `check_secret` leaves up to two lines there, so it should not be repeat
 import uuid
 from typing import Literal
 
-from metadata_proxy.http.client import Reply
-from metadata_proxy.protocols.metadata.nova import TEMPORARY, Nova, Question
-from metadata_proxy.runtime.upstream_health import Unavailable, Unusable
+from metadata_proxy.http.client import HttpReply
+from metadata_proxy.protocols.metadata.nova import TEMPORARY, NovaClient, NovaRequest
+from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamUnusable
 
 Cause = Literal["not nova", "wrong secret", "ignores signatures"]
 
@@ -18,7 +18,7 @@ NOT_NOVA = "This is not Nova's metadata API"
 _VERSIONS = {b"2009-04-04", b"latest"}
 
 
-class Misconfigured(Unusable):
+class NovaMisconfigured(UpstreamUnusable):
     """The server answers, but no guest can be served. The reason says what to change."""
 
     def __init__(self, cause: Cause, reason: str) -> None:
@@ -26,17 +26,17 @@ class Misconfigured(Unusable):
         self.cause = cause
 
 
-def check_api(nova: Nova, timeout: float) -> None:
+def check_api(nova: NovaClient, timeout: float) -> None:
     """Raises Misconfigured, or Unavailable if the server is away or failing."""
     reply = nova.ping(timeout)
     if fault := judge_versions(reply, nova.authority):
         raise fault
 
 
-def check_secret(nova: Nova, timeout: float) -> None:
+def check_secret(nova: NovaClient, timeout: float) -> None:
     """Raises as `check_api` does. Nova checks a signature before it looks for the instance."""
     nobody = str(uuid.uuid4())
-    question = Question("GET", "/openstack", b"", nobody, nobody, "192.0.2.1", f"req-{nobody}")
+    question = NovaRequest("GET", "/openstack", b"", nobody, nobody, "192.0.2.1", f"req-{nobody}")
     signed = nova.ask_once(question, timeout).status
     # A refusal already shows that signatures are checked.
     forged = signed if signed == 403 else nova.ask_once(question, timeout, forged=True).status
@@ -44,12 +44,12 @@ def check_secret(nova: Nova, timeout: float) -> None:
         raise fault
 
 
-def judge_versions(reply: Reply | None, authority: str) -> Misconfigured | None:
+def judge_versions(reply: HttpReply | None, authority: str) -> NovaMisconfigured | None:
     """`reply` is None if the server's answer could not be read as HTTP."""
     if reply and reply.status == 200 and set(reply.body.split()) >= _VERSIONS:
         return None
     answer = f"status {reply.status} without Nova's versions" if reply else "no usable HTTP reply"
-    return Misconfigured(
+    return NovaMisconfigured(
         "not nova",
         f"{NOT_NOVA}: {authority} gives {answer}; check nova_metadata_host, nova_metadata_port "
         "and nova_metadata_protocol",
@@ -59,13 +59,13 @@ def judge_versions(reply: Reply | None, authority: str) -> Misconfigured | None:
 def judge_signatures(signed: int, forged: int) -> Unavailable | None:
     """Takes Nova's statuses for an unknown instance, with our signature and with a false one."""
     if signed == 403:
-        return Misconfigured(
+        return NovaMisconfigured(
             "wrong secret",
             "Nova refuses our shared secret; copy [neutron] metadata_proxy_shared_secret from "
             "nova.conf",
         )
     if forged != 403 and forged not in TEMPORARY:
-        return Misconfigured(
+        return NovaMisconfigured(
             "ignores signatures",
             "Nova ignores signatures; set [neutron] service_metadata_proxy = true in nova.conf",
         )

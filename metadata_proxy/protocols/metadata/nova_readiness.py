@@ -12,10 +12,10 @@ import time
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health.status import PROBE_SECONDS
 from metadata_proxy.protocols.metadata import nova_check
-from metadata_proxy.protocols.metadata.deep_check import _DeepCheck
-from metadata_proxy.protocols.metadata.nova import TEMPORARY, Nova, Question
-from metadata_proxy.protocols.metadata.request_samples import Witnesses
-from metadata_proxy.runtime.upstream_health import Probe, Unavailable
+from metadata_proxy.protocols.metadata.deep_check import DeepCheck
+from metadata_proxy.protocols.metadata.nova import TEMPORARY, NovaClient, NovaRequest
+from metadata_proxy.protocols.metadata.request_samples import RequestSamples
+from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamProbe
 
 LOG = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ _ALWAYS_THERE = re.compile(r"/(openstack|meta_data\.json|meta-data|instance-id)/
 
 
 class NovaReadiness:
-    def __init__(self, nova: Nova) -> None:
+    def __init__(self, nova: NovaClient) -> None:
         self._nova = nova
-        self._witnesses = Witnesses[Question]("nova")
-        self._probe = Probe([nova.peer], self._ping)
-        self._deep = _DeepCheck(self._check, lambda: self._witnesses.served_at)
+        self._witnesses = RequestSamples[NovaRequest]("nova")
+        self._probe = UpstreamProbe([nova.peer], self._ping)
+        self._deep = DeepCheck(self._check, lambda: self._witnesses.served_at)
         self._deep.required = True
 
-    def saw(self, question: Question, status: int | None) -> None:
+    def saw(self, question: NovaRequest, status: int | None) -> None:
         """Note Nova's status for a guest, or None if it failed for the whole of the deadline."""
         if question.body:
             question = dataclasses.replace(question, body=b"")
@@ -64,7 +64,7 @@ class NovaReadiness:
         self._ping()
         try:
             nova_check.check_secret(self._nova, PROBE_SECONDS)
-        except nova_check.Misconfigured:
+        except nova_check.NovaMisconfigured:
             raise
         except Unavailable:
             # Nova may be slower than a probe waits, or fail only on an instance that is in no cell.
@@ -74,7 +74,7 @@ class NovaReadiness:
         metrics.SECRET_ACCEPTED.set(time.monotonic())
         self._witnesses.confirm(self._ask_again)
 
-    def _ask_again(self, question: Question) -> bool:
+    def _ask_again(self, question: NovaRequest) -> bool:
         again = dataclasses.replace(question, target=_WITNESS_TARGET)
         status = self._nova.ask_once(again, PROBE_SECONDS).status
         if status in TEMPORARY or status in (401, 403):

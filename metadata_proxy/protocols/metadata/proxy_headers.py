@@ -5,9 +5,9 @@ import ipaddress
 from collections.abc import Mapping
 from typing import Literal
 
-from metadata_proxy.http.fair_queue import Lane
+from metadata_proxy.http.fair_queue import QueueKey
 from metadata_proxy.model.constants import UUID
-from metadata_proxy.model.identity import Asker, Unknown
+from metadata_proxy.model.identity import InstanceNotFound, MetadataClient
 
 NETWORK = "x-neutron-network-id"
 ROUTER = "x-neutron-router-id"
@@ -16,44 +16,44 @@ FORWARDED = "x-forwarded-for"
 _MAX_ID = 64
 
 
-class Malformed(Exception):
+class MalformedRequest(Exception):
     """The request cannot be served as it is. The message is fit for the guest."""
 
 
-def parse(headers: Mapping[str, str]) -> Asker:
+def parse(headers: Mapping[str, str]) -> MetadataClient:
     """Raises Malformed, or Unknown where no lookup could succeed."""
     return _parse(headers.get(NETWORK), headers.get(ROUTER), last_forwarded(headers))
 
 
 @functools.lru_cache(4096)  # A boot is some thirty requests with the same headers.
-def _parse(network: str | None, router: str | None, text: str) -> Asker:
+def _parse(network: str | None, router: str | None, text: str) -> MetadataClient:
     via_id = (network or router or "").lower()
     if (network is None) == (router is None) or not via_id or "," in via_id:
-        raise Malformed("exactly one network id or router id is needed")
+        raise MalformedRequest("exactly one network id or router id is needed")
     try:
         address = ipaddress.ip_address(text)
     except ValueError:
-        raise Malformed("the forwarded address is missing or not valid") from None
+        raise MalformedRequest("the forwarded address is missing or not valid") from None
     if "%" in text:
-        raise Malformed("the forwarded address has a scope")
+        raise MalformedRequest("the forwarded address has a scope")
     if not UUID.fullmatch(via_id):
-        raise Unknown("the id is not a UUID")
+        raise InstanceNotFound("the id is not a UUID")
     via: Literal["network", "router"] = "network" if network else "router"
     if isinstance(address, ipaddress.IPv6Address):
         if address.ipv4_mapped:
             address = address.ipv4_mapped
         elif address.is_link_local:
-            return Asker(via, via_id, text, _mac_in(address), by_mac=True)
-    return Asker(via, via_id, text, str(address), by_mac=False)
+            return MetadataClient(via, via_id, text, _mac_in(address), by_mac=True)
+    return MetadataClient(via, via_id, text, str(address), by_mac=False)
 
 
-def lane(headers: Mapping[str, str]) -> Lane:
+def queue_key(headers: Mapping[str, str]) -> QueueKey:
     """A port's link-local addresses share a lane, and so do all that no port could have."""
     via_id = headers.get(NETWORK) or headers.get(ROUTER) or ""
     try:
-        return Lane(via_id, parse(headers).mark)
-    except (Malformed, Unknown):
-        return Lane(via_id[:_MAX_ID], "")
+        return QueueKey(via_id, parse(headers).ip_or_mac)
+    except (MalformedRequest, InstanceNotFound):
+        return QueueKey(via_id[:_MAX_ID], "")
 
 
 def last_forwarded(headers: Mapping[str, str]) -> str:
@@ -65,5 +65,5 @@ def _mac_in(address: ipaddress.IPv6Address) -> str:
     """Undo the modified EUI-64 mapping of RFC 4291, appendix A."""
     interface = address.packed[8:]
     if interface[3:5] != b"\xff\xfe":
-        raise Unknown("the link-local address is not derived from a MAC")
+        raise InstanceNotFound("the link-local address is not derived from a MAC")
     return bytes([interface[0] ^ 0x02, *interface[1:3], *interface[5:]]).hex(":")

@@ -23,7 +23,7 @@ _KEPT = 2
 _RECENT_SECONDS = 120
 
 
-class Witnesses(Generic[Question]):
+class RequestSamples(Generic[Question]):
     """Any thread may use it. A `tenant` is the project, or the nearest thing that is known."""
 
     def __init__(self, peer: str) -> None:

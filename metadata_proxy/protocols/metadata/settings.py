@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metadata_proxy.config.accounts import Account
-from metadata_proxy.protocols.metadata.nova import Endpoint
+from metadata_proxy.protocols.metadata.nova import NovaEndpoint
 
 
 @dataclass(frozen=True)
@@ -17,4 +17,4 @@ class MetadataSettings:
     deadline: float
     cache_seconds: float
     account: Account | None
-    nova: Endpoint
+    nova: NovaEndpoint

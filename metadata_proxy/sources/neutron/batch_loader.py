@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron.batch_scheduler import Flight, Schedule
+from metadata_proxy.sources.neutron.batch_scheduler import Batch, BatchScheduler
 from metadata_proxy.sources.neutron.client import Rejected
 
 LOG = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class _Ask(Generic[Question, Result]):
+class _PendingQuery(Generic[Question, Result]):
     question: Question
     request_id: str
     deadline: float
@@ -29,7 +29,7 @@ class _Ask(Generic[Question, Result]):
     failure: Unavailable | None = None
 
 
-class SharedLookup(Generic[Question, Result]):
+class BatchLoader(Generic[Question, Result]):
     """`fetch(questions, timeout, request_id)` returns one result that covers all the questions."""
 
     def __init__(
@@ -38,7 +38,7 @@ class SharedLookup(Generic[Question, Result]):
         room: Callable[[Sequence[Question]], int] = len,
     ) -> None:
         self._fetch = fetch
-        self._schedule: Schedule[_Ask[Question, Result]] = Schedule(
+        self._schedule: BatchScheduler[_PendingQuery[Question, Result]] = BatchScheduler(
             lambda asks: room([ask.question for ask in asks])
         )
         self._changed = threading.Condition(threading.Lock())
@@ -55,7 +55,7 @@ class SharedLookup(Generic[Question, Result]):
         self, question: Question, request_id: str, deadline: float
     ) -> Iterator[Callable[[], tuple[Result, str]]]:
         """Like `ask`, but the caller waits when it likes, or never."""
-        ask: _Ask[Question, Result] = _Ask(question, request_id, deadline)
+        ask: _PendingQuery[Question, Result] = _PendingQuery(question, request_id, deadline)
         with self._changed:
             self._schedule.add(ask, time.monotonic())
             self._wake_if_sooner()
@@ -66,7 +66,7 @@ class SharedLookup(Generic[Question, Result]):
                 with self._changed:
                     self._schedule.remove(ask)
 
-    def _wait(self, ask: _Ask[Question, Result]) -> tuple[Result, str]:
+    def _wait(self, ask: _PendingQuery[Question, Result]) -> tuple[Result, str]:
         ask.answered.wait(ask.deadline - time.monotonic())
         if ask.answer:
             return ask.answer
@@ -81,38 +81,36 @@ class SharedLookup(Generic[Question, Result]):
     def _dispatch(self) -> None:
         while True:
             with self._changed:
-                while not (flight := self._schedule.start(time.monotonic())):
+                while not (batch := self._schedule.start(time.monotonic())):
                     when = self._wakes_at = self._schedule.next_start()
                     self._changed.wait(None if when is None else when - time.monotonic())
             try:
-                threading.Thread(
-                    target=self._fly, args=[flight], name="lookup", daemon=True
-                ).start()
+                threading.Thread(target=self._fly, args=[batch], name="lookup", daemon=True).start()
             except RuntimeError as error:  # A limit on tasks, which may pass.
-                self._fail(flight, Unavailable("agent", str(error)))
+                self._fail(batch, Unavailable("agent", str(error)))
 
-    def _fly(self, flight: Flight[_Ask[Question, Result]]) -> None:
-        asks, request_id = flight.asks, flight.asks[0].request_id
+    def _fly(self, batch: Batch[_PendingQuery[Question, Result]]) -> None:
+        asks, request_id = batch.asks, batch.asks[0].request_id
         metrics.LOOKUP_GUESTS.observe(len(asks))
         timeout = max(1, max(ask.deadline for ask in asks) - time.monotonic())
         try:
             result = self._fetch([ask.question for ask in asks], timeout, request_id)
         except Unavailable as error:
-            self._fail(flight, error)
+            self._fail(batch, error)
         except Exception:
             LOG.exception("A lookup failed")
-            self._fail(flight, Rejected("the lookup failed"))
+            self._fail(batch, Rejected("the lookup failed"))
         else:
             with self._changed:
-                self._schedule.landed(flight, time.monotonic())
+                self._schedule.completed(batch, time.monotonic())
                 self._wake_if_sooner()
             for ask in asks:
                 ask.answer = result, request_id
                 ask.answered.set()
 
-    def _fail(self, flight: Flight[_Ask[Question, Result]], error: Unavailable) -> None:
-        for ask in flight.asks:
+    def _fail(self, batch: Batch[_PendingQuery[Question, Result]], error: Unavailable) -> None:
+        for ask in batch.asks:
             ask.failure = error
         with self._changed:
-            self._schedule.failed(flight, time.monotonic(), split=isinstance(error, Rejected))
+            self._schedule.failed(batch, time.monotonic(), split=isinstance(error, Rejected))
             self._wake_if_sooner()

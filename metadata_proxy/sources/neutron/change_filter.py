@@ -13,25 +13,25 @@ from typing import Any
 
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import DHCP_OWNER, Port
-from metadata_proxy.protocols.dns.zone_cache import Names
+from metadata_proxy.protocols.dns.zone_cache import ZoneCache
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import routing
-from metadata_proxy.sources.neutron.client import Client
-from metadata_proxy.sources.neutron.fanout import ASK_AGAIN_SECONDS, DATA, Pushes
+from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.fanout import ASK_AGAIN_SECONDS, DATA, FanoutListener
 from metadata_proxy.sources.neutron.inventory import GUEST_OWNER
-from metadata_proxy.sources.neutron.sync_scheduler import Sync
+from metadata_proxy.sources.neutron.sync_scheduler import SyncScheduler
 
 _RETRY_SECONDS = 10
 _REPLAYED_EVENTS = 1024
 
 
-class Reach(enum.Enum):
+class ChangeScope(enum.Enum):
     THIS_HOST = enum.auto()
     MANY_HOSTS = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class FanoutEvent:
     """A pushed object. That of a deletion has only its kind and id."""
 
     kind: str
@@ -46,11 +46,11 @@ class Event:
     admin_state_up: bool = True
 
 
-def parse(kind: str, data: Mapping[str, Any]) -> Event:
+def parse(kind: str, data: Mapping[str, Any]) -> FanoutEvent:
     def each(name: str, field: str) -> Iterator[str]:
         return (str(item[DATA].get(field)) for item in data.get(name) or ())
 
-    return Event(
+    return FanoutEvent(
         kind,
         data["id"],
         network_id=data.get("network_id") or "",
@@ -71,17 +71,19 @@ def _compressed(address: str) -> str:
         return address
 
 
-def reach(event: Event, inventory: Inventory, host: str, owners: Collection[str]) -> Reach | None:
+def change_scope(
+    event: FanoutEvent, inventory: Inventory, host: str, owners: Collection[str]
+) -> ChangeScope | None:
     """None if the event can change nothing here. `owners` are those of the ports that a sync
     fetches besides the guests'.
     """
     is_bound_here = event.owner.startswith(GUEST_OWNER) and host in event.hosts
     if event.kind == "Port" and (is_bound_here or event.id in inventory.ports):
-        return Reach.THIS_HOST
-    return Reach.MANY_HOSTS if _is_shared_change(event, inventory, owners) else None
+        return ChangeScope.THIS_HOST
+    return ChangeScope.MANY_HOSTS if _is_shared_change(event, inventory, owners) else None
 
 
-def _is_shared_change(event: Event, inventory: Inventory, owners: Collection[str]) -> bool:
+def _is_shared_change(event: FanoutEvent, inventory: Inventory, owners: Collection[str]) -> bool:
     on_our_network = event.network_id in inventory.networks
     if event.kind == "Network":
         return event.id in inventory.networks
@@ -98,7 +100,7 @@ def _is_shared_change(event: Event, inventory: Inventory, owners: Collection[str
     return on_our_network
 
 
-def _differs(event: Event, port: Port) -> bool:
+def _differs(event: FanoutEvent, port: Port) -> bool:
     """A port's status and binding mean nothing to guests, nor does which agent has a DHCP port."""
     addresses = frozenset(ip.address for ip in port.fixed_ips)
     known = port.owner, port.mac, addresses, port.admin_state_up
@@ -107,7 +109,7 @@ def _differs(event: Event, port: Port) -> bool:
     return port.owner != DHCP_OWNER and port.device_id != event.device_id
 
 
-def examples(inventory: Inventory) -> dict[str, str]:
+def sample_ids(inventory: Inventory) -> dict[str, str]:
     ids = {
         "Port": list(inventory.ports),
         "Network": list(inventory.networks),
@@ -116,41 +118,41 @@ def examples(inventory: Inventory) -> dict[str, str]:
     return {kind: some[0] for kind, some in ids.items() if some}
 
 
-class Hints:
+class ChangeFilter:
     def __init__(
         self,
-        client: Client,
+        client: RpcClient,
         host: str,
         owners: Collection[str],
         inventory: Callable[[], Inventory],
-        sync: Sync,
-        names: Names,
+        sync: SyncScheduler,
+        names: ZoneCache,
     ) -> None:
         self._host, self._owners, self._inventory = host, owners, inventory
         self._sync, self._names = sync, names
         self._lock = threading.Lock()
-        self._ignored: collections.deque[Event] | None = None
-        self.pushes = Pushes(client, f"{host}.metadata-proxy", self.heard)
+        self._ignored: collections.deque[FanoutEvent] | None = None
+        self.fanout_listener = FanoutListener(client, f"{host}.metadata-proxy", self.on_event)
 
-    def heard(self, kind: str, data: Mapping[str, Any]) -> None:
+    def on_event(self, kind: str, data: Mapping[str, Any]) -> None:
         self._consider(parse(kind, data))
         if kind != "Network":
             self._names.expire(data.get("network_id"), data["id"])
 
-    def _consider(self, event: Event) -> None:
+    def _consider(self, event: FanoutEvent) -> None:
         with self._lock:
-            found = reach(event, self._inventory(), self._host, self._owners)
+            found = change_scope(event, self._inventory(), self._host, self._owners)
             if not found and self._ignored is not None:
                 self._ignored.append(event)
-        if found is Reach.THIS_HOST:
-            self._sync.soon(event.project_id)
+        if found is ChangeScope.THIS_HOST:
+            self._sync.request(event.project_id)
         elif found:
             self._sync.shared_change(event.project_id)
 
     @contextlib.contextmanager
     def fetching(self) -> Iterator[None]:
         """An event that comes during a fetch may concern only what that fetch brings."""
-        ignored: collections.deque[Event] = collections.deque(maxlen=_REPLAYED_EVENTS)
+        ignored: collections.deque[FanoutEvent] = collections.deque(maxlen=_REPLAYED_EVENTS)
         with self._lock:
             self._ignored = ignored
         try:
@@ -162,19 +164,23 @@ class Hints:
             self._consider(event)
 
     def listening(self) -> bool:
-        return len(self.pushes.kinds()) == 3
+        return len(self.fanout_listener.kinds()) == 3
 
     def run(self, seconds: float) -> None:
         """A host with no port listens to nothing: its first guest's tap is hint enough."""
         asked = -math.inf
         while True:
-            if self.pushes.wait_for_reconnect(0.5):
-                self._sync.eventually()
-            known = examples(self._inventory())
-            pause = ASK_AGAIN_SECONDS if self.pushes.kinds() >= known.keys() else _RETRY_SECONDS
+            if self.fanout_listener.wait_for_reconnect(0.5):
+                self._sync.request_jittered()
+            known = sample_ids(self._inventory())
+            pause = (
+                ASK_AGAIN_SECONDS
+                if self.fanout_listener.kinds() >= known.keys()
+                else _RETRY_SECONDS
+            )
             # Only a Neutron that has just answered is asked, so an outage adds no calls.
             if known and self._sync.fetched_at > asked and time.monotonic() > asked + pause:
                 with contextlib.suppress(Unavailable):
-                    if self.pushes.follow(known, seconds):
-                        self._sync.soon()  # For whatever changed before we listened.
+                    if self.fanout_listener.follow(known, seconds):
+                        self._sync.request()  # For whatever changed before we listened.
                 asked = time.monotonic()

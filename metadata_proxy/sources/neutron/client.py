@@ -21,7 +21,7 @@ from kombu.exceptions import KombuError
 from oslo_concurrency import lockutils
 from oslo_config import cfg
 
-from metadata_proxy.runtime.upstream_health import Peer, Unavailable
+from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 
 MAX_CALLS = 48
 # Lets the library's own timeout come first, which tells a silent Neutron from a silent broker.
@@ -30,7 +30,7 @@ _BROKER_ERRORS = (oslo_messaging.MessagingException, AMQPError, KombuError, OSEr
 
 
 @dataclass(frozen=True)
-class Method:
+class RpcMethod:
     """`version` is the lowest that has the method, so that older servers accept it.
 
     `refusals` name exceptions that are an answer about the arguments, and no sign of an outage.
@@ -75,13 +75,13 @@ def _own_queue_names(conf: cfg.ConfigOpts, process: str) -> None:
     lockutils.set_defaults("/dev/shm")
 
 
-class Client:
+class RpcClient:
     """`process` tells this process from all others of ours that may run on the node at once."""
 
     def __init__(self, conf: cfg.ConfigOpts, process: str) -> None:
         _own_queue_names(conf, process)
         self.transport = oslo_messaging.get_rpc_transport(conf)
-        self.broker, self.server = Peer("broker"), Peer("neutron")
+        self.broker, self.server = UpstreamHealth("broker"), UpstreamHealth("neutron")
         # Only a retry moves a connection to another member of the cluster.
         others = len(oslo_messaging.TransportURL.parse(conf).hosts[1:])
         target = oslo_messaging.Target()
@@ -90,7 +90,11 @@ class Client:
         self._due: dict[object, float] = {}
 
     def call(
-        self, method: Method, arguments: Mapping[str, object], timeout: float, request_id: str = ""
+        self,
+        method: RpcMethod,
+        arguments: Mapping[str, object],
+        timeout: float,
+        request_id: str = "",
     ) -> Any:
         """Return Neutron's reply, or raise Unavailable. A call that failed may still run."""
         started = time.monotonic()
@@ -122,7 +126,7 @@ class Client:
     def _work(
         self,
         future: concurrent.futures.Future[Any],
-        method: Method,
+        method: RpcMethod,
         arguments: Mapping[str, object],
         timeout: float,
         request_id: str,
@@ -142,7 +146,7 @@ class Client:
         del self._due[future]
         self._permits.release()
 
-    def _explain(self, error: BaseException, method: Method, started: float) -> Unavailable:
+    def _explain(self, error: BaseException, method: RpcMethod, started: float) -> Unavailable:
         if isinstance(error, oslo_messaging.MessagingTimeout):
             if self.broker.failed_at > started:
                 # The broker may have lost the call, so this is no news of either peer.

@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from metadata_proxy.model.ids import checked_id
-from metadata_proxy.model.network import Network, Snapshot
+from metadata_proxy.model.network import Network, NetworkSnapshot
 from metadata_proxy.model.port import DHCP_OWNER, Port
-from metadata_proxy.sources.neutron.client import Client, Method, Rejected, parsing
+from metadata_proxy.sources.neutron.client import Rejected, RpcClient, RpcMethod, parsing
 from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_snapshot
 
 _ABOUT_A_NETWORK = ("IpAddressGenerationFailure", "NetworkNotFound", "PortNotFound", "InvalidInput")
 
-_ACTIVE_NETWORKS = Method("get_active_networks_info", version="1.1")
-_NETWORK = Method("get_network_info")
-_CREATE_PORT = Method("create_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
-_UPDATE_PORT = Method("update_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
-_RELEASE_PORT = Method("release_dhcp_port", refusals=_ABOUT_A_NETWORK)
-_READY = Method("dhcp_ready_on_ports", version="1.5")
+_ACTIVE_NETWORKS = RpcMethod("get_active_networks_info", version="1.1")
+_NETWORK = RpcMethod("get_network_info")
+_CREATE_PORT = RpcMethod("create_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
+_UPDATE_PORT = RpcMethod("update_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
+_RELEASE_PORT = RpcMethod("release_dhcp_port", refusals=_ABOUT_A_NETWORK)
+_READY = RpcMethod("dhcp_ready_on_ports", version="1.5")
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class DhcpPort:
     host: str
 
 
-class Calls:
-    def __init__(self, client: Client, host: str, seconds: float) -> None:
+class DhcpPluginApi:
+    def __init__(self, client: RpcClient, host: str, seconds: float) -> None:
         self._client, self._host, self._seconds = client, host, seconds
 
-    def active_networks(self, seconds: float) -> tuple[list[Snapshot], list[str]]:
+    def active_networks(self, seconds: float) -> tuple[list[NetworkSnapshot], list[str]]:
         """Also the ids of the networks whose records cannot be used."""
         arguments = {"host": self._host, "enable_dhcp_filter": False}
         reply = self._client.call(_ACTIVE_NETWORKS, arguments, seconds)
@@ -46,7 +46,7 @@ class Calls:
                 unusable.append(network_id)
         return snapshots, unusable
 
-    def network(self, network_id: str) -> Snapshot | None:
+    def network(self, network_id: str) -> NetworkSnapshot | None:
         """With the subnets that have no DHCP too, as a sync gives them."""
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
         return _snapshot(reply) if reply else None
@@ -85,12 +85,12 @@ class Calls:
     def ready(self, port_ids: Sequence[str]) -> None:
         self._client.call(_READY, {"port_ids": port_ids}, self._seconds)
 
-    def _call(self, method: Method, **arguments: object) -> Raw | None:
+    def _call(self, method: RpcMethod, **arguments: object) -> Raw | None:
         reply = self._client.call(method, {"host": self._host, **arguments}, self._seconds)
         return reply or None
 
 
-def _snapshot(raw: Raw) -> Snapshot:
+def _snapshot(raw: Raw) -> NetworkSnapshot:
     with parsing("the network"):
         return parse_snapshot(raw)
 

@@ -8,20 +8,20 @@ from typing import Any
 import oslo_messaging
 
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron.client import Client, Method, parsing
-from metadata_proxy.sources.neutron.listener import Listener
+from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod, parsing
+from metadata_proxy.sources.neutron.listener import RpcListener
 
-BULK_PULL = Method("bulk_pull", version="1.1")
+BULK_PULL = RpcMethod("bulk_pull", version="1.1")
 DATA = "versioned_object.data"
 # An upgraded Neutron pushes on new topics, and the old ones just fall silent.
 ASK_AGAIN_SECONDS = 3600
 _CLOSE_SECONDS = 3
 
 # Told the kind of object and its fields. Those of a deleted one are only its id.
-Heard = Callable[[str, Mapping[str, Any]], None]
+OnEvent = Callable[[str, Mapping[str, Any]], None]
 
 
-def topic(client: Client, kind: str, example_id: str, seconds: float) -> str | None:
+def topic(client: RpcClient, kind: str, example_id: str, seconds: float) -> str | None:
     """A topic names the server's own version of the object, which only an object can show.
 
     None if the example has gone.
@@ -32,30 +32,30 @@ def topic(client: Client, kind: str, example_id: str, seconds: float) -> str | N
         return f"neutron-vo-{kind}-{reply[0]['versioned_object.version']}" if reply else None
 
 
-class _Endpoint:
+class _FanoutEndpoint:
     target = oslo_messaging.Target(version="1.1")
 
-    def __init__(self, heard: Heard) -> None:
-        self._heard = heard
+    def __init__(self, on_event: OnEvent) -> None:
+        self._on_event = on_event
 
     def push(self, context: object, resource_list: Sequence[Any], event_type: str) -> None:
         for each in resource_list:
-            self._heard(each["versioned_object.name"], each[DATA])
+            self._on_event(each["versioned_object.name"], each[DATA])
 
 
-class Pushes:
+class FanoutListener:
     """`server` names our queues, and so must differ from that of any other listener of ours."""
 
-    def __init__(self, client: Client, server: str, heard: Heard) -> None:
-        self._client, self._server, self._endpoint = client, server, _Endpoint(heard)
-        self._listeners: dict[str, Listener] = {}
+    def __init__(self, client: RpcClient, server: str, on_event: OnEvent) -> None:
+        self._client, self._server, self._endpoint = client, server, _FanoutEndpoint(on_event)
+        self._listeners: dict[str, RpcListener] = {}
 
-    def follow(self, examples: Mapping[str, str], seconds: float) -> bool:
+    def follow(self, sample_ids: Mapping[str, str], seconds: float) -> bool:
         """Listen for each kind, given an id of each. Returns whether any topic is new."""
-        topics = {topic(self._client, kind, each, seconds) for kind, each in examples.items()}
+        topics = {topic(self._client, kind, each, seconds) for kind, each in sample_ids.items()}
         new = {each for each in topics if each and each not in self._listeners}
         for name in sorted(new):  # The queue manager numbers queues in this order.
-            listener = Listener(self._client, name, self._server, self._endpoint)
+            listener = RpcListener(self._client, name, self._server, self._endpoint)
             listener.start()
             self._listeners[name] = listener
         return bool(new)
@@ -66,7 +66,7 @@ class Pushes:
         for name, listener in list(self._listeners.items()):
             (closing := threading.Thread(target=listener.close, daemon=True)).start()
             # An idle listener takes up to 5 s to notice a stop, so an empty push wakes it.
-            wake = Method("push", name, "1.1", server=self._server, cast=True)
+            wake = RpcMethod("push", name, "1.1", server=self._server, cast=True)
             while closing.is_alive() and (left := deadline - time.monotonic()) > 0:
                 try:
                     self._client.call(wake, {"resource_list": [], "event_type": "updated"}, left)

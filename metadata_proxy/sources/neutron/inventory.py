@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from metadata_proxy.model.inventory import Inventory, Unusable
+from metadata_proxy.model.inventory import Inventory, UnusableRecord
 from metadata_proxy.model.network import Network, Subnet
 from metadata_proxy.model.port import DHCP_OWNER, OVN_METADATA_OWNER, ROUTER_INTERFACES, Port
 from metadata_proxy.sources.neutron import routing
-from metadata_proxy.sources.neutron.client import Client, Method, parsing
+from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod, parsing
 from metadata_proxy.sources.neutron.fanout import BULK_PULL, DATA
 from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_subnet
 from metadata_proxy.sources.neutron.ports import GET_PORTS
@@ -22,7 +22,7 @@ LOG = logging.getLogger(__name__)
 
 GUEST_OWNER = "compute:"
 
-_GET_NETWORKS = Method("get_networks", version="1.7")
+_GET_NETWORKS = RpcMethod("get_networks", version="1.7")
 _SUBNET_VERSION = "1.1"
 _PARSE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 _REASON_CHARACTERS = 200
@@ -33,7 +33,7 @@ def gateway_owners(*, with_gateways: bool, routed_only: bool) -> list[str]:
     return [DHCP_OWNER, *routers, *[OVN_METADATA_OWNER] * with_gateways]
 
 
-def get_ports(client: Client, filters: Mapping[str, list[str]], seconds: float) -> list[Port]:
+def get_ports(client: RpcClient, filters: Mapping[str, list[str]], seconds: float) -> list[Port]:
     """Leaves out the ports that cannot be parsed."""
     reply = client.call(GET_PORTS, {"filters": filters}, seconds)
     with parsing("the list of ports"):
@@ -41,7 +41,7 @@ def get_ports(client: Client, filters: Mapping[str, list[str]], seconds: float) 
 
 
 def fetch(
-    client: Client,
+    client: RpcClient,
     host: str,
     seconds: float,
     *,
@@ -52,7 +52,7 @@ def fetch(
     """A subnet or network that has become unusable stays as it was in `last`. A port never does,
     since it may have gone to another instance.
     """
-    unusable: list[Unusable] = []
+    unusable: list[UnusableRecord] = []
 
     def ports_with(filters: Mapping[str, list[str]]) -> tuple[Port, ...]:
         reply = client.call(GET_PORTS, {"filters": filters}, seconds)
@@ -99,15 +99,15 @@ def _is_guest(raw: object) -> bool:
     return _field(raw, "device_owner").startswith(GUEST_OWNER)
 
 
-def _unusable(kind: str, raw: object, error: Exception) -> Unusable:
+def _unusable(kind: str, raw: object, error: Exception) -> UnusableRecord:
     network_id = _field(raw, "id" if kind == "network" else "network_id")
-    found = Unusable(kind, _field(raw, "id"), network_id, repr(error)[:_REASON_CHARACTERS])
+    found = UnusableRecord(kind, _field(raw, "id"), network_id, repr(error)[:_REASON_CHARACTERS])
     log_once(found)
     return found
 
 
 @functools.lru_cache(maxsize=4096)
-def log_once(record: Unusable) -> None:
+def log_once(record: UnusableRecord) -> None:
     LOG.warning("Left out a record of Neutron's: %s", record)
 
 
@@ -118,7 +118,7 @@ def _listed(reply: object) -> list[Any]:
     return reply
 
 
-def _ports(reply: object, unusable: list[Unusable]) -> list[Port]:
+def _ports(reply: object, unusable: list[UnusableRecord]) -> list[Port]:
     found = []
     for raw in _listed(reply):
         try:
@@ -129,7 +129,7 @@ def _ports(reply: object, unusable: list[Unusable]) -> list[Port]:
 
 
 def _networks(
-    reply: object, pulled: object, last: Mapping[str, Network], unusable: list[Unusable]
+    reply: object, pulled: object, last: Mapping[str, Network], unusable: list[UnusableRecord]
 ) -> tuple[dict[str, Network], set[str]]:
     """The networks by id, and the ids of those that are a provider's."""
     known = {subnet.id: subnet for each in last.values() for subnet in each.subnets}

@@ -6,13 +6,13 @@ from typing import Any
 
 import oslo_messaging
 
-from metadata_proxy.sources.neutron.client import Client
+from metadata_proxy.sources.neutron.client import RpcClient
 
 _LOOK_SECONDS = 0.5
 
 
-class Listener:
-    def __init__(self, client: Client, topic: str, host: str, endpoint: object) -> None:
+class RpcListener:
+    def __init__(self, client: RpcClient, topic: str, host: str, endpoint: object) -> None:
         target = oslo_messaging.Target(topic=topic, server=host)
         self._server = oslo_messaging.get_rpc_server(client.transport, target, [endpoint])
         self._channel: Any = None

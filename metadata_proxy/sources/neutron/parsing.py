@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from metadata_proxy.model.constants import MAC
 from metadata_proxy.model.ids import checked_id
-from metadata_proxy.model.network import Network, Route, Snapshot, Subnet
+from metadata_proxy.model.network import Network, NetworkSnapshot, Route, Subnet
 from metadata_proxy.model.port import AddressPair, FixedIp, Port, TenantOption
 
 LOG = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def parse_subnet(raw: Raw, *, local: bool = True) -> Subnet:
     )
 
 
-def parse_snapshot(raw: Raw) -> Snapshot:
+def parse_snapshot(raw: Raw) -> NetworkSnapshot:
     subnets = [parse_subnet(each) for each in raw["subnets"]]
     subnets += [parse_subnet(each, local=False) for each in raw.get("non_local_subnets") or ()]
     network = Network(
@@ -119,4 +119,4 @@ def parse_snapshot(raw: Raw) -> Snapshot:
         ),
     )
     ports = _usable("port", parse_port, raw["ports"], network.id)
-    return Snapshot(network, {port.id: port for port in ports})
+    return NetworkSnapshot(network, {port.id: port for port in ports})

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from metadata_proxy.sources.neutron.client import Client, Method, parsing
+from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod, parsing
 
-GET_PORTS = Method("get_ports")
+GET_PORTS = RpcMethod("get_ports")
 
 _NO_PORT = "00000000-0000-0000-0000-000000000000"
 
@@ -42,7 +42,7 @@ def _compressed(address: str) -> str:
 
 
 def get_ports(
-    client: Client, filters: Mapping[str, object], timeout: float, request_id: str = ""
+    client: RpcClient, filters: Mapping[str, object], timeout: float, request_id: str = ""
 ) -> list[Port]:
     """Neutron ignores filters it does not know, so callers must check each port again."""
     reply = client.call(GET_PORTS, {"filters": filters}, timeout, request_id)
@@ -50,12 +50,12 @@ def get_ports(
         return [parse(raw) for raw in reply]
 
 
-def ping(client: Client, timeout: float) -> None:
+def ping(client: RpcClient, timeout: float) -> None:
     """The cheapest call that goes the whole way to the database, through the lookups' queue."""
     get_ports(client, {"id": [_NO_PORT]}, timeout)
 
 
-def look_up_nobody(client: Client, timeout: float) -> None:
+def look_up_nobody(client: RpcClient, timeout: float) -> None:
     """Like `ping`, but with the filters of a guest's lookup, which join more tables."""
     filters = {"network_id": [_NO_PORT], "fixed_ips": {"ip_address": ["192.0.2.1"]}}
     get_ports(client, filters, timeout)

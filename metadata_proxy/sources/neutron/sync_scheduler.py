@@ -30,7 +30,7 @@ _MOST_INTERVALS = 4
 
 
 @dataclass(frozen=True)
-class Timing:
+class SyncTiming:
     call: float
     longest_call: float
     retry: float
@@ -39,7 +39,7 @@ class Timing:
     heartbeat: float
 
 
-def should_put_off(timing: Timing, since_heartbeat: float, since_sync: float) -> bool:
+def should_put_off(timing: SyncTiming, since_heartbeat: float, since_sync: float) -> bool:
     """For a sync that nothing asked for. Those made in an outage would all arrive at its end."""
     is_away = 1.1 * timing.heartbeat + 1 < since_heartbeat < math.inf
     return is_away and since_sync < _MOST_INTERVALS * timing.interval
@@ -63,14 +63,14 @@ class TokenBuckets:
             self._full_at[cause] = min(full_at, now + self._depth)
 
 
-class Sync:
+class SyncScheduler:
     """`fetch(timeout)` applies what it gets. While a tap still waits for its port, it returns the
     seconds after which to look again.
 
     `is_outdated` says that Neutron has told of a change which has not been fetched yet.
     """
 
-    def __init__(self, fetch: Callable[[float], float | None], timing: Timing) -> None:
+    def __init__(self, fetch: Callable[[float], float | None], timing: SyncTiming) -> None:
         self._fetch, self._timing = fetch, timing
         self._changed = threading.Condition()
         self._due = time.monotonic() + random.uniform(0, timing.spread)
@@ -85,12 +85,12 @@ class Sync:
         self.fetched_at = self.heartbeat_at = -math.inf
         self.error = ""
 
-    def now(self) -> None:
+    def request_urgent(self) -> None:
         """A tap is new, or an operator asks. In an outage this shortens the wait."""
         with self._changed:
             self._want(time.monotonic(), back_off=False)
 
-    def soon(self, project: str = "") -> None:
+    def request(self, project: str = "") -> None:
         """One of our own ports has changed. In an outage this waits its turn."""
         with self._changed:
             self._asking_projects.add(project)
@@ -103,7 +103,7 @@ class Sync:
                 self._guest_asks = True
                 self._want(self._guests.available_at(_GUESTS))
 
-    def eventually(self) -> None:
+    def request_jittered(self) -> None:
         """Something happened that all other hosts have seen too."""
         with self._changed:
             self._spread(time.monotonic())
@@ -151,7 +151,10 @@ class Sync:
                 began = self._begin()
             pause = self._attempt(began)
             with self._changed:
-                now, self._rest = time.monotonic(), backoff.rest(self._rest, began - self._rested)
+                now, self._rest = (
+                    time.monotonic(),
+                    backoff.debounce(self._rest, began - self._rested),
+                )
                 self._rested = now + (self._timing.retry / 2 if self._failures else self._rest)
                 self._backed_off = now + pause if self._failures else 0
                 has_cause = self._due < math.inf or self._failures or self._looks_again

@@ -16,10 +16,10 @@ import dns.tsig
 
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp import dhcp_guest
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dns.resolver import Resolver
 from metadata_proxy.protocols.dns.settings import DnsSettings, Forwarder
-from metadata_proxy.protocols.dns.zone_cache import Names
+from metadata_proxy.protocols.dns.zone_cache import ZoneCache
 from tests.support import dhcp_samples as samples
 
 OUTSIDE = "192.0.2.1"
@@ -256,7 +256,7 @@ class Host(contextlib.ExitStack):
         super().__init__()
         self.listed, self.fetches = listed, 0
         self.bind(bound)
-        self.names = Names(self._fetch, "openstacklocal")
+        self.names = ZoneCache(self._fetch, "openstacklocal")
         resolver = self.resolver = Resolver(
             lambda peer: self._guests.get(peer.rpartition(".")[2]),
             lambda: self.inventory,
@@ -273,7 +273,7 @@ class Host(contextlib.ExitStack):
         self.inventory = Inventory(by_id, {NETWORK.id: NETWORK}, (), frozenset(routed))
         self._guests = {
             each.fixed_ips[0].address.rpartition(".")[2]: dhcp_guest.make(
-                each, self.inventory, Rules(), local_metadata=True
+                each, self.inventory, DhcpSettings(), local_metadata=True
             )
             for each in ports
         }

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import dns.name
 import pytest
 
-from metadata_proxy.agents.network.dnsmasq.render import PROOF_OPTION
+from metadata_proxy.agents.network.dnsmasq.render import RELOAD_CHECK_OPTION
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import DHCP_OWNER
 from metadata_proxy.protocols.dhcp import policy, server_addresses
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.sources.neutron.parsing import parse_port, parse_subnet
 from tests.lab import install
 from tests.support import bare_dnsmasq, dhcp_cases, dhcp_probe, host_packets, wait
@@ -24,9 +24,9 @@ from tests.support.host_packets import SERVER_V6, association, ip
 
 # The rules, and whether host mode serves metadata itself.
 PROFILES = {
-    "default": (Rules(), False),
-    "tuned": (Rules("lab.test.", 600, 200, 400, True, True, isolated_metadata=True), True),
-    "forced": (Rules(domain="", lease=policy.FOREVER, force_metadata=True), True),
+    "default": (DhcpSettings(), False),
+    "tuned": (DhcpSettings("lab.test.", 600, 200, 400, True, True, isolated_metadata=True), True),
+    "forced": (DhcpSettings(domain="", lease=policy.FOREVER, force_metadata=True), True),
 }
 # Host mode serves only instances, whose ports have a tap. A disabled port gets no rules, whereas
 # dnsmasq lists it and leaves the refusal to the switch.
@@ -82,14 +82,14 @@ def build(case, domain):
 class DeskWire(queue.SimpleQueue):
     """Stands in for a wire and its socket. A desk answers at once, or never."""
 
-    def __init__(self, desk):
-        self._desk = desk
+    def __init__(self, handler):
+        self._handler = handler
 
     def probe(self, mac, seconds):
         return contextlib.nullcontext(dhcp_probe.Probe(self, mac, seconds=1, resend=1))
 
     def send(self, frame):
-        if reply := self._desk.respond(frame)[1]:
+        if reply := self._handler.respond(frame)[1]:
             self.put(reply)
 
     def settimeout(self, seconds):
@@ -209,7 +209,7 @@ def with_known_differences(exchange, reply, information):
         expected |= {13: SUCCESS, 7: b"\0", "status": 2, "addresses": {}, "timers": (0, 0)}
         expected |= {k: v for k, v in information.items() if k not in ("type", 32)}
     # Only dnsmasq mode needs a proof that a reload has happened.
-    expected.pop(PROOF_OPTION[6], None)
+    expected.pop(RELOAD_CHECK_OPTION[6], None)
     # RFC 4704, section 6: a name goes only to a client that has sent one.
     if exchange != "named":
         expected.pop(39, None)

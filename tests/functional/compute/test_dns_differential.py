@@ -12,7 +12,7 @@ import dns.message
 import dns.rcode
 import pytest
 
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from tests.functional.compute import dns_peers
 from tests.functional.compute.dns_cases import ASKER, PORTS, QUERIES, UPSTREAMS
 from tests.functional.compute.dns_peers import KEY, NETWORK, Host, Upstream
@@ -147,7 +147,9 @@ def compare(cases, expected, *, forwarding):
         place.ip(f"address add {GUEST}/32 dev near")
         theirs, ours = (stack.enter_context(Upstream(place)) for _ in range(2))
         servers = (f"127.0.0.1#{theirs.port}",) * forwarding
-        stack.enter_context(bare_dnsmasq.serving(place, "near", NETWORK, PORTS, Rules(), servers))
+        stack.enter_context(
+            bare_dnsmasq.serving(place, "near", NETWORK, PORTS, DhcpSettings(), servers)
+        )
         forwarders = (ours.forwarder,) * forwarding
         host = stack.enter_context(Host([ASKER], PORTS, place, forwarders=forwarders))
         with place.inside():

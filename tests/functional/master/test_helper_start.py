@@ -22,7 +22,7 @@ def test_a_sudo_that_hangs_and_may_not_be_killed_is_given_up(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         launching = pool.submit(helper.launch, "sh -c 'exec sleep 60'", ())
         try:
-            with pytest.raises(helper.CannotStart, match=r"pid \d+ did not end within"):
+            with pytest.raises(helper.HelperStartError, match=r"pid \d+ did not end within"):
                 launching.result(20)
         finally:
             for process in started:

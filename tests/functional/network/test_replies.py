@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from metadata_proxy.model.network import Route
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from tests.support import bare_dnsmasq
 from tests.support.dhcp_clients import DEVICE, Guest, Namespace, offered
 from tests.support.dhcp_samples import MAC, V4, network, port
@@ -20,7 +20,7 @@ LONG_DOMAIN = ".".join(["d" * 60] * 3)
 @contextlib.contextmanager
 def serving(subnet, ports, **rules):
     with Namespace() as host, Guest(MAC, host) as guest:
-        rules = Rules(force_metadata=True, **rules)
+        rules = DhcpSettings(force_metadata=True, **rules)
         with bare_dnsmasq.serving(host, guest.outer, network(subnet), ports, rules):
             yield guest
 

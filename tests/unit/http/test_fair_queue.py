@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metadata_proxy.http import fair_queue
-from metadata_proxy.http.fair_queue import Admission, Lane
+from metadata_proxy.http.fair_queue import FairQueue, QueueKey
 
-LANES = st.builds(Lane, st.sampled_from("ab"), st.sampled_from("xyz"))
+LANES = st.builds(QueueKey, st.sampled_from("ab"), st.sampled_from("xyz"))
 
 
 def start_all(queue):
@@ -15,9 +15,9 @@ def start_all(queue):
 
 @given(st.integers(2, 24), st.lists(LANES | st.integers(0, 50), max_size=60))
 def test_shares_hold_and_every_job_runs_once(threads, events):
-    queue, running, added, ran = Admission(threads), [], [], []
+    queue, running, added, ran = FairQueue(threads), [], [], []
     for number, event in enumerate([*events, *[0] * len(events)]):
-        if isinstance(event, Lane):
+        if isinstance(event, QueueKey):
             assert queue.add((number, event), event)
             added.append((number, event))
         elif running:
@@ -26,38 +26,38 @@ def test_shares_hold_and_every_job_runs_once(threads, events):
         running += started
         ran += started
         assert len(running) <= threads
-        for count in Counter(lane.group for _, lane in running).values():
+        for count in Counter(queue_key.group for _, queue_key in running).values():
             assert count < threads
-        for count in Counter(lane for _, lane in running).values():
+        for count in Counter(queue_key for _, queue_key in running).values():
             assert count <= fair_queue.THREADS_PER_CLIENT
     assert sorted(ran) == added
 
 
 def test_a_newcomer_does_not_wait_behind_a_crowd_from_one_network():
-    queue = Admission(4)
+    queue = FairQueue(4)
     for number in range(300):
-        queue.add(number, Lane(f"crowd{number % 2}", str(number)))
+        queue.add(number, QueueKey(f"crowd{number % 2}", str(number)))
     start_all(queue)
-    queue.add("newcomer", Lane("other", "10.0.0.5"))
+    queue.add("newcomer", QueueKey("other", "10.0.0.5"))
     for number in range(3):
-        queue.finish(Lane(f"crowd{number % 2}", str(number)))
+        queue.finish(QueueKey(f"crowd{number % 2}", str(number)))
     assert "newcomer" in start_all(queue)
 
 
 def test_a_guest_with_many_addresses_and_two_proxies_leaves_threads_for_others():
-    queue = Admission(128)
+    queue = FairQueue(128)
     for number in range(400):
-        queue.add(number, Lane(["network", "router"][number % 2], str(number)))
+        queue.add(number, QueueKey(["network", "router"][number % 2], str(number)))
     assert len(start_all(queue)) == 112
-    queue.add("other", Lane("other", "10.0.0.5"))
+    queue.add("other", QueueKey("other", "10.0.0.5"))
     assert start_all(queue) == ["other"]
 
 
 def test_a_full_queue_refuses_only_those_who_filled_it():
-    queue, noisy = Admission(4), Lane("a", "x")
+    queue, noisy = FairQueue(4), QueueKey("a", "x")
     assert sum(queue.add(n, noisy) for n in range(100)) == fair_queue.WAITING_PER_CLIENT
-    invented = sum(queue.add(n, Lane("b", str(n))) for n in range(2000))
+    invented = sum(queue.add(n, QueueKey("b", str(n))) for n in range(2000))
     assert invented == 1024
-    assert queue.add("neighbour", Lane("a", "y"))
+    assert queue.add("neighbour", QueueKey("a", "y"))
     queue.withdraw(0, noisy)
     assert queue.add("again", noisy)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metadata_proxy.http import wsgi
-from metadata_proxy.http.fair_queue import Lane
-from metadata_proxy.http.limits import UNKNOWN, ConnectionTable, Limits
+from metadata_proxy.http.fair_queue import QueueKey
+from metadata_proxy.http.limits import UNKNOWN, ConnectionLimits, ConnectionTable
 from metadata_proxy.http.reply_budget import GRACE_SECONDS, ReplyBudget, Reservation
 from metadata_proxy.monitoring.logs import rate
 from metadata_proxy.protocols.metadata import access_log, proxy_headers
@@ -17,45 +17,47 @@ from metadata_proxy.protocols.metadata import access_log, proxy_headers
 NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
 
 
-def open_all(table, lanes):
-    for lane in lanes:
-        table.put(object(), lane, idle=True)
-        if surplus := table.surplus(lane):
+def open_all(table, queue_keys):
+    for queue_key in queue_keys:
+        table.put(object(), queue_key, idle=True)
+        if surplus := table.surplus(queue_key):
             table.remove(surplus)
-    return Counter(table.lanes.values())
+    return Counter(table.queue_keys.values())
 
 
 @given(st.integers(64, 2**16), st.integers(1, 1024))
 def test_requests_leave_a_connection_that_can_be_closed(descriptors, threads):
-    limits = Limits.within(descriptors, threads)
+    limits = ConnectionLimits.within(descriptors, threads)
     assert limits.connections <= descriptors
     assert min(threads, 4) <= limits.threads <= descriptors // 4
     assert limits.threads + limits.waiting < limits.connections
 
 
 def test_invented_clients_push_out_only_their_own_group():
-    quiet, invented = Lane("a", "x"), [Lane("b", str(n)) for n in range(500)]
-    counts = open_all(ConnectionTable(Limits.within(64, 8)), [quiet] * 10 + [UNKNOWN] + invented)
+    quiet, invented = QueueKey("a", "x"), [QueueKey("b", str(n)) for n in range(500)]
+    counts = open_all(
+        ConnectionTable(ConnectionLimits.within(64, 8)), [quiet] * 10 + [UNKNOWN] + invented
+    )
     assert (counts[quiet], counts[UNKNOWN], counts.total()) == (10, 1, 64)
 
 
 def test_a_connection_with_a_request_under_way_is_never_pushed_out():
-    table, lane = ConnectionTable(Limits.within(64, 8)), Lane("a", "x")
-    table.put("working", lane, idle=False)
-    assert open_all(table, [lane] * 100) == {lane: 32}
-    assert "working" in table.lanes
+    table, queue_key = ConnectionTable(ConnectionLimits.within(64, 8)), QueueKey("a", "x")
+    table.put("working", queue_key, idle=False)
+    assert open_all(table, [queue_key] * 100) == {queue_key: 32}
+    assert "working" in table.queue_keys
 
 
 def test_addresses_that_cost_a_guest_nothing_share_a_lane():
-    def lanes(*addresses):
+    def queue_keys(*addresses):
         return {
-            proxy_headers.lane({proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: a})
+            proxy_headers.queue_key({proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: a})
             for a in addresses
         }
 
-    assert len(lanes("fe80::f816:3eff:fe00:1", "fe80:0:0:9:f816:3eff:fe00:1")) == 1
-    assert len(lanes("fe80::1", "fe80::2")) == 1
-    assert len(lanes("10.0.0.5", "10.0.0.6")) == 2
+    assert len(queue_keys("fe80::f816:3eff:fe00:1", "fe80:0:0:9:f816:3eff:fe00:1")) == 1
+    assert len(queue_keys("fe80::1", "fe80::2")) == 1
+    assert len(queue_keys("10.0.0.5", "10.0.0.6")) == 2
 
 
 @given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 25)), max_size=60))
@@ -96,10 +98,10 @@ def test_a_line_limit_refills_and_counts_what_it_left_out():
 
 def test_invented_addresses_do_not_multiply_a_guests_lines(caplog):
     caplog.set_level(logging.INFO, access_log.LOG.name)
-    log, answer = access_log.AccessLog(lanes_are_ports=False), wsgi.plain(404, "No.")
+    log, answer = access_log.AccessLog(keys_are_ports=False), wsgi.plain(404, "No.")
     for number in range(5000):
-        log.record(wsgi.Exchange(0, Lane(NETWORK, str(number))), answer)
+        log.record(wsgi.RequestState(0, QueueKey(NETWORK, str(number))), answer)
     assert access_log.LINES_PER_GROUP <= len(caplog.records) < 1.5 * access_log.LINES_PER_GROUP
     caplog.clear()
-    log.record(wsgi.Exchange(0, Lane(NETWORK, "10.0.0.5"), port_id="a real port"), answer)
+    log.record(wsgi.RequestState(0, QueueKey(NETWORK, "10.0.0.5"), port_id="a real port"), answer)
     assert len(caplog.records) == 1

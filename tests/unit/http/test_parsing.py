@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metadata_proxy.http.parsing import MAX_BODY, MAX_HEAD, Refusal, Request, RequestParser
+from metadata_proxy.http.parsing import MAX_BODY, MAX_HEAD, HttpRequest, RequestError, RequestParser
 
 NAMES = st.from_regex(r"X-[A-Za-z0-9_-]{1,8}", fullmatch=True)
 VALUES = st.from_regex(r"([\x21-\x7e\xa1-\xff]+( [\x21-\x7e]+)?)?", fullmatch=True)
@@ -22,7 +22,7 @@ def parse(data, cuts=()):
         for start, end in itertools.pairwise(edges):
             if data[start:end] and (request := parser.feed(data[start:end])):
                 return request
-    except Refusal as refusal:
+    except RequestError as refusal:
         return refusal.status
     return None
 
@@ -46,7 +46,7 @@ def requests(draw):
         for name, _ in fields
         if "_" not in name
     }
-    return head.encode("latin-1") + wire, Request("POST", target, headers, body)
+    return head.encode("latin-1") + wire, HttpRequest("POST", target, headers, body)
 
 
 @given(requests(), CUTS, st.binary(max_size=30))
@@ -68,7 +68,7 @@ def test_a_damaged_request_is_refused_or_harmless(case, data, cuts):
         at = data.draw(st.integers(0, len(wire) - 1))
         wire[at : at + data.draw(st.integers(0, 1))] = data.draw(st.binary(max_size=2))
     outcome = parse(bytes(wire), cuts)
-    if isinstance(outcome, Request):
+    if isinstance(outcome, HttpRequest):
         assert outcome == parse(bytes(wire))
         assert outcome.target.isprintable()
         assert " " not in outcome.target
@@ -86,7 +86,7 @@ def test_the_limits_are_exact(cuts):
     def post(size):
         return b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (size, b"a" * size)
 
-    assert isinstance(parse(head(MAX_HEAD), cuts), Request)
+    assert isinstance(parse(head(MAX_HEAD), cuts), HttpRequest)
     assert parse(head(MAX_HEAD + 1), cuts) == 431
     assert len(parse(post(MAX_BODY), cuts).body) == MAX_BODY
     assert parse(post(MAX_BODY + 1), cuts) == 413

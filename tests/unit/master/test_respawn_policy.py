@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metadata_proxy.master.respawn_policy import BackOff, Seen, plan
+from metadata_proxy.master.respawn_policy import BackOff, ChildSnapshot, plan
 from metadata_proxy.runtime.liveness import Phase
 
 EVENTS = st.lists(st.tuples(st.sampled_from(["reload", "advance"]), st.integers(0, 20)))
@@ -17,7 +17,7 @@ EVENTS = st.lists(st.tuples(st.sampled_from(["reload", "advance"]), st.integers(
 @given(st.integers(1, 4), st.booleans(), EVENTS)
 def test_reloads_never_lower_capacity_and_always_settle(wanted, singleton, events):
     wanted = 1 if singleton else wanted
-    children = {pid: Seen(pid, Phase.READY, True) for pid in range(wanted)}
+    children = {pid: ChildSnapshot(pid, Phase.READY, True) for pid in range(wanted)}
     pids = iter(range(100, 10_000))
     for event, pick in [*events, *[("advance", 0)] * 40]:
         moving = [child for child in children.values() if child.phase is not Phase.READY]
@@ -31,7 +31,7 @@ def test_reloads_never_lower_capacity_and_always_settle(wanted, singleton, event
         for pid in step.retire:
             children[pid] = replace(children[pid], phase=Phase.LEAVING)
         for pid in (next(pids) for _ in range(step.spawn)):
-            children[pid] = Seen(pid, Phase.STARTING, True)
+            children[pid] = ChildSnapshot(pid, Phase.STARTING, True)
         assert len(children) <= (1 if singleton else 3 * wanted)
         assert singleton or sum(c.phase is Phase.READY for c in children.values()) >= wanted
     assert [(c.phase, c.current) for c in children.values()] == [(Phase.READY, True)] * wanted

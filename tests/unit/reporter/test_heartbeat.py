@@ -10,7 +10,7 @@ from metadata_proxy.config.settings import load
 from metadata_proxy.monitoring.health import heartbeats
 from metadata_proxy.runtime.upstream_health import Unavailable
 from reporter import heartbeat, main
-from reporter.lock import Lock
+from reporter.lock import ReporterLock
 
 INTERVAL = 30
 LOST, DISCARDED = Unavailable("neutron", "no reply"), None
@@ -65,7 +65,7 @@ def test_only_lasting_discards_are_blamed_on_clocks(
 
 @pytest.mark.parametrize(("silent", "taken_over"), [(INTERVAL, False), (2 * INTERVAL, True)])
 def test_only_a_silent_reporter_loses_its_lock(tmp_path, monkeypatch, silent, taken_over):
-    first = Lock(tmp_path / "reporter.lock")
+    first = ReporterLock(tmp_path / "reporter.lock")
     assert first.hold()
     sent = attempts(tmp_path, monkeypatch, ["alive"], heartbeat_age=600, reporter_age=silent)
     assert (bool(sent), first.hold()) == (taken_over, not taken_over)
@@ -76,8 +76,8 @@ def test_a_stuck_heartbeat_thread_stops_the_reporters_signs_of_progress(tmp_path
     settings = load(["--config-file", str(config)], "metadata-proxy")
     entered, released, shown, before_the_hour = threading.Event(), threading.Event(), [], []
     client = mock.Mock(**{"overdue_seconds.return_value": 0})
-    monkeypatch.setattr(main, "Client", lambda *_: client)
-    monkeypatch.setattr(Lock, "hold", lambda _: entered.set() or released.wait())
+    monkeypatch.setattr(main, "RpcClient", lambda *_: client)
+    monkeypatch.setattr(ReporterLock, "hold", lambda _: entered.set() or released.wait())
     turns = iter(range(4))
 
     def stopping():

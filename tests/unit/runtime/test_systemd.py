@@ -10,7 +10,7 @@ def test_a_long_watchdog_is_still_patted_every_second(monkeypatch, tmp_path):
     with Notifications(tmp_path / "notify") as notes:
         monkeypatch.setenv("NOTIFY_SOCKET", notes.name)
         monkeypatch.setenv("WATCHDOG_USEC", "60000000")
-        notifier = systemd.Notifier()
+        notifier = systemd.SystemdNotifier()
         for second in range(1, 4):
             monkeypatch.setattr(systemd, "time", types.SimpleNamespace(monotonic=second.__float__))
             notifier.pat_watchdog()
@@ -26,7 +26,7 @@ def test_a_full_queue_delays_readiness_but_does_not_lose_it(monkeypatch, tmp_pat
                 while True:
                     other.sendto(b"X=1", notes.name)
         monkeypatch.setenv("NOTIFY_SOCKET", notes.name)
-        notifier = systemd.Notifier()
+        notifier = systemd.SystemdNotifier()
         notifier.reloading()
         notifier.send("READY=1")
         notes.datagrams()

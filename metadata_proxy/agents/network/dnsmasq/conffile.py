@@ -12,7 +12,7 @@ _BEFORE_COMMENT = re.compile(r'(?:"(?:\\.|[^"\\])*"|(?<=\S)#|[^#])*')
 
 
 @dataclass
-class Config:
+class DnsmasqConfig:
     """`lines` are without comments, and each include is replaced by what it includes.
 
     `unread` describes each file that is missing or closed to us. `changed_at` is a time.time().
@@ -38,8 +38,8 @@ class Config:
         return found
 
 
-def read(path: str) -> Config:
-    config = Config()
+def read(path: str) -> DnsmasqConfig:
+    config = DnsmasqConfig()
     if path:
         _include(config, path, set())
     return config
@@ -50,7 +50,7 @@ def _split(line: str) -> tuple[str, str]:
     return name.strip(), value.strip().replace('"', "")
 
 
-def _include(config: Config, path: str, seen: set[tuple[int, int]]) -> None:
+def _include(config: DnsmasqConfig, path: str, seen: set[tuple[int, int]]) -> None:
     mark = path
     try:
         status = os.stat(path)
@@ -81,12 +81,12 @@ def _without_comment(line: str) -> str:
     return match[0].strip() if match else ""
 
 
-def _note(config: Config, mark: str, error: OSError) -> None:
+def _note(config: DnsmasqConfig, mark: str, error: OSError) -> None:
     config.unread.append(mark)
     config.is_private |= isinstance(error, PermissionError)
 
 
-def _listed(config: Config, folder: str, *suffixes: str) -> Iterator[str]:
+def _listed(config: DnsmasqConfig, folder: str, *suffixes: str) -> Iterator[str]:
     try:
         names = sorted(os.listdir(folder))
         # Only the folder shows that a file has been removed.

@@ -23,7 +23,7 @@ _START_ATTEMPTS = 3
 _MOST_SHORT_LIVES, _SHORT_LIFE_SECONDS, _PAUSE_SECONDS = 30, 5, 10
 
 
-class Watch:
+class ExitWatcher:
     """Tells at once of each daemon that ends."""
 
     def __init__(self, ended: Callable[[str], None]) -> None:
@@ -47,13 +47,13 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class Identity:
-    """`mark` is the argument by which this daemon differs from all others."""
+class DaemonSpec:
+    """`cmdline_marker` is the argument by which this daemon differs from all others."""
 
     network_id: str
     namespace: str
     program: str
-    mark: str
+    cmdline_marker: str
     pid_file: Path
     tag: str
 
@@ -69,12 +69,12 @@ def is_diskless(arguments: Sequence[str]) -> bool:
     return bool(arguments) and arguments[-1].startswith("/proc/")
 
 
-class Process:
+class Daemon:
     """`should_run` holds from a start or an adoption until a stop."""
 
-    def __init__(self, identity: Identity, kill_scripts: str, watch: Watch) -> None:
+    def __init__(self, identity: DaemonSpec, kill_scripts: str, watch: ExitWatcher) -> None:
         self._who, self._kill_scripts, self._watch = identity, kill_scripts, watch
-        self.mark = identity.mark
+        self.cmdline_marker = identity.cmdline_marker
         self.pid: int | None = None
         self.arguments: Sequence[str] = ()
         self.should_run = False
@@ -110,7 +110,7 @@ class Process:
 
     def _find_diskless(self) -> bool:
         who = self._who
-        for pid in sorted(daemons.search(who.program, who.mark)):
+        for pid in sorted(daemons.search(who.program, who.cmdline_marker)):
             if self._hold(pid) and is_diskless(self.arguments):
                 return True
             self._let_go()
@@ -125,7 +125,7 @@ class Process:
         except (OSError, OverflowError):
             return False
         self._watch.add(self._pidfd, who.network_id)
-        words = daemons.inspect(pid, who.namespace, who.program, who.mark)
+        words = daemons.inspect(pid, who.namespace, who.program, who.cmdline_marker)
         if words is None or not self.runs():
             self._let_go()
             return False
@@ -179,7 +179,7 @@ class Process:
         find = self._find_diskless if diskless else self.find
         while not find():
             has_existed |= not diskless and self._named() is not None
-            if daemons.search(who.program, who.mark):
+            if daemons.search(who.program, who.cmdline_marker):
                 if has_existed and self._is_gone(self._named()) and not diskless:
                     return False  # Only its children are left.
                 has_existed = True
@@ -203,7 +203,9 @@ class Process:
 
     def signal(self, number: int) -> None:
         if self.pid:
-            daemons.send(self.pid, self._who.program, self.mark, int(number), self._kill_scripts)
+            daemons.send(
+                self.pid, self._who.program, self.cmdline_marker, int(number), self._kill_scripts
+            )
 
     def stop(self) -> None:
         self.clear()
@@ -213,20 +215,20 @@ class Process:
         """Returns once it has exited, and so has any stray twin or unfinished start."""
         who = self._who
         self._let_go()
-        while pids := daemons.search(who.program, who.mark):
+        while pids := daemons.search(who.program, who.cmdline_marker):
             for pid in pids:
-                end(pid, who.program, who.mark, self._kill_scripts)
+                end(pid, who.program, who.cmdline_marker, self._kill_scripts)
         # On a read-only disk it stays, and names no process of ours.
         with contextlib.suppress(OSError):
             who.pid_file.unlink()
 
 
-def end(pid: int, program: str, mark: str, kill_scripts: str) -> None:
+def end(pid: int, program: str, cmdline_marker: str, kill_scripts: str) -> None:
     with contextlib.suppress(ProcessLookupError), _pidfd_of(pid) as pidfd:
         failure = ""
         for number in signal.SIGTERM, signal.SIGKILL:
             try:
-                daemons.send(pid, program, mark, int(number), kill_scripts)
+                daemons.send(pid, program, cmdline_marker, int(number), kill_scripts)
             except OSError as error:  # Some kill scripts know only one of the two.
                 failure = f": {error}"
             if _has_ended(pidfd, _STOP_SECONDS):

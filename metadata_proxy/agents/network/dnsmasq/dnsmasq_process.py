@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from metadata_proxy.agents.network.dnsmasq import launch, leases, probe, render
-from metadata_proxy.agents.network.dnsmasq.daemon import Process, is_diskless
-from metadata_proxy.agents.network.dnsmasq.launch import Launch
-from metadata_proxy.agents.network.dnsmasq.leases import Owner
+from metadata_proxy.agents.network.dnsmasq.daemon import Daemon, is_diskless
+from metadata_proxy.agents.network.dnsmasq.launch import LaunchRecord
+from metadata_proxy.agents.network.dnsmasq.leases import LeaseOwner
 from metadata_proxy.agents.network.dnsmasq.rollout import Restarter
 from metadata_proxy.model.port import Cidr
 from metadata_proxy.monitoring import metrics
@@ -34,13 +34,13 @@ _MOST_RELEASES_V6 = 4
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DnsmasqSpec:
     """A running process is kept if it has either list of arguments; a new one gets the first."""
 
     arguments: Sequence[list[str]]
-    files: render.Files
-    owners: Mapping[str, Owner]
-    contact: probe.Contact
+    files: render.DnsmasqFiles
+    owners: Mapping[str, LeaseOwner]
+    contact: probe.ProbeTarget
     blocks: Sequence[Cidr]
 
     def hands_out(self, address: str) -> bool:
@@ -53,19 +53,19 @@ def _is_in(address: str, blocks: Sequence[Cidr]) -> bool:
     return any(parsed in block for block in blocks)
 
 
-class Server:
-    def __init__(self, folder: Path, process: Process, restarter: Restarter) -> None:
+class DnsmasqProcess:
+    def __init__(self, folder: Path, process: Daemon, restarter: Restarter) -> None:
         self.folder, self.process, self.restarter = folder, process, restarter
-        self._launch: Launch | None = None
+        self._launch: LaunchRecord | None = None
         self._launch_pid: int | None = None
         self._proved: bytes | None = None
-        self._owners: Mapping[str, Owner] | None = None
+        self._owners: Mapping[str, LeaseOwner] | None = None
 
     def adopt(self) -> None:
         """Take over from an earlier worker, or from the stock agent."""
         saved, pid = launch.load(self.folder)
         # In a folder that has been moved, it names files that are no longer there.
-        if saved and self.process.mark in saved.arguments:
+        if saved and self.process.cmdline_marker in saved.arguments:
             self._launch, self._launch_pid = saved, pid
         self.process.adopt(expected=bool(self._launch) and (self.folder / "interface").exists())
         self._learn_launch()
@@ -83,7 +83,7 @@ class Server:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             self._remember(launch.adopted(words, daemons.started_at(pid)))
 
-    def _remember(self, started: Launch) -> None:
+    def _remember(self, started: LaunchRecord) -> None:
         self._launch, self._launch_pid = started, self.process.pid
         launch.save(self.folder, started, self.process.pid)
 
@@ -93,7 +93,7 @@ class Server:
             self._start(self._launch, leases.owners_in(disk.read(self.folder / "host")))
             self._remember(self._as_started(self._launch))
 
-    def ensure(self, wanted: Wanted, *, verify: bool) -> None:
+    def ensure(self, wanted: DnsmasqSpec, *, verify: bool) -> None:
         """Returns only when `wanted` is being served. Raises OSError."""
         process = self.process
         if verify or not process.runs():
@@ -116,10 +116,10 @@ class Server:
         if not self._serves(wanted):
             raise OSError(f"dnsmasq needs a restart for a change: {self.restarter.refusal}")
 
-    def _serves(self, wanted: Wanted) -> bool:
+    def _serves(self, wanted: DnsmasqSpec) -> bool:
         return any(self._launch and self._launch.serves_as(each) for each in wanted.arguments)
 
-    def _is_due(self, wanted: Wanted) -> bool:
+    def _is_due(self, wanted: DnsmasqSpec) -> bool:
         """Whether the running process should make way for a new one."""
         old, restarter = self._launch, self.restarter
         if not old or old.arguments not in wanted.arguments or restarter.is_forced:
@@ -132,7 +132,7 @@ class Server:
         # Its leases are in memory, where we cannot see them.
         return is_diskless(self.process.arguments) and not self._disk_problem(old)
 
-    def _replace(self, wanted: Wanted) -> bool:
+    def _replace(self, wanted: DnsmasqSpec) -> bool:
         old, new = self._launch, launch.now(wanted.arguments[0])
         serves = self._serves(wanted)
         return self.restarter.replace(
@@ -142,12 +142,12 @@ class Server:
             urgent=not serves,
         )
 
-    def _restart_without_stale_leases(self, wanted: Wanted) -> None:
+    def _restart_without_stale_leases(self, wanted: DnsmasqSpec) -> None:
         if self.process.runs() and (why := self.restarter.objection()):
             raise OSError(f"dnsmasq needs a restart to drop stale leases: {why}")
         self._recover(wanted)
 
-    def _recover(self, wanted: Wanted) -> None:
+    def _recover(self, wanted: DnsmasqSpec) -> None:
         """Start it with the settings that last worked or the present ones, whichever answers."""
         restarter, old, new = self.restarter, self._launch, launch.now(wanted.arguments[0])
         error = restarter.objection()
@@ -169,10 +169,10 @@ class Server:
             return
         raise OSError(error)
 
-    def _restart(self, chosen: Launch, wanted: Wanted) -> None:
+    def _restart(self, chosen: LaunchRecord, wanted: DnsmasqSpec) -> None:
         for _ in range(_START_ATTEMPTS):
             self._start(chosen, wanted.owners)
-            if self._await_proof(wanted):
+            if self._await_reload_check(wanted):
                 self._remember(self._as_started(chosen))
                 return
             if self.process.runs():
@@ -184,14 +184,14 @@ class Server:
         )
 
     @staticmethod
-    def _as_started(chosen: Launch) -> Launch:
+    def _as_started(chosen: LaunchRecord) -> LaunchRecord:
         """The program is the installed one, and so is the config unless we have a copy."""
         present = launch.now(chosen.arguments)
         if chosen.config is None:
             return present
         return replace(chosen, program_digest=present.program_digest)
 
-    def _start(self, chosen: Launch, owners: Mapping[str, Owner]) -> None:
+    def _start(self, chosen: LaunchRecord, owners: Mapping[str, LeaseOwner]) -> None:
         self._proved = None
         if (self.folder / "leases").exists() or self.process.should_run:
             self.process.clear()
@@ -209,27 +209,27 @@ class Server:
             self.process.start(arguments)
         metrics.DNSMASQ.add("start")
 
-    def _disk_problem(self, chosen: Launch) -> str:
+    def _disk_problem(self, chosen: LaunchRecord) -> str:
         log = chosen.log_file
         if log and log.parent.exists() and os.statvfs(log.parent).f_flag & os.ST_RDONLY:
             return f"{log} is read-only"
         return self.restarter.disk_problem()
 
-    def _earlier_owners(self) -> Mapping[str, Owner]:
+    def _earlier_owners(self) -> Mapping[str, LeaseOwner]:
         if self._owners is None:
             earlier = self.folder / "host.earlier"
             text = disk.read(earlier if earlier.exists() else self.folder / "host")
             self._owners = leases.owners_in(text)
         return self._owners
 
-    def answers(self, contact: probe.Contact) -> bool:
+    def answers(self, contact: probe.ProbeTarget) -> bool:
         """Whether it still serves what it last proved."""
         try:
             return bool(self._proved and probe.has_loaded(contact, self._proved, 2))
         except OSError:
             return False
 
-    def _write(self, files: render.Files) -> bool:
+    def _write(self, files: render.DnsmasqFiles) -> bool:
         differing = {n: t for n, t in files.texts.items() if disk.read(self.folder / n) != t}
         self._earlier_owners()
         # An IPv6 lease names no MAC, so its holder must be known even after a crash from here on.
@@ -241,13 +241,13 @@ class Server:
                 disk.write(self.folder / name, text)
         return bool(differing)
 
-    def _reload(self, wanted: Wanted, *, changed: bool) -> bool:
+    def _reload(self, wanted: DnsmasqSpec, *, changed: bool) -> bool:
         # A signal that comes before dnsmasq has its handlers kills it; then it is started afresh.
         if not changed and probe.has_loaded(wanted.contact, wanted.files.generation, 1):
             return True
         self.process.signal(signal.SIGHUP)
         metrics.DNSMASQ.add("reload")
-        if self._await_proof(wanted):
+        if self._await_reload_check(wanted):
             return True
         fate = "does not answer" if self.process.runs() else "ended"
         LOG.warning("The dnsmasq of %s %s after a reload; starting it again", self.folder, fate)
@@ -255,7 +255,7 @@ class Server:
             self.process.excuse()  # Some builds crash at a reload, and ports may change often.
         return False
 
-    def _await_proof(self, wanted: Wanted) -> bool:
+    def _await_reload_check(self, wanted: DnsmasqSpec) -> bool:
         allowed = _ANSWER_SECONDS + _ANSWER_SECONDS_PER_HOST * len(wanted.owners)
         deadline, pause = time.monotonic() + allowed, 0.002
         while self.process.runs() and time.monotonic() < deadline:
@@ -267,7 +267,7 @@ class Server:
     def _leases(self) -> leases.LeaseFile:
         return leases.parse(disk.read(self.folder / "leases"))
 
-    def _release(self, wanted: Wanted) -> bool:
+    def _release(self, wanted: DnsmasqSpec) -> bool:
         """A stale lease keeps its address from the next owner. Returns whether none is left."""
         before = self._owners or {}
         for attempt in range(_RELEASE_ATTEMPTS + 1):
@@ -290,7 +290,7 @@ class Server:
                 probe.has_loaded(wanted.contact, wanted.files.generation, 2)
         return not stale
 
-    def _settled_leases(self, wanted: Wanted) -> leases.LeaseFile:
+    def _settled_leases(self, wanted: DnsmasqSpec) -> leases.LeaseFile:
         """dnsmasq empties the file before it writes, and answers nothing until it has finished."""
         text, again = None, disk.read(self.folder / "leases")
         for _ in range(5):

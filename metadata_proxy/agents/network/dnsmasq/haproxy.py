@@ -9,9 +9,14 @@ from pathlib import Path
 
 from metadata_proxy.agents.network import network_plan
 from metadata_proxy.agents.network.dnsmasq import programs
-from metadata_proxy.agents.network.dnsmasq.daemon import Identity, Process, Watch, is_diskless
+from metadata_proxy.agents.network.dnsmasq.daemon import (
+    Daemon,
+    DaemonSpec,
+    ExitWatcher,
+    is_diskless,
+)
 from metadata_proxy.agents.network.dnsmasq.rollout import Restarter, Rollout
-from metadata_proxy.agents.network.settings import Haproxy, RateLimit
+from metadata_proxy.agents.network.settings import HaproxyOptions, RateLimit
 from metadata_proxy.model.constants import METADATA_V4, METADATA_V6
 from metadata_proxy.privileged import daemons
 from metadata_proxy.runtime import disk
@@ -26,9 +31,13 @@ _PROBE = "/metadata-proxy-probe"
 
 
 def config(
-    own: Haproxy, network_id: str, asks_as: tuple[str, str], pid_file: Path, v6_device: str | None
+    own: HaproxyOptions,
+    network_id: str,
+    identity_header: tuple[str, str],
+    pid_file: Path,
+    v6_device: str | None,
 ) -> str:
-    kind, value = asks_as
+    kind, value = identity_header
     other = "Router" if kind == "Network" else "Network"
     sections = {
         "global": [
@@ -83,14 +92,14 @@ def _settings_part(text: str) -> list[str]:
     return [line for line in text.splitlines() if "bind " not in line and "X-Neutron" not in line]
 
 
-def _serves(text: str, asks_as: tuple[str, str], v6_device: str | None) -> bool:
+def _serves(text: str, identity_header: tuple[str, str], v6_device: str | None) -> bool:
     """Whether a config of ours, or of the stock agent's, does for guests what they need."""
     binds = f"{METADATA_V6}:{_PORT} interface {v6_device}" in text
-    identity = "set-header X-Neutron-{}-ID {}".format(*asks_as)
+    identity = "set-header X-Neutron-{}-ID {}".format(*identity_header)
     return identity in text and (binds if v6_device else METADATA_V6 not in text)
 
 
-class Proxy:
+class HaproxyProcess:
     """Its files have the stock agent's names, so that either agent can stop the other's.
 
     On a metadata network stock uses the router's id, which would collide with the L3 agent's
@@ -98,14 +107,19 @@ class Proxy:
     """
 
     def __init__(
-        self, own: Haproxy, network_id: str, kill_scripts: str, watch: Watch, rollout: Rollout
+        self,
+        own: HaproxyOptions,
+        network_id: str,
+        kill_scripts: str,
+        watch: ExitWatcher,
+        rollout: Rollout,
     ) -> None:
         self._own, self._network_id = own, network_id
         self._namespace = network_plan.namespace(network_id)
         self._file = own.folder / f"{network_id}.conf"
         self._pid_file = own.pid_folder / f"{network_id}.pid.haproxy"
         who = (network_id, self._namespace, "haproxy", str(self._file), self._pid_file, network_id)
-        self.process = Process(Identity(*who), kill_scripts, watch)
+        self.process = Daemon(DaemonSpec(*who), kill_scripts, watch)
         self.restarter = Restarter(rollout, network_id, "haproxy", (own.folder, own.pid_folder))
         # The config and the program that it last worked with.
         self._text = self._program_digest = ""
@@ -120,13 +134,15 @@ class Proxy:
         if self._text and self.process.should_run and not self.process.runs():
             self._start(self._text)
 
-    def ensure(self, asks_as: tuple[str, str], v6_device: str | None, *, restart: bool) -> None:
+    def ensure(
+        self, identity_header: tuple[str, str], v6_device: str | None, *, restart: bool
+    ) -> None:
         """`restart` says that its sockets are bound to a device that is gone. Raises OSError."""
-        text = config(self._own, self._network_id, asks_as, self._pid_file, v6_device)
+        text = config(self._own, self._network_id, identity_header, self._pid_file, v6_device)
         process, restarter = self.process, self.restarter
         if not process.runs() and process.find():
             self._text = disk.read(self._file)
-        urgent = restart or not _serves(self._text, asks_as, v6_device)
+        urgent = restart or not _serves(self._text, identity_header, v6_device)
         if process.runs() and (urgent or self._is_due(text)):
             everywhere = not urgent or _settings_part(text) != _settings_part(self._text)
             anew = functools.partial(self._restart, text)
@@ -136,10 +152,10 @@ class Proxy:
             LOG.warning("Network %s: haproxy does not answer; restarting it", self._network_id)
             process.clear()
         if not process.runs():
-            self._recover(text, may_keep_old=_serves(self._text, asks_as, v6_device))
+            self._recover(text, may_keep_old=_serves(self._text, identity_header, v6_device))
         elif restart and v6_device:
             raise OSError(f"haproxy needs a restart for its new device: {restarter.refusal}")
-        if not _serves(self._text, asks_as, v6_device):
+        if not _serves(self._text, identity_header, v6_device):
             raise OSError(f"haproxy needs a restart for a change: {restarter.refusal}")
 
     @staticmethod

@@ -24,7 +24,7 @@ _DERIVED = "--dhcp-lease-max=", "--except-interface="
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchRecord:
     """`config` is a copy of the config with its includes; None if it is unknown or too long."""
 
     arguments: list[str]
@@ -71,14 +71,14 @@ def _config_file(arguments: Sequence[str]) -> str:
     return next((each.removeprefix(_CONFIG) for each in arguments if each.startswith(_CONFIG)), "")
 
 
-def now(arguments: Sequence[str]) -> Launch:
+def now(arguments: Sequence[str]) -> LaunchRecord:
     """What a start with these arguments would get."""
     config = conffile.read(_config_file(arguments))
     text = None if config.unread or len(config.text) > _LONGEST_COPY else config.text
-    return Launch([*arguments], programs.digest("dnsmasq"), config.digest, text)
+    return LaunchRecord([*arguments], programs.digest("dnsmasq"), config.digest, text)
 
 
-def adopted(arguments: Sequence[str], started_at: float) -> Launch:
+def adopted(arguments: Sequence[str], started_at: float) -> LaunchRecord:
     """For a process without a record. It has the present config unless that is newer."""
     config = conffile.read(_config_file(arguments))
     if config.changed_at > started_at:
@@ -87,7 +87,7 @@ def adopted(arguments: Sequence[str], started_at: float) -> Launch:
 
 
 @contextlib.contextmanager
-def command_line(launch: Launch, leases: str | None) -> Iterator[list[str]]:
+def command_line(launch: LaunchRecord, leases: str | None) -> Iterator[list[str]]:
     """Arguments that hold inside the block. Our copy stands in for a config that has changed.
 
     Given the text of its `leases`, dnsmasq writes nothing to any disk.
@@ -107,14 +107,14 @@ def command_line(launch: Launch, leases: str | None) -> Iterator[list[str]]:
         yield words
 
 
-def save(folder: Path, launch: Launch, pid: int | None) -> None:
+def save(folder: Path, launch: LaunchRecord, pid: int | None) -> None:
     """A full disk must not keep dnsmasq from serving, and this worker remembers it anyway."""
     with contextlib.suppress(OSError):
         record = {"format": _FORMAT, "pid": pid, "launch": asdict(launch)}
         disk.write(folder / FILE, json.dumps(record), mode=0o600)
 
 
-def load(folder: Path) -> tuple[Launch | None, int | None]:
+def load(folder: Path) -> tuple[LaunchRecord | None, int | None]:
     """The last launch and its pid. Root runs these arguments, so another user's file is ignored."""
     with contextlib.suppress(OSError, ValueError), open(folder / FILE, "rb") as file:
         if os.fstat(file.fileno()).st_uid != os.geteuid():
@@ -130,5 +130,5 @@ def load(folder: Path) -> tuple[Launch | None, int | None]:
                     "config": str() | None as config,
                 },
             } if version == _FORMAT:
-                return Launch([*map(str, words)], program, digest, config), pid
+                return LaunchRecord([*map(str, words)], program, digest, config), pid
     return None, None

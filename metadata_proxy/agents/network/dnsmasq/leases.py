@@ -5,11 +5,11 @@ import ipaddress
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from metadata_proxy.agents.network.dnsmasq.render import Lines
+from metadata_proxy.agents.network.dnsmasq.render import PortLines
 
 
 @dataclass(frozen=True, slots=True)
-class Owner:
+class LeaseOwner:
     """`client_id` is the one set on the port. One that the guest chose is its own affair."""
 
     mac: str
@@ -36,15 +36,15 @@ class LeaseFile:
     leases: list[Lease]
 
 
-def owners(ports: Iterable[Lines]) -> dict[str, Owner]:
+def owners(ports: Iterable[PortLines]) -> dict[str, LeaseOwner]:
     return {
-        name.address: Owner(lines.port.mac, lines.offer.extras.client_id)
+        name.address: LeaseOwner(lines.port.mac, lines.offer.extras.client_id)
         for lines in ports
         for _, name in lines.offer.leases
     }
 
 
-def owners_in(host_file: str) -> dict[str, Owner]:
+def owners_in(host_file: str) -> dict[str, LeaseOwner]:
     """What a dnsmasq that we adopt was told, by us or by the stock agent."""
     found = {}
     for mac, *fields in (line.split(",") for line in host_file.splitlines()):
@@ -55,7 +55,7 @@ def owners_in(host_file: str) -> dict[str, Owner]:
         for field in fields:
             if field[:1] == "[" or field[:1].isdecimal():
                 with contextlib.suppress(ValueError):
-                    found[str(ipaddress.ip_address(field.strip("[]")))] = Owner(mac, client_id)
+                    found[str(ipaddress.ip_address(field.strip("[]")))] = LeaseOwner(mac, client_id)
     return found
 
 
@@ -71,7 +71,7 @@ def parse(text: str) -> LeaseFile:
     return LeaseFile(server_id, leases)
 
 
-def is_stale(lease: Lease, now: Mapping[str, Owner], before: Mapping[str, Owner]) -> bool:
+def is_stale(lease: Lease, now: Mapping[str, LeaseOwner], before: Mapping[str, LeaseOwner]) -> bool:
     """An IPv6 lease names no MAC, so only `before` can show that its address changed hands."""
     owner = now.get(lease.address)
     if owner is None or before.get(lease.address, owner) != owner:
@@ -81,7 +81,7 @@ def is_stale(lease: Lease, now: Mapping[str, Owner], before: Mapping[str, Owner]
     return lease.holder != owner.mac
 
 
-def seeded(old: LeaseFile, now: Mapping[str, Owner], before: Mapping[str, Owner]) -> str:
+def seeded(old: LeaseFile, now: Mapping[str, LeaseOwner], before: Mapping[str, LeaseOwner]) -> str:
     """dnsmasq ignores the renewal of a lease it has no record of, so each IPv4 address gets one."""
     kept = {lease.address: lease for lease in old.leases if not is_stale(lease, now, before)}
     lines = [f"0 {owner.mac} {address} * *" for address, owner in now.items() if ":" not in address]

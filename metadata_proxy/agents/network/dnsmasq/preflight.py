@@ -80,7 +80,9 @@ def _arguments(settings: DnsmasqSettings) -> dict[str, list[str]]:
     options = {
         "dnsmasq_dns_servers": [f"--server={server}" for server in own.forwarders],
         "dnsmasq_txt_record": [f"--txt-record={own.txt_record}"] if own.txt_record else [],
-        "dns_domain": [f"--domain={settings.rules.domain}"] if settings.rules.domain else [],
+        "dns_domain": [f"--domain={settings.dhcp_settings.domain}"]
+        if settings.dhcp_settings.domain
+        else [],
     }
     found = {name: ["--conf-file=/dev/null", *words] for name, words in options.items() if words}
     if own.config_file:
@@ -111,14 +113,14 @@ def _answer_problems(options: Mapping[str, Sequence[str]], device: str) -> Itera
         )
 
 
-def _tag_problems(config: conffile.Config) -> Iterator[str]:
+def _tag_problems(config: conffile.DnsmasqConfig) -> Iterator[str]:
     """A mistyped `tag:!known` ignores every guest, since none has the mistyped tag."""
     options = config.options()
     if config.unread or options.keys() & {"conf-script", "dhcp-hostsfile", "dhcp-hostsdir"}:
         return  # A file that we do not read may set it.
-    rules = options.pop("dhcp-ignore", ())
+    dhcp_settings = options.pop("dhcp-ignore", ())
     named = {word for each in options.values() for word in re.findall(r"[\w-]+", ",".join(each))}
-    for rule in rules:
+    for rule in dhcp_settings:
         match = re.fullmatch(r"tag:!([\w-]+)", rule)
         if match and match[1] not in named and not _USUAL_TAG.fullmatch(match[1]):
             yield f"dhcp-ignore={rule} ignores every guest, since nothing sets that tag; correct it"
@@ -158,7 +160,7 @@ def _has_file_on_path(folder: Path) -> bool:
 
 
 def haproxy_problems(settings: DnsmasqSettings) -> list[str]:
-    if not (settings.rules.force_metadata or settings.rules.isolated_metadata):
+    if not (settings.dhcp_settings.force_metadata or settings.dhcp_settings.isolated_metadata):
         return []
     own = settings.haproxy
     text = haproxy.config(own, _ANY_ID, ("Network", _ANY_ID), own.pid_folder / _ANY_ID, None)

@@ -16,7 +16,7 @@ _NOBODY = bytes([2, 0, 0, 0, 0, 0])
 
 
 @dataclass(frozen=True)
-class Contact:
+class ProbeTarget:
     """`addresses` are the server's own; those in `ranges` are where it answers DHCP."""
 
     namespace: str
@@ -25,12 +25,12 @@ class Contact:
     ranges: tuple[str, ...]
 
 
-def has_loaded(contact: Contact, generation: bytes, seconds: float) -> bool | None:
+def has_loaded(contact: ProbeTarget, generation: bytes, seconds: float) -> bool | None:
     """None if there is no answer. DHCP is asked only if nothing listens for DNS.
 
     dnsmasq rereads all its files in one step of its only thread, so one answer speaks for all.
     """
-    question = values.domain_bytes(render.PROOF_NAME) + struct.pack("!HH", _AAAA, _INTERNET)
+    question = values.domain_bytes(render.RELOAD_CHECK_NAME) + struct.pack("!HH", _AAAA, _INTERNET)
     query = os.urandom(2) + struct.pack("!5H", 0, 1, 0, 0, 0) + question
     with contextlib.suppress(ConnectionRefusedError):
         return _holds(contact, contact.addresses[0], _DNS_PORT, 0, query, generation, seconds)
@@ -49,7 +49,7 @@ def has_loaded(contact: Contact, generation: bytes, seconds: float) -> bool | No
 
 
 def _holds(
-    contact: Contact,
+    contact: ProbeTarget,
     address: str,
     port: int,
     from_port: int,
@@ -64,17 +64,17 @@ def _holds(
 def _inform(address: str) -> bytes:
     options = {
         packet4.TYPE: bytes([packet4.INFORM]),
-        packet4.WANTED: bytes([render.PROOF_OPTION[4]]),
+        packet4.WANTED: bytes([render.RELOAD_CHECK_OPTION[4]]),
     }
     return packet4.request(_NOBODY, socket.inet_aton(address), options)
 
 
 def _information_request() -> bytes:
-    wanted = packet6.option(packet6.WANTED, render.PROOF_OPTION[6].to_bytes(2))
+    wanted = packet6.option(packet6.WANTED, render.RELOAD_CHECK_OPTION[6].to_bytes(2))
     return bytes([packet6.INFORMATION_REQUEST]) + os.urandom(3) + wanted
 
 
-def release(contact: Contact, lease: Lease, server_id: str) -> None:
+def release(contact: ProbeTarget, lease: Lease, server_id: str) -> None:
     """There is no reply to rely on; the lease file shows whether it worked."""
     with contextlib.suppress(ConnectionRefusedError, ValueError):
         if lease.is_v6:

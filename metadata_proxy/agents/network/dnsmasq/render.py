@@ -12,19 +12,19 @@ from pathlib import Path
 
 from metadata_proxy.agents.network.dnsmasq import reply_size
 from metadata_proxy.agents.network.network_plan import Segment
-from metadata_proxy.agents.network.settings import Dnsmasq
-from metadata_proxy.model.dns_names import Name, generated_name
+from metadata_proxy.agents.network.settings import DnsmasqOptions
+from metadata_proxy.model.dns_names import DnsName, generated_name
 from metadata_proxy.model.network import Network, Subnet
 from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import policy
-from metadata_proxy.protocols.dhcp.extra_opts import Option
-from metadata_proxy.protocols.dhcp.policy import PortOffer, Rules, Surroundings
+from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings, PortOffer, ServicePorts
 
 LOG = logging.getLogger(__name__)
 
 # The files carry their own digest, as a name and as options, so an answer shows what was loaded.
-PROOF_NAME = "generation.metadata-proxy.invalid"
-PROOF_OPTION = {4: 254, 6: 65000}
+RELOAD_CHECK_NAME = "generation.metadata-proxy.invalid"
+RELOAD_CHECK_OPTION = {4: 254, 6: 65000}
 
 # dnsmasq reads what follows as a line of its own.
 _LONGEST_LINE = 1000
@@ -32,7 +32,7 @@ _ADDRESSES_PER_LINE = 8
 
 
 @dataclass(frozen=True)
-class Files:
+class DnsmasqFiles:
     """In the order of writing: the proof must be the last thing to change."""
 
     texts: Mapping[str, str]
@@ -40,7 +40,7 @@ class Files:
 
 
 @dataclass(frozen=True, slots=True)
-class Lines:
+class PortLines:
     """One port's part of each file.
 
     `route_bytes` names the subnets whose routes may be too many for this port, with its room.
@@ -55,10 +55,14 @@ class Lines:
 
 
 def arguments(
-    network: Network, segment: Segment, folder: Path, rules: Rules, own: Dnsmasq
+    network: Network,
+    segment: Segment,
+    folder: Path,
+    dhcp_settings: DhcpSettings,
+    own: DnsmasqOptions,
 ) -> list[str]:
     """The same words as the stock agent's, so that either can take over the other's process."""
-    lease = "infinite" if rules.lease == policy.FOREVER else f"{rules.lease}s"
+    lease = "infinite" if dhcp_settings.lease == policy.FOREVER else f"{dhcp_settings.lease}s"
     ranges = list(filter(policy.has_range, segment.served))
     words = ["--no-hosts"]
     if own.forwarders or not own.local_resolv:
@@ -75,16 +79,16 @@ def arguments(
         words.append(f"--dhcp-option-force=option:mtu,{network.mtu}")
     room = sum(subnet.cidr.num_addresses for subnet in ranges)
     words.append(f"--dhcp-lease-max={min(room, own.lease_max)}")
-    for timer, seconds in ("T1", rules.renewal), ("T2", rules.rebinding):
+    for timer, seconds in ("T1", dhcp_settings.renewal), ("T2", dhcp_settings.rebinding):
         if seconds:
             words.append(f"--dhcp-option-force=option:{timer},{seconds}s")
     if own.txt_record:
         words.append(f"--txt-record={own.txt_record}")
     words.append(f"--conf-file={own.config_file or '/dev/null'}")
     words += [f"--server={server}" for server in own.forwarders]
-    if rules.domain:
-        words.append(f"--domain={rules.domain}")
-    if rules.broadcast:
+    if dhcp_settings.domain:
+        words.append(f"--domain={dhcp_settings.domain}")
+    if dhcp_settings.broadcast:
         words.append("--dhcp-broadcast")
     if own.log_folder:
         log = Path(own.log_folder, network.id, "dhcp_dns_log")
@@ -102,33 +106,39 @@ def confinement(device: str) -> list[str]:
 
 
 def subnet_options(
-    network: Network, segment: Segment, around: Surroundings, rules: Rules
-) -> dict[str, tuple[Option, ...]]:
+    network: Network, segment: Segment, service_ports: ServicePorts, dhcp_settings: DhcpSettings
+) -> dict[str, tuple[DhcpOption, ...]]:
     found = {}
     for subnet in network.subnets:
-        own = segment.address_in(subnet) if policy.proxies_metadata(subnet, around, rules) else None
-        agents = around.dhcp_addresses.get(subnet.id, ())
+        own = (
+            segment.address_in(subnet)
+            if policy.proxies_metadata(subnet, service_ports, dhcp_settings)
+            else None
+        )
+        agents = service_ports.dhcp_addresses.get(subnet.id, ())
         found[subnet.id] = policy.subnet_options(
             subnet,
             network,
-            rules,
-            hop=policy.metadata_hop(subnet, around, own),
+            dhcp_settings,
+            hop=policy.metadata_hop(subnet, service_ports, own),
             resolvers=agents if len(agents) > 1 else (),
-            route_bytes=reply_size.usual_route_bytes(subnet, rules.domain),
+            route_bytes=reply_size.usual_route_bytes(subnet, dhcp_settings.domain),
         )
     return found
 
 
-def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines:
-    offer = policy.port_offer(port, subnets, rules.domain)
+def port_lines(port: Port, subnets: Mapping[str, Subnet], dhcp_settings: DhcpSettings) -> PortLines:
+    offer = policy.port_offer(port, subnets, dhcp_settings.domain)
     extras = offer.extras
-    leases = [(key, _lease_name(name, rules.domain)) for key, name in offer.leases]
+    leases = [(key, _lease_name(name, dhcp_settings.domain)) for key, name in offer.leases]
     route_bytes: dict[str, int] = {}
     for key, name in leases:
         if (subnet := subnets[key]).version == 4:
-            room = reply_size.route_bytes(subnet, name.hostname, rules.domain, extras.options)
+            room = reply_size.route_bytes(
+                subnet, name.hostname, dhcp_settings.domain, extras.options
+            )
             most = reply_size.most_route_bytes(subnet, len(subnets))
-            if room < most and room < reply_size.usual_route_bytes(subnet, rules.domain):
+            if room < most and room < reply_size.usual_route_bytes(subnet, dhcp_settings.domain):
                 route_bytes[key] = min(room, route_bytes.get(key, room))
     tag = [f"set:port-{port.id}"] if extras.options or route_bytes else []
     # A lone byte has no colon, by which dnsmasq knows hex; it can only have been a plain word.
@@ -141,10 +151,10 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines
         if subnets[subnet_id].version == 4:
             hosts += [[*start, name.fqdn, name.address, *tag] for name in names]
             continue
-        for group in [names[:_ADDRESSES_PER_LINE]] if rules.address_lists else zip(names):
+        for group in [names[:_ADDRESSES_PER_LINE]] if dhcp_settings.address_lists else zip(names):
             addresses = [f"[{name.address}]" for name in group]
             hosts.append([*start, "tag:dhcpv6", group[0].fqdn, *addresses, *tag])
-    return Lines(
+    return PortLines(
         port,
         offer,
         hosts=_text(map(",".join, hosts)),
@@ -154,13 +164,13 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], rules: Rules) -> Lines
     )
 
 
-def _lease_name(name: Name, domain: str) -> Name:
+def _lease_name(name: DnsName, domain: str) -> DnsName:
     """dnsmasq drops a whole host line for a name that it rejects. DNS still has the port's own."""
     for each in name, generated_name(name.address, domain):
         # Capitals would make it apply the rules for international names.
         labels = each.fqdn.lower().removesuffix(".").split(".")
         if labels[0][0] != "_" and all(map(_is_host_label, labels)):
-            return Name(each.address, labels[0], each.fqdn.lower())
+            return DnsName(each.address, labels[0], each.fqdn.lower())
     return generated_name(name.address, "")
 
 
@@ -174,7 +184,9 @@ def _is_host_label(label: str) -> bool:
     return not (label.startswith("-") or label.endswith("-") or label[2:4] == "--")
 
 
-def options_for(lines: Lines, options: Mapping[str, Sequence[Option]]) -> dict[str, list[Option]]:
+def options_for(
+    lines: PortLines, options: Mapping[str, Sequence[DhcpOption]]
+) -> dict[str, list[DhcpOption]]:
     """Each subnet's options as this port gets them."""
     rooms = dict(lines.route_bytes)
     return {
@@ -183,7 +195,7 @@ def options_for(lines: Lines, options: Mapping[str, Sequence[Option]]) -> dict[s
     }
 
 
-def _shortened_routes(lines: Lines, options: Mapping[str, Sequence[Option]]) -> str:
+def _shortened_routes(lines: PortLines, options: Mapping[str, Sequence[DhcpOption]]) -> str:
     return _text(
         f"tag:subnet-{key},{_option_line(f'port-{lines.port.id}', fewer)}"
         for key, room in lines.route_bytes
@@ -192,7 +204,7 @@ def _shortened_routes(lines: Lines, options: Mapping[str, Sequence[Option]]) -> 
     )
 
 
-def _option_line(tag: str, option: Option) -> str:
+def _option_line(tag: str, option: DhcpOption) -> str:
     code = str(option.code) if option.version == 4 else f"option6:{option.code}"
     fields = [f"tag:{tag}", *(f"tag:{each}" for each in option.tags), code]
     line = ",".join([*fields, option.value.spelling] if option.value.spelling else fields)
@@ -211,7 +223,7 @@ def _text(lines: Iterable[str]) -> str:
     return text
 
 
-def files(options: Mapping[str, Sequence[Option]], ports: Sequence[Lines]) -> Files:
+def files(options: Mapping[str, Sequence[DhcpOption]], ports: Sequence[PortLines]) -> DnsmasqFiles:
     hosts = "".join([lines.hosts for lines in ports])
     names = "".join([lines.names for lines in ports])
     # The last line is sent first. If a guest asks for both forms of the routes, 121 must fit.
@@ -224,12 +236,12 @@ def files(options: Mapping[str, Sequence[Option]], ports: Sequence[Lines]) -> Fi
     opts += "".join([lines.options for lines in ports])
     generation = hashlib.sha256(f"{hosts}\0{opts}\0{names}".encode()).digest()[:8]
     # Sent only to a client that has no host line of that family.
-    opts += f"tag:!known,{PROOF_OPTION[4]},{generation.hex(':')}\n"
-    opts += f"tag:!known,option6:{PROOF_OPTION[6]},{generation.hex(':')}\n"
-    names += f"{proof_address(generation)}\t{PROOF_NAME}\n"
-    return Files({"host": hosts, "opts": opts, "addn_hosts": names}, generation)
+    opts += f"tag:!known,{RELOAD_CHECK_OPTION[4]},{generation.hex(':')}\n"
+    opts += f"tag:!known,option6:{RELOAD_CHECK_OPTION[6]},{generation.hex(':')}\n"
+    names += f"{reload_check_address(generation)}\t{RELOAD_CHECK_NAME}\n"
+    return DnsmasqFiles({"host": hosts, "opts": opts, "addn_hosts": names}, generation)
 
 
-def proof_address(generation: bytes) -> ipaddress.IPv6Address:
+def reload_check_address(generation: bytes) -> ipaddress.IPv6Address:
     """In 100::/64, which RFC 6666 sets aside for traffic that is to be discarded."""
     return ipaddress.IPv6Address(b"\x01" + bytes(7) + generation)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from metadata_proxy.model.dns_names import generated_name
 from metadata_proxy.model.network import Subnet
 from metadata_proxy.protocols.dhcp import policy, values
-from metadata_proxy.protocols.dhcp.extra_opts import Option
+from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 
 ROUTE_CODES = (policy.ROUTES, policy.WINDOWS_ROUTES)
 
@@ -24,7 +24,9 @@ _LEAST_ROUTE_BYTES = 60
 _LONGEST_ROUTE = 9
 
 
-def route_bytes(subnet: Subnet, hostname: str, domain: str, extras: Iterable[Option] = ()) -> int:
+def route_bytes(
+    subnet: Subnet, hostname: str, domain: str, extras: Iterable[DhcpOption] = ()
+) -> int:
     """The room for option 121's value in the reply to a guest with this name and these options."""
     names = 2 + len(hostname) + 2 + len(domain)
     # These come after the routes, so they can move to the header if the guest asks for its FQDN.
@@ -49,14 +51,14 @@ def most_route_bytes(subnet: Subnet, subnet_count: int) -> int:
 
 
 @functools.lru_cache(1024)
-def _shortened(option: Option, room: int) -> Option:
+def _shortened(option: DhcpOption, room: int) -> DhcpOption:
     while len(option.value.data) > room:
         rest = option.value.spelling.split(",", 2)[2]
         option = replace(option, value=values.read(4, option.code, rest))
     return option
 
 
-def shortened(option: Option, room: int) -> Option:
+def shortened(option: DhcpOption, room: int) -> DhcpOption:
     """Routes lose their first entries, since the metadata and default routes are the last."""
     is_routes = option.version == 4 and option.code in ROUTE_CODES
     return _shortened(option, room) if is_routes and len(option.value.data) > room else option

@@ -24,7 +24,7 @@ _TEST_SECONDS = 5
 _RETRY_SECONDS = 300
 
 
-class NotYet(Exception):
+class RestartDeferred(Exception):
     """The network will be called when it has its turn."""
 
 
@@ -86,7 +86,7 @@ class Rollout:
                     break
                 if not wait:
                     self._waiting[network_id] = None
-                    raise NotYet
+                    raise RestartDeferred
                 self._changed.wait()
             self._running += 1
         try:
@@ -188,7 +188,7 @@ class Restarter:
             if not self.refusal:
                 with turn:
                     self._attempt(restart, change)
-        except NotYet:
+        except RestartDeferred:
             self.is_waiting = True
             return False
         except OSError as error:

@@ -6,13 +6,13 @@ import types
 
 import pytest
 
-from metadata_proxy.agents.compute.guest_entry import Attachment, SeatBuilder
+from metadata_proxy.agents.compute.guest_entry import Attachment, GuestEntryBuilder
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import DHCP_OWNER, AddressPair
 from metadata_proxy.privileged import nft_rules
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dns.settings import DnsSettings
 from tests.support import dhcp_samples as samples
 from tests.support import host_packets as packets
@@ -27,8 +27,10 @@ OWN = {(MAC, LINK_LOCAL), (MAC, "10.0.0.5")}
 
 
 def builder():
-    settings = types.SimpleNamespace(rules=Rules(), dns=DnsSettings(), routes_via_own_address=False)
-    return SeatBuilder(settings, local_metadata=True)
+    settings = types.SimpleNamespace(
+        dhcp_settings=DhcpSettings(), dns=DnsSettings(), routes_via_own_address=False
+    )
+    return GuestEntryBuilder(settings, local_metadata=True)
 
 
 def build(attachments, gateways=(), by=None):
@@ -42,8 +44,8 @@ def with_pairs(*pairs, **fields):
     return dataclasses.replace(PORT, address_pairs=found, **fields)
 
 
-def sources(seat):
-    return {(each.mac, each.address) for each in seat.diversion.sources}
+def sources(entry):
+    return {(each.mac, each.address) for each in entry.redirect.sources}
 
 
 @pytest.mark.parametrize(
@@ -65,9 +67,9 @@ def sources(seat):
     ],
 )
 def test_a_tap_admits_what_port_security_would(port, further, dhcp_macs):
-    seat = build({TAP: Attachment(port, "a"), OTHER_TAP: Attachment(OTHER, "a")})[TAP]
-    assert sources(seat) == OWN | further
-    assert list(seat.diversion.dhcp_macs) == dhcp_macs
+    entry = build({TAP: Attachment(port, "a"), OTHER_TAP: Attachment(OTHER, "a")})[TAP]
+    assert sources(entry) == OWN | further
+    assert list(entry.redirect.dhcp_macs) == dhcp_macs
 
 
 STRANGERS = {
@@ -80,34 +82,36 @@ STRANGERS = {
 }
 
 
-def offered(seat, mac):
+def offered(entry, mac):
     packed = bytes.fromhex(mac.replace(":", ""))
     frame = packets.frame4(packets.message4(DISCOVER, chaddr=packed))
-    return decode(seat.desk.respond(frame[:6] + packed + frame[12:])[1])["address"]
+    return decode(entry.handler.respond(frame[:6] + packed + frame[12:])[1])["address"]
 
 
 @pytest.mark.parametrize("stranger", STRANGERS)
 def test_a_tap_is_answered_as_another_port_only_while_that_is_its_own_instances(stranger):
     mine, by = {TAP: Attachment(with_pairs(port_security=False), "a")}, builder()
-    seat = build(mine | {OTHER_TAP: Attachment(OTHER, "a")}, by=by)[TAP]
-    assert offered(seat, OTHER_MAC) == "10.0.0.6"
-    seat = build(mine | {OTHER_TAP: STRANGERS[stranger]}, by=by)[TAP]
-    assert (sources(seat), offered(seat, OTHER_MAC)) == (OWN, "10.0.0.5")
+    entry = build(mine | {OTHER_TAP: Attachment(OTHER, "a")}, by=by)[TAP]
+    assert offered(entry, OTHER_MAC) == "10.0.0.6"
+    entry = build(mine | {OTHER_TAP: STRANGERS[stranger]}, by=by)[TAP]
+    assert (sources(entry), offered(entry, OTHER_MAC)) == (OWN, "10.0.0.5")
 
 
 def test_two_unconfirmed_taps_are_not_one_instance():
-    seats = build({TAP: Attachment(with_pairs(port_security=False)), OTHER_TAP: Attachment(OTHER)})
-    assert sources(seats[TAP]) == OWN
+    entries = build(
+        {TAP: Attachment(with_pairs(port_security=False)), OTHER_TAP: Attachment(OTHER)}
+    )
+    assert sources(entries[TAP]) == OWN
 
 
 def test_a_renewal_that_left_by_the_instances_other_nic_is_answered_on_its_own():
-    seats = build({TAP: Attachment(PORT, "a"), OTHER_TAP: Attachment(OTHER, "a")})
+    entries = build({TAP: Attachment(PORT, "a"), OTHER_TAP: Attachment(OTHER, "a")})
     message = packets.message4(REQUEST, address="10.0.0.5")
     frame = packets.frame4(message, to=packets.SERVER_V4)
     through_other = frame[:6] + bytes.fromhex(OTHER_MAC.replace(":", "")) + frame[12:]
-    reply = seats[OTHER_TAP].desk.respond(through_other)[1]
+    reply = entries[OTHER_TAP].handler.respond(through_other)[1]
     assert (reply[:6], decode(reply)["address"]) == (packets.MAC, "10.0.0.5")
-    assert packets.marked_for(reply) == nft_rules.mark(seats[TAP].diversion.slot)
+    assert packets.marked_for(reply) == nft_rules.redirect_mac(entries[TAP].redirect.redirect_id)
 
 
 def test_connections_outlive_a_new_dhcp_port_and_a_new_address_pair():
@@ -115,9 +119,9 @@ def test_connections_outlive_a_new_dhcp_port_and_a_new_address_pair():
         return samples.port((V4, f"10.0.0.{number}"), number=number, owner=DHCP_OWNER)
 
     by = builder()
-    old = build({TAP: Attachment(PORT)}, [dhcp_port(3)], by)[TAP].diversion
+    old = build({TAP: Attachment(PORT)}, [dhcp_port(3)], by)[TAP].redirect
     changed = {TAP: Attachment(with_pairs((MAC, "10.0.0.9")))}
-    new = build(changed, [dhcp_port(2), dhcp_port(3)], by)[TAP].diversion
+    new = build(changed, [dhcp_port(2), dhcp_port(3)], by)[TAP].redirect
     assert set(old.sources) < set(new.sources)
     assert set(old.servers) < set(new.servers)
     assert len({each.number for each in new.servers}) == len(new.servers)
@@ -125,6 +129,6 @@ def test_connections_outlive_a_new_dhcp_port_and_a_new_address_pair():
 
 def test_a_tenant_cannot_grow_a_taps_rules_without_end():
     port = with_pairs(*((MAC, f"10.1.{n // 250}.{n % 250}") for n in range(1000)))
-    seat = build({TAP: Attachment(port)})[TAP]
-    assert len(sources(seat)) == nft_rules.MAX_SOURCES
-    assert sources(seat) > OWN
+    entry = build({TAP: Attachment(port)})[TAP]
+    assert len(sources(entry)) == nft_rules.MAX_SOURCES
+    assert sources(entry) > OWN

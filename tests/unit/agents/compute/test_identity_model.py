@@ -16,10 +16,10 @@ from dataclasses import dataclass, replace
 import pytest
 
 from metadata_proxy.agents.compute import state_file, tap_state
-from metadata_proxy.agents.compute.guest_table import Roster
+from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
-from metadata_proxy.agents.compute.tap_pinner import Devices, Pinner
-from metadata_proxy.model.identity import Unknown
+from metadata_proxy.agents.compute.tap_pinner import TapDevices, TapPinner
+from metadata_proxy.model.identity import InstanceNotFound
 from metadata_proxy.privileged import CONTEXT, links, pins
 from metadata_proxy.runtime.upstream_health import Unavailable
 from tests.support import host_samples as samples
@@ -47,13 +47,13 @@ class Device:
 
 class Worker:
     def __init__(self, host):
-        self.roster, self.fetch, self.is_synced = samples.roster(), None, False
-        devices = Devices(host.read, pins.pin_taps, host.switch_instances)
-        self.store = state_file.Store(host.folder, samples.HOST, str(host.boots))
-        self.pinner = Pinner(self.roster, devices)
-        self.lookup = TapLookup(self.roster, devices, lambda: None)
+        self.guest_table, self.fetch, self.is_synced = samples.guest_table(), None, False
+        devices = TapDevices(host.read, pins.pin_taps, host.switch_instances)
+        self.store = state_file.StateFile(host.folder, samples.HOST, str(host.boots))
+        self.pinner = TapPinner(self.guest_table, devices)
+        self.lookup = TapLookup(self.guest_table, devices, lambda: None)
         saved, states = self.store.load(devices.pins(host.taps()))
-        self.roster.restore(host.taps(), saved or self.roster.inventory, states)
+        self.guest_table.restore(host.taps(), saved or self.guest_table.inventory, states)
         self.pinner.update()
 
 
@@ -135,16 +135,16 @@ class History:
 
     def notice_taps(self, _=None):
         if self.worker:
-            self.worker.roster.taps_changed(self.taps())
+            self.worker.guest_table.taps_changed(self.taps())
 
     def begin_sync(self, _=None):
         if self.worker and not self.worker.fetch:
             ports = [samples.port(number, owner) for number, owner in self.owners.items()]
-            self.worker.fetch = samples.inventory(*ports), self.worker.roster.taps
+            self.worker.fetch = samples.inventory(*ports), self.worker.guest_table.taps
 
     def end_sync(self, _=None):
         if (worker := self.worker) and worker.fetch:
-            worker.roster.fetched(*worker.fetch)
+            worker.guest_table.fetched(*worker.fetch)
             worker.fetch, worker.is_synced = None, True
 
     def pin(self, _=None):
@@ -153,7 +153,7 @@ class History:
 
     def save(self, _=None):
         if self.worker and self.worker.is_synced and not self.disk_is_full:
-            self.worker.store.save(*self.worker.roster.snapshot())
+            self.worker.store.save(*self.worker.guest_table.snapshot())
             self.backups.append(self.file.read_bytes())
 
     def settle(self, _=None):
@@ -207,10 +207,10 @@ class History:
     def ask(self, number):
         """The instance whose metadata this tap's guest gets. Rules match a device by its index."""
         device = self.devices[number]
-        for seat in self.worker.roster.seats.values() if self.worker else ():
-            if seat.tap.index == device.index:
-                with contextlib.suppress(Unknown, Unavailable):
-                    found = self.worker.lookup.known(samples.peer(seat))
+        for entry in self.worker.guest_table.entries.values() if self.worker else ():
+            if entry.tap.index == device.index:
+                with contextlib.suppress(InstanceNotFound, Unavailable):
+                    found = self.worker.lookup.known(samples.peer(entry))
                     return found and found.instance_id
         return None
 
@@ -280,8 +280,10 @@ def keep_a_pin_for_the_taps_next_guest(monkeypatch):
 
 
 def trust_a_lookup_that_began_before_the_tap(monkeypatch):
-    fetched = Roster.fetched
-    monkeypatch.setattr(Roster, "fetched", lambda self, found, _: fetched(self, found, self.taps))
+    fetched = GuestTable.fetched
+    monkeypatch.setattr(
+        GuestTable, "fetched", lambda self, found, _: fetched(self, found, self.taps)
+    )
 
 
 def ignore_the_switch(monkeypatch):

@@ -38,7 +38,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def saved(tmp_path):
-    made = state_file.Store(tmp_path, samples.HOST, "epoch")
+    made = state_file.StateFile(tmp_path, samples.HOST, "epoch")
     made.save(INVENTORY, {TAP: PINNED, samples.tap(7): TapState(foreign=True)})
     return made
 
@@ -56,7 +56,7 @@ def test_a_claim_is_for_one_opening_of_one_device(saved, other):
 
 
 def test_nor_does_it_outlast_a_reboot(saved, tmp_path):
-    assert state_file.Store(tmp_path, samples.HOST, "later").load({TAP: ""}) == (INVENTORY, {})
+    assert state_file.StateFile(tmp_path, samples.HOST, "later").load({TAP: ""}) == (INVENTORY, {})
 
 
 def test_a_device_without_its_pin_needs_a_lookup(saved):
@@ -65,7 +65,7 @@ def test_a_device_without_its_pin_needs_a_lookup(saved):
 
 def test_claims_outlast_a_wrong_host_and_a_damaged_record(saved, file, tmp_path):
     only_the_pin = None, {TAP: TapState(pin=PIN)}
-    assert state_file.Store(tmp_path, "renamed", "epoch").load({TAP: PIN}) == only_the_pin
+    assert state_file.StateFile(tmp_path, "renamed", "epoch").load({TAP: PIN}) == only_the_pin
     file.write_text(file.read_text().replace(PORT.mac, "no MAC"))
     assert saved.load({TAP: PIN}) == only_the_pin
 
@@ -75,7 +75,7 @@ def test_a_claim_without_a_count_pins_but_a_reopened_tap_needs_a_lookup(file, co
     file.write_text(FORMAT_1.read_text())
     raw = json.loads(file.read_text())
     tap = Tap(raw["claims"][0]["tap"], raw["claims"][0]["index"], carrier_up_count=count)
-    inventory, states = state_file.Store(file.parent, raw["host"], raw["epoch"]).load({tap: ""})
+    inventory, states = state_file.StateFile(file.parent, raw["host"], raw["epoch"]).load({tap: ""})
     [port] = inventory.ports.values()
     assert states == {tap: TapState(looked_up=looked_up, pin=tap_state.pin_for(port))}
     assert port.admin_state_up
@@ -124,7 +124,7 @@ def test_a_read_that_never_ends_is_given_up(saved, file, monkeypatch, caplog):
 
 
 def running_saver(save):
-    threading.Thread(target=(made := state_saver.Saver(save)).run, daemon=True).start()
+    threading.Thread(target=(made := state_saver.StateSaver(save)).run, daemon=True).start()
     return made
 
 

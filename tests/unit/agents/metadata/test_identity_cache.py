@@ -2,17 +2,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metadata_proxy.agents.metadata import identity_cache
-from metadata_proxy.agents.metadata.identity_cache import Cache, touched_by
+from metadata_proxy.agents.metadata.identity_cache import IdentityCache, touched_by
 
 
 def listening():
-    made = Cache(2)
+    made = IdentityCache(2)
     made.flush(0)
     return made
 
 
 def test_nothing_is_kept_before_listening_starts():
-    made = Cache(2)
+    made = IdentityCache(2)
     made.put("guest", "a", 1, ["port"])
     assert made.get("guest", 1.5) is None
     made.flush(1.6)

@@ -9,8 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from metadata_proxy.agents.network.desired_state import State
-from metadata_proxy.model.network import Network, Snapshot, Subnet
+from metadata_proxy.agents.network.desired_state import DesiredState
+from metadata_proxy.model.network import Network, NetworkSnapshot, Subnet
 from metadata_proxy.model.port import DHCP_OWNER, FixedIp, Port
 
 NETWORKS = st.sampled_from(["a", "b"])
@@ -28,7 +28,7 @@ def port(number, network_id="a", subnet_number=0):
 
 def snapshot(*ports, network_id="a", subnets=1):
     network = Network(network_id, tuple(map(subnet, range(subnets))))
-    return Snapshot(network, {each.id: each for each in ports})
+    return NetworkSnapshot(network, {each.id: each for each in ports})
 
 
 class Agent:
@@ -36,7 +36,9 @@ class Agent:
 
     def __init__(self, on_disk=()):
         self.reports, self.changed, self.wants_sync = set(), set(), False
-        self.state = State({key: {0} for key in on_disk}, self, self._change, self._want_sync)
+        self.state = DesiredState(
+            {key: {0} for key in on_disk}, self, self._change, self._want_sync
+        )
 
     def add(self, port_id, *, urgent):
         self.reports.add(port_id)
@@ -224,7 +226,7 @@ def test_a_port_on_an_unknown_subnet_stops_reports_until_a_later_fetch():
 
 def with_second_subnet_off(*ports):
     network = Network("a", (subnet(0), replace(subnet(1), dhcp=False)))
-    return Snapshot(network, {each.id: each for each in ports})
+    return NetworkSnapshot(network, {each.id: each for each in ports})
 
 
 @pytest.mark.parametrize("others", [(), port(1).fixed_ips], ids=["alone", "beside a served one"])

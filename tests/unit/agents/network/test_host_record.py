@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from metadata_proxy.agents.network import host_record, network_plan
-from metadata_proxy.agents.network.host_record import HostRecord, Verdict
+from metadata_proxy.agents.network.host_record import HostRecord, HostVerdict
 from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPort
 
 NETWORK, PLUGGED, OTHER = "n", "11111111-11", "22222222-22"
@@ -16,14 +16,14 @@ def port(host, port_id=PLUGGED):
 @pytest.mark.parametrize(
     ("ports", "is_established", "verdict"),
     [
-        ([port("a")], False, Verdict.HOST_IS_RIGHT),
-        ([port("a.example.org")], True, Verdict.UNKNOWN),
-        ([port("b")], False, Verdict.UNKNOWN),
-        ([port("b"), port("a", OTHER)], False, Verdict.UNKNOWN),
-        ([port("b")], True, Verdict.NETWORK_HAS_LEFT),
-        ([DhcpPort(PLUGGED, network_plan.RESERVED, "a")], False, Verdict.NETWORK_HAS_LEFT),
-        ([port("b", OTHER)], False, Verdict.NETWORK_HAS_LEFT),
-        ([], False, Verdict.NETWORK_HAS_LEFT),
+        ([port("a")], False, HostVerdict.HOST_IS_RIGHT),
+        ([port("a.example.org")], True, HostVerdict.UNKNOWN),
+        ([port("b")], False, HostVerdict.UNKNOWN),
+        ([port("b"), port("a", OTHER)], False, HostVerdict.UNKNOWN),
+        ([port("b")], True, HostVerdict.NETWORK_HAS_LEFT),
+        ([DhcpPort(PLUGGED, network_plan.RESERVED, "a")], False, HostVerdict.NETWORK_HAS_LEFT),
+        ([port("b", OTHER)], False, HostVerdict.NETWORK_HAS_LEFT),
+        ([], False, HostVerdict.NETWORK_HAS_LEFT),
     ],
 )
 def test_what_the_ports_show(ports, is_established, verdict):

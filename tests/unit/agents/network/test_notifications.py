@@ -12,7 +12,10 @@ def test_a_listener_that_never_starts_is_deaf_once_a_heartbeat_gets_through(
     monkeypatch, listens, deaf
 ):
     client = SimpleNamespace(transport=oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), "fake:/"))
-    ear, now = notifications.Ear(client, "node", state=None, want_sync=None, period=1), 1000
+    ear, now = (
+        notifications.NotificationListener(client, "node", state=None, want_sync=None, period=1),
+        1000,
+    )
     monkeypatch.setattr(notifications, "time", SimpleNamespace(monotonic=lambda: now))
     if listens:
         ear.listener.listening.set()

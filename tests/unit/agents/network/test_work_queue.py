@@ -4,9 +4,9 @@ import queue
 
 import pytest
 
-from metadata_proxy.agents.network.work_queue import Urgency, WorkQueue
+from metadata_proxy.agents.network.work_queue import Priority, WorkQueue
 from metadata_proxy.runtime import backoff
-from metadata_proxy.runtime.thread_group import Crew
+from metadata_proxy.runtime.thread_group import ThreadGroup
 from tests.support import wait
 
 
@@ -15,7 +15,7 @@ class Jobs:
 
     def __init__(self, threads):
         self._started, self._outcomes = queue.Queue(), {}
-        self.queue = WorkQueue("test", self._run, threads, Crew())
+        self.queue = WorkQueue("test", self._run, threads, ThreadGroup())
 
     def _run(self, key):
         outcome = self._outcomes[key] = queue.Queue()
@@ -23,7 +23,7 @@ class Jobs:
         if error := outcome.get():
             raise error
 
-    def start(self, key, urgency=Urgency.EVENT):
+    def start(self, key, urgency=Priority.EVENT):
         self.queue.add(key, urgency)
         assert self.next() == key
 
@@ -51,7 +51,7 @@ def test_the_most_urgent_goes_first_and_equals_keep_their_order():
     jobs = Jobs(1)
     jobs.start(last := "busy")
     for key, urgency in zip("abcda", [2, 1, 1, 2, 0], strict=True):
-        jobs.queue.add(key, Urgency(urgency))
+        jobs.queue.add(key, Priority(urgency))
     assert jobs.queue.depth() == 4
     for expected in "abcd":
         jobs.end(last)
@@ -63,7 +63,7 @@ def test_a_burst_during_a_run_shares_one_later_run():
     jobs = Jobs(4)
     jobs.start("a")
     for _ in range(100):
-        jobs.queue.add("a", Urgency.NEW_PORT)
+        jobs.queue.add("a", Priority.NEW_PORT)
     jobs.start("b")
     jobs.end("a")
     assert jobs.next() == "a"
@@ -74,9 +74,9 @@ def test_a_burst_during_a_run_shares_one_later_run():
 def test_a_sync_leaves_a_thread_for_a_new_port():
     jobs = Jobs(4)
     for key in "abc":
-        jobs.start(key, Urgency.SYNC)
-    jobs.queue.add("d", Urgency.SYNC)
-    jobs.start("new", Urgency.NEW_PORT)
+        jobs.start(key, Priority.SYNC)
+    jobs.queue.add("d", Priority.SYNC)
+    jobs.start("new", Priority.NEW_PORT)
     jobs.end("a")
     assert jobs.next() == "d"
 
@@ -96,16 +96,16 @@ def test_only_an_event_cuts_a_back_off_short(back_offs):
     jobs.start("a")
     jobs.end("a", OSError())
     jobs.next()
-    jobs.queue.add("a", Urgency.RETRY)
+    jobs.queue.add("a", Priority.RETRY)
     jobs.end("a", OSError())
     wait.until(lambda: back_offs == [1, 2])
-    jobs.start("a", Urgency.EVENT)
+    jobs.start("a", Priority.EVENT)
 
 
 def test_a_retry_asked_for_during_a_run_that_succeeds_is_not_lost():
     jobs = Jobs(1)
     jobs.start("a")
-    jobs.queue.add("a", Urgency.RETRY)
+    jobs.queue.add("a", Priority.RETRY)
     jobs.queue.forget("a")
     jobs.end("a")
     assert jobs.next() == "a"

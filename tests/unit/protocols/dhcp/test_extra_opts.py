@@ -76,11 +76,11 @@ def test_tags():
     ("text", "data"), [("blade-7", b"blade-7"), (f"01:{MAC}", b"\1\xfa\x16\x3e\0\0\1")]
 )
 def test_client_ids(text, data):
-    assert read(("client-id", text, 4)) == extra_opts.Extras(client_id=data)
+    assert read(("client-id", text, 4)) == extra_opts.ExtraDhcpOpts(client_id=data)
 
 
 def test_an_option_needs_an_address_of_its_family():
-    assert read(("23", "[::1]", 6), placed=DUAL[:1]) == extra_opts.Extras()
+    assert read(("23", "[::1]", 6), placed=DUAL[:1]) == extra_opts.ExtraDhcpOpts()
 
 
 def test_the_number_of_options_is_bounded():

@@ -8,7 +8,7 @@ from metadata_proxy.agents.network import network_plan
 from metadata_proxy.model.dns_names import names
 from metadata_proxy.model.network import SLAAC, STATEFUL, STATELESS, Route
 from metadata_proxy.protocols.dhcp import policy
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.sources.neutron.parsing import parse_snapshot
 from tests.support.dhcp_samples import DUAL, V4, V6, an_id, network, port, subnet
 
@@ -19,7 +19,7 @@ SUBNETS = {each.id: each for each in (V4, V6)}
 
 def options(one, *others, hop=None, resolvers=(), room=255):
     found = policy.subnet_options(
-        one, network(one, *others), Rules(), hop=hop, resolvers=resolvers, route_bytes=room
+        one, network(one, *others), DhcpSettings(), hop=hop, resolvers=resolvers, route_bytes=room
     )
     return {option.code: option.value.spelling for option in found}
 
@@ -102,23 +102,33 @@ def test_when_routes_do_not_fit_those_to_neighbours_go_first():
 
 
 @pytest.mark.parametrize(
-    ("ports", "rules", "hop", "proxied"),
+    ("ports", "dhcp_settings", "hop", "proxied"),
     [
-        ([], Rules(), None, False),
-        ([ROUTER], Rules(), "10.0.0.1", False),
-        ([], Rules(isolated_metadata=True), "10.0.0.2", True),
-        ([ROUTER], Rules(isolated_metadata=True), "10.0.0.1", False),
-        ([replace(ROUTER, owner="compute:nova")], Rules(isolated_metadata=True), "10.0.0.2", True),
-        ([port(DUAL[0], owner=ROUTER.owner)], Rules(isolated_metadata=True), "10.0.0.2", True),
-        ([ROUTER], Rules(force_metadata=True), "10.0.0.2", True),
-        ([ROUTER, OVN], Rules(force_metadata=True), "10.0.0.3", False),
+        ([], DhcpSettings(), None, False),
+        ([ROUTER], DhcpSettings(), "10.0.0.1", False),
+        ([], DhcpSettings(isolated_metadata=True), "10.0.0.2", True),
+        ([ROUTER], DhcpSettings(isolated_metadata=True), "10.0.0.1", False),
+        (
+            [replace(ROUTER, owner="compute:nova")],
+            DhcpSettings(isolated_metadata=True),
+            "10.0.0.2",
+            True,
+        ),
+        (
+            [port(DUAL[0], owner=ROUTER.owner)],
+            DhcpSettings(isolated_metadata=True),
+            "10.0.0.2",
+            True,
+        ),
+        ([ROUTER], DhcpSettings(force_metadata=True), "10.0.0.2", True),
+        ([ROUTER, OVN], DhcpSettings(force_metadata=True), "10.0.0.3", False),
     ],
 )
-def test_the_way_to_metadata(ports, rules, hop, proxied):
-    around = policy.surroundings(network(V4), ports)
-    own = "10.0.0.2" if policy.proxies_metadata(V4, around, rules) else None
-    assert policy.metadata_hop(V4, around, own) == hop
-    identity = network_plan.proxy_identity(network(V4), around, rules)
+def test_the_way_to_metadata(ports, dhcp_settings, hop, proxied):
+    service_ports = policy.find_service_ports(network(V4), ports)
+    own = "10.0.0.2" if policy.proxies_metadata(V4, service_ports, dhcp_settings) else None
+    assert policy.metadata_hop(V4, service_ports, own) == hop
+    identity = network_plan.proxy_identity(network(V4), service_ports, dhcp_settings)
     assert identity == (("Network", an_id(100)) if proxied else None)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metadata_proxy.agents import frame_handler
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.model.network import Route
 from metadata_proxy.protocols.dhcp import packet4
 from tests.support import dhcp_probe
@@ -17,9 +17,9 @@ from tests.support.host_packets import (
     MAC,
     OWN_SERVER,
     SERVER_V4,
-    desk,
     desk_of,
     frame4,
+    handler,
     ip,
     message4,
 )
@@ -39,7 +39,7 @@ def decode(frame):
 
 
 def ask(kind, options=None, at=None, **fields):
-    counted, reply = (at or desk()).respond(frame4(message4(kind, options, **fields)))
+    counted, reply = (at or handler()).respond(frame4(message4(kind, options, **fields)))
     assert counted == "dhcp4"
     return reply and decode(reply)
 
@@ -114,13 +114,13 @@ def test_silence_when_another_server_was_chosen(address):
 
 @pytest.mark.parametrize("kind", [OFFER, DECLINE, ACK, NAK, RELEASE, 0, 9, 255])
 def test_other_messages_get_no_reply_and_change_nothing(kind):
-    at = desk()
+    at = handler()
     assert ask(kind, {50: ip(MINE), 54: US}, at, address=MINE) is None
     assert ask(DISCOVER, at=at)["address"] == MINE
 
 
 def test_a_decline_is_logged_once(caplog):
-    at = desk()
+    at = handler()
     for _ in range(3):
         ask(DECLINE, {50: ip(MINE), 54: US}, at)
     [record] = caplog.records
@@ -140,7 +140,7 @@ def test_inform_without_an_address_cannot_be_answered():
 
 @pytest.mark.parametrize(("flags", "always"), [(0x8000, False), (0, True)])
 def test_broadcast_if_either_side_wants_it_but_never_for_a_renewal(flags, always):
-    at = desk(broadcast=always)
+    at = handler(broadcast=always)
     offer = ask(DISCOVER, at=at, flags=flags, address=OTHER)
     assert (offer["sent to"], offer["mac"]) == (EVERYONE, b"\xff" * 6)
     assert offer["message"].flags == 0x8000
@@ -150,7 +150,7 @@ def test_broadcast_if_either_side_wants_it_but_never_for_a_renewal(flags, always
 
 def test_only_a_reply_to_a_configured_client_counts_as_a_renewal():
     messages = [message4(DISCOVER), *(message4(REQUEST, address=a) for a in (OTHER, MINE))]
-    replies = [desk().respond(frame4(each))[1] for each in messages]
+    replies = [handler().respond(frame4(each))[1] for each in messages]
     assert list(map(frame_handler.is_renewal, replies)) == [False, False, True]
 
 
@@ -162,7 +162,7 @@ def test_what_the_guest_claims_to_be_changes_nothing():
 
 
 def test_each_of_several_addresses_comes_with_its_own_subnet():
-    at = desk([(V4, MINE), (SECOND, "10.0.1.5")])
+    at = handler([(V4, MINE), (SECOND, "10.0.1.5")])
     assert ask(DISCOVER, at=at)[3] == ip("10.0.1.1")
     assert ask(DISCOVER, {50: ip(MINE)}, at)[3] == ip("10.0.0.1")
     assert ask(REQUEST, at=at, address="10.0.1.5")[1] == ip("255.255.255.128")
@@ -171,11 +171,11 @@ def test_each_of_several_addresses_comes_with_its_own_subnet():
 @pytest.mark.parametrize("placed", [(V6, "fd00::5"), (dataclasses.replace(V4, dhcp=False), MINE)])
 @pytest.mark.parametrize("kind", [DISCOVER, REQUEST, INFORM])
 def test_silence_without_a_subnet_that_has_dhcp(placed, kind):
-    assert ask(kind, at=desk([placed]), address=MINE) is None
+    assert ask(kind, at=handler([placed]), address=MINE) is None
 
 
 @pytest.mark.parametrize(
-    ("rules", "wish", "expected"),
+    ("dhcp_settings", "wish", "expected"),
     [
         ({"lease": -1}, None, [2**32 - 1]),
         ({"lease": 2**32}, None, [2**32 - 1]),
@@ -187,9 +187,9 @@ def test_silence_without_a_subnet_that_has_dhcp(placed, kind):
         ({"lease": 800, "renewal": 900, "rebinding": 200}, None, [800, 199, 200]),
     ],
 )
-def test_lease_times(rules, wish, expected):
+def test_lease_times(dhcp_settings, wish, expected):
     options = {} if wish is None else {51: wish.to_bytes(4)}
-    assert seconds(ask(DISCOVER, options, desk(**rules))) == expected
+    assert seconds(ask(DISCOVER, options, handler(**dhcp_settings))) == expected
 
 
 @pytest.mark.parametrize(
@@ -202,13 +202,14 @@ def test_lease_times(rules, wish, expected):
 )
 def test_the_fqdn_is_the_ports_in_the_clients_encoding(flags, domain, expected):
     assert (
-        ask(REQUEST, {81: bytes([flags, 0, 0])}, desk(domain=domain), address=MINE)[81] == expected
+        ask(REQUEST, {81: bytes([flags, 0, 0])}, handler(domain=domain), address=MINE)[81]
+        == expected
     )
 
 
 def test_boot_options_go_in_the_header_unless_they_are_asked_for():
     given = {"tag:!ipxe,67": "first", "tag:ipxe,67": "second", "66": "tftp", "255": "10.0.0.9"}
-    at = desk(options=[(*each, 4) for each in given.items()])
+    at = handler(options=[(*each, 4) for each in given.items()])
     for options in {}, {55: b"\3"}:
         reply = ask(DISCOVER, options, at)
         assert (reply["file"], reply["sname"], reply.keys() & {66, 67}) == (
@@ -232,7 +233,7 @@ def test_boot_options_go_in_the_header_unless_they_are_asked_for():
 )
 def test_long_routes_are_split_and_the_last_are_kept_if_not_all_fit(stated, mtu, limit, kept):
     routes = tuple(Route(f"10.9.{n}.0/24", "10.0.0.9") for n in range(55))
-    at = desk([(dataclasses.replace(V4, routes=routes), MINE)], mtu=mtu)
+    at = handler([(dataclasses.replace(V4, routes=routes), MINE)], mtu=mtu)
     reply = ask(DISCOVER, {55: bytes([121, 249, 3, 6, 12, 15]), 57: stated.to_bytes(2)}, at)
     last = b"".join(bytes([24, 10, 9, n]) + ip("10.0.0.9") for n in range(55 - kept, 55))
     assert reply[121] == last + OURS_AND_DEFAULT
@@ -261,8 +262,8 @@ def test_a_requests_split_options_are_joined_in_the_order_of_rfc_3396():
     ],
 )
 def test_malformed_messages(message):
-    with pytest.raises(Malformed):
-        desk().respond(frame4(message))
+    with pytest.raises(MalformedPacket):
+        handler().respond(frame4(message))
 
 
 CODES = st.integers(1, 254).filter(lambda code: code not in (52, 53))
@@ -280,7 +281,9 @@ SIZED = st.integers(0, 600).map(lambda size: bytes(n % 251 for n in range(size))
 def test_we_read_what_dpkt_writes(kind, options, xid, flags, address, mac):
     message = message4(kind, options, xid=xid, flags=flags, address=str(address), chaddr=mac)
     options = {53: bytes([kind])} | options
-    expected = packet4.Request(kind, xid.to_bytes(4), flags >= 0x8000, address.packed, mac, options)
+    expected = packet4.Dhcp4Request(
+        kind, xid.to_bytes(4), flags >= 0x8000, address.packed, mac, options
+    )
     assert packet4.parse(message) == expected
 
 
@@ -291,7 +294,7 @@ def test_we_read_what_dpkt_writes(kind, options, xid, flags, address, mac):
     st.sampled_from([b"", b"f" * 130]),
 )
 def test_dpkt_reads_what_we_write_and_no_option_is_cut(options, room, name, file):
-    reply = packet4.Reply({53: b"\2"} | options, server_name=name, boot_file=file)
+    reply = packet4.Dhcp4Reply({53: b"\2"} | options, server_name=name, boot_file=file)
     encoded = packet4.encode(reply, packet4.parse(message4(DISCOVER)), room)
     found = decode(frame4(encoded))
     assert 300 <= len(encoded) <= room
@@ -305,7 +308,9 @@ def test_dpkt_reads_what_we_write_and_no_option_is_cut(options, room, name, file
 
 def test_the_file_and_name_fields_take_what_the_options_field_cannot():
     options = {53: b"\2", 224: b"a" * 250, 225: b"b" * 120, 226: b"c" * 60, 227: b"d" * 100}
-    found = decode(frame4(packet4.encode(packet4.Reply(options), packet4.parse(message4(1)), 548)))
+    found = decode(
+        frame4(packet4.encode(packet4.Dhcp4Reply(options), packet4.parse(message4(1)), 548))
+    )
     assert [found.get(code) for code in (52, 224, 225, 226, 227)] == [
         *(b"\3", options[224], options[225], options[226], None)
     ]
@@ -325,7 +330,7 @@ REQUESTS = st.builds(
 
 @given(st.lists(REQUESTS, min_size=1, max_size=3), st.data())
 def test_a_remembered_reply_is_the_one_that_a_new_desk_would_give(messages, data):
-    used = desk([(V4, MINE), (SECOND, "10.0.1.5")])
+    used = handler([(V4, MINE), (SECOND, "10.0.1.5")])
     for _ in range(10):
         message = bytearray(data.draw(st.sampled_from(messages)))
         message[4:10] = data.draw(st.binary(min_size=6, max_size=6))
@@ -337,10 +342,10 @@ def test_no_byte_of_a_request_is_overlooked_by_the_memory_of_replies():
     def outcome(at, frame):
         try:
             return at.respond(frame)
-        except Malformed:
+        except MalformedPacket:
             return None
 
-    message, used = message4(REQUEST, {50: ip(MINE), 54: US, 55: b"\3"}), desk()
+    message, used = message4(REQUEST, {50: ip(MINE), 54: US, 55: b"\3"}), handler()
     for at in range(len(message)):
         used.respond(frame4(message))
         frame = frame4(message[:at] + bytes([message[at] ^ 0x81]) + message[at + 1 :])

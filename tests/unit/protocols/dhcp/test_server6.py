@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scapy.layers import dhcp6
 from scapy.layers.l2 import Ether
 
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.model.network import SLAAC, STATELESS
 from metadata_proxy.protocols.dhcp import packet6
 from tests.support.dhcp_samples import V4, V6, subnet
@@ -15,8 +15,8 @@ from tests.support.host_packets import (
     SERVER_DUID,
     SERVER_V6,
     association,
-    desk,
     frame6,
+    handler,
     message6,
 )
 
@@ -30,7 +30,7 @@ STATELESS = subnet(3, "fd00:3::/64", address_mode=STATELESS)
 
 
 def send(kind, *options, at=None):
-    counted, reply = (at or desk()).respond(frame6(message6(kind, *options)))
+    counted, reply = (at or handler()).respond(frame6(message6(kind, *options)))
     assert counted == "dhcp6"
     return reply and Ether(reply)["UDP"].payload
 
@@ -81,7 +81,7 @@ def test_rapid_commit():
 
 
 def test_a_lease_for_ever_is_never_renewed():
-    reply = ask(REQUEST, association(), at=desk(lease=-1))
+    reply = ask(REQUEST, association(), at=handler(lease=-1))
     assert assigned(reply) == {1: {MINE: 2**32 - 1}}
     assert reply[dhcp6.DHCP6OptIA_NA].T1 == reply[dhcp6.DHCP6OptIA_NA].T2 == 2**32 - 1
 
@@ -101,7 +101,7 @@ def test_an_address_that_is_not_the_ports_is_never_granted(kind, held, expected)
 
 
 def test_each_association_keeps_its_address_and_none_is_given_twice():
-    at = desk([(V6, MINE), (V6, OTHER), (subnet(3, "fd00:3::/64"), "fd00:3::5")])
+    at = handler([(V6, MINE), (V6, OTHER), (subnet(3, "fd00:3::/64"), "fd00:3::5")])
     for held, free in (MINE, OTHER), (OTHER, MINE):
         asked = association(iaid=1), association(held, iaid=2), association(iaid=3)
         assert assigned(ask(RENEW, *asked, at=at)) == {
@@ -135,7 +135,7 @@ def test_nothing_to_confirm_gets_no_reply():
 
 @pytest.mark.parametrize("kind", [RELEASE, DECLINE])
 def test_release_and_decline_succeed_and_the_address_stays_the_ports(kind):
-    at = desk()
+    at = handler()
     reply = ask(kind, association(MINE), at=at)
     assert (reply.msgtype, codes(reply)) == (REPLY, [1, 2, 13])
     assert reply[dhcp6.DHCP6OptStatusCode].statuscode == SUCCESS
@@ -144,7 +144,7 @@ def test_release_and_decline_succeed_and_the_address_stays_the_ports(kind):
 
 @pytest.mark.parametrize(("lease", "refresh"), [(DAY, DAY), (120, 600)])
 def test_a_stateless_port_gets_settings_but_no_address(lease, refresh):
-    at = desk([(STATELESS, "fd00:3::f816:3eff:fe00:1")], lease=lease)
+    at = handler([(STATELESS, "fd00:3::f816:3eff:fe00:1")], lease=lease)
     reply = send(INFORMATION, WANTED, at=at)
     assert (reply.msgtype, sorted(codes(reply))) == (REPLY, [2, 23, 24, 32])
     assert reply[dhcp6.DHCP6OptInfoRefreshTime].reftime == refresh
@@ -161,7 +161,7 @@ def test_only_what_is_asked_for_is_sent(wanted, expected):
 
 def test_the_ports_options_replace_the_subnets_and_follow_tags():
     given = {"23": "[fd00::53],[::]", "tag:ipxe6,59": "http://b", "tag:!ipxe6,59": "tftp://a"}
-    at = desk(options=[(*each, 6) for each in given.items()])
+    at = handler(options=[(*each, 6) for each in given.items()])
     for extra, url in ([], b"tftp://a"), ([(15, b"\0\4iPXE")], b"http://b"):
         reply = ask(INFORMATION, WANTED, *extra, at=at)
         assert reply[dhcp6.DHCP6OptBootFileUrl].optdata == url
@@ -206,7 +206,7 @@ def test_an_information_request_for_another_server_gets_no_reply():
     "placed", [(V4, "10.0.0.5"), (subnet(3, "fd00::/64", address_mode=SLAAC), MINE)]
 )
 def test_silence_without_a_subnet_that_has_dhcpv6(placed):
-    assert ask(INFORMATION, at=desk([placed])) is None
+    assert ask(INFORMATION, at=handler([placed])) is None
 
 
 @pytest.mark.parametrize(
@@ -221,8 +221,8 @@ def test_silence_without_a_subnet_that_has_dhcpv6(placed):
     ],
 )
 def test_malformed_messages(message):
-    with pytest.raises(Malformed):
-        desk().respond(frame6(message))
+    with pytest.raises(MalformedPacket):
+        handler().respond(frame6(message))
 
 
 @given(st.lists(st.tuples(st.integers(1000, 2**16 - 1), st.binary(max_size=300)), max_size=6))
@@ -231,7 +231,7 @@ def test_we_and_scapy_agree_on_any_options(pairs):
     written = b"".join(parts)
     assert packet6.options(pairs) == written
     message = bytes(dhcp6.DHCP6_Renew(trid=0x010203)) + written
-    assert packet6.parse(message) == packet6.Message(RENEW, b"\1\2\3", pairs)
+    assert packet6.parse(message) == packet6.Dhcp6Message(RENEW, b"\1\2\3", pairs)
 
 
 ADDRESSES = st.sampled_from([MINE, OTHER]) | st.ip_addresses(network="fd00::/60").map(str)
@@ -243,7 +243,7 @@ ADDRESSES = st.sampled_from([MINE, OTHER]) | st.ip_addresses(network="fd00::/60"
 )
 def test_any_request_is_granted_only_the_ports_addresses_each_once(kind, groups):
     asked = (association(*held, iaid=n) for n, held in enumerate(groups))
-    reply = ask(kind, *asked, WANTED, at=desk([(V6, MINE), (V6, OTHER)]))
+    reply = ask(kind, *asked, WANTED, at=handler([(V6, MINE), (V6, OTHER)]))
     granted = [a for each in assigned(reply).values() for a, time in each.items() if time == DAY]
     assert sorted(granted) in ([], [MINE], [OTHER], [MINE, OTHER])
     assert len(reply.original) <= 1280 - 48

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from metadata_proxy.model.network import Route
 from metadata_proxy.model.port import DHCP_OWNER
 from metadata_proxy.protocols.dhcp import server_addresses, static_routes
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from tests.support import dhcp_probe
 from tests.support import dhcp_samples as samples
 from tests.support import host_packets as packets
@@ -26,10 +26,12 @@ DHCP_PORTS = [
 ]
 
 
-def desk(dhcp_ports=(), subnet=V4, options=(), local_metadata=True, **rules):
+def handler(dhcp_ports=(), subnet=V4, options=(), local_metadata=True, **dhcp_settings):
     port = samples.port((subnet, MINE), options=options)
     network = samples.network(subnet)
-    return packets.desk_for(port, network, Rules(**rules), dhcp_ports, local_metadata)
+    return packets.desk_for(
+        port, network, DhcpSettings(**dhcp_settings), dhcp_ports, local_metadata
+    )
 
 
 def ask(at, kind, options=None, to=EVERYONE, **fields):
@@ -87,28 +89,28 @@ def test_a_network_that_takes_the_whole_range_gets_the_metadata_address():
 def test_a_renewal_names_only_addresses_that_the_guest_can_reach(
     kind, dhcp_ports, to, server, resolvers
 ):
-    reply = ask(desk(dhcp_ports), kind, to=to, address=MINE)
+    reply = ask(handler(dhcp_ports), kind, to=to, address=MINE)
     assert (reply[53], reply[54], reply[6]) == (bytes([ACK]), ip(server), ip(*resolvers))
     assert reply["from"] == ip(server if to == EVERYONE else to)
 
 
 @pytest.mark.parametrize("server", [FIRST, SECOND, SERVER_V4, OWN_SERVER])
 def test_any_of_our_addresses_may_be_selected_and_a_nak_names_the_one_asked(server):
-    at = desk(DHCP_PORTS)
+    at = handler(DHCP_PORTS)
     assert ask(at, REQUEST, {50: ip(MINE), 54: ip(server)})[53] == bytes([ACK])
     refusal = ask(at, REQUEST, to=server, address="10.0.0.99")
     assert (refusal[53], refusal[54]) == (bytes([NAK]), ip(server))
 
 
 def test_another_nics_renewal_gets_no_nak():
-    assert ask(desk(), REQUEST, to=SERVER_V4, address="10.1.0.5", chaddr=b"\2\0\0\0\0\1") is None
+    assert ask(handler(), REQUEST, to=SERVER_V4, address="10.1.0.5", chaddr=b"\2\0\0\0\0\1") is None
 
 
 def test_only_so_many_dhcp_ports_are_answered_for_and_never_the_guests_own_address():
     ports = [
         samples.port((V4, f"10.0.0.{n}"), number=300 + n, owner=DHCP_OWNER) for n in range(2, 200)
     ]
-    found = [each.address for each in desk(ports).guest.dhcp_addresses]
+    found = [each.address for each in handler(ports).guest.dhcp_addresses]
     assert len(found) == server_addresses.MAX_DHCP_ADDRESSES
     assert MINE not in found
 
@@ -148,7 +150,7 @@ METADATA, THEIRS = f"{SERVER_V4}/32 via ", "10.9.0.0/16 via 10.0.0.8"
 )
 def test_tenants_routes_never_displace_ours_and_none_comes_twice(code, how, given, expected):
     options = [] if given is None else [(str(code), given, 4)]
-    reply = ask(desk(options=options, **how), DISCOVER, {55: bytes([3, code])})
+    reply = ask(handler(options=options, **how), DISCOVER, {55: bytes([3, code])})
     assert route_list(reply, code) == expected
 
 
@@ -164,7 +166,7 @@ def test_bytes_that_are_no_routes_are_passed_on_and_all_others_gain_ours(data):
 @pytest.mark.parametrize("area", [b"\x63\x82\x53\x63\xff", b""], ids=["cookie", "empty"])
 def test_a_bootp_request_gets_a_bootp_reply(area):
     request = (message4(DISCOVER)[:236] + area).ljust(300, b"\0")
-    reply = decode(desk(DHCP_PORTS).respond(frame4(request))[1])
+    reply = decode(handler(DHCP_PORTS).respond(frame4(request))[1])
     assert (reply["address"], reply["size"] - 28) == (MINE, 300)
     assert (reply[1], reply[3], reply[6]) == (
         ip("255.255.255.0"),

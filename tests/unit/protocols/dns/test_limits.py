@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from metadata_proxy.protocols.dns.limits import Quota, Rate
+from metadata_proxy.protocols.dns.limits import QueryRate, Quota
 
 
 def take_all(quota, guest):
@@ -44,7 +44,7 @@ def test_nobody_waits_for_what_other_guests_hold():
 
 def test_a_burst_of_two_seconds_is_free_and_the_rest_is_spaced():
     now = 0
-    rate = Rate(4, lambda: now)
+    rate = QueryRate(4, lambda: now)
     assert [rate.delay("a") for _ in range(10)] == pytest.approx([0] * 8 + [0.25, 0.5])
     assert (rate.delay("b"), rate.delay("a")) == (0, 0.75)
     now = 100

@@ -10,8 +10,8 @@ import pytest
 
 from metadata_proxy.model.port import FixedIp, Port
 from metadata_proxy.protocols.dns import zone_cache, zones
-from metadata_proxy.protocols.dns.zone_cache import Names
-from metadata_proxy.protocols.dns.zones import Kind
+from metadata_proxy.protocols.dns.zone_cache import ZoneCache
+from metadata_proxy.protocols.dns.zones import MatchKind
 from metadata_proxy.runtime.upstream_health import Unavailable
 from tests.support import dhcp_samples as samples
 from tests.support.dhcp_samples import V4, V6
@@ -22,7 +22,7 @@ class Cloud:
 
     def __init__(self, **sizes):
         self.sizes, self.now, self.fetches, self.during = sizes, 0, Counter(), lambda: None
-        self.names = Names(self._fetch, "lab", lambda: self.now)
+        self.names = ZoneCache(self._fetch, "lab", lambda: self.now)
 
     def _fetch(self, network):
         self.fetches[network] += 1
@@ -157,7 +157,7 @@ def look_up(name, bound=(), fetched=()):
 def test_a_stale_zone_never_overrides_a_port_on_this_host(stale):
     known = [port(5, "vm")], [stale]
     assert (look_up("vm", *known), look_up("10.0.0.5", *known)) == (["10.0.0.5"], ["vm.lab."])
-    assert look_up("old", *known) == Kind.VACANT
+    assert look_up("old", *known) == MatchKind.VACANT
 
 
 def test_ports_here_and_elsewhere_can_share_a_name():
@@ -168,14 +168,20 @@ def test_ports_here_and_elsewhere_can_share_a_name():
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *((n, Kind.NON_TERMINAL) for n in ("lab", "team.example", "example", "arpa", "ip6.arpa")),
-        *((n, Kind.NON_TERMINAL) for n in ("10.in-addr.arpa", "0.0.10.in-addr.arpa")),
-        ("0.0.d.f.ip6.arpa", Kind.NON_TERMINAL),
-        *((n, Kind.VACANT) for n in ("new", "new.lab", "new.team.example", "10.0.0.99")),
-        *((n, Kind.DEEP) for n in ("example.org.lab", "x.db.team.example")),
-        *((n, Kind.OUTSIDE) for n in (".", "other.example", "10.0.1.5", "1.0.10.in-addr.arpa")),
-        *((f"{n}.0.0.10.in-addr.arpa", Kind.OUTSIDE) for n in ("08", "256", "x", "1.8")),
-        ("0." * 31 + "d.f.ip6.arpa", Kind.OUTSIDE),
+        *(
+            (n, MatchKind.NON_TERMINAL)
+            for n in ("lab", "team.example", "example", "arpa", "ip6.arpa")
+        ),
+        *((n, MatchKind.NON_TERMINAL) for n in ("10.in-addr.arpa", "0.0.10.in-addr.arpa")),
+        ("0.0.d.f.ip6.arpa", MatchKind.NON_TERMINAL),
+        *((n, MatchKind.VACANT) for n in ("new", "new.lab", "new.team.example", "10.0.0.99")),
+        *((n, MatchKind.DEEP) for n in ("example.org.lab", "x.db.team.example")),
+        *(
+            (n, MatchKind.OUTSIDE)
+            for n in (".", "other.example", "10.0.1.5", "1.0.10.in-addr.arpa")
+        ),
+        *((f"{n}.0.0.10.in-addr.arpa", MatchKind.OUTSIDE) for n in ("08", "256", "x", "1.8")),
+        ("0." * 31 + "d.f.ip6.arpa", MatchKind.OUTSIDE),
     ],
 )
 def test_what_a_name_without_a_port_is(name, kind):

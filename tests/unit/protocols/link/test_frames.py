@@ -14,12 +14,20 @@ from scapy.layers.l2 import ARP, Ether
 from scapy.packet import Raw
 
 from metadata_proxy.agents.compute import packet_loop
-from metadata_proxy.model.errors import Malformed
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.protocols.link import frames
 from tests.support import host_packets as packets
 from tests.support import wait
 from tests.support.dhcp_samples import MAC
-from tests.support.host_packets import LINK_LOCAL, MARK, SERVER_MAC, SERVER_V4, SERVER_V6, desk, ip
+from tests.support.host_packets import (
+    LINK_LOCAL,
+    MARK,
+    SERVER_MAC,
+    SERVER_V4,
+    SERVER_V6,
+    handler,
+    ip,
+)
 
 DISCOVER = packets.frame4(packets.message4(1))
 INFORMATION = packets.frame6(packets.message6(11))
@@ -66,12 +74,12 @@ def test_payloads_are_found_behind_ip_options_and_before_padding(message, words,
 def test_arp_for_our_address_is_answered():
     arp = ARP(op=2, hwsrc=SERVER_MAC, psrc=SERVER_V4, hwdst=MAC, pdst="10.0.0.5")
     expected = bytes(Ether(dst=MAC, src=MARK.hex(":")) / arp)
-    assert desk().respond(packets.arp(SERVER_V4) + bytes(18)) == ("neighbour", expected)
+    assert handler().respond(packets.arp(SERVER_V4) + bytes(18)) == ("neighbour", expected)
 
 
 @pytest.mark.parametrize("target", [SERVER_V6, packets.METADATA_V6])
 def test_a_solicitation_for_our_addresses_is_answered(target):
-    counted, reply = desk().respond(packets.solicitation(target))
+    counted, reply = handler().respond(packets.solicitation(target))
     expected = (
         Ether(dst=MAC, src=reply[6:12].hex(":"))
         / IPv6(src=target, dst=LINK_LOCAL, hlim=255)
@@ -82,7 +90,7 @@ def test_a_solicitation_for_our_addresses_is_answered(target):
 
 
 def test_a_guest_may_take_our_address_for_itself():
-    assert desk().respond(packets.solicitation(SERVER_V6, source="::")) == ("neighbour", None)
+    assert handler().respond(packets.solicitation(SERVER_V6, source="::")) == ("neighbour", None)
 
 
 def changed(frame, at, value):
@@ -110,16 +118,16 @@ MALFORMED = {
 
 @pytest.mark.parametrize("name", MALFORMED)
 def test_malformed_frames(name):
-    with pytest.raises(Malformed):
-        desk().respond(MALFORMED[name])
+    with pytest.raises(MalformedPacket):
+        handler().respond(MALFORMED[name])
 
 
 def test_every_frame_that_is_cut_short_is_malformed():
-    at = desk()
+    at = handler()
     for frame in VALID:
         at.respond(frame)
         for size in range(len(frame)):
-            with pytest.raises(Malformed):
+            with pytest.raises(MalformedPacket):
                 at.respond(frame[:size])
 
 
@@ -140,8 +148,8 @@ def damaged(draw):
     | st.binary(max_size=80).map(lambda tail: packets.frame4(packets.message4(1)[:-1] + tail))
 )
 def test_garbage_is_malformed_or_answered_to_its_own_tap(frame):
-    with contextlib.suppress(Malformed):
-        if reply := desk().respond(frame)[1]:
+    with contextlib.suppress(MalformedPacket):
+        if reply := handler().respond(frame)[1]:
             assert reply[:6] in (frame[6:12], b"\xff" * 6)
             assert packets.marked_for(reply) == MARK
             assert len(reply) <= 14 + 1450
@@ -156,7 +164,7 @@ def serving(monkeypatch):
     """A responder on one end of a socket pair. `news` says whether a sync is on its way."""
     ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
     theirs.settimeout(30)
-    state = types.SimpleNamespace(wire=theirs, desks={MARK: desk()}, news=False, counts={})
+    state = types.SimpleNamespace(wire=theirs, handlers={MARK: handler()}, news=False, counts={})
 
     def count(kind, number):
         if state.counts is None:
@@ -165,7 +173,7 @@ def serving(monkeypatch):
 
     def run():
         with contextlib.suppress(Stop):
-            packet_loop.Responder(ours, state, lambda: state.news).run()
+            packet_loop.PacketLoop(ours, state, lambda: state.news).run()
 
     monkeypatch.setattr(packet_loop.metrics, "FRAMES", types.SimpleNamespace(add=count))
     thread = threading.Thread(target=run, daemon=True)
@@ -180,22 +188,24 @@ def serving(monkeypatch):
 def test_garbage_and_strangers_are_counted_and_the_next_frame_is_answered(serving):
     for frame in *MALFORMED.values(), bytes(6) + DISCOVER[6:], DISCOVER:
         serving.wire.send(frame)
-    assert serving.wire.recv(2000) == desk().respond(DISCOVER)[1]
+    assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]
     expected = {"malformed": len(MALFORMED), "unknown": 1, "dhcp4": 1}
     wait.until(lambda: serving.counts == expected, what="the counts")
 
 
 def test_a_fault_in_one_guests_answer_is_logged_once_and_stops_no_other(serving, caplog):
-    serving.desks[bytes(6)] = types.SimpleNamespace(guest=desk().guest, respond=lambda _: 1 / 0)
+    serving.handlers[bytes(6)] = types.SimpleNamespace(
+        guest=handler().guest, respond=lambda _: 1 / 0
+    )
     for frame in bytes(6) + DISCOVER[6:], bytes(6) + DISCOVER[6:], DISCOVER:
         serving.wire.send(frame)
-    assert serving.wire.recv(2000) == desk().respond(DISCOVER)[1]
+    assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]
     assert len(caplog.records) == 1
 
 
 def test_a_renewal_is_answered_too(serving):
     serving.wire.send(renewal := packets.frame4(packets.message4(3, address="10.0.0.5")))
-    assert serving.wire.recv(2000) == desk().respond(renewal)[1]
+    assert serving.wire.recv(2000) == handler().respond(renewal)[1]
 
 
 def test_dhcp_waits_for_a_sync_that_is_due_but_arp_does_not(serving, monkeypatch):
@@ -204,7 +214,7 @@ def test_dhcp_waits_for_a_sync_that_is_due_but_arp_does_not(serving, monkeypatch
     for frame in DISCOVER, INFORMATION, packets.arp(SERVER_V4):
         serving.wire.send(frame)
     assert ARP in Ether(serving.wire.recv(2000))
-    serving.desks = {MARK: (newer := desk(domain="new.example"))}
+    serving.handlers = {MARK: (newer := handler(domain="new.example"))}
     serving.news = False
     replies = {serving.wire.recv(2000), serving.wire.recv(2000)}
     assert replies == {newer.respond(frame)[1] for frame in (DISCOVER, INFORMATION)}
@@ -214,4 +224,4 @@ def test_a_sync_that_never_ends_holds_no_answer_for_good(serving, monkeypatch):
     monkeypatch.setattr(packet_loop, "PATIENCE_SECONDS", 0.01)
     serving.news = True
     serving.wire.send(DISCOVER)
-    assert serving.wire.recv(2000) == desk().respond(DISCOVER)[1]
+    assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from metadata_proxy.http.client import Reply
+from metadata_proxy.http.client import HttpReply
 from metadata_proxy.protocols.metadata import nova_check
 
 
@@ -28,10 +28,10 @@ def test_a_nova_that_refuses_only_the_false_signature_is_right():
 @pytest.mark.parametrize(
     "reply",
     [
-        Reply(200, {}, b'{"versions": []}', True),
-        Reply(200, {}, b"", True),
-        Reply(302, {}, b"", True),
-        Reply(404, {}, b"2009-04-04\nlatest", True),
+        HttpReply(200, {}, b'{"versions": []}', True),
+        HttpReply(200, {}, b"", True),
+        HttpReply(302, {}, b"", True),
+        HttpReply(404, {}, b"2009-04-04\nlatest", True),
         None,
     ],
 )
@@ -40,5 +40,5 @@ def test_another_server_is_not_taken_for_nova(reply):
 
 
 def test_novas_version_list_is_recognised():
-    reply = Reply(200, {}, b"1.0\n2007-01-19\n2009-04-04\nlatest", True)
+    reply = HttpReply(200, {}, b"1.0\n2007-01-19\n2009-04-04\nlatest", True)
     assert nova_check.judge_versions(reply, "a:1") is None

@@ -2,14 +2,14 @@
 
 import pytest
 
-from metadata_proxy.http.client import Reply
+from metadata_proxy.http.client import HttpReply
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.metadata import nova_readiness
-from metadata_proxy.protocols.metadata.nova import Question
-from metadata_proxy.protocols.metadata.request_samples import Witnesses
-from metadata_proxy.runtime.upstream_health import Peer, Unavailable
+from metadata_proxy.protocols.metadata.nova import NovaRequest
+from metadata_proxy.protocols.metadata.request_samples import RequestSamples
+from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 
-GUEST = Question("GET", "/openstack", b"", "instance", "project", "10.0.0.5", "req-1")
+GUEST = NovaRequest("GET", "/openstack", b"", "instance", "project", "10.0.0.5", "req-1")
 
 
 class Nova:
@@ -18,16 +18,16 @@ class Nova:
     authority = "nova:8775"
 
     def __init__(self, *, known, unknown):
-        self.peer, self.known, self.unknown = Peer("nova"), known, unknown
+        self.peer, self.known, self.unknown = UpstreamHealth("nova"), known, unknown
 
     def ping(self, timeout):
-        return Reply(200, {}, b"2009-04-04\nlatest", True)
+        return HttpReply(200, {}, b"2009-04-04\nlatest", True)
 
     def ask_once(self, question, timeout, *, forged=False):
         is_known = question.instance_id == GUEST.instance_id
         if not (status := 403 if forged else self.known if is_known else self.unknown):
             raise Unavailable("nova", "timed out")
-        return Reply(status, {}, b"", True)
+        return HttpReply(status, {}, b"", True)
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def test_a_guest_whom_another_worker_has_served_since_clears_the_peer():
     def fail(question):
         raise Unavailable("nova", "status 500")
 
-    ours, theirs = Witnesses("nova"), Witnesses("nova")
+    ours, theirs = RequestSamples("nova"), RequestSamples("nova")
     for tenant in "ab":
         ours.failed(tenant, GUEST)
     with pytest.raises(Unavailable):

@@ -5,9 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metadata_proxy.agents.metadata import port_lookup
-from metadata_proxy.model.identity import Unknown
+from metadata_proxy.model.identity import InstanceNotFound
 from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.proxy_headers import FORWARDED, NETWORK, ROUTER, Malformed
+from metadata_proxy.protocols.metadata.proxy_headers import (
+    FORWARDED,
+    NETWORK,
+    ROUTER,
+    MalformedRequest,
+)
 
 ID = "0b0c8a52-7d55-4a3e-9f0e-0a1b2c3d4e5f"
 
@@ -15,7 +20,7 @@ ID = "0b0c8a52-7d55-4a3e-9f0e-0a1b2c3d4e5f"
 @given(st.text(), st.ip_addresses(v=4))
 def test_nothing_a_guest_puts_before_haproxys_address_counts(claim, address):
     found = proxy_headers.parse({NETWORK: ID, FORWARDED: f"{claim}, {address}"})
-    assert (found.mark, found.address) == (str(address), str(address))
+    assert (found.ip_or_mac, found.address) == (str(address), str(address))
 
 
 @given(st.binary(min_size=6, max_size=6))
@@ -23,14 +28,19 @@ def test_a_link_local_address_gives_back_its_mac(mac):
     interface = bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:]
     address = ipaddress.IPv6Address(b"\xfe\x80" + bytes(6) + interface)
     found = proxy_headers.parse({ROUTER: ID.upper(), FORWARDED: str(address)})
-    assert (found.via, found.via_id, found.mark, found.by_mac) == ("router", ID, mac.hex(":"), True)
+    assert (found.via, found.via_id, found.ip_or_mac, found.by_mac) == (
+        "router",
+        ID,
+        mac.hex(":"),
+        True,
+    )
 
 
 @given(st.dictionaries(st.sampled_from([NETWORK, ROUTER, FORWARDED]), st.text() | st.just(ID)))
 def test_any_headers_give_an_asker_or_a_known_refusal(headers):
     try:
         found = proxy_headers.parse(headers)
-    except (Malformed, Unknown):
+    except (MalformedRequest, InstanceNotFound):
         return
     assert found.via_id == ID
     assert ipaddress.ip_address(found.address)
@@ -47,7 +57,7 @@ def test_any_headers_give_an_asker_or_a_known_refusal(headers):
     ],
 )
 def test_malformed(headers):
-    with pytest.raises(Malformed):
+    with pytest.raises(MalformedRequest):
         proxy_headers.parse(headers)
 
 
@@ -66,4 +76,6 @@ def test_a_shared_call_cannot_match_too_many_ports(searches):
     taken = searches[: port_lookup.room(searches)]
     networks = frozenset().union(*(search.networks for search in taken))
     assert taken
-    assert len(networks) * len({search.mark for search in taken}) <= port_lookup.MAX_COMBINATIONS
+    assert (
+        len(networks) * len({search.ip_or_mac for search in taken}) <= port_lookup.MAX_COMBINATIONS
+    )

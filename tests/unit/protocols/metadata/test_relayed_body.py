@@ -5,23 +5,23 @@ import time
 from unittest import mock
 
 from metadata_proxy.http import parsing, wsgi
-from metadata_proxy.http.client import Reply
+from metadata_proxy.http.client import HttpReply
 from metadata_proxy.http.limits import UNKNOWN
 from metadata_proxy.model.identity import Identity
 from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.app import App
+from metadata_proxy.protocols.metadata.app import MetadataApp
 
 NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
 
 
 def test_the_largest_body_needs_no_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    nova = mock.Mock(**{"ask.return_value": Reply(200, {}, b"", reusable=False)})
-    app = App(
+    nova = mock.Mock(**{"ask.return_value": HttpReply(200, {}, b"", reusable=False)})
+    app = MetadataApp(
         lambda *_: Identity("instance", "project", "port", NETWORK, "lookup"), nova, lambda *_: None
     )
     headers = {proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: "10.0.0.5"}
-    request = parsing.Request("POST", "/", headers, b"x" * parsing.MAX_BODY)
-    exchange = wsgi.Exchange(time.monotonic() + 60, UNKNOWN, request=request)
+    request = parsing.HttpRequest("POST", "/", headers, b"x" * parsing.MAX_BODY)
+    exchange = wsgi.RequestState(time.monotonic() + 60, UNKNOWN, request=request)
     assert wsgi.call(app, request, exchange).status == 200
     assert nova.ask.call_args.args[0].body == request.body

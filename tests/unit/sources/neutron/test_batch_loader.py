@@ -11,15 +11,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import batch_scheduler
-from metadata_proxy.sources.neutron.batch_loader import SharedLookup
-from metadata_proxy.sources.neutron.batch_scheduler import Schedule
+from metadata_proxy.sources.neutron.batch_loader import BatchLoader
+from metadata_proxy.sources.neutron.batch_scheduler import BatchScheduler
 
 
 class Scheduling(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.schedule, self.now = Schedule(), 0.0
-        self.open, self.flights, self.asked = set(), [], 0
+        self.schedule, self.now = BatchScheduler(), 0.0
+        self.open, self.batches, self.asked = set(), [], 0
 
     @rule(count=st.integers(1, 80))
     def requests_arrive(self, count):
@@ -31,22 +31,22 @@ class Scheduling(RuleBasedStateMachine):
     def time_passes(self, seconds):
         self.now += seconds
         due = self.schedule.next_start()
-        flight = self.schedule.start(self.now)
-        assert bool(flight) == (due is not None and due <= self.now)
-        if flight:
-            assert 1 <= len(flight.asks) <= batch_scheduler.MAX_BATCH
-            assert set(flight.asks) <= self.open
-            self.flights.append(flight)
+        batch = self.schedule.start(self.now)
+        assert bool(batch) == (due is not None and due <= self.now)
+        if batch:
+            assert 1 <= len(batch.asks) <= batch_scheduler.MAX_BATCH
+            assert set(batch.asks) <= self.open
+            self.batches.append(batch)
 
-    @precondition(lambda self: self.flights)
+    @precondition(lambda self: self.batches)
     @rule(data=st.data(), succeeds=st.booleans())
     def a_call_ends(self, data, succeeds):
-        flight = self.flights.pop(data.draw(st.integers(0, len(self.flights) - 1)))
+        batch = self.batches.pop(data.draw(st.integers(0, len(self.batches) - 1)))
         if succeeds:
-            self.schedule.landed(flight, self.now)
-            self.open -= set(flight.asks)
+            self.schedule.completed(batch, self.now)
+            self.open -= set(batch.asks)
         else:
-            self.schedule.failed(flight, self.now, split=data.draw(st.booleans()))
+            self.schedule.failed(batch, self.now, split=data.draw(st.booleans()))
 
     @precondition(lambda self: self.open)
     @rule()
@@ -55,9 +55,9 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def no_request_is_forgotten(self):
-        assert len(self.flights) <= batch_scheduler.MAX_IN_FLIGHT
+        assert len(self.batches) <= batch_scheduler.MAX_IN_FLIGHT
         due = self.schedule.next_start()
-        if self.open and len(self.flights) < batch_scheduler.MAX_IN_FLIGHT:
+        if self.open and len(self.batches) < batch_scheduler.MAX_IN_FLIGHT:
             assert due <= self.now + batch_scheduler.ASK_AGAIN_SECONDS
         else:
             assert due is None
@@ -67,21 +67,21 @@ TestScheduling = Scheduling.TestCase
 
 
 def test_an_idle_lookup_starts_at_once_and_arrivals_share_the_next():
-    plan = Schedule()
+    plan = BatchScheduler()
     plan.add("first", 0)
     first = plan.start(0)
     for ask in range(50):
         plan.add(ask, 0.01)
     assert plan.start(0.02) is None
-    plan.landed(first, 0.02)
+    plan.completed(first, 0.02)
     assert (first.asks, plan.start(0.02).asks) == (("first",), tuple(range(50)))
 
 
 @pytest.mark.parametrize(("usual", "overlap"), [(0.01, 0.1), (0.3, 0.6), (5, 1)])
 def test_a_call_is_overtaken_only_once_it_is_later_than_usual(usual, overlap):
-    plan = Schedule()
+    plan = BatchScheduler()
     plan.add("earlier", 0)
-    plan.landed(plan.start(0), usual)
+    plan.completed(plan.start(0), usual)
     plan.add("slow", 10)
     plan.start(10)
     plan.add("next", 10)
@@ -101,7 +101,7 @@ def test_every_answer_was_read_after_its_request_arrived(seed):
             raise Unavailable("neutron", "a bad moment")
         return read
 
-    lookup = SharedLookup(fetch)
+    lookup = BatchLoader(fetch)
 
     def move_then_ask(question):
         with moving:
@@ -115,25 +115,25 @@ def test_every_answer_was_read_after_its_request_arrived(seed):
 
 
 def test_a_question_that_breaks_its_call_holds_up_no_other():
-    plan, now, answered = Schedule(), 0, set()
+    plan, now, answered = BatchScheduler(), 0, set()
     for ask in range(64):
         plan.add(ask, now)
     while len(answered) < 63:
         now = max(now, plan.next_start())
-        flight = plan.start(now)
-        if 17 in flight.asks:
-            plan.failed(flight, now, split=True)
+        batch = plan.start(now)
+        if 17 in batch.asks:
+            plan.failed(batch, now, split=True)
         else:
-            plan.landed(flight, now)
-            answered.update(flight.asks)
+            plan.completed(batch, now)
+            answered.update(batch.asks)
     assert now < 2
     plan.add("new", now)
     started = [plan.start(now), plan.start(now + 0.1)]
-    assert ("new",) in [flight.asks for flight in started if flight]
+    assert ("new",) in [batch.asks for batch in started if batch]
 
 
 def test_lookups_resume_after_threads_have_run_out(monkeypatch):
-    lookup, start, refusals = SharedLookup(lambda *_: "found"), threading.Thread.start, [1, 2]
+    lookup, start, refusals = BatchLoader(lambda *_: "found"), threading.Thread.start, [1, 2]
 
     def limited(thread):
         if thread.name == "lookup" and refusals and refusals.pop():
@@ -150,4 +150,4 @@ def test_at_the_deadline_the_last_failure_is_named():
         raise Unavailable("broker", "refused")
 
     with pytest.raises(Unavailable, match="broker: refused"):
-        SharedLookup(fetch).ask("question", "req", time.monotonic() + 1)
+        BatchLoader(fetch).ask("question", "req", time.monotonic() + 1)

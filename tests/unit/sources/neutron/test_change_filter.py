@@ -7,7 +7,7 @@ import pytest
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import FixedIp
 from metadata_proxy.sources.neutron import inventory as inventories
-from metadata_proxy.sources.neutron.change_filter import Hints
+from metadata_proxy.sources.neutron.change_filter import ChangeFilter
 from metadata_proxy.sources.neutron.fanout import DATA
 from tests.support import host_samples as samples
 from tests.support.host_samples import NETWORK, SUBNET, numbered_id, port
@@ -43,13 +43,13 @@ class Listening:
     def __init__(self, owners=LOCAL, *gateways, **fields):
         self.inventory = samples.inventory(GUEST, gateways=gateways, **fields)
         self.sync = mock.Mock()
-        self.hints = Hints(
+        self.hints = ChangeFilter(
             None, samples.HOST, owners, lambda: self.inventory, self.sync, mock.Mock()
         )
 
     def after(self, data, kind="Port"):
         self.sync.reset_mock()
-        self.hints.heard(kind, data)
+        self.hints.on_event(kind, data)
         return self.asked()
 
     def asked(self):
@@ -69,8 +69,8 @@ class Listening:
 )
 def test_a_change_to_a_port_of_ours_syncs_at_once_at_its_projects_cost(data):
     host = Listening()
-    assert host.after(data) == "soon"
-    host.sync.soon.assert_called_once_with(data.get("project_id", ""))
+    assert host.after(data) == "request"
+    host.sync.request.assert_called_once_with(data.get("project_id", ""))
 
 
 @pytest.mark.parametrize("owners", [LOCAL, VIA_ROUTERS, ROUTED])

@@ -8,16 +8,16 @@ import pytest
 
 from metadata_proxy.config.settings import load
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron.client import Client, Method
+from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod
 from tests.support import wait
 
-UNHEARD = Method("unheard")
+UNHEARD = RpcMethod("unheard")
 
 
 def test_a_call_lost_with_the_broker_neither_ends_its_outage_nor_blames_neutron(tmp_path):
     path = tmp_path / "agent.ini"
     path.write_text("[DEFAULT]\ntransport_url = fake:/\n")
-    client = Client(load(["--config-file", str(path)], "metadata-proxy").conf, "test")
+    client = RpcClient(load(["--config-file", str(path)], "metadata-proxy").conf, "test")
     with ThreadPoolExecutor() as pool:
         lost = pool.submit(client.call, UNHEARD, {}, 1)
         wait.until(lambda: UNHEARD.name in [thread.name for thread in threading.enumerate()])

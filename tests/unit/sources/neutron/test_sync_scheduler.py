@@ -11,17 +11,17 @@ from metadata_proxy.protocols.dns.settings import DnsSettings
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import sync_scheduler as syncs
-from metadata_proxy.sources.neutron.source import Follower
+from metadata_proxy.sources.neutron.source import NeutronSource
 from metadata_proxy.sources.neutron.sync_scheduler import (
     PROJECT_BURST,
-    Sync,
-    Timing,
+    SyncScheduler,
+    SyncTiming,
     TokenBuckets,
     should_put_off,
 )
 from tests.support import wait
 
-USUAL = Timing(call=60, longest_call=600, retry=5, interval=300, spread=30, heartbeat=30)
+USUAL = SyncTiming(call=60, longest_call=600, retry=5, interval=300, spread=30, heartbeat=30)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,10 @@ class Away:
 
     def __init__(self, interval, *, complete=True):
         self.fetches, self._complete, self._over = [], complete, False
-        timing = Timing(call=1, longest_call=1, retry=1, interval=interval, spread=0, heartbeat=1)
-        self.sync = Sync(self._fetch, timing)
+        timing = SyncTiming(
+            call=1, longest_call=1, retry=1, interval=interval, spread=0, heartbeat=1
+        )
+        self.sync = SyncScheduler(self._fetch, timing)
         self.sync.heartbeat_at = time.monotonic() - 100
 
     def _fetch(self, seconds):
@@ -68,7 +70,9 @@ def test_a_routine_sync_is_put_off_but_comes_in_the_end():
     assert host.fetches[2] - host.fetches[1] >= 0.4
 
 
-@pytest.mark.parametrize("cause", ["now", "soon", "eventually", "for_guest", "shared_change"])
+@pytest.mark.parametrize(
+    "cause", ["request_urgent", "request", "request_jittered", "for_guest", "shared_change"]
+)
 def test_a_sync_with_a_cause_is_not(cause):
     with Away(interval=3600) as host:
         getattr(host.sync, cause)()
@@ -82,10 +86,10 @@ def test_nor_is_one_for_a_tap_without_a_port():
 
 def test_an_accepted_heartbeat_reaches_the_sync():
     settings = mock.Mock(timing=USUAL, dns=DnsSettings())
-    follower = Follower(None, "node", settings, None, None, local_metadata=True)
+    source = NeutronSource(None, "node", settings, None, None, local_metadata=True)
     before = time.monotonic()
-    follower.reported("alive")
-    assert follower.sync.heartbeat_at >= before
+    source.reported("alive")
+    assert source.sync.heartbeat_at >= before
 
 
 def test_a_bucket_allows_its_burst_and_then_one_in_five_seconds():
@@ -108,7 +112,7 @@ def test_syncs_that_others_caused_leave_no_debt():
 def host(monkeypatch):
     """No token comes back during a test."""
     monkeypatch.setattr(syncs, "CAUSE_SECONDS", 3600)
-    monkeypatch.setattr(backoff, "rest", lambda *_: 0)
+    monkeypatch.setattr(backoff, "debounce", lambda *_: 0)
     with Away(interval=3600) as host:
         yield host
 
@@ -128,10 +132,10 @@ def test_guests_cause_one_sync_and_the_next_holds_up_no_answer(host):
     assert brings_a_sync(host, host.sync.for_guest)
     assert not brings_a_sync(host, host.sync.for_guest)
     assert not host.sync.worth_waiting()
-    assert brings_a_sync(host, host.sync.now)
+    assert brings_a_sync(host, host.sync.request_urgent)
 
 
-@pytest.mark.parametrize("kind", ["soon", "shared_change"])
+@pytest.mark.parametrize("kind", ["request", "shared_change"])
 def test_a_project_that_has_used_its_burst_delays_no_other(host, kind):
     ask = getattr(host.sync, kind)
     brought = [brings_a_sync(host, lambda: ask("busy")) for _ in range(PROJECT_BURST + 2)]
@@ -143,7 +147,7 @@ def test_a_project_that_has_used_its_burst_delays_no_other(host, kind):
 def test_many_shared_changes_stay_spread_and_hold_up_no_answer():
     waits = []
     for _ in range(200):
-        sync = Sync(None, USUAL)
+        sync = SyncScheduler(None, USUAL)
         sync._begin()
         for _ in range(50):
             sync.shared_change("project")
@@ -156,7 +160,7 @@ def test_many_shared_changes_stay_spread_and_hold_up_no_answer():
 
 def test_three_failures_in_a_row_are_a_problem_until_a_sync_works():
     fetch = mock.Mock(side_effect=[*[Unavailable("neutron", "it broke")] * 3, None])
-    sync, problems = Sync(fetch, USUAL), []
+    sync, problems = SyncScheduler(fetch, USUAL), []
     for _ in range(4):
         sync._attempt(time.monotonic())
         problems.append(sync.problem())
@@ -164,9 +168,9 @@ def test_three_failures_in_a_row_are_a_problem_until_a_sync_works():
 
 
 def test_a_sync_that_never_ends_is_a_problem():
-    timing = Timing(call=0.01, longest_call=1, retry=1, interval=3600, spread=0, heartbeat=1)
+    timing = SyncTiming(call=0.01, longest_call=1, retry=1, interval=3600, spread=0, heartbeat=1)
     release = threading.Event()
-    sync = Sync(lambda _: release.wait() and None, timing)
+    sync = SyncScheduler(lambda _: release.wait() and None, timing)
     threading.Thread(target=sync.run, daemon=True).start()
     assert "overdue" in wait.until(sync.problem)
     release.set()

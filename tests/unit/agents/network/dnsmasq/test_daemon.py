@@ -12,4 +12,4 @@ def test_a_daemon_that_forks_during_the_search_has_not_ended(monkeypatch, is_run
     process = mock.Mock(**{"find.side_effect": [False, is_running], "_named.return_value": None})
     monkeypatch.setattr(daemon.programs, "is_wrapper", lambda _: False)
     monkeypatch.setattr(daemon.daemons, "search", lambda *_: [])
-    assert daemon.Process._appears(process, diskless=False) is is_running
+    assert daemon.Daemon._appears(process, diskless=False) is is_running

@@ -3,11 +3,11 @@
 import pytest
 
 from metadata_proxy.agents.network.dnsmasq import leases
-from metadata_proxy.agents.network.dnsmasq.leases import Owner
+from metadata_proxy.agents.network.dnsmasq.leases import LeaseOwner
 
 MAC, OTHER_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"
 V4, V6 = "10.0.0.5", "fd00::5"
-PLAIN, OTHER, NAMED = Owner(MAC, b""), Owner(OTHER_MAC, b""), Owner(MAC, b"id")
+PLAIN, OTHER, NAMED = LeaseOwner(MAC, b""), LeaseOwner(OTHER_MAC, b""), LeaseOwner(MAC, b"id")
 DUID = "duid 00:01:02\n"
 LINE_V6 = f"99 7 {V6} name 00:03:01\n"
 
@@ -26,7 +26,7 @@ def test_a_line_that_is_still_being_written_is_left_out():
         (MAC, V4, "*", PLAIN, None, True),
         (MAC, V4, "*", None, OTHER, True),
         (MAC, V4, "69:64", NAMED, PLAIN, True),
-        (MAC, V4, "69:64", NAMED, Owner(MAC, b"new"), True),
+        (MAC, V4, "69:64", NAMED, LeaseOwner(MAC, b"new"), True),
         (OTHER_MAC, V4, "69:64", NAMED, NAMED, False),
         ("7", V6, "00:03", PLAIN, PLAIN, False),
         ("7", V6, "00:03", PLAIN, OTHER, True),

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from metadata_proxy.agents.network import network_plan
 from metadata_proxy.agents.network.dnsmasq import render
-from metadata_proxy.agents.network.settings import Dnsmasq
+from metadata_proxy.agents.network.settings import DnsmasqOptions
 from metadata_proxy.model.network import STATEFUL, STATELESS
 from metadata_proxy.protocols.dhcp import extra_opts, policy
-from metadata_proxy.protocols.dhcp.policy import Rules
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.sources.neutron.parsing import parse_subnet
 from tests.support.dhcp_samples import (
     DUAL,
@@ -43,8 +43,10 @@ ITEM = (
 OPTION = re.compile(rf"tag:{TAG}(,tag:!?{NAME})*,(option6:)?[0-9]+(,({ITEM})?)*")
 
 
-def lines(guest, rules=None, subnets=(V4, V6)):
-    return render.port_lines(guest, {each.id: each for each in subnets}, rules or Rules())
+def lines(guest, dhcp_settings=None, subnets=(V4, V6)):
+    return render.port_lines(
+        guest, {each.id: each for each in subnets}, dhcp_settings or DhcpSettings()
+    )
 
 
 @settings(max_examples=500)
@@ -75,7 +77,7 @@ def test_no_text_in_a_subnet_adds_a_line_or_a_field(text, place):
     except ValueError:
         return
     options = policy.subnet_options(
-        parsed, network(parsed), Rules(), hop=None, resolvers=(), route_bytes=248
+        parsed, network(parsed), DhcpSettings(), hop=None, resolvers=(), route_bytes=248
     )
     for line in render.files({V4.id: options}, []).texts["opts"].splitlines()[:-2]:
         assert re.fullmatch(rf"tag:subnet-{V4.id},(3|6|121|249)(,[0-9./]+)*", line)
@@ -106,7 +108,7 @@ def test_a_stateless_port_gets_its_tag_before_its_ipv4_line():
 
 def test_an_address_list_holds_a_subnets_addresses_in_whatever_order_they_come():
     guest = port((V6, "fd00::5"), (V4, "10.0.0.5"), (V6, "fd00::6"))
-    hosts = lines(guest, Rules(domain="", address_lists=True)).hosts.splitlines()
+    hosts = lines(guest, DhcpSettings(domain="", address_lists=True)).hosts.splitlines()
     assert f"{MAC},tag:dhcpv6,host-fd00--5,[fd00::5],[fd00::6]" in hosts
     assert len(hosts) == 2
 
@@ -120,7 +122,9 @@ def test_the_generation_follows_every_file():
 def test_a_range_waits_for_our_address_in_its_subnet():
     second = subnet(3, "10.1.0.0/25")
     segment = network_plan.Segment(0, "", (V4, V6, second), port(*DUAL))
-    words = render.arguments(network(V4, V6, second), segment, Path("/d"), Rules(), Dnsmasq())
+    words = render.arguments(
+        network(V4, V6, second), segment, Path("/d"), DhcpSettings(), DnsmasqOptions()
+    )
     assert [word for word in words if "range" in word] == [
         f"--dhcp-range=set:subnet-{V4.id},10.0.0.0,static,255.255.255.0,86400s",
         f"--dhcp-range=set:subnet-{V6.id},fd00::,static,64,86400s",
@@ -135,7 +139,7 @@ def test_the_longest_host_line_is_not_left_out(size):
     fqdn = ".".join(["a" * 63] * 3 + ["a" * 60, ""])
     options = [("client-id", "x" * size, 6), ("ntp-server", "[fd00::9]", 6)]
     guest = port(*placed, options=options, names=("a" * 63, fqdn))
-    found = lines(guest, Rules(address_lists=True), [wide])
+    found = lines(guest, DhcpSettings(address_lists=True), [wide])
     assert fqdn in found.hosts
     assert (
         (",id:" in found.hosts)

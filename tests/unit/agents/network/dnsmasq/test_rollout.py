@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from metadata_proxy.agents.network.dnsmasq.rollout import AT_ONCE, NotYet, Rollout
+from metadata_proxy.agents.network.dnsmasq.rollout import AT_ONCE, RestartDeferred, Rollout
 
 
 def turn(rollout, network_id):
@@ -13,13 +13,13 @@ def turn(rollout, network_id):
 
 def test_one_goes_first_and_then_a_few_at_a_time():
     rollout = Rollout("", lambda program: [], (called := []).append)
-    with turn(rollout, "first"), pytest.raises(NotYet), turn(rollout, "second"):
+    with turn(rollout, "first"), pytest.raises(RestartDeferred), turn(rollout, "second"):
         pass
     assert called == ["second"]
     with contextlib.ExitStack() as running:
         for number in range(AT_ONCE):
             running.enter_context(turn(rollout, str(number)))
-        with pytest.raises(NotYet), turn(rollout, "last"):
+        with pytest.raises(RestartDeferred), turn(rollout, "last"):
             pass
     assert called == ["second", "last"]
 
