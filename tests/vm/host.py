@@ -11,9 +11,9 @@ from pathlib import Path
 from tests.lab import config, install
 from tests.lab.cloud import Cloud
 from tests.lab.layout import LOOPBACK
-from tests.support import wait
+from tests.support import manual, wait
 from tests.support.compute_host import ComputeHost
-from tests.vm import machine, manual, wheels
+from tests.vm import machine, wheels
 
 CONTROLLER, MAC = "192.0.2.1", "02:00:00:00:00:01"
 NO_GUEST = "cloud-init=disabled systemd.mask=ssh.service"

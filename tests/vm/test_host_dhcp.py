@@ -3,9 +3,9 @@
 import pytest
 
 from tests.lab import ready
+from tests.support import manual
 from tests.support.agent import DHCP_WORKER, HELPER, MASTER
 from tests.support.compute_host import tap_name
-from tests.vm import manual
 from tests.vm.host import PATIENCE
 
 pytestmark = pytest.mark.timeout(900)

@@ -35,7 +35,7 @@ def bad_config(ours):
 
 @pytest.fixture
 def separate_reporter(ours):
-    ours.follow("The units")
+    ours.follow("The reporter as its own unit")
     ours.until(lambda: ours.state(REPORTER_UNIT) == "active", "the reporter's unit")
     yield
     ours.run(f"rm -r /etc/systemd/system/{UNIT}.service.d; systemctl daemon-reload")

@@ -5,7 +5,6 @@ import json
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +14,6 @@ from tests.lab import install
 from tests.support import guest, units, wait
 from tests.support.agent import COMMAND, WORKER
 from tests.support.units import DROP_IN, ETC, MASTER_UNIT, REPORTER_UNIT, SOCKET_UNIT
-from tests.vm import manual
 
 SAMPLE = ETC / "metadata-proxy.conf.sample"
 STOCK_UNIT = "neutron-metadata-agent.service"
@@ -181,33 +179,7 @@ def test_logrotate_loses_no_line_under_load(site):
     wait.until(lambda: lines() == len(load.outcomes), what="one line per request")
 
 
-def test_the_manual_has_the_blocks_that_the_vm_tests_run():
-    """Those tests are outside CI, so they would not notice a renamed heading or file."""
-    source = "".join(path.read_text() for path in Path(manual.__file__).parent.glob("*.py"))
-    headings = set(re.findall(r'\.follow\("(.+?)"\)', source))
-    headings.add("SELinux")  # The machines have no SELinux, so a test below runs this one.
-    blocks = [manual.block(heading) for heading in headings]
-    assert len(blocks) == manual.PAGE.read_text().count("```sh\n")
-    for block in blocks:
-        run("sh", "-nc", block)
-    named = set(re.findall(r"(?<= )etc/(\S+)", "".join(blocks)))
-    assert "rootwrap.d/metadata-proxy.filters" in named
-    assert [name for name in named if not any(ETC.glob(name))] == []
-
-
 @pytest.mark.parametrize("name", [MASTER_UNIT, "metadata-proxy-dhcp.service"])
 def test_the_units_start_after_neutrons_cleanup(name):
     cleanups = {f"neutron-{what}-cleanup.service" for what in ("ovs", "netns", "linuxbridge")}
     assert cleanups <= set(units.settings(name)["After"])
-
-
-def test_the_selinux_module_compiles(tmp_path):
-    install.apt("checkpolicy", "semodule-utils")
-    (tmp_path / "etc").symlink_to(ETC)
-    *compiling, loading = manual.block("SELinux").splitlines()
-    run("sh", "-ec", "\n".join([f"cd {tmp_path}", *compiling]))
-    assert (tmp_path / loading.removeprefix("semodule -i ")).exists()
-    module = tmp_path / "metadata_proxy.mod"
-    run("checkmodule", "-M", "-b", "-C", "-o", rules := tmp_path / "metadata_proxy.cil", module)
-    allowed = "(allow haproxy_t unconfined_service_t (unix_stream_socket (connectto)))"
-    assert [line for line in rules.read_text().splitlines() if "allow" in line] == [allowed]

@@ -61,14 +61,14 @@ def test_running_guests_do_not_notice_a_move_or_the_way_back(lab, cloud, nodes, 
         for compute in nodes.computes:
             compute.wait_ready()
     services.restart_neutron(lab, page.options("Stop scheduling networks"))
-    page.run("Remove the networks from the central agents")
+    page.follow("Remove the networks from the central agents")
     meanwhile = cloud.port(routed, "meanwhile", host=host)
     wait.until(lambda: "qdhcp-" not in central.call("ip", "netns"), PATIENCE, interval=0.5)
     central.stop(OURS)
 
     # These have zone hints, although the zone's only DHCP agent is disabled and stopped.
     bare, reserved = (cloud.network(f"10.{n}.0.0/24", **nodes.hints) for n in (7, 8))
-    page.run("New subnets in host mode", network=reserved.network_id)
+    page.follow("New subnets in host mode", network=reserved.network_id)
     new = nova.boot(
         meanwhile,
         cloud.port(bare, "bare", host=host),
@@ -89,13 +89,13 @@ def test_running_guests_do_not_notice_a_move_or_the_way_back(lab, cloud, nodes, 
     guests.assert_undisturbed()
 
     services.restart_neutron(lab, page.options("Schedule networks again"))
-    page.run("Enable the central agents")
-    options, check = page.options("Start the central agents"), "Check that every network is served"
+    page.follow("Enable the central agents")
+    options = page.options("Start the central agents")
     awaited = {bare.network_id, routed.network_id, *(port["id"] for port in kept)}
-    assert awaited <= set(page.run(check))
+    assert awaited <= set(page.follow("Check that every network is served"))
     start_central(central, **options)
     wait_for_status("ACTIVE", *old, new["reserved"], new["bare"])
-    assert not awaited & set(page.run(check))
+    assert not awaited & set(page.follow("Check that every network is served"))
     assert [port["id"] for port in dhcp_ports(*old, new["reserved"])] == [p["id"] for p in kept]
     lease, address = link_local.renewed(), nova.dhcp_address(new["bare"].guest)
     assert (lease.server, lease.resolvers) == (address, [address])
