@@ -1,4 +1,4 @@
-"""Users and groups as the config names them."""
+"""Resolve metadata_proxy_user and metadata_proxy_group to numeric IDs."""
 
 import grp
 import os
@@ -16,7 +16,7 @@ class Account:
 
 
 def find(user: str, group: str) -> Account:
-    """Either may be a name, an id, or empty for our own user and for the user's group."""
+    """Each is a name or an ID. Empty means the current user, or the user's primary group."""
     name, uid, gid = None, os.geteuid(), os.getegid()
     try:
         if user:

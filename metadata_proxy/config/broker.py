@@ -1,4 +1,4 @@
-"""Options that oslo.messaging's RabbitMQ driver would refuse, but only in a running worker."""
+"""Validate the RabbitMQ options at startup. oslo.messaging would fail only in a running worker."""
 
 import ssl
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from metadata_proxy.config.lint import KnownOptions
 
 _GROUP = "oslo_messaging_rabbit"
 
-# The driver computes with these, so it cannot take `name =`.
+# The driver does arithmetic with these options, so they must not be empty.
 _NUMBERS = (
     *("rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl"),
     *("heartbeat_rate", "heartbeat_timeout_threshold", "kombu_reconnect_delay"),
@@ -27,7 +27,7 @@ def driver_name(conf: cfg.ConfigOpts) -> str:
 
 
 def check(conf: cfg.ConfigOpts, known: KnownOptions) -> None:
-    """Raises ConfigError. Connects to nothing."""
+    """Raise ConfigError for an option that the driver would reject. Makes no connection."""
     if driver_name(conf) not in ("rabbit", "kombu"):
         return
     values = dict(conf[_GROUP])
@@ -86,7 +86,7 @@ def _tls_faults(values: Mapping[str, Any]) -> Iterator[str]:
     if certificate := values["ssl_cert_file"]:
         key = values["ssl_key_file"] or certificate
         try:
-            # Without a password, OpenSSL would ask the terminal for that of an encrypted key.
+            # With no password argument, OpenSSL would prompt on the terminal for an encrypted key.
             context.load_cert_chain(certificate, key, password="")
         except OSError as error:
             yield f"cannot use ssl_cert_file {certificate} with the key {key}: {error.strerror}"

@@ -17,22 +17,23 @@ MODE = [
     cfg.BoolOpt(
         "host_fanout_hints",
         default=True,
-        help="In host mode, learn of changes from Neutron's cloud-wide fanouts. Without them, "
-        "a guest's request causes a sync, at most every 5 s.",
+        help="In host mode, sync when one of Neutron's fanout notifications reports a change. If "
+        "false, a guest's request triggers a sync instead, at most every 5 s.",
     ),
     cfg.FloatOpt(
         "host_sync_interval",
         default=300,
         min=1,
         max=86400,
-        help="In host mode, the mean seconds between syncs when nothing asks for one.",
+        help="In host mode, the average number of seconds between periodic syncs with Neutron.",
     ),
     cfg.FloatOpt(
         "host_start_spread",
         default=30,
         min=0,
         max=3600,
-        help="In host mode, the seconds over which hosts spread syncs that no guest waits for.",
+        help="In host mode, the longest random delay, in seconds, of a sync that no guest is "
+        "waiting for. It keeps hosts from all calling Neutron at once.",
     ),
     cfg.StrOpt(
         "host_dns_forwarding",
@@ -41,7 +42,7 @@ MODE = [
             ("all", "Forward for every guest."),
             ("routed", "Only for guests on a provider network or behind an external gateway."),
         ],
-        help="In host mode, whose queries for outside names are forwarded.",
+        help="In host mode, which guests may resolve external names through the DNS forwarders.",
     ),
     cfg.IntOpt(
         "host_dns_queries_per_second",
@@ -60,13 +61,13 @@ MODE = [
     cfg.BoolOpt(
         "host_routes_via_own_address",
         default=False,
-        help="In host mode, on subnets with no DHCP port, name the guest's own address as the "
-        "next hop to DNS and metadata, for DHCP clients that ignore on-link routes.",
+        help="In host mode, on subnets with no DHCP port, offer routes to DNS and metadata with "
+        "the guest's own address as next hop. For DHCP clients that ignore on-link routes.",
     ),
 ]
 
 OFFER = [
-    cfg.StrOpt("dns_domain", default="openstacklocal", help="The domain that guests are given."),
+    cfg.StrOpt("dns_domain", default="openstacklocal", help="The DNS domain offered to guests."),
     cfg.IntOpt(
         "dhcp_lease_duration",
         default=86400,
@@ -75,12 +76,20 @@ OFFER = [
         help="Seconds that a lease lasts; -1 means for ever.",
     ),
     cfg.IntOpt(
-        "dhcp_renewal_time", default=0, min=0, max=_LONGEST, help="T1; 0 means half the lease."
+        "dhcp_renewal_time",
+        default=0,
+        min=0,
+        max=_LONGEST,
+        help="Seconds until a client renews its lease (T1); 0 means half of the lease.",
     ),
     cfg.IntOpt(
-        "dhcp_rebinding_time", default=0, min=0, max=_LONGEST, help="T2; 0 means seven eighths."
+        "dhcp_rebinding_time",
+        default=0,
+        min=0,
+        max=_LONGEST,
+        help="Seconds until a client rebinds (T2); 0 means seven eighths of the lease.",
     ),
-    cfg.BoolOpt("dhcp_broadcast_reply", default=False, help="Broadcast offers to all clients."),
+    cfg.BoolOpt("dhcp_broadcast_reply", default=False, help="Always broadcast DHCP replies."),
     cfg.BoolOpt(
         "dnsmasq_enable_addr6_list",
         default=False,
@@ -90,7 +99,7 @@ OFFER = [
     cfg.BoolOpt(
         "dnsmasq_local_resolv",
         default=False,
-        help="Without dnsmasq_dns_servers, forward to the servers in /etc/resolv.conf.",
+        help="If dnsmasq_dns_servers is empty, forward DNS to the servers in /etc/resolv.conf.",
     ),
 ]
 
@@ -99,34 +108,45 @@ SYNC = [
         "resync_interval", default=5, min=0, help="Seconds before a failed sync is tried again."
     ),
     cfg.IntOpt(
-        "num_sync_threads", default=4, min=1, max=32, help="Calls about networks sent at once."
+        "num_sync_threads",
+        default=4,
+        min=1,
+        max=32,
+        help="The number of RPC calls about networks that are sent to Neutron at once.",
     ),
     cfg.IntOpt(
         "rpc_response_max_timeout",
         default=600,
         min=1,
-        help="The limit to which a sync's timeout doubles as it keeps failing.",
+        help="The longest timeout of a sync, in seconds. The timeout doubles while syncs fail.",
     ),
 ]
 
 DNSMASQ = [
     cfg.StrOpt(
-        "dhcp_driver", default="neutron.agent.linux.dhcp.Dnsmasq", help="No other is supported."
+        "dhcp_driver",
+        default="neutron.agent.linux.dhcp.Dnsmasq",
+        help="The DHCP driver. Only the default is supported.",
     ),
     cfg.StrOpt(
         "interface_driver",
         default="openvswitch",
-        help="openvswitch, linuxbridge or null, or the stock class path of one.",
+        help="How DHCP ports are plugged: openvswitch, linuxbridge, null, or Neutron's class path "
+        "for one of these.",
     ),
-    cfg.BoolOpt("ovs_use_veth", default=False, help="Plug a veth, not an internal port."),
+    cfg.BoolOpt(
+        "ovs_use_veth", default=False, help="Plug DHCP ports as veth pairs, not OVS internal ports."
+    ),
     cfg.StrOpt("dhcp_confs", default="$state_path/dhcp", help="The folder for dnsmasq's files."),
     cfg.StrOpt(
-        "external_pids", default="$state_path/external/pids", help="The folder for haproxy's pids."
+        "external_pids",
+        default="$state_path/external/pids",
+        help="The folder for haproxy's pid files.",
     ),
-    cfg.StrOpt("dnsmasq_config_file", default="", help="More settings for every dnsmasq."),
-    cfg.StrOpt("dnsmasq_base_log_dir", help="Log each network's DHCP and DNS below this folder."),
+    cfg.StrOpt("dnsmasq_config_file", default="", help="An extra config file for every dnsmasq."),
+    cfg.StrOpt("dnsmasq_base_log_dir", help="The folder for each network's dnsmasq log."),
     cfg.StrOpt("dnsmasq_txt_record", default="", help="A TXT record to serve, as NAME,TEXT."),
-    cfg.IntOpt("dnsmasq_lease_max", default=2**24, min=1, help="Leases that one dnsmasq holds."),
+    cfg.IntOpt("dnsmasq_lease_max", default=2**24, min=1, help="The maximum leases per dnsmasq."),
     cfg.BoolOpt(
         "enable_isolated_metadata", default=False, help="Serve metadata on subnets with no router."
     ),
@@ -139,37 +159,45 @@ DNSMASQ = [
 ]
 
 AGENT = [
-    cfg.StrOpt("availability_zone", default="nova", help="The DHCP agent's zone."),
+    cfg.StrOpt("availability_zone", default="nova", help="The DHCP agent's availability zone."),
     cfg.StrOpt(
-        "root_helper", default="sudo", help="Starts the privileged helper, unless we are root."
+        "root_helper",
+        default="sudo",
+        help="The command that starts the privileged helper as root. Unused if the agent is root.",
     ),
     cfg.StrOpt(
         "kill_scripts_path",
         default="/etc/neutron/kill_scripts/",
-        help="Where dnsmasq-kill and haproxy-kill are, if those run in containers.",
+        help="The folder with the dnsmasq-kill and haproxy-kill scripts, for deployments that run "
+        "those daemons in containers.",
     ),
     cfg.IntOpt(
         "check_child_processes_interval",
         default=60,
         min=0,
-        help="Seconds between checks that each dnsmasq answers; 0 makes none. "
-        "One that ends is noticed at once.",
+        help="Seconds between checks that each dnsmasq still answers; 0 disables them. A dnsmasq "
+        "that exits is always noticed at once.",
     ),
 ]
 
 OVS = [
-    cfg.StrOpt("integration_bridge", default="br-int", help="The bridge for DHCP ports."),
+    cfg.StrOpt("integration_bridge", default="br-int", help="The OVS integration bridge."),
     cfg.StrOpt(
         "datapath_type",
         default="system",
         choices=["system", "netdev"],
-        help="With netdev, host mode adds flows that drop what it captures.",
+        help="The integration bridge's datapath. With netdev, host mode adds OpenFlow rules that "
+        "drop the requests it answers, so that no second server answers them.",
     ),
-    cfg.StrOpt("ovsdb_connection", default="tcp:127.0.0.1:6640", help="Open vSwitch's database."),
-    cfg.IntOpt("ovsdb_timeout", default=10, min=1, help="Seconds to wait for it."),
-    cfg.StrOpt("ssl_key_file", help="The key for an ssl: connection."),
-    cfg.StrOpt("ssl_cert_file", help="Its certificate."),
-    cfg.StrOpt("ssl_ca_cert_file", help="The database's CA."),
+    cfg.StrOpt(
+        "ovsdb_connection",
+        default="tcp:127.0.0.1:6640",
+        help="The address of OVSDB, as tcp:HOST:PORT, ssl:HOST:PORT or unix:PATH.",
+    ),
+    cfg.IntOpt("ovsdb_timeout", default=10, min=1, help="Seconds to wait for OVSDB."),
+    cfg.StrOpt("ssl_key_file", help="The private key for an ssl: ovsdb_connection."),
+    cfg.StrOpt("ssl_cert_file", help="The client certificate for an ssl: ovsdb_connection."),
+    cfg.StrOpt("ssl_ca_cert_file", help="The CA certificate for an ssl: ovsdb_connection."),
 ]
 
 RATE_LIMITING = [
@@ -178,16 +206,25 @@ RATE_LIMITING = [
         "ip_versions",
         default=[4],
         item_type=types.Integer(choices=[4, 6]),
-        help="The one IP version that is limited.",
+        help="The IP version whose requests are rate-limited: 4 or 6, but not both.",
     ),
-    cfg.IntOpt("base_window_duration", default=10, min=1, help="Seconds in the long window."),
-    cfg.IntOpt("base_query_rate_limit", default=10, min=0, help="Requests that it allows."),
-    cfg.IntOpt("burst_window_duration", default=10, min=1, help="Seconds in the short window."),
-    cfg.IntOpt("burst_query_rate_limit", default=10, min=0, help="Requests that it allows."),
+    cfg.IntOpt("base_window_duration", default=10, min=1, help="Seconds in the base window."),
+    cfg.IntOpt(
+        "base_query_rate_limit", default=10, min=0, help="Requests per guest per base window."
+    ),
+    cfg.IntOpt("burst_window_duration", default=10, min=1, help="Seconds in the burst window."),
+    cfg.IntOpt(
+        "burst_query_rate_limit", default=10, min=0, help="Requests per guest per burst window."
+    ),
 ]
 
 HAPROXY: list[cfg.Opt] = [
-    cfg.IntOpt(f"timeout_{name}", default=seconds, min=1, help="haproxy's timeout, in seconds.")
+    cfg.IntOpt(
+        f"timeout_{name}",
+        default=seconds,
+        min=1,
+        help=f"haproxy's `timeout {name.replace('_', '-')}`, in seconds.",
+    )
     for name, seconds in (
         ("connect", 30),
         ("client", 32),

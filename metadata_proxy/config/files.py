@@ -1,9 +1,9 @@
 """Find and read the config files, and hand their text to oslo.config.
 
-oslo.config's parser takes a byte order mark for part of a name, takes an indented option for
-the rest of the value above it, and quotes the offending line, secret or not, in its errors.
-So the text is tidied and checked here first. It then reaches oslo.config through files in
-memory, which also lets a reporter started later see the very text its master accepted.
+oslo.config's parser treats a byte order mark as part of a name, treats an indented option as a
+continuation of the value above it, and quotes the offending line, secret or not, in its errors. So
+the text is normalised and checked here first. It then reaches oslo.config through an in-memory
+file, which also lets a reporter that starts later read exactly the text that its master accepted.
 """
 
 import argparse
@@ -30,7 +30,7 @@ class ConfigError(Exception):
 
 @dataclass(frozen=True)
 class ConfigEntry:
-    """`header` is the section as it was typed, and `continued` the value's further lines."""
+    """One option in a file. `header` is its section as typed; `continued` has further lines."""
 
     place: str
     header: str
@@ -56,7 +56,7 @@ class ConfigFile:
         )
 
 
-# Told of what cannot be read: a message, and the option that it may have set. None means any.
+# Called for each unreadable file or line, with a message and the affected option (None: any).
 OnFault = Callable[[str, str | None], None]
 
 
@@ -90,7 +90,7 @@ def split_arguments(
 
 def _files_in(folder: Path, on_fault: OnFault) -> list[Path]:
     if folder == Path(os.devnull):
-        return []  # Stands for "none", since naming no folder means the usual ones.
+        return []  # /dev/null means no folder; omitting the flag means the default folders.
     try:
         return sorted(p for p in folder.iterdir() if p.suffix == ".conf" and p.name[0] != ".")
     except OSError as error:
@@ -108,7 +108,7 @@ def read(path: Path, on_fault: OnFault = refuse) -> ConfigFile:
 
 
 def read_only(paths: Iterable[Path], names: Collection[str]) -> tuple[ConfigFile, ...]:
-    """These options and those they refer to, whatever is wrong with the others."""
+    """Read only these options and those that they refer to, ignoring errors in all others."""
     texts, wanted = [(_text(path), str(path)) for path in paths], set(names)
     while True:
         found = tuple(tidy(text, source, wanted) for text, source in texts)
@@ -137,7 +137,7 @@ def tidy(
     entries: list[ConfigEntry] = []
     section = None
     previous, skipping = "", False
-    option_indent = None  # Of the option that a deeper line may continue.
+    option_indent = None  # The indent of the option that a deeper line may continue.
     for number, raw in enumerate(text.split("\n"), 1):
         line, place = raw.strip(), f"{source}, line {number}"
         indent, word = len(raw) - len(raw.lstrip()), re.split(r"\W", line)[0].lower()
@@ -171,7 +171,7 @@ def _continues(previous: str, line: str) -> bool:
 
 
 def in_memory(files: Iterable[ConfigFile]) -> int:
-    """A descriptor of all the files' text. Later values win, as later files do."""
+    """Write all the files to one in-memory file, in order, and return its descriptor."""
     descriptor = kernel.memory_file("config")
     with open(descriptor, "w", encoding="utf-8", closefd=False) as memory:
         memory.writelines(file.text for file in files)

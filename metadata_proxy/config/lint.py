@@ -1,4 +1,4 @@
-"""Mistakes that oslo.config would accept in silence."""
+"""Find mistakes in config files that oslo.config would silently accept or ignore."""
 
 import difflib
 import re
@@ -15,8 +15,8 @@ _TRAILING_COMMENT = re.compile(r"(^|\s)(#|;|//)")
 _SECRET_REFERENCE = re.compile(r"\$\{?(DEFAULT\.)?(metadata_proxy_shared_secret|transport_url)\b")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d")
 
-# Neutron's own options, which resemble one of ours without being a mistake.
-_NEUTRONS = {"metadata_port", "resync_throttle", "rabbit_quorum_queues"}
+# Valid Neutron options that look like misspellings of this agent's options.
+_NEUTRON_OPTIONS = {"metadata_port", "resync_throttle", "rabbit_quorum_queues"}
 
 # Names that earlier releases of Neutron had, with the section and name that replaced each.
 _RENAMED = {
@@ -31,7 +31,7 @@ _RENAMED = {
     for part in ("host", "hosts", "port", "userid", "password", "virtual_host")
 }
 
-_OURS = {
+_OUR_SECTIONS = {
     option.dest: group or "DEFAULT" for group, listed in options.list_opts() for option in listed
 } | {"transport_url": "DEFAULT"}
 # Other programs' sections have options of these names too.
@@ -39,15 +39,15 @@ _COMMON_WORDS = re.compile(r"host|services|transport_url|availability_zone|(ssl|
 
 
 def warnings(entries: Sequence[ConfigEntry], known: KnownOptions) -> list[str]:
-    """Describe likely mistakes. Raise ConfigError for a value that cannot be meant as it reads."""
-    found, honoured = [], _older_names(known)
+    """Return warnings about likely mistakes. Raises ConfigError for a certain mistake."""
+    found, deprecated = [], _deprecated_names(known)
     last = {(entry.section, entry.name): entry for entry in entries}
     for entry in entries:
         key = entry.section, entry.name
         if (option := known.get(key)) is None:
-            found.append(None if key in honoured else _misspelling(entry, known))
+            found.append(None if key in deprecated else _misspelling(entry, known))
             continue
-        # The swallowed line may hold a secret, which a complaint about the value would quote.
+        # Check this first: the indented line may hold a secret, which a later message would quote.
         if swallowed := _option_among(entry.continued):
             raise ConfigError(
                 f"{entry.place}: the value of {entry.name} runs on into the indented {swallowed}; "
@@ -56,10 +56,14 @@ def warnings(entries: Sequence[ConfigEntry], known: KnownOptions) -> list[str]:
         # Messages quote the values of all options but the secret ones.
         if not option.secret and _SECRET_REFERENCE.search(entry.value.replace("$$", "")):
             raise ConfigError(f"{entry.place}: {entry.name} may not refer to a secret")
-        if (doubt := _doubt(entry.value)) and not entry.name.endswith(("_string", "_format")):
+        if (problem := _stray_text(entry.value)) and not entry.name.endswith(
+            ("_string", "_format")
+        ):
             if not option.secret and not entry.name.startswith("logging_"):
-                raise ConfigError(f"{entry.place}: the value of {entry.name} {doubt}")
-            found.append(f"{entry.place}: the value of {entry.name} {doubt}, unless it is meant")
+                raise ConfigError(f"{entry.place}: the value of {entry.name} {problem}")
+            found.append(
+                f"{entry.place}: the value of {entry.name} {problem}, unless that is intended"
+            )
         if entry is not last[key] and not _is_valid(entry, option):
             found.append(
                 f"{entry.place}: {entry.name} is not valid, but {last[key].place} overrides it"
@@ -67,8 +71,8 @@ def warnings(entries: Sequence[ConfigEntry], known: KnownOptions) -> list[str]:
     return [warning for warning in found if warning]
 
 
-def _older_names(known: KnownOptions) -> set[tuple[str, str]]:
-    """The libraries still read these."""
+def _deprecated_names(known: KnownOptions) -> set[tuple[str, str]]:
+    """The options' deprecated sections and names, which oslo.config still reads."""
     return {
         (old.group or section, (old.name or name).replace("-", "_"))
         for (section, name), option in known.items()
@@ -78,7 +82,7 @@ def _older_names(known: KnownOptions) -> set[tuple[str, str]]:
 
 def _option_among(lines: Sequence[str]) -> str | None:
     words = (re.split(r"[\s:=]", line)[0].lower() for line in lines)
-    return next((word for word in words if "_" in word and word in _OURS), None)
+    return next((word for word in words if "_" in word and word in _OUR_SECTIONS), None)
 
 
 def _is_valid(entry: ConfigEntry, option: cfg.Opt) -> bool:
@@ -90,7 +94,7 @@ def _is_valid(entry: ConfigEntry, option: cfg.Opt) -> bool:
     return True
 
 
-def _doubt(value: str) -> str | None:
+def _stray_text(value: str) -> str | None:
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         return None
     if _TRAILING_COMMENT.search(value):
@@ -101,7 +105,7 @@ def _doubt(value: str) -> str | None:
 
 
 def _misspelling(entry: ConfigEntry, known: KnownOptions) -> str | None:
-    if entry.name in _NEUTRONS:
+    if entry.name in _NEUTRON_OPTIONS:
         return None
     ignored = f"{entry.place}: {entry.name} is ignored"
     sections = {section.lower(): section for section, _ in known}
@@ -113,20 +117,20 @@ def _misspelling(entry: ConfigEntry, known: KnownOptions) -> str | None:
     if entry.name in _RENAMED and not is_foreign:
         section, name = _RENAMED[entry.name]
         where = "" if section == entry.section else f"[{section}] "
-        return f"{ignored}; did you mean {where}{name}? That has replaced it"
-    if entry.name in _OURS:
+        return f"{ignored}; did you mean {where}{name}? The option was renamed"
+    if entry.name in _OUR_SECTIONS:
         if is_foreign and _COMMON_WORDS.fullmatch(entry.name):
             return None
-        return f"{ignored} in [{entry.header}]; move it to [{_OURS[entry.name]}]"
+        return f"{ignored} in [{entry.header}]; move it to [{_OUR_SECTIONS[entry.name]}]"
     if close := _closest(entry.name, [name for section, name in known if section == entry.section]):
         return f"{ignored}; did you mean {close}?"
-    if not is_foreign and (close := _closest(entry.name, _OURS)):
-        return f"{ignored}; did you mean [{_OURS[close]}] {close}?"
+    if not is_foreign and (close := _closest(entry.name, _OUR_SECTIONS)):
+        return f"{ignored}; did you mean [{_OUR_SECTIONS[close]}] {close}?"
     return None
 
 
 def _closest(typed: str, names: Collection[str], cutoff: float = 0.88) -> str | None:
-    """difflib rates two swapped letters too low in a short name, so those are looked for first."""
+    """The most similar name. Swapped letters are tried first, since difflib underrates them."""
     typed = re.sub(r"[-. ]", "_", typed)
     swapped = (typed[:n] + typed[n + 1] + typed[n] + typed[n + 2 :] for n in range(len(typed) - 1))
     close = [name for name in (typed, *swapped) if name in names]

@@ -1,4 +1,4 @@
-"""Every option we define. Those shared with the stock agents keep their names and meanings."""
+"""The general and metadata options. Those of the stock agents keep their names and meanings."""
 
 import socket
 
@@ -12,23 +12,23 @@ MAX_WORKERS = 256
 SERVICES = cfg.ListOpt(
     "services",
     default=["metadata"],
-    help=f"The agents to replace: {', '.join(STOCK_NAMES)}.",
+    help=f"The services to run, separated by commas: {', '.join(STOCK_NAMES)}.",
 )
 
 MASTER = [
     cfg.StrOpt(
         "health-bind",
         metavar="HOST:PORT",
-        help="Serve the health routes on HOST:PORT, or on unix:PATH. Off by default.",
+        help="Serve the health checks and metrics on HOST:PORT or unix:PATH. Off by default.",
     ),
     cfg.StrOpt(
         "reporter",
         default="child",
         choices=[
-            ("child", "The master runs the reporter."),
-            ("external", "Something else runs metadata-proxy-reporter."),
+            ("child", "The agent starts the reporter as a child process."),
+            ("external", "You run metadata-proxy-reporter as a separate service."),
         ],
-        help="Who runs the process that sends heartbeats to Neutron.",
+        help="How to run the reporter, the process that sends heartbeats to Neutron.",
     ),
 ]
 
@@ -45,7 +45,7 @@ COMMON = [
         default=10,
         min=2,
         max=3600,
-        help="Seconds without progress after which a process is replaced.",
+        help="Seconds that a child process may be unresponsive before it is replaced.",
     ),
 ]
 
@@ -55,7 +55,8 @@ AGENT = [
         default=30,
         min=0,
         max=86400,
-        help="Seconds between heartbeats; 0 sends none. Keep it under half of agent_down_time.",
+        help="Seconds between heartbeats to Neutron; 0 disables them. Keep it under half of the "
+        "Neutron server's agent_down_time.",
     ),
     cfg.BoolOpt("log_agent_heartbeats", default=False, help="Ask Neutron to log each heartbeat."),
 ]
@@ -69,12 +70,14 @@ METADATA = [
     cfg.StrOpt(
         "metadata_proxy_user",
         default="",
-        help="The user, by name or id, of haproxy and, if started as root, of the workers.",
+        help="The user (name or ID) that haproxy runs as. If the agent is started as root, its "
+        "workers run as this user too.",
     ),
     cfg.StrOpt(
         "metadata_proxy_group",
         default="",
-        help="The group, by name or id, of haproxy and, if started as root, of the workers.",
+        help="The group (name or ID) that haproxy runs as. If the agent is started as root, its "
+        "workers run in this group too.",
     ),
     cfg.StrOpt(
         "metadata_proxy_socket_mode",
@@ -85,62 +88,69 @@ METADATA = [
             ("group", "0664"),
             ("all", "0666"),
         ],
-        help="Who may connect to the socket. Whoever can connect can ask as any guest.",
+        help="The permissions of metadata_proxy_socket. Any process that can connect to it can "
+        "request any guest's metadata.",
     ),
     cfg.IntOpt(
         "metadata_backlog",
         default=4096,
         min=1,
         max=2**31 - 1,
-        help="Connections that may wait on the socket to be accepted.",
+        help="The listen backlog of the metadata socket.",
     ),
     cfg.IntOpt(
         "metadata_workers",
         default=2,
         min=0,
         max=MAX_WORKERS,
-        help="Worker processes; 0 means 1. Fewer workers share more of their lookups.",
+        help="The number of metadata worker processes; 0 means 1. Each worker batches its port "
+        "lookups, so fewer workers make fewer calls to Neutron.",
     ),
     cfg.IntOpt(
         "metadata_threads",
         default=128,
         min=2,
         max=1024,
-        help="Requests that one worker handles at once.",
+        help="The number of requests that one worker handles at once.",
     ),
     cfg.FloatOpt(
         "metadata_request_deadline",
         default=8,
         min=1,
         max=600,
-        help="Seconds within which every request is answered, if only with 503.",
+        help="Seconds after which an unfinished metadata request is answered with 503.",
     ),
     cfg.FloatOpt(
         "identity_cache_seconds",
         default=0,
         min=0,
         max=30,
-        help="Reuse a guest's identity for this long. If an address passes to another instance "
-        "and Neutron's notice is late or lost, the new one can read the old one's data meanwhile.",
+        help="Seconds to cache which instance has an address; 0 disables the cache. If the "
+        "address moves to another instance and Neutron's notification is late or lost, the "
+        "new instance can read the old one's metadata for this long.",
     ),
-    cfg.HostAddressOpt("nova_metadata_host", default="127.0.0.1", help="Nova's metadata API."),
-    cfg.PortOpt("nova_metadata_port", default=8775, min=1, help="The port of that API."),
+    cfg.HostAddressOpt(
+        "nova_metadata_host", default="127.0.0.1", help="The host of Nova's metadata API."
+    ),
+    cfg.PortOpt("nova_metadata_port", default=8775, min=1, help="The port of Nova's metadata API."),
     cfg.StrOpt(
         "nova_metadata_protocol",
         default="http",
         choices=["http", "https"],
-        help="The protocol of that API.",
+        help="The protocol of Nova's metadata API.",
     ),
     cfg.StrOpt(
         "metadata_proxy_shared_secret",
         default="",
         secret=True,
-        help="Signs instance ids. It must equal the option of the same name in nova.conf.",
+        help="The secret that signs requests to Nova. It must equal the same option in nova.conf.",
     ),
     cfg.BoolOpt("nova_metadata_insecure", default=False, help="Do not verify Nova's certificate."),
-    cfg.StrOpt("auth_ca_cert", help="A CA file or folder for Nova. Empty means the system's."),
-    cfg.StrOpt("nova_client_cert", default="", help="A client certificate to show to Nova."),
-    cfg.StrOpt("nova_client_priv_key", default="", help="The key of that certificate."),
+    cfg.StrOpt(
+        "auth_ca_cert", help="The CA file or folder for verifying Nova. Default: system CAs."
+    ),
+    cfg.StrOpt("nova_client_cert", default="", help="The TLS client certificate for Nova."),
+    cfg.StrOpt("nova_client_priv_key", default="", help="The private key of nova_client_cert."),
 ]
 
 IN_FILES: list[tuple[str | None, list[cfg.Opt]]] = [

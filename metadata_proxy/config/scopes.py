@@ -1,4 +1,4 @@
-"""Which service or mode reads each of our options, and so which settings have no effect."""
+"""Which service or mode reads each option, so that `check` can warn of ignored settings."""
 
 import enum
 from collections.abc import Collection, Iterator
@@ -11,7 +11,7 @@ from metadata_proxy.config.settings import Settings
 
 
 class Scope(enum.Enum):
-    """Each value ends the sentence "it is read only ..."."""
+    """A condition under which an option is read. Each value completes "it is used only ..."."""
 
     ALWAYS = "by the agent"
     METADATA = "by the metadata service"
@@ -62,13 +62,13 @@ _TABLE = {
 }
 SCOPES = {name: scopes for scopes, names in _TABLE.items() for name in names.split()}
 
-_OURS = {
+_OUR_OPTIONS = {
     (group or "DEFAULT", option.dest) for group, listed in options.list_opts() for option in listed
 }
-# Stock options that an operator may count on, and that no mode of ours reads.
+# Options of the stock agents that this agent never reads, each with the reason.
 _NEVER_READ = {
-    ("DEFAULT", "resync_throttle"): "bursts are merged anyway",
-    ("DEFAULT", "bulk_reload_interval"): "bursts are merged anyway",
+    ("DEFAULT", "resync_throttle"): "bursts of changes are always merged",
+    ("DEFAULT", "bulk_reload_interval"): "bursts of changes are always merged",
     ("agent", "check_child_processes_action"): "a process that ends is always started again",
     ("agent", "root_helper_daemon"): "root_helper starts the privileged helper",
     ("cache", "enabled"): "only identity_cache_seconds turns on a cache",
@@ -77,7 +77,7 @@ _NEVER_READ = {
 
 @dataclass(frozen=True)
 class Ignored:
-    """`is_expected` if the line is probably there for another of Neutron's programs."""
+    """A setting without effect. `is_expected` if it is probably meant for another program."""
 
     message: str
     is_expected: bool
@@ -112,11 +112,11 @@ def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
             key, start = (entry.section, entry.name), f"{entry.place}: {entry.name} is ignored"
             if key in _NEVER_READ:
                 yield Ignored(f"{start}; {_NEVER_READ[key]}", is_expected=True)
-            elif key in _OURS and entry.value and not {*SCOPES[entry.name]} & {*used}:
+            elif key in _OUR_OPTIONS and entry.value and not {*SCOPES[entry.name]} & {*used}:
                 scopes = SCOPES[entry.name]
                 for_metadata = scopes[0] in (Scope.METADATA, Scope.NOVA_TLS)
                 runs = (Scope.METADATA if for_metadata else Scope.DHCP) in used
-                reason = f"it is read only {', or '.join(scope.value for scope in scopes)}"
+                reason = f"it is used only {', or '.join(scope.value for scope in scopes)}"
                 mode = " in host mode" if runs and Scope.HOST in used and not for_metadata else ""
                 hint = "" if runs else f" (services is {','.join(settings.services)})"
                 yield Ignored(f"{start}{mode}; {reason}{hint}", is_shared and not runs)

@@ -37,7 +37,7 @@ HOST_AGENT = "Host DHCP agent"
 
 @dataclass(frozen=True)
 class Settings:
-    """What all services share. `conf` is for libraries, and for each service's own parser."""
+    """The settings that all services share. Libraries and each service's parser read `conf`."""
 
     conf: cfg.ConfigOpts
     files: tuple[ConfigFile, ...]
@@ -56,7 +56,7 @@ class Settings:
         return bool(self.conf.dhcp_mode == "host")
 
     def agent_type(self, service: str) -> str:
-        """With `host`, the key of the service's row in Neutron."""
+        """The agent_type that, together with `host`, identifies the service's agent in Neutron."""
         if service == "metadata":
             return "Metadata agent"
         return HOST_AGENT if self.host_mode else "DHCP agent"
@@ -65,9 +65,10 @@ class Settings:
 def load(
     argv: Sequence[str], program: str, flags: Sequence[cfg.Opt] = (), only: Sequence[str] = ()
 ) -> Settings:
-    """Parse afresh; nothing is shared with earlier Settings. `flags` are the program's own.
+    """Parse a command line and its config files into new, independent Settings.
 
-    If `only` names options, the files' other options are not read, and keep their defaults.
+    `flags` are the program's own command-line options. If `only` names options, the files' other
+    options are not read, and keep their defaults.
     """
     paths, rest = files.split_arguments(argv, program)
     texts = files.read_only(paths, only) if only else tuple(map(files.read, paths))
@@ -77,7 +78,7 @@ def load(
 def build(
     texts: Sequence[ConfigFile], rest: Sequence[str], program: str, flags: Sequence[cfg.Opt]
 ) -> Settings:
-    """`rest` is the command line without the names of files."""
+    """Make Settings from files already read. `rest` is the command line without the file flags."""
     conf = cfg.ConfigOpts()
     known = _register(conf, flags)
     for service, stock_name in STOCK_NAMES.items():
@@ -112,7 +113,7 @@ def logging_flags() -> list[cfg.Opt]:
 
 
 def required(conf: cfg.ConfigOpts, name: str) -> str:
-    """oslo.config reads `name =` as an empty value, not as the default."""
+    """The option's value, which must not be empty. `name =` does not select the default."""
     if conf[name] in (None, ""):
         raise ConfigError(f"{name} is empty; give it a value, or remove the line for its default")
     return str(conf[name])
@@ -130,8 +131,10 @@ def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.KnownOptio
     libraries = oslo_messaging.opts.list_opts() + report_options.list_opts()
     groups = [(group, opts) for group, opts in libraries if group != "oslo_messaging_kafka"]
     # A library registers its options again when used, and accepts no definition but its own.
-    theirs = {(group, opt.dest) for group, opts in groups for opt in opts}
-    groups += [(g, [o for o in opts if (g, o.dest) not in theirs]) for g, opts in options.IN_FILES]
+    library_options = {(group, opt.dest) for group, opts in groups for opt in opts}
+    groups += [
+        (g, [o for o in opts if (g, o.dest) not in library_options]) for g, opts in options.IN_FILES
+    ]
     for group, opts in groups:
         conf.register_opts(opts, group)
     conf.set_default("control_exchange", "neutron")
@@ -163,7 +166,7 @@ def _parse(
 
 @contextlib.contextmanager
 def _complaints_as_errors() -> Iterator[None]:
-    """oslo.config prints some complaints and exits, which must not end a master that reloads."""
+    """Raise ConfigError where oslo.config would print and exit, ending a reloading master."""
     complaints = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaints):
@@ -187,8 +190,8 @@ def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str
         raise ConfigError(f"{place}: a $ in {option.dest} {_PLAIN_DOLLAR}") from None
     except (cfg.Error, ValueError) as error:
         detail = "" if option.secret else f": {str(error).partition('is not valid: ')[2] or error}"
-        for pythons, ours in _NUMBER_WORDS.items():
-            detail = detail.replace(pythons, ours)
+        for python_wording, plain_wording in _NUMBER_WORDS.items():
+            detail = detail.replace(python_wording, plain_wording)
         # A URL may have been pasted where a host belongs.
         detail = re.sub(r"://\S*@", "://***@", detail)
         raise ConfigError(f"{place}: {option.dest} is not valid{detail}") from None
@@ -197,7 +200,7 @@ def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str
 def _bad_reference_in_flag(
     error: BaseException, entries: Sequence[ConfigEntry], flags: Sequence[cfg.Opt]
 ) -> ConfigError:
-    """oslo.config expands the options that are flags too as it parses, and names none of them."""
+    """Find the flag with the bad $ reference, since oslo.config's error does not name it."""
     names = {option.dest for option in (options.SERVICES, *flags, *logging_flags())}
     suspects = [each for each in entries if each.name in names and "$" in each.value]
     missing = getattr(error, "opt_name", "")

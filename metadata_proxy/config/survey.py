@@ -1,7 +1,7 @@
-"""Find every mistake in a config, where the agent stops at the first.
+"""Find every mistake in a config for `check`, whereas the agent stops at the first.
 
-The agent's own parsers do the judging. Each complaint names a line or an option. That setting is
-then left out and the rest is parsed again, until nothing is refused.
+The agent's own parsers find the errors. Each error names a line or an option. That setting is then
+removed and the rest is parsed again, until no error is left.
 """
 
 import re
@@ -17,7 +17,7 @@ Parser = Callable[[Settings], object]
 
 @dataclass(frozen=True)
 class Fault:
-    """`option` is the one whose value is now unknown. None means that any may be."""
+    """A config error. `option` is the one that it invalidates; None means possibly any."""
 
     message: str
     option: str | None
@@ -25,13 +25,13 @@ class Fault:
 
 @dataclass(frozen=True)
 class Survey:
-    """In `settings`, the options of the faults have an earlier file's value or their default."""
+    """All errors of a config, and the Settings that result from leaving out the invalid lines."""
 
     settings: Settings | None
     faults: Sequence[Fault]
 
-    def spoilt(self, pattern: str) -> bool:
-        """Whether an option whose whole name matches may not have the value that was meant."""
+    def has_invalid(self, pattern: str) -> bool:
+        """Whether an error may affect an option whose whole name matches the pattern."""
         return any(not each.option or re.fullmatch(pattern, each.option) for each in self.faults)
 
 
@@ -73,11 +73,11 @@ def take(argv: Sequence[str], program: str, parsers: Sequence[Parser]) -> Survey
 def _culprit(
     message: str, texts: Sequence[ConfigFile], flags: Sequence[str]
 ) -> ConfigEntry | str | None:
-    """The line that the message starts with, or else what last set the first option it names."""
+    """The line or flag that caused an error: by its place, or else by the first option named."""
     entries = [entry for text in texts for entry in text.entries]
     if placed := [entry for entry in entries if message.startswith(f"{entry.place}: ")]:
         return placed[0]
-    # Other programs' sections have options of the same names as ours.
+    # Other programs' sections have options with the same names, so skip those sections.
     read = {"DEFAULT", "oslo_messaging_rabbit", *(group for group, _ in options.IN_FILES)}
     setters: dict[str, ConfigEntry | str] = {
         each.name: each for each in entries if each.section in read

@@ -1,1 +1,5 @@
-"""`metadata-proxy-ctl`: look at a running agent, or try its config without one."""
+"""`metadata-proxy-ctl`: inspect a running agent, or check a config before starting one.
+
+`main` parses the command line, and the other modules implement the subcommands. This package is in
+the top layer: it may import every other package except `demo`.
+"""

@@ -1,4 +1,4 @@
-"""The two ways to find things out: ask the running agent, or ask Neutron as it would."""
+"""Connections for the subcommands: to the running agent's private socket, and to Neutron."""
 
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,7 @@
-"""`check`: find what would break, and say what to fix. It changes nothing.
+"""`check`: report what would keep the agent from working, and how to fix it. It is read-only.
 
-A check is left out if an option that it depends on was refused. That option's default would lead
-it to a host or a path that the operator did not mean.
+A check is skipped if an option that it depends on is invalid, because that option's default could
+point it at a host or a path that the operator did not mean.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from metadata_proxy.ctl.outcome import Outcome, table
 
 @dataclass(frozen=True)
 class Check:
-    """It applies where `scope` is in use. `needs` matches the options that it depends on."""
+    """One check. It runs if `scope` is in use and all options matching `needs` are valid."""
 
     part: str
     scope: Scope
@@ -56,9 +56,9 @@ _CHECKS = (
     Check("socket", Scope.HAPROXY, "state_path|metadata_proxy_socket", node.metadata_socket),
     Check("switch", Scope.OPENVSWITCH, _OVSDB, switch.for_dnsmasq),
     Check("switch", Scope.HOST, "integration_bridge|datapath_type", switch.for_host),
-    Check("dns", Scope.DHCP, _DNS, forwarders.answering, forwarders.named),
-    Check("broker", Scope.ALWAYS, _BROKER, peers.neutron, peers.broker_named),
-    Check("nova", Scope.METADATA, _NOVA, peers.nova, peers.secret_named),
+    Check("dns", Scope.DHCP, _DNS, forwarders.answering, forwarders.configured),
+    Check("broker", Scope.ALWAYS, _BROKER, peers.neutron, peers.broker_configured),
+    Check("nova", Scope.METADATA, _NOVA, peers.nova, peers.secret_configured),
 )
 
 
@@ -76,19 +76,19 @@ def _findings(argv: Sequence[str], program: str, offline: bool) -> Iterator[Find
     yield from config.findings(survey, offline=offline)
     if not (settings := survey.settings):
         return
-    used, left_out = scopes.in_use(settings), []
+    used, skipped = scopes.in_use(settings), []
     for check in _CHECKS:
         find = check.offline if offline else check.online
         if not find or check.scope not in used:
             continue
         for_dhcp = check.scope not in (Scope.ALWAYS, Scope.METADATA)
         chosen_by = "" if check.scope is Scope.ALWAYS else "|services" + for_dhcp * "|dhcp_mode"
-        if survey.spoilt(check.needs + chosen_by):
-            left_out.append(check.part)
+        if survey.has_invalid(check.needs + chosen_by):
+            skipped.append(check.part)
         else:
-            yield from config.without_guesses(find(settings), survey)
-    if left_out:
-        parts = ", ".join(dict.fromkeys(left_out))
+            yield from config.drop_unreliable(find(settings), survey)
+    if skipped:
+        parts = ", ".join(dict.fromkeys(skipped))
         yield Finding("config", "note", f"not checked, since an option above is unusable: {parts}")
     if offline:
         yield Finding("offline", "note", "the node and its peers were not checked")

@@ -39,7 +39,7 @@ def offer(settings: Settings, port_id: str) -> Outcome:
         how = "" if each["leased"] else ", not by DHCP"
         rows += [("address", f"{each['address']}{how}, as {each['name']}"), *_rows(each["options"])]
     if found["options"]:
-        rows += [("the port's own", "which take precedence"), *_rows(found["options"])]
+        rows += [("port options", "these take precedence"), *_rows(found["options"])]
     rows += [("skipped", reason) for reason in found["skipped"]]
     return Outcome(True, found, table(rows))
 
@@ -56,7 +56,7 @@ def _rows(options: Iterable[Mapping[str, Any]]) -> list[tuple[str, str]]:
 
 def resync(settings: Settings, *, confirm_removal: bool) -> Outcome:
     _ask(settings, "/resync", {"confirm_removal": confirm_removal})
-    return Outcome(True, {}, ["A sync is on its way; `networks` shows the result."])
+    return Outcome(True, {}, ["A sync has been requested; `networks` shows the result."])
 
 
 def restart(settings: Settings, network_id: str | None) -> Outcome:
@@ -73,7 +73,7 @@ def restart(settings: Settings, network_id: str | None) -> Outcome:
 
 
 def _await_restarts(settings: Settings, chosen: set[str]) -> list[dict[str, str]]:
-    """Each step of a restart has a time limit, and a worker that is stuck is replaced."""
+    """Poll until no restart is pending. The worker limits the time of each, so this loop ends."""
     while True:
         found = [each for each in _ask(settings, "/restart") if each["id"] in chosen]
         if chosen and not found:

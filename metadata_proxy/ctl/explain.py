@@ -1,4 +1,4 @@
-"""`explain`: which port and instance a guest's request would resolve to, by the workers' code."""
+"""`explain`: resolve a guest's address to its port and instance, using the workers' own lookup."""
 
 import time
 import uuid

@@ -21,12 +21,12 @@ from metadata_proxy.monitoring.logs.channel import one_line
 
 PROGRAM = "metadata-proxy-ctl"
 
-# The config is found as the agent finds it.
+# The agent's program name, from which oslo.config derives the default config files.
 _AGENT = "metadata-proxy"
 
 
-class _ForTheAgent(argparse.Action):
-    """Collects flags that are passed on as they are, and in order."""
+class _CollectAgentFlag(argparse.Action):
+    """Collects the agent's flags, unchanged and in order, for the agent's own config parser."""
 
     def __call__(
         self,
@@ -39,8 +39,8 @@ class _ForTheAgent(argparse.Action):
         vars(namespace).setdefault(self.dest, []).append(word)
 
 
-def _add_agents_flags(parser: argparse.ArgumentParser, dest: str) -> None:
-    """With these, the agent's whole command line can be repeated."""
+def _add_agent_flags(parser: argparse.ArgumentParser, dest: str) -> None:
+    """Accept the agent's other flags too, so that an operator can paste its whole command line."""
     for option in *options.MASTER, *logging_flags():
         names = [option.name, *(old.name for old in option.deprecated_opts if old.name)]
         is_switch = isinstance(option, cfg.BoolOpt)
@@ -49,7 +49,7 @@ def _add_agents_flags(parser: argparse.ArgumentParser, dest: str) -> None:
             *flags,
             *([f"-{option.short}"] if option.short else []),
             dest=dest,
-            action=_ForTheAgent,
+            action=_CollectAgentFlag,
             nargs=0 if is_switch else None,
             help=argparse.SUPPRESS,
             default=argparse.SUPPRESS,
@@ -58,19 +58,19 @@ def _add_agents_flags(parser: argparse.ArgumentParser, dest: str) -> None:
 
 def _add_common(parser: argparse.ArgumentParser, dest: str) -> None:
     for flag, metavar, text in (
-        ("--config-file", "FILE", "one of the agent's config files; may be repeated"),
-        ("--config-dir", "DIR", "one of its config folders; may be repeated"),
-        ("--services", "LIST", "as given to the agent"),
+        ("--config-file", "FILE", "a config file of the agent; may be repeated"),
+        ("--config-dir", "DIR", "a config directory of the agent; may be repeated"),
+        ("--services", "LIST", "the services that the agent runs: metadata, dhcp or both"),
     ):
         parser.add_argument(
             flag,
             dest=dest,
-            action=_ForTheAgent,
+            action=_CollectAgentFlag,
             metavar=metavar,
             help=text,
             default=argparse.SUPPRESS,
         )
-    _add_agents_flags(parser, dest)
+    _add_agent_flags(parser, dest)
     parser.add_argument(
         "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object"
     )
@@ -78,7 +78,9 @@ def _add_common(parser: argparse.ArgumentParser, dest: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        PROGRAM, epilog="Exit status: 0 if all is well, 1 if not, 2 for a wrong command line."
+        PROGRAM,
+        description="Inspect a running agent, or check a config before starting one.",
+        epilog="Exit status: 0 on success, 1 if a problem was found, 2 for a usage error.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     _add_common(parser, "before")
@@ -89,10 +91,10 @@ def _parser() -> argparse.ArgumentParser:
         _add_common(sub, "after")
         return sub
 
-    sub = command("status", "show the running agent's processes and peers")
-    sub.add_argument("--live", action="store_true", help="ask only whether the workers answer")
-    sub = command("check", "find what would break, given the agent's command line")
-    sub.add_argument("--offline", action="store_true", help="check the files, not node or peers")
+    sub = command("status", "show the agent's processes, and if it reaches Neutron and Nova")
+    sub.add_argument("--live", action="store_true", help="check only that the workers respond")
+    sub = command("check", "check the config, this node, RabbitMQ, Neutron and Nova for problems")
+    sub.add_argument("--offline", action="store_true", help="check only the config files")
     sub.add_argument(
         "program",
         nargs="?",
@@ -100,23 +102,27 @@ def _parser() -> argparse.ArgumentParser:
         type=lambda path: Path(path).name,
         choices=[_AGENT, *STOCK_NAMES.values()],
         metavar="PROGRAM",
-        help="the name or path by which the agent is started, if that is a stock agent's",
+        help="the agent's command, if it is installed as neutron-metadata-agent or "
+        "neutron-dhcp-agent; the name selects the default service and config files",
     )
     sub = command("explain", "show which port and instance a guest's address resolves to")
     via = sub.add_mutually_exclusive_group(required=True)
-    via.add_argument("--network", metavar="ID")
-    via.add_argument("--router", metavar="ID")
-    sub.add_argument("address")
+    via.add_argument("--network", metavar="ID", help="the guest's network, if DHCP serves metadata")
+    via.add_argument("--router", metavar="ID", help="the guest's router, if that serves metadata")
+    sub.add_argument("address", help="the guest's IP address")
     command("networks", "list the DHCP worker's networks, with their state and last error")
-    command("offer", "show what DHCP offers a port").add_argument("port", metavar="PORT_ID")
-    sub = command("resync", "make the DHCP worker fetch everything again")
+    sub = command("offer", "show the addresses and options that DHCP offers a port")
+    sub.add_argument("port", metavar="PORT_ID", help="the port's full ID")
+    sub = command(
+        "resync", "make the DHCP worker fetch all its networks and ports from Neutron again"
+    )
     sub.add_argument(
         "--confirm-removal",
         action="store_true",
-        help="tear down the networks found on disk even if Neutron lists none of them",
+        help="remove this node's networks even if Neutron lists none of them for this agent",
     )
-    sub = command("restart", "restart dnsmasq and haproxy, a few networks at a time, and wait")
-    sub.add_argument("network", metavar="NETWORK_ID", nargs="?", help="by default, every network")
+    sub = command("restart", "restart dnsmasq and haproxy, a few networks at a time; wait for all")
+    sub.add_argument("network", metavar="NETWORK_ID", nargs="?", help="default: all networks")
     return parser
 
 
@@ -126,7 +132,8 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
     if args.command == "explain":
         settings = load(agent_argv, _AGENT, options.MASTER)
         return explain.run(settings, args.network, args.router, args.address)
-    # The agent may be running well on an earlier config, so read only what it takes to find it.
+    # The files may have become invalid since the agent read them, so read only the options that
+    # locate its sockets.
     settings = load(agent_argv, _AGENT, options.MASTER, only=("state_path", "services"))
     if args.command == "status":
         return status.run(settings, live_only=args.live)
@@ -141,7 +148,7 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
 
 def main() -> None:
     args = _parser().parse_args()
-    logging.disable()  # The outcome says it all.
+    logging.disable()  # Every problem is reported in the Outcome.
     stream = sys.stdout
     try:
         outcome = _run(args, getattr(args, "before", []) + getattr(args, "after", []))

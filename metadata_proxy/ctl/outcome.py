@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Outcome:
-    """`data` is for --json and `lines` for people. `ok` decides the exit status."""
+    """A subcommand's result: `data` for --json, `lines` for people, `ok` for the exit status."""
 
     ok: bool
     data: Mapping[str, object]
@@ -14,7 +14,7 @@ class Outcome:
 
 
 class Failure(Exception):
-    """The subcommand has no outcome. The message says what to do."""
+    """The subcommand could not be carried out. The message tells the operator what to do."""
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""`status`: the running agent's processes, and what it sees of its peers."""
+"""`status`: the running agent's processes, and whether it reaches the broker, Neutron and Nova."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from metadata_proxy.monitoring.health import service as health
 
 
 def peer_states(services: Sequence[str], failing: Mapping[str, str]) -> dict[str, str]:
-    """A peer is known only through a worker that answers, and Neutron only through the broker."""
+    """Each upstream's state: "unknown" while a worker is failing, or, for Neutron, the broker."""
     peers = ["broker", "neutron", *(["nova"] if "metadata" in services else [])]
     hidden = set(peers) if failing.keys() & set(services) else set()
     if "broker" in failing:
@@ -30,7 +30,7 @@ def run(settings: Settings, *, live_only: bool) -> Outcome:
     peers = {} if live_only else peer_states(list(ages), failing)
     processes = [(p["role"], p["pid"], p["state"], f"{p['age']} s") for p in overview["processes"]]
     facts = list((peers | failing).items())
-    # An agent that has not been restarted since an upgrade may lack these.
+    # An agent that has not been restarted since an upgrade may not report these two keys.
     overdue, refused = overview.get("heartbeats_overdue", {}), overview.get("reload_refused")
     facts += [(f"{name} heartbeat", _heartbeat(ages[name], overdue.get(name))) for name in ages]
     if refused:

@@ -1,9 +1,9 @@
-"""The parts of `check`, one module for each thing that can be wrong. None changes anything."""
+"""The checks that `metadata-proxy-ctl check` runs, one module per subject. All are read-only."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-# How long one peer or program may take to answer.
+# How long one upstream service or program may take to answer.
 SECONDS = 5
 
 Level = Literal["ok", "note", "warning", "error"]
@@ -11,7 +11,7 @@ Level = Literal["ok", "note", "warning", "error"]
 
 @dataclass(frozen=True)
 class Finding:
-    """An error would keep the agent or guests from working. A note is what we cannot tell."""
+    """One line of output. An error breaks the agent or guests; a note could not be verified."""
 
     part: str
     level: Level

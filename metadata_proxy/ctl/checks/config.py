@@ -1,4 +1,4 @@
-"""What the files and the command line alone can show."""
+"""Checks that need only the config files and the command line."""
 
 import re
 import shlex
@@ -17,17 +17,21 @@ from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.master.listeners import parse_health_bind
 from metadata_proxy.monitoring.logs import senders, writer
 
-# Whether these are right depends on the node's users and on its /etc/resolv.conf.
-_OF_THE_NODE = ("there is no user", "there is no group", "/etc/resolv.conf names no server")
-# Which scopes are in use follows from these.
-_SWITCHES = (
+# These errors depend on the node's users and /etc/resolv.conf, so --offline makes them notes.
+_NODE_SPECIFIC_ERRORS = (
+    "there is no user",
+    "there is no group",
+    "/etc/resolv.conf names no server",
+)
+# The options that decide which scopes are in use.
+_SCOPE_OPTIONS = (
     "services|dhcp_mode|interface_driver|force_metadata|enable_isolated_metadata|"
     "rate_limit_enabled|nova_metadata_protocol|ovsdb_connection"
 )
-_DOUBTED = "services|report_interval|nova_client_.*|dhcp_lease_duration"
+_SUSPICIOUS_OPTIONS = "services|report_interval|nova_client_.*|dhcp_lease_duration"
 _OVSDB_ADDRESS = re.compile(r"(tcp|ssl):\S+|unix:.+")
-# A finding about one of these parts is worth nothing if the option was refused.
-_RESTS_ON = {"secret": "metadata_proxy_shared_secret", "host": "host|services|dhcp_mode"}
+# A finding about one of these parts is unreliable if a matching option is invalid.
+_DEPENDS_ON = {"secret": "metadata_proxy_shared_secret", "host": "host|services|dhcp_mode"}
 
 
 def examine(argv: Sequence[str], program: str) -> Survey:
@@ -68,7 +72,7 @@ def _dhcp(settings: Settings) -> None:
 
 
 def _switch(settings: Settings) -> None:
-    """The agent leaves these to ovs-vsctl, which would refuse them for every network."""
+    """Check the OVSDB options, which the agent passes to ovs-vsctl without validating them."""
     ovs, used = settings.conf.ovs, scopes.in_use(settings)
     if Scope.OPENVSWITCH not in used:
         return
@@ -93,30 +97,34 @@ def _root_helper(settings: Settings) -> None:
 
 
 def findings(found: Survey, *, offline: bool) -> Iterator[Finding]:
-    excused = [f for f in found.faults if offline and any(w in f.message for w in _OF_THE_NODE)]
-    if (settings := found.settings) and len(excused) == len(found.faults):
+    node_specific = [
+        f for f in found.faults if offline and any(w in f.message for w in _NODE_SPECIFIC_ERRORS)
+    ]
+    if (settings := found.settings) and len(node_specific) == len(found.faults):
         sources = ", ".join(each.source for each in settings.files)
         yield Finding("config", "ok", f"read {sources or 'no file'}")
     for fault in found.faults:
-        if fault in excused:
+        if fault in node_specific:
             yield Finding("config", "note", f"{fault.message} here, which may differ on the node")
         else:
             yield Finding("config", "error", fault.message)
     if not settings:
         return
     yield from (Finding("config", "warning", warning) for warning in settings.warnings)
-    if not found.spoilt(_SWITCHES):
+    if not found.has_invalid(_SCOPE_OPTIONS):
         for each in scopes.ignored(settings, scopes.in_use(settings)):
             yield Finding("config", "note" if each.is_expected else "warning", each.message)
-    if not found.spoilt(_DOUBTED):
-        yield from (Finding("config", "warning", message) for message in _doubts(settings))
+    if not found.has_invalid(_SUSPICIOUS_OPTIONS):
+        yield from (
+            Finding("config", "warning", message) for message in _suspicious_values(settings)
+        )
 
 
-def _doubts(settings: Settings) -> Iterator[str]:
-    """Values that the agent accepts, but that are seldom meant."""
+def _suspicious_values(settings: Settings) -> Iterator[str]:
+    """Warn of values that the agent accepts but that are probably mistakes."""
     conf, used = settings.conf, scopes.in_use(settings)
     if not settings.report_interval:
-        yield "[agent] report_interval is 0, so Neutron will take this agent for dead"
+        yield "[agent] report_interval is 0, so Neutron will mark this agent as dead"
     if Scope.NOVA_TLS in used and bool(conf.nova_client_cert) != bool(conf.nova_client_priv_key):
         yield "nova_client_cert and nova_client_priv_key are ignored unless both are set"
     if Scope.DHCP in used and (lease := conf.dhcp_lease_duration or 0) > 0:
@@ -125,7 +133,7 @@ def _doubts(settings: Settings) -> Iterator[str]:
                 yield f"{name} has no effect, since it is not below dhcp_lease_duration"
 
 
-def without_guesses(made: Iterable[Finding], found: Survey) -> Iterator[Finding]:
-    for each in made:
-        if each.part not in _RESTS_ON or not found.spoilt(_RESTS_ON[each.part]):
+def drop_unreliable(results: Iterable[Finding], found: Survey) -> Iterator[Finding]:
+    for each in results:
+        if each.part not in _DEPENDS_ON or not found.has_invalid(_DEPENDS_ON[each.part]):
             yield each

@@ -1,4 +1,4 @@
-"""Whether the agent can write where the config tells it to. Nothing is written to find out."""
+"""Check, without writing anything, that the agent can write to its configured folders and log."""
 
 import os
 from collections.abc import Iterator
@@ -18,11 +18,13 @@ def writable(settings: Settings) -> Iterator[Finding]:
     if log := writer.file_path(settings.conf):
         faults[f"the log {log}"] = _log_fault(log.absolute())
     nearest = _nearest_existing(settings.state_path)
-    # Only the agent's own user learns anything from being denied.
+    # A denied write is an error only if this command runs as the agent's user.
     is_agents_user = os.access(nearest, os.W_OK) or nearest.stat().st_uid == os.geteuid()
     for name, fault in faults.items():
         if fault and fault.startswith(_DENIED) and not is_agents_user:
-            yield Finding("folders", "note", f"{name}: {fault}; the agent's user must be able to")
+            yield Finding(
+                "folders", "note", f"{name}: {fault}; the agent's user needs write access"
+            )
         elif fault:
             yield Finding("folders", "error", f"{name} cannot be written: {fault}")
     if not any(faults.values()):
@@ -30,14 +32,14 @@ def writable(settings: Settings) -> Iterator[Finding]:
 
 
 def _folders(settings: Settings) -> dict[str, Path]:
-    """By the option that names each. The agent makes those that are missing."""
+    """The folders that the agent writes to, by option name. The agent creates missing ones."""
     conf, used = settings.conf, scopes.in_use(settings)
     found = {"state_path": settings.state_path}
     for folder in map(settings.private_folder, settings.services):
         found |= {str(folder): folder} if os.path.lexists(folder) else {}
     if Scope.METADATA in used and conf.metadata_proxy_socket:
         socket = Path(conf.metadata_proxy_socket)
-        # A socket that is there may be systemd's, in a folder that is closed to us.
+        # An existing socket may be systemd's, in a folder that the agent need not write to.
         found |= {} if os.path.exists(socket) else {"metadata_proxy_socket": socket.parent}
     for name, scope in (
         ("dhcp_confs", Scope.DNSMASQ),
@@ -73,7 +75,7 @@ def _denial(path: Path) -> str | None:
     if not os.access(path, os.W_OK):
         is_read_only = disk.f_flag & os.ST_RDONLY
         return f"{path} is on a read-only file system" if is_read_only else f"{_DENIED} {path}"
-    # Root may use the blocks that are kept from other users.
+    # Root may also use the file system's reserved blocks.
     blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
     if (disk.f_blocks and not blocks) or (disk.f_files and not disk.f_ffree):
         return f"the disk of {path} is full"

@@ -1,4 +1,4 @@
-"""Whether guests' queries for outside names have somewhere to go."""
+"""Check that DNS forwarders are configured for guests' external queries, and that they answer."""
 
 import contextlib
 import ipaddress
@@ -18,17 +18,17 @@ from metadata_proxy.ctl.checks import Finding, Level
 from metadata_proxy.protocols.dns.settings import Forwarder, read_forwarder
 
 _TRIES, _TRY_SECONDS = 2, 1.5
-_DNSMASQS_OWN = re.compile(r"^\s*(server|servers-file|conf-file|conf-dir)\s*=", re.MULTILINE)
+_FORWARDER_SETTING = re.compile(r"^\s*(server|servers-file|conf-file|conf-dir)\s*=", re.MULTILINE)
 
 
-def named(settings: Settings) -> Iterator[Finding]:
+def configured(settings: Settings) -> Iterator[Finding]:
     conf = settings.conf
     if any(conf.dnsmasq_dns_servers) or conf.dnsmasq_local_resolv:
         return
     if not settings.host_mode and conf.dnsmasq_config_file:
-        with contextlib.suppress(OSError):  # The check of dnsmasq reports that.
+        with contextlib.suppress(OSError):  # The dnsmasq check reports an unreadable file.
             text = Path(conf.dnsmasq_config_file.strip()).read_text(errors="replace")
-            if _DNSMASQS_OWN.search(text):
+            if _FORWARDER_SETTING.search(text):
                 return
     message = (
         "there are no DNS forwarders, so guests resolve outside names only where their subnet has "
@@ -38,7 +38,7 @@ def named(settings: Settings) -> Iterator[Finding]:
 
 
 def answering(settings: Settings) -> Iterator[Finding]:
-    yield from named(settings)
+    yield from configured(settings)
     listed = list(dict.fromkeys(_forwarders(settings)))
     if not settings.host_mode:
         for each in [f for f in listed if ipaddress.ip_address(f.address).is_loopback]:
@@ -62,7 +62,7 @@ def answering(settings: Settings) -> Iterator[Finding]:
 def _forwarders(settings: Settings) -> Iterator[Forwarder]:
     conf = settings.conf
     for text in filter(None, conf.dnsmasq_dns_servers):
-        yield from read_forwarder(text)  # dnsmasq takes more forms, which are not tried.
+        yield from read_forwarder(text)  # dnsmasq accepts further forms, which are not probed.
     if conf.dnsmasq_local_resolv and not any(conf.dnsmasq_dns_servers):
         with contextlib.suppress(dns.exception.DNSException):
             yield from (Forwarder(str(each)) for each in dns.resolver.Resolver().nameservers)

@@ -1,4 +1,4 @@
-"""What else on this node would stand in the agent's way."""
+"""Check this node for conflicts: running stock agents, SELinux, kernel limits and sockets."""
 
 import errno
 import os
@@ -24,11 +24,11 @@ _ENFORCE = Path("/sys/fs/selinux/enforce")
 # The second is this user namespace's own limit.
 _INOTIFY_LIMITS = ("fs.inotify.max_user_instances", "user.max_inotify_instances")
 # systemd, udev and the like take about this many of root's instances.
-_OTHERS_INSTANCES = 32
+_SYSTEM_INOTIFY_INSTANCES = 32
 
 
 def stock_agents(settings: Settings) -> Iterator[Finding]:
-    """`stock_dhcp_agent` covers dnsmasq mode."""
+    """Warn of running Neutron agents that we replace. `stock_dhcp_agent` covers dnsmasq mode."""
     services = settings.services
     replaced = [service for service in services if service != "dhcp" or settings.host_mode]
     pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in replaced}
@@ -45,21 +45,21 @@ def stock_agents(settings: Settings) -> Iterator[Finding]:
 
 
 def stock_dhcp_agent(settings: Settings) -> Iterator[Finding]:
-    """Only a warning, since `check` is run just before a swap."""
+    """Warn of a neutron-dhcp-agent on the same files, which is normal just before a switch-over."""
     name = stock_agent.NAME
     if pids := stock_agent.conflicting(settings.state_path, Path(settings.conf.dhcp_confs)):
         message = (
             f"{name} is running as pid {', '.join(map(str, pids))} on the same files, "
-            f"and ours will not start beside it; {stock_remedy(name, settings.services)}"
+            f"and the two cannot run together; {stock_remedy(name, settings.services)}"
         )
         yield Finding("stock", "warning", message)
 
 
 def stock_remedy(name: str, services: Sequence[str]) -> str:
-    """Both services in one master run as the DHCP unit, which conflicts only with its own agent."""
+    """How to stop that stock agent. With both services, our DHCP unit stops only the DHCP one."""
     if name == STOCK_NAMES["metadata"] and "dhcp" in services:
         return f"first run `systemctl disable --now {name}`"
-    return "starting our unit stops it"
+    return "starting metadata-proxy's systemd unit stops it"
 
 
 def linux(settings: Settings) -> Iterator[Finding]:
@@ -70,7 +70,7 @@ def linux(settings: Settings) -> Iterator[Finding]:
 def selinux(settings: Settings) -> Iterator[Finding]:
     if not os.access(_ENFORCE, os.R_OK) or _ENFORCE.read_text().strip() != "1":
         return
-    risk = f"without the {SELINUX_MODULE} module, routers' haproxy cannot connect to our socket"
+    risk = f"without the {SELINUX_MODULE} module, routers' haproxy cannot reach the agent"
     try:
         modules = system.run("semodule", "--list-modules").split()
     except OSError:
@@ -80,7 +80,9 @@ def selinux(settings: Settings) -> Iterator[Finding]:
     if SELINUX_MODULE in modules:
         yield Finding("selinux", "ok", f"the {SELINUX_MODULE} module is loaded")
     else:
-        yield Finding("selinux", "warning", f"SELinux is enforcing; {risk}. It is in etc/selinux")
+        yield Finding(
+            "selinux", "warning", f"SELinux is enforcing; {risk}. Load it from etc/selinux"
+        )
 
 
 def inotify(settings: Settings) -> Iterator[Finding]:
@@ -99,14 +101,14 @@ def inotify(settings: Settings) -> Iterator[Finding]:
 
 def judge_inotify(name: str, limit: int, networks: int) -> Finding:
     facts = f"{name} is {limit}, and each dnsmasq takes one; this node has {networks}"
-    if limit >= networks + _OTHERS_INSTANCES:
+    if limit >= networks + _SYSTEM_INOTIFY_INSTANCES:
         return Finding("inotify", "ok", facts)
     advice = f"raise it to {max(1024, 2 * networks)}"
     return Finding("inotify", "warning" if limit > networks else "error", f"{facts}, so {advice}")
 
 
 def metadata_socket(settings: Settings) -> Iterator[Finding]:
-    """haproxy passes isolated networks' requests to whichever metadata agent runs here."""
+    """Check that a metadata agent listens where haproxy sends isolated networks' requests."""
     if "metadata" in settings.services:
         return
     path = Path(settings.conf.metadata_proxy_socket).absolute()
@@ -124,7 +126,7 @@ def metadata_socket(settings: Settings) -> Iterator[Finding]:
 
 
 def _is_listening(path: Path) -> bool:
-    """Raises PermissionError if we may not know."""
+    """Raises PermissionError if this user may not connect to the socket."""
     try:
         with socket.socket(socket.AF_UNIX) as probe, unix.short_name(path) as name:
             probe.setblocking(False)
@@ -132,7 +134,7 @@ def _is_listening(path: Path) -> bool:
     except PermissionError:
         raise
     except OSError as error:
-        return isinstance(error, BlockingIOError)  # Then its backlog is full.
+        return isinstance(error, BlockingIOError)  # It listens, but its backlog is full.
     return True
 
 
@@ -143,7 +145,7 @@ def health_listener(settings: Settings) -> Iterator[Finding]:
         return
     try:
         with socket.socket(socket.AF_INET6 if ":" in where[0] else socket.AF_INET) as probe:
-            # With this option, a socket that never listens keeps no other from the address.
+            # With SO_REUSEADDR, this probe cannot keep a starting agent from binding the address.
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(where)
     except PermissionError:

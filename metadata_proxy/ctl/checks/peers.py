@@ -1,4 +1,4 @@
-"""Whether the broker, Neutron and Nova answer, and know this node."""
+"""Check that the broker, Neutron and Nova answer, and that Neutron knows this host."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,15 +24,16 @@ _ADVICE = {
 }
 
 
-def broker_named(settings: Settings) -> Iterator[Finding]:
+def broker_configured(settings: Settings) -> Iterator[Finding]:
     if not oslo_messaging.TransportURL.parse(settings.conf).hosts:
         message = "transport_url names no host; unless RabbitMQ runs on the node, add neutron.conf"
         yield Finding("broker", "warning", message)
 
 
-def secret_named(settings: Settings) -> Iterator[Finding]:
+def secret_configured(settings: Settings) -> Iterator[Finding]:
     if not settings.conf.metadata_proxy_shared_secret:
-        yield Finding("secret", "warning", "it is empty; set one here and in nova.conf")
+        message = "metadata_proxy_shared_secret is empty; set it here and in nova.conf"
+        yield Finding("secret", "warning", message)
 
 
 def _failed(error: Unavailable) -> Finding:
@@ -45,10 +46,10 @@ def neutron(settings: Settings) -> Iterator[Finding]:
         ports.ping(client, SECONDS)
     except Unavailable as error:
         if error.peer == "neutron":
-            yield Finding("broker", "ok", "takes messages")
+            yield Finding("broker", "ok", "accepts messages")
         yield _failed(error)
         return
-    yield Finding("broker", "ok", "takes messages")
+    yield Finding("broker", "ok", "accepts messages")
     yield Finding("neutron", "ok", "answers a lookup")
     for service in settings.services:
         yield _host(client, settings.agent_type(service), settings.host)
@@ -56,24 +57,24 @@ def neutron(settings: Settings) -> Iterator[Finding]:
 
 def _host(client: RpcClient, agent_type: str, host: str) -> Finding:
     try:
-        rows = client.call(GET_AGENTS, {"agent_type": agent_type}, SECONDS)
+        agents = client.call(GET_AGENTS, {"agent_type": agent_type}, SECONDS)
     except Unavailable:
         message = (
-            f"this Neutron cannot list agents; see that `openstack network agent list` has {host}"
+            f"this Neutron cannot list agents; look in `openstack network agent list` for {host}"
         )
         return Finding("host", "note", message)
-    hosts = [row.get(DATA, row)["host"] for row in rows]
+    hosts = [agent.get(DATA, agent)["host"] for agent in agents]
     return compare_host(host, hosts, agent_type)
 
 
 def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
     if host in listed:
-        return Finding("host", "ok", f"takes over the row of the {agent_type} on {host}")
+        return Finding("host", "ok", f"matches Neutron's existing {agent_type} on {host}")
     short = host.partition(".")[0].lower()
     if alike := [other for other in listed if other.partition(".")[0].lower() == short]:
         message = f"Neutron has a {agent_type} on {alike[0]}, not {host}; set host = {alike[0]}"
     elif agent_type == HOST_AGENT:
-        return Finding("host", "note", f"see that this node's ports have binding:host_id {host}")
+        return Finding("host", "note", f"check that this node's ports have binding:host_id {host}")
     else:
         message = f"Neutron has no {agent_type} on {host}; unless this node is new, correct host"
     return Finding("host", "warning", message)
@@ -92,5 +93,5 @@ def nova(settings: Settings) -> Iterator[Finding]:
         yield _failed(error)
     else:
         if endpoint.secret:
-            yield Finding("secret", "ok", "Nova accepts it")
-        yield from secret_named(settings)
+            yield Finding("secret", "ok", "Nova accepts the shared secret")
+        yield from secret_configured(settings)

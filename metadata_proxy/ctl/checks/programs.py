@@ -1,4 +1,4 @@
-"""Whether the programs that the DHCP service runs are there, and work."""
+"""Check that the programs that the DHCP service runs are installed and work."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.privileged import helper, system
 
-# dnsmasq and haproxy are tried on their config instead.
+# dnsmasq and haproxy are checked by having them validate their config instead.
 _VERSION_FLAGS = {"ip": "-V", "ovs-vsctl": "--version", "ovs-ofctl": "--version"}
 # The family and hook that host mode's rules use.
 _SAMPLE_RULES = """table netdev metadata_proxy_check {
@@ -42,7 +42,9 @@ def _is_installed(name: str) -> bool:
 def installed(settings: Settings) -> Iterator[Finding]:
     names = needed(settings)
     if missing := [name for name in names if not _is_installed(name)]:
-        yield Finding("programs", "error", f"DHCP needs {', '.join(missing)}; install that")
+        yield Finding(
+            "programs", "error", f"DHCP needs {', '.join(missing)}, which must be installed"
+        )
     else:
         yield Finding("programs", "ok", f"found {', '.join(names)}")
     for name in names:
@@ -60,21 +62,21 @@ def if_installed(settings: Settings) -> Iterator[Finding]:
 
 
 def dnsmasq(settings: Settings) -> Iterator[Finding]:
-    own = dnsmasq_settings.parse(settings.conf)
-    path = own.dnsmasq.config_file
+    network_settings = dnsmasq_settings.parse(settings.conf)
+    path = network_settings.dnsmasq.config_file
     is_private = conffile.read(path).is_private and os.geteuid() != 0
     if is_private:
         yield Finding("dnsmasq", "note", f"this user may not read {path}; run this as root too")
     if _is_installed("dnsmasq"):
-        yield from _verdict("dnsmasq", preflight.dnsmasq_problems(own))
+        yield from _verdict("dnsmasq", preflight.dnsmasq_problems(network_settings))
     elif path and not is_private and not os.path.exists(path):
         yield Finding("dnsmasq", "error", f"dnsmasq_config_file {path} does not exist")
 
 
 def haproxy(settings: Settings) -> Iterator[Finding]:
     if _is_installed("haproxy"):
-        own = dnsmasq_settings.parse(settings.conf)
-        yield from _verdict("haproxy", preflight.haproxy_problems(own))
+        network_settings = dnsmasq_settings.parse(settings.conf)
+        yield from _verdict("haproxy", preflight.haproxy_problems(network_settings))
 
 
 def _verdict(program: str, problems: list[str]) -> Iterator[Finding]:
@@ -85,10 +87,10 @@ def _verdict(program: str, problems: list[str]) -> Iterator[Finding]:
 
 def nftables(settings: Settings) -> Iterator[Finding]:
     if not _is_installed("nft"):
-        return  # The check of programs says so.
+        return  # `installed` reports that nft is missing.
     try:
         if os.geteuid() == 0:
-            # With --check the kernel judges the rules, and then discards them.
+            # With --check the kernel validates the rules, and then discards them.
             system.run("nft", "--check", "-f", "-", text=_SAMPLE_RULES)
             yield Finding("nft", "ok", "the kernel accepts netdev rules")
         else:

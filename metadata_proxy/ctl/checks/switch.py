@@ -1,4 +1,4 @@
-"""Whether Open vSwitch is as the config describes it. Its database is only read."""
+"""Check that Open vSwitch matches the config. Its database is only read."""
 
 import json
 import os
@@ -13,15 +13,17 @@ from metadata_proxy.privileged import system
 
 def for_dnsmasq(settings: Settings) -> Iterator[Finding]:
     if not shutil.which("ovs-vsctl", path=system.search_path()):
-        return  # The check of programs says so.
+        return  # `programs.installed` reports that ovs-vsctl is missing.
     driver, ovs = dnsmasq_settings.parse(settings.conf).driver, settings.conf.ovs
     try:
         bridges = _datapaths([word for word in driver.vsctl if not word.startswith("--timeout")])
     except OSError as error:
-        if _is_for_root(error):
-            yield _cannot_tell()
+        if _needs_root(error):
+            yield _permission_note()
         else:
-            message = f"cannot reach [ovs] ovsdb_connection {ovs.ovsdb_connection}: {_said(error)}"
+            message = (
+                f"cannot reach [ovs] ovsdb_connection {ovs.ovsdb_connection}: {_error_text(error)}"
+            )
             yield Finding("switch", "error", message)
         return
     if driver.bridge in bridges:
@@ -31,24 +33,26 @@ def for_dnsmasq(settings: Settings) -> Iterator[Finding]:
 
 
 def for_host(settings: Settings) -> Iterator[Finding]:
-    """Host mode's helper uses the database's own socket, which usually admits only root."""
+    """Check through OVSDB's default socket, as host mode does. That usually needs root."""
     ovs, database = settings.conf.ovs, list[str]()
     try:
         try:
             bridges = _datapaths(database)
         except OSError as error:
-            if not _is_for_root(error):
+            if not _needs_root(error):
                 raise
-            # Neutron's L2 agent opens this way in for its own user.
+            # Neutron's L2 agent enables ovsdb_connection, which needs no root.
             database = [f"--db={ovs.ovsdb_connection}"]
             bridges = _datapaths(database)
         yield compare_datapath(ovs.integration_bridge, ovs.datapath_type, bridges)
         yield from _hardware_offload(database)
     except OSError as error:
         if database:
-            yield _cannot_tell()
+            yield _permission_note()
         elif ovs.datapath_type == "netdev":
-            message = f"[ovs] datapath_type is netdev, but Open vSwitch is away: {_said(error)}"
+            message = (
+                f"[ovs] datapath_type is netdev, but OVSDB is unreachable: {_error_text(error)}"
+            )
             yield Finding("switch", "error", message)
         else:
             yield Finding("switch", "note", "found no Open vSwitch; Linux bridges need none")
@@ -66,7 +70,7 @@ def compare_datapath(bridge: str, configured: str, bridges: Mapping[str, str]) -
 
 
 def _hardware_offload(database: Sequence[str]) -> Iterator[Finding]:
-    """Offloaded flows are in tc, which sees a tap's frames before nftables does."""
+    """Warn of hw-offload: its flows are in tc, which sees a tap's frames before nftables does."""
     setting = ("--if-exists", "get", "Open_vSwitch", ".", "other_config:hw-offload")
     if "true" in _vsctl(*database, *setting):
         message = "hw-offload is on, so guests' requests may bypass host mode and be lost"
@@ -74,25 +78,25 @@ def _hardware_offload(database: Sequence[str]) -> Iterator[Finding]:
 
 
 def _datapaths(database: Sequence[str]) -> dict[str, str]:
-    said = _vsctl(*database, "--format=json", "--columns=name,datapath_type", "list", "Bridge")
-    return {name: kind or "system" for name, kind in json.loads(said)["data"]}
+    output = _vsctl(*database, "--format=json", "--columns=name,datapath_type", "list", "Bridge")
+    return {name: kind or "system" for name, kind in json.loads(output)["data"]}
 
 
 def _vsctl(*words: str) -> str:
     return system.run("ovs-vsctl", f"--timeout={SECONDS}", *words, environment={"LC_ALL": "C"})
 
 
-def _said(error: OSError) -> str:
-    """ovs-vsctl ends itself with an alarm when its time is up."""
+def _error_text(error: OSError) -> str:
+    """ovs-vsctl's error message. It reports a timeout by dying of SIGALRM."""
     text = str(error).partition("` failed: ")[2] or str(error)
     return f"no answer within {SECONDS} s" if "Alarm clock" in text else text
 
 
-def _is_for_root(error: OSError) -> bool:
+def _needs_root(error: OSError) -> bool:
     return os.geteuid() != 0 and "Permission denied" in str(error)
 
 
-def _cannot_tell() -> Finding:
+def _permission_note() -> Finding:
     return Finding("switch", "note", "this user may not ask Open vSwitch; run this as root too")
 
 

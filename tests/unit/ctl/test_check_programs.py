@@ -23,7 +23,7 @@ def test_check_names_the_programs_that_dhcp_lacks(tmp_path, monkeypatch, options
     settings = load(["--config-file", str(config), "--config-dir", "/dev/null"], "metadata-proxy")
     monkeypatch.setattr(system, "search_path", lambda: str(tmp_path))
     [found] = programs.installed(settings)
-    assert found.message == f"DHCP needs {', '.join(needed)}; install that"
+    assert found.message == f"DHCP needs {', '.join(needed)}, which must be installed"
     for name in needed:
         (tmp_path / name).write_text("#!/bin/sh\n")
         (tmp_path / name).chmod(0o755)
@@ -41,7 +41,7 @@ def test_check_promises_a_stop_only_of_agents_that_the_unit_conflicts_with(servi
     text = (Path(__file__).parents[3] / f"etc/systemd/{unit}.service").read_text()
     for name in map(STOCK_NAMES.get, services.split(",")):
         remedy = node.stock_remedy(name, services.split(","))
-        assert ("our unit stops it" in remedy) == (f"Conflicts={name}.service" in text)
+        assert ("systemd unit stops it" in remedy) == (f"Conflicts={name}.service" in text)
 
 
 @pytest.mark.parametrize(
