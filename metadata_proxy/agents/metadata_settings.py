@@ -7,10 +7,10 @@ from pathlib import Path
 from oslo_config import cfg
 
 from metadata_proxy.config import accounts
-from metadata_proxy.config.accounts import Account
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.http import unix
+from metadata_proxy.model.account import Account
 from metadata_proxy.protocols.metadata.nova import NovaEndpoint
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 

@@ -3,16 +3,9 @@
 import grp
 import os
 import pwd
-from dataclasses import dataclass
 
 from metadata_proxy.config.files import ConfigError
-
-
-@dataclass(frozen=True)
-class Account:
-    uid: int
-    gid: int
-    groups: tuple[int, ...]
+from metadata_proxy.model.account import Account
 
 
 def find(user: str, group: str) -> Account:

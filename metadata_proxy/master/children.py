@@ -14,13 +14,13 @@ from gunicorn.workers.base import Worker
 from setproctitle import setproctitle
 
 from metadata_proxy.config import files
-from metadata_proxy.config.accounts import Account
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.drain import drain
 from metadata_proxy.http.server import HttpServer, WorkerApp
 from metadata_proxy.master import privileges
 from metadata_proxy.master.listeners import ListenAddress
 from metadata_proxy.master.start_error import StartError
+from metadata_proxy.model.account import Account
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.health.descriptors import DescriptorShortage
 from metadata_proxy.monitoring.health.processes import ProcessList

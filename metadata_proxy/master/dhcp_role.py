@@ -19,6 +19,7 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.master.children import Child, Role, WsgiWorker
 from metadata_proxy.master.listeners import ListenAddress
+from metadata_proxy.model.account import Account
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import daemons
 from metadata_proxy.sources.neutron.client import RpcClient
@@ -82,7 +83,7 @@ def _for_dnsmasq(settings: Settings) -> Prepare:
     return lambda child: lambda client: assemble(child, client)
 
 
-def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
+def _for_host(settings: Settings, account: Account | None) -> Prepare:
     # dnspython is large, and only this mode needs it.
     from metadata_proxy.agents.compute import settings as host_settings
     from metadata_proxy.agents.compute.agent import ComputeAgent
@@ -107,7 +108,7 @@ def _for_host(settings: Settings, account: accounts.Account | None) -> Prepare:
     return prepare
 
 
-def _own_folder(path: Path, account: accounts.Account | None) -> Path | None:
+def _own_folder(path: Path, account: Account | None) -> Path | None:
     """A name for the folder that still works after the worker has changed user.
 
     Nothing is written unless it has to be, since the disk may be read-only, full or frozen.

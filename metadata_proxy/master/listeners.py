@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from metadata_proxy.config.accounts import Account
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.http import unix
 from metadata_proxy.master import socket_access
+from metadata_proxy.model.account import Account
 
 LOG = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from metadata_proxy.config.accounts import Account
+from metadata_proxy.model.account import Account
 from metadata_proxy.runtime.kernel import checked, libc
 
 _PR_SET_PDEATHSIG = 1

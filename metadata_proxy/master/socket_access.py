@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from metadata_proxy.config.accounts import Account
+from metadata_proxy.model.account import Account
 
 _WRITE, _SEARCH = 2, 1
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from metadata_proxy.config.accounts import Account
+from metadata_proxy.model.account import Account
 from metadata_proxy.protocols.metadata.nova import NovaEndpoint
 
 

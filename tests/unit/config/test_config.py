@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from metadata_proxy.agents import metadata_settings as metadata
-from metadata_proxy.config.accounts import Account
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load
+from metadata_proxy.model.account import Account
 
 CLEAN = """\
 [DEFAULT]
