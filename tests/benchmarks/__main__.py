@@ -14,7 +14,7 @@ SUITES = ("metadata", "boots", "workers", "dhcp", "growth", "host", "recovery", 
 
 
 def tables(suite, lab, args):
-    """Each as its title, columns and rows."""
+    """Run a suite, and give each of its tables as a title, columns and rows."""
     if suite == "metadata":
         return [("Metadata", report.COLUMNS, metadata.rates(lab, args.rounds, args.seconds))]
     if suite == "boots":
@@ -61,7 +61,7 @@ def parse():
 
 def main():
     args, done, output = parse(), [], sys.stdout
-    # The libraries of our own clients complain of every outage that a suite causes.
+    # The benchmark's own client libraries would log every outage that a suite causes.
     logging.disable(logging.ERROR)
     args.output.mkdir(parents=True, exist_ok=True)
     # A closing agent prints its log, which does not belong among the tables.

@@ -172,7 +172,7 @@ def storm(lab, hosts, client, outage):
 
 
 def costs(lab, hosts, client, times=40):
-    """Neutron's share includes its database's."""
+    """Measure the cost of each call and message. Neutron's CPU time includes its database's."""
     groups = ("neutron-rpc", "mariadb"), ("rabbitmq",)
 
     def used():
@@ -216,7 +216,7 @@ def costs(lab, hosts, client, times=40):
 
 
 def pusher(client, port_id, listeners):
-    """Sends a real port as Neutron would, and waits until every listener has it."""
+    """Yield a function that sends a port's fanout notification and waits for every listener."""
     heard = threading.Semaphore(0)
     for number in range(listeners):
         pushes = FanoutListener(client, f"fleet-listener-{number}", lambda *_: heard.release())

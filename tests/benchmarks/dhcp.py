@@ -58,7 +58,7 @@ def burst(node, samples, kind):
 
 
 def restart(node, samples, kind, network_ids):
-    """From the command's start to its log line that the first sync is done."""
+    """Time a restart, from the command's start to its log line that the first sync is done."""
     before = [node.daemons(each) for each in network_ids]
     node.kill()
     began = time.monotonic()
@@ -106,7 +106,7 @@ def cast_to_offer(node, network, cast, number):
 
 
 def bare_reload(node, network, port):
-    """The limit for any agent: dnsmasq answers nobody while it rereads its files."""
+    """Time dnsmasq's own reload, during which it answers nobody. No agent can be quicker."""
     [pid] = node.daemons(network.network_id)
     wire = node.wire(network.network_id)
     return offers.milliseconds_after(lambda: os.kill(pid, signal.SIGHUP), wire, port, resend=60)

@@ -31,7 +31,7 @@ from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.source import NeutronSource
 from reporter.heartbeat import Heartbeat
 
-# Each agent has at most two calls out, and a Client allows 48.
+# Each agent has at most two calls outstanding, and an RpcClient allows 48.
 AGENTS_PER_CLIENT = 20
 
 COUNTS = collections.Counter()
@@ -48,11 +48,11 @@ class Counting(RpcClient):
             raise
 
     def overdue_seconds(self):
-        return 0  # One agent's blocked call must not silence those that share its Client.
+        return 0  # One agent's blocked call must not stop others on this RpcClient.
 
 
 class Host:
-    """As after a power cut: its ports are on disk, and its taps are new and not yet confirmed."""
+    """An agent after a power cut: its ports are on disk, and its taps are new and unconfirmed."""
 
     def __init__(self, name, ports, client, settings, folder):
         own = host_settings.parse(settings.conf)

@@ -157,7 +157,7 @@ def measure_size(program, samples, count, rounds, seconds):
         join(site.host, guests, taps)
         ours = Load(program, guests, list(zip(ports, taps, strict=True)))
         samples[START, count, "ours"].append(timed_start(site, ours))
-        # With its rules in place, removing each tap would make the kernel search them all.
+        # With the agent's rules in place, the kernel would search them all for each removed tap.
         stack.callback(lambda: site.agent.stop(60))
         site.wait_synced()
         samples[MEMORY, count, "ours"].append(processes.pss_mib(site.agent.pid))

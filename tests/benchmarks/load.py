@@ -55,7 +55,7 @@ def _exchange(server, request):
 
 
 def run(clients, seconds=None):
-    """All at once, each sends its requests in turn: once, or over and over for `seconds`."""
+    """Run all clients at once. Each sends its requests in order, once or for `seconds`."""
     began = time.monotonic()
 
     def guest(client):

@@ -1,4 +1,4 @@
-"""Metadata: ours, the stock agent and a bare haproxy, in turns, in one lab."""
+"""Metadata benchmarks of our agent, the stock agent and a bare haproxy, in one lab."""
 
 import collections
 import contextlib
@@ -63,7 +63,7 @@ def sample(lab, running, fleet, by, seconds=None):
 
 @contextlib.contextmanager
 def novas_usual_cache(lab):
-    """The lab's is shorter than a crowd's first requests take, so Nova would never catch up."""
+    """Use Nova's default cache time. The lab's would expire before many guests are served once."""
 
     def restart_with(text):
         path.write_text(text)

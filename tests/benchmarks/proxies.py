@@ -59,7 +59,7 @@ def ours(lab, nova="fake-nova", workers=1, **options):
 
 @contextlib.contextmanager
 def stock(lab, nova="fake-nova", workers=1):
-    """Its workers are threads, so one worker means one request at a time."""
+    """Run the stock agent. Its workers are threads, so one worker serves one request at a time."""
     try:
         services.restart_stock(lab, "stock-metadata", _options(lab, nova, workers))
         yield _on_socket(lab.metadata_socket, services.pid_of(lab, "stock-metadata"))
@@ -74,7 +74,7 @@ def haproxy(lab):
 
 @contextlib.contextmanager
 def none(lab, nova):
-    """The guests sign their own requests, which shows how much of a boot is Nova's."""
+    """Run no proxy: the guests sign their own requests, which shows Nova's share of a boot."""
 
     def client(guest, by, paths):
         signature = hmac.new(lab.secret.encode(), guest.instance_id.encode(), "sha256").hexdigest()

@@ -47,7 +47,7 @@ def daemons(samples, rounds):
             wait.until(lambda key=network_id: node.states()[key] == "served")
             haproxy, began = node.daemon(network_id, "haproxy"), time.monotonic()
             haproxy.kill()
-            # Its other thread keeps the port open for a moment.
+            # The daemon's other thread keeps the port open for a moment.
             node.daemon(network_id, "haproxy", other_than=haproxy)
             wait.until(functools.partial(listens, network_id), what="haproxy")
             samples["haproxy is killed", 2].append(time.monotonic() - began)

@@ -105,7 +105,7 @@ class Site:
         return self.dir / name
 
     def files(self, url, neutron="", metadata=""):
-        """The two files that all deployers name. Their own text starts in [DEFAULT]."""
+        """Write the two files that all deployers pass. The extra text starts in [DEFAULT]."""
         neutron_conf = (
             f"[DEFAULT]\nhost = {self.host}\nstate_path = {self.dir}\ntransport_url = {url}\n"
             f"{SERVER_OPTIONS}{neutron}\n{FOREIGN_SECTIONS}"

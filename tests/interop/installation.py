@@ -14,7 +14,10 @@ _TOOLS = shutil.ignore_patterns("__editable__*", "mypy*", "pip*", "hypothesis*")
 
 
 def copy_to(target):
-    """Returns the `metadata-proxy` command. It runs on the system's Python, if of our version."""
+    """Copy the installation and return its `metadata-proxy` command.
+
+    The copy runs on the system's Python if that has the same version as the running one.
+    """
     python = "python{}.{}".format(*sys.version_info)
     base = shutil.which(python, path="/usr/bin") or Path(sys.executable).resolve()
     subprocess.run([base, "-m", "venv", "--without-pip", target], check=True)

@@ -16,7 +16,7 @@ from tests.support.agent import WORKER, Agent
 
 
 def instance_of(answer):
-    """The instance whose meta_data.json this is, or else the status."""
+    """Return the instance id in a meta_data.json reply, or the status of any other reply."""
     return json.loads(answer.body)["uuid"] if answer.status == 200 else answer.status
 
 

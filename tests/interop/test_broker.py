@@ -81,7 +81,7 @@ def test_with_the_queue_manager_every_process_has_its_own_reply_queue(lab, node,
 
 
 @pytest.mark.long
-def test_it_starts_while_the_broker_is_down_and_serves_once_it_is_up(lab, cloud, node, twins):
+def test_agent_starts_while_the_broker_is_down_and_serves_once_it_is_up(lab, cloud, node, twins):
     options = {"metadata_workers": 1, "metadata_request_deadline": 2, "agent.report_interval": 1}
     services.stop(lab, "rabbitmq")
     try:

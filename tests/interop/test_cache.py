@@ -1,4 +1,4 @@
-"""identity_cache_seconds, with a lifetime so long that only Neutron's pushes can end an entry."""
+"""The identity cache, with a lifetime so long that only fanout notifications can end an entry."""
 
 import re
 import time
@@ -28,7 +28,7 @@ def start(cloud, node):
     return network, first, second
 
 
-def test_a_push_ends_a_cached_identity(lab, cloud, node):
+def test_fanout_notification_invalidates_a_cached_identity(lab, cloud, node):
     network, first, second = start(cloud, node)
 
     def is_cached(by):
@@ -63,17 +63,17 @@ def test_a_push_ends_a_cached_identity(lab, cloud, node):
 
 
 @pytest.mark.long
-def test_a_reconnect_ends_every_cached_identity(lab, cloud, node):
+def test_reconnect_invalidates_every_cached_identity(lab, cloud, node):
     _, first, second = start(cloud, node)
 
     def lookup_and_hit():
-        """When an entry that is now cached was made."""
+        """Return the time at which a new cache entry was made, or False if none was."""
         asked, before = time.monotonic(), hits(node)
         node.fetch(first), node.fetch(first)
         return hits(node) == before + 1 and asked
 
     cached_at = wait.until(lookup_and_hit, 2 * LIFETIME, "a new entry")
-    # Behind Neutron's back, as if its push had been lost.
+    # Change the database directly, as if the fanout notification had been lost.
     moved = f"device_id = '{second.instance_id}'"
     services.sql(lab, f"UPDATE ports SET {moved} WHERE id = '{first.port_id}'")
     assert instance_of(node.fetch(first)) == first.instance_id

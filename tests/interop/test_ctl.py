@@ -14,7 +14,7 @@ def test_check_tries_the_real_secret_and_compares_the_host(lab, cloud, serving, 
     wait.until(lambda: cloud.agents(host=serving.host), what="our row", interval=0.2)
     good = check(host=serving.host)
     assert {good[part][0] for part in ("broker", "neutron", "nova", "secret")} == {"ok"}
-    # The lab's neutron.conf has it for the DHCP agents.
+    # The lab's neutron.conf sets root_helper for the DHCP agents.
     assert good["config"][0] == "note"
     assert "root_helper is ignored" in good["config"][1]
     bad = check(host=f"{serving.host}.example.org", metadata_proxy_shared_secret="wrong")

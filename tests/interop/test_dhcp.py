@@ -37,7 +37,7 @@ def site(lab):
 
 
 def served_network(node, cidr6=None):
-    """A network whose ports will get a DHCP block, since it has an agent."""
+    """Create a network and wait for its agent, so that new ports get a provisioning block."""
     network = node.cloud.network("10.20.0.0/24", cidr6, **node.zone)
     node.wait_until_plugged(network.network_id)
     return network
@@ -151,7 +151,7 @@ def test_a_guest_boots_on_an_isolated_network(site, cloud, cloud_init):
 
 
 @pytest.mark.long
-def test_a_router_takes_over_the_way_to_metadata(site, cloud):
+def test_metadata_route_moves_to_a_router_and_back(site, cloud):
     network = served_network(site)
     guest, wire = cloud.port(network, "vm"), site.wire(network.network_id)
     site.wait_until_active(guest.port_id)
@@ -173,7 +173,7 @@ def test_a_router_takes_over_the_way_to_metadata(site, cloud):
     wait.until(lambda: hop() == own and proxies(), what="our turn")
 
 
-def test_the_row_counts_what_is_served(dhcp_node, cloud):
+def test_agent_entry_counts_the_served_networks_subnets_and_ports(dhcp_node, cloud):
     dhcp_node.start(options={"agent.report_interval": 1})
     cloud.port(served_network(dhcp_node, "fd00:20::/64"), "vm")
     counts = {"networks": 1, "subnets": 2, "ports": 2}
@@ -217,7 +217,9 @@ def test_an_unscheduled_network_leaves_and_comes_back_on_its_reserved_port(site,
 @pytest.mark.parametrize(
     ("kind", "switch"), [("network", "admin_state_up"), ("subnet", "enable_dhcp")]
 )
-def test_service_follows_the_tenants_switch(site, cloud, kind, switch):
+def test_disabling_a_network_or_its_dhcp_stops_service_until_enabled_again(
+    site, cloud, kind, switch
+):
     network = served_network(site)
     network_id, guest = network.network_id, cloud.port(network, "vm")
     site.wait_until_active(guest.port_id)
@@ -231,7 +233,7 @@ def test_service_follows_the_tenants_switch(site, cloud, kind, switch):
 
 
 @pytest.mark.long
-def test_subnets_come_and_go(site, cloud):
+def test_dhcp_port_follows_added_and_deleted_subnets(site, cloud):
     network = served_network(site)
     network_id, guest = network.network_id, cloud.port(network, "vm")
     owned = {"network_id": network_id, "project_id": network.project_id}
@@ -262,7 +264,7 @@ def test_helms_probe_passes(lab, site):
 
 
 @pytest.mark.long
-def test_a_broker_restart_brings_a_sync(lab, dhcp_node, cloud, request):
+def test_broker_restart_triggers_a_sync(lab, dhcp_node, cloud, request):
     agent = dhcp_node.start()
     network = served_network(dhcp_node)
     guest, wire = cloud.port(network, "vm"), dhcp_node.wire(network.network_id)
@@ -271,7 +273,7 @@ def test_a_broker_restart_brings_a_sync(lab, dhcp_node, cloud, request):
 
     request.addfinalizer(lambda: services.start(lab, "rabbitmq", "neutron-rpc"))
     services.stop(lab, "rabbitmq")
-    # Behind Neutron's back, so that no cast can ever tell of it.
+    # Change the database directly, so that no RPC notification is sent.
     services.sql(lab, f"UPDATE ports SET mac_address = '{changed}' WHERE id = '{guest.port_id}'")
     assert wire.offered(guest.mac) == guest.ip
     services.start(lab, "rabbitmq", "neutron-rpc")

@@ -14,16 +14,17 @@ from tests.support.dhcp_cases import CASES, PROFILES
 
 SERVER_DUID = 2  # Each new dnsmasq makes its own.
 
-# Every intended difference: a port, an option, and what we send given what stock does.
+# The intended differences. Each maps a port and an option to a function from the stock agent's
+# value to this agent's.
 INTENDED = {
     # A number that does not fit is skipped, not cut to its last byte.
     ("options", "bad", 23): lambda stock: None,
-    # The lease time is the server's to set, so the tenant's does not follow it.
+    # Only the server sets the lease time, so the tenant's value is not appended.
     ("options", "bad", 51): lambda stock: stock[:4],
     # An empty router withholds the gateway. dnsmasq refuses the stock agent's line for it.
     ("options", "withheld", 3): lambda stock: None,
 }
-# And a client that has no DHCPv6 host line can ask for the option that proves a reload.
+# These clients have no DHCPv6 host line, so they can also ask for the reload check's option.
 NO_V6_LINE = {
     ("ipv6 only", "wide prefix"),
     ("routed", "down"),
@@ -31,9 +32,11 @@ NO_V6_LINE = {
     ("stateless", "plain"),
     *(("options", name) for name, port in CASES["options"].ports.items() if not port.addresses[1:]),
 }
-# And where several agents are the resolvers, we list them by port id, and stock as it met them.
+# With several agents as resolvers, we sort them by port id. The stock agent lists them in the order
+# in which it learned of them.
 TWO_AGENTS = {("subnets", "gateway by route"), ("subnets", "two subnets")}
-# And we always offer the route to a subnet without DHCP. Stock does until it refetches the network.
+# We always offer the route to a subnet without DHCP. The stock agent offers it only until it
+# refetches the network.
 TO_DHCP_OFF = bytes([24, 10, 2, 3, 0, 0, 0, 0])
 UNSERVED = {
     ("routed", "floating"),
@@ -88,7 +91,7 @@ def as_intended(stock):
 
 
 def pids(node, networks):
-    """Where ports have options, dnsmasq 2.90 itself can crash at a reload."""
+    """Return dnsmasq's pids by case. Skip ports with options, on which dnsmasq 2.90 can crash."""
     return {
         case: node.daemons(network_id)
         for case, (network_id, _) in networks.items()
@@ -109,7 +112,7 @@ def test_replies_are_those_of_the_stock_agent(site, profile, request):
     assert leased == set(GUESTS) - UNSERVED
     node.kill()
 
-    # Stock restarts a dnsmasq at each sync, so its end can fall between a stop and a start.
+    # The stock agent restarts dnsmasq at each sync, and may have been killed halfway through.
     left_running = {case: found for case, found in pids(node, networks).items() if found}
     assert left_running
     node.start("ours", PROFILES[profile])

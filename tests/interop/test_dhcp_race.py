@@ -8,7 +8,7 @@ import pytest
 from tests.lab import services
 from tests.support import wait
 
-# Like the real one, it returns before the daemon exists. It records what each daemon was given.
+# A slow dnsmasq. Like the real one, it returns before the daemon exists. It logs its arguments.
 SLOW_DNSMASQ = """#!/bin/sh
 (sleep 0.7; echo "$*" >> "$0.started"; exec {real} "$@") > /dev/null 2>&1 &
 """
@@ -33,7 +33,7 @@ def one_round(node, cloud, started):
     wait.until(all_active, 90, "the ports to go ACTIVE")
     wire = node.wire(network_id)
     for port in ports:
-        # Asked only once: a dnsmasq that came later would not hear it.
+        # Ask only once, so that a dnsmasq that starts later cannot answer.
         assert wire.offered(port["mac_address"], resend=5) == port["fixed_ips"][0]["ip_address"]
     assert len(node.daemons(network_id)) == 1
 

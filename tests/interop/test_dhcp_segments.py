@@ -10,7 +10,7 @@ from tests.support import wait
 pytestmark = pytest.mark.long
 
 
-def test_each_local_segment_is_served_and_leaves_alone(lab, dhcp_node, cloud):
+def test_each_local_segment_is_served_and_removed_separately(lab, dhcp_node, cloud):
     node = dhcp_node
     node.start()
     project = {"project_id": uuid.uuid4().hex}

@@ -13,7 +13,7 @@ OPTIONS = {"enable_isolated_metadata": True, "agent.report_interval": 1}
 UNCHANGED = ("id", "agent_type", "binary", "topic", "host", "availability_zone", "configurations")
 
 
-def test_ours_adopts_what_stock_started_and_stock_takes_it_back(dhcp_node, cloud):
+def test_agent_adopts_the_stock_agents_daemons_and_hands_them_back(dhcp_node, cloud):
     node = dhcp_node
     node.start("stock", OPTIONS)
     network = cloud.network("10.30.0.0/24", **node.zone)
@@ -59,7 +59,7 @@ def test_ours_adopts_what_stock_started_and_stock_takes_it_back(dhcp_node, cloud
     wait.until(lambda: len(node.daemons(network_id, "haproxy")) == 1, what="one haproxy")
     node.kill()
 
-    # So that it is our own processes and files that stock has to take over.
+    # Start afresh, so that the stock agent has to take over processes and files made by ours.
     node.wipe()
     node.start("ours", OPTIONS)
     node.wait_until_plugged(network_id)
@@ -74,7 +74,7 @@ def test_ours_adopts_what_stock_started_and_stock_takes_it_back(dhcp_node, cloud
 
 
 def swap_in_and_back(node, options, check):
-    """From a running stock agent to ours and back. `check` is told whose turn it is."""
+    """Swap a running stock agent for ours and back, calling `check` with each one's kind."""
     check("stock")
     stock, node.agent = node.agent, None
     with stock:

@@ -51,7 +51,7 @@ def site(lab, node):
 
 @contextlib.contextmanager
 def deployed(site, link, arguments):
-    """Run as helm's user, with a /run of the site's own, so that the journal is the test's."""
+    """Run the agent as helm's user, with a private /run so that the test receives its journal."""
     prefix = [
         *("unshare", "--mount", "sh", "-c", 'mount --bind "$0" /run && exec "$@"'),
         site.folder("run"),
@@ -79,7 +79,7 @@ def journal_of(site):
 
 
 def tcp_connections(process):
-    """A process that is starting runs short commands, which may have ended by now."""
+    """Return the process's connections, or none if it was a short command that has ended."""
     try:
         return process.net_connections("tcp")
     except psutil.NoSuchProcess:
@@ -87,7 +87,7 @@ def tcp_connections(process):
 
 
 def broker_ports(agent):
-    """What kolla's and helm's probes look for: the stock name on a connected process."""
+    """Return the ports that stock-named processes connect to, as kolla's and helm's probes do."""
     return {
         connection.raddr.port
         for process in agent.session()

@@ -67,7 +67,7 @@ def stopped(lab, service):
         services.stop(lab, service)
         yield
     finally:
-        # Neutron has its own way back to a restarted broker, and there is no service before.
+        # Neutron reconnects to a restarted broker in its own time, so wait for it too.
         services.start(lab, service, "neutron-rpc")
 
 
@@ -112,7 +112,7 @@ def outage_lines(log, part):
         ("broker", stopped),
     ],
 )
-def test_an_outage_is_refused_reported_and_survived(lab, node, twins, part, fault):
+def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twins, part, fault):
     agent, guest = node.agent, twins.red
     children, log_start = agent.children(), len(agent.output)
 

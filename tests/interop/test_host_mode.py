@@ -76,7 +76,7 @@ def tenants(cloud, computes):
     return {n: (guests[n], places[n][2].plug(cloud, guests[n]).configure()) for n in places}
 
 
-def test_it_is_listed_but_given_no_network(cloud, computes, tenants):
+def test_host_agent_is_listed_but_gets_no_network_scheduled(cloud, computes, tenants):
     def rows():
         return cloud.agents(host=computes[0].name, agent_type="Host DHCP agent")
 
@@ -96,7 +96,7 @@ def test_tenants_with_one_address_get_their_own_leases(tenants, client):
         assert lease.resolvers == [own_server(vm.port)]
 
 
-def test_dhcpv6(tenants):
+def test_guest_gets_a_dhcpv6_lease(tenants):
     guest, vm = tenants["red"]
     assert vm.lease("dhclient", 6).address == guest.ipv6
 
@@ -142,7 +142,7 @@ def test_changes_reach_the_next_offer(cloud, tenants):
 
 
 @pytest.mark.long
-def test_a_reconnect_brings_a_sync(lab, cloud, computes):
+def test_reconnect_triggers_a_sync(lab, cloud, computes):
     compute, network = computes[0], cloud.network("192.168.8.0/24")
     guest = cloud.port(network, "quiet", host=compute.name)
     vm, changed = compute.plug(cloud, guest), "fa:16:3e:00:00:98"
@@ -151,7 +151,7 @@ def test_a_reconnect_brings_a_sync(lab, cloud, computes):
         return [name for name in broker.consumers(lab) if f".{compute.name}." in name]
 
     wait.until(lambda: len(hint_queues()) == 3, what="the agent to listen for hints")
-    # Behind Neutron's back, so that no hint can tell of it.
+    # Change the database directly, so that no fanout notification is sent.
     services.sql(lab, f"UPDATE ports SET mac_address = '{changed}' WHERE id = '{guest.port_id}'")
     broker.cut_connections(lab)
     assert vm.wire.offered(changed, seconds=90) == guest.ip

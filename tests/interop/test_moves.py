@@ -1,8 +1,8 @@
-"""An address changes hands while requests from it keep coming. Its past owners still exist.
+"""An address moves between instances under load, while its earlier instances still exist.
 
-Each change takes effect somewhere within its API call. So an answer may show the state left by
-the last call that returned before the request was sent, or that of any call begun before the
-answer came. It may show nothing older.
+Each change takes effect at some point during its API call. So an answer may show the state left by
+the last call that returned before the request was sent, or that of any call begun before the answer
+came. It may show nothing older.
 """
 
 import itertools

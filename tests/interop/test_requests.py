@@ -1,4 +1,4 @@
-"""What guests get from real Nova, and whom real Neutron says they are."""
+"""What guests get from real Nova, and how they are identified through real Neutron."""
 
 import dataclasses
 import gzip
@@ -66,7 +66,7 @@ def test_an_unknown_address_gives_404(serving, twins, by):
 
 
 @by_either_proxy
-def test_an_address_is_sought_only_behind_the_proxy_that_saw_it(serving, twins, fleet, by):
+def test_address_is_looked_up_only_on_the_proxys_own_networks(serving, twins, fleet, by):
     elsewhere = dataclasses.replace(twins.red, ip=fleet["gzipped"].ip)
     assert serving.fetch(elsewhere, by=by).status == 404
 

@@ -12,7 +12,7 @@ FILES = ("neutron.conf", "metadata_agent.ini", "stock-metadata.ini")
 UNCHANGED = ("id", "agent_type", "binary", "topic", "host", "created_at", "admin_state_up")
 
 
-def test_ours_takes_over_the_socket_and_the_row_of_the_stock_agent(
+def test_agent_takes_over_the_stock_agents_socket_and_agent_entry(
     lab, cloud, cloud_init, twins, request
 ):
     guest = twins.red

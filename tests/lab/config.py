@@ -60,7 +60,7 @@ def _agents(lab):
 
 
 def write_server(lab, overrides=None):
-    """The Neutron servers' own file. They read it when they start."""
+    """Write the config file that only the Neutron servers read, at their start."""
     options = {
         "host": "lab-controller",
         "auth_strategy": "noauth",
@@ -89,8 +89,8 @@ def _neutron(lab):
     # Only Nova's service role may do these, and without Keystone nobody has that.
     rules = "create_port_binding", "activate", "delete_port_binding", "update_port:binding:profile"
     (lab.etc / "policy.yaml").write_text("".join(f'"{rule}": "@"\n' for rule in rules))
-    # So a DHCP agent in a zone of its own is not handed other tests' networks when it syncs.
-    # The API must not see this: it would refuse routers, since no L3 agent is in that zone.
+    # This keeps a DHCP agent in its own zone from getting other tests' networks when it syncs. The
+    # API must not have the setting: it would refuse routers, since no L3 agent is in that zone.
     write_ini(lab.etc / "rpc-only.ini", {"default_availability_zones": "nova"})
     quorum = {"transport_url": lab.broker_url(vhost=QUORUM_VHOST), **QUORUM_QUEUES}
     # Neutron logs nothing of its own about a lookup, and `debug` leaves the library at INFO.

@@ -99,7 +99,7 @@ def for_run(lab):
 
 @contextlib.contextmanager
 def _kept(lab):
-    """Agents lead their own sessions, so a terminated run must unwind to stop them."""
+    """Yield a lab that stays up. SIGTERM must unwind, since agents lead their own sessions."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield lab

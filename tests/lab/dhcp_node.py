@@ -87,7 +87,7 @@ class DhcpNode:
         wait.until(synced, 240, f"{kind} to sync", interval=0.05)
 
     def kill(self):
-        """dnsmasq and haproxy stay."""
+        """Kill the agent, and leave its dnsmasq and haproxy running."""
         if self.agent:
             self.agent.close()
         self.agent = None
@@ -110,7 +110,7 @@ class DhcpNode:
         wait.until(plugged, 60, "the DHCP port to be on its bridge", interval=0.05)
 
     def wire(self, network_id):
-        """Where any guest of the network can speak from."""
+        """Return a `Wire` from which any guest of the network can send."""
         self.wait_until_plugged(network_id)
         return Wire(self.lab.fabric, fabric.bridge(network_id))
 

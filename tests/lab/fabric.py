@@ -1,4 +1,4 @@
-"""The lab's wiring: a bridge for each network, all in one namespace that leads nowhere."""
+"""The lab's networks: a bridge for each, all in one namespace with no route out."""
 
 import json
 import socket
@@ -46,7 +46,7 @@ class L2Agent:
         self._thread.join()
 
     def taps(self):
-        """Each outer end's name, with its network. Other taps on the machine are not ours."""
+        """Map each DHCP port's outer device to its network. Other taps are left alone."""
         found = {}
         for pattern in ("*/interface", "*/*/interface"):
             try:

@@ -73,7 +73,7 @@ class Lab:
 
     @property
     def venv(self):
-        """Neutron's. Only the default release can share Nova's libraries."""
+        """Neutron's venv. Only the default release can share Nova's libraries."""
         if self.neutron_release == NEUTRON_RELEASE:
             return self.nova_venv
         return self.nova_venv.with_name(f"venv-{self.neutron_release}")

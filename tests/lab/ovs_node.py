@@ -23,7 +23,7 @@ _OUR_FLOWS = "cookie=0x6d70726f7879/-1"
 
 
 class OvsNode(Machine):
-    """`host` is its name in Neutron, and `local_ip` its end of the VXLAN tunnels."""
+    """A node with Open vSwitch. `host` is its name in Neutron, and `local_ip` its VXLAN address."""
 
     def __init__(self, lab, host, zone, local_ip):
         super().__init__(lab.log / host)
@@ -68,7 +68,7 @@ class OvsNode(Machine):
         self.start("ovs-vswitchd", "ovs-vswitchd", "--disable-system", "--pidfile")
 
     def restart_vswitchd(self):
-        """As after a crash: every flow is lost."""
+        """Restart ovs-vswitchd as after a crash, which loses every flow."""
         self.stop("ovs-vswitchd", signal.SIGKILL)
         self._start_vswitchd()
 
@@ -114,7 +114,7 @@ class OvsNode(Machine):
 
     @contextlib.contextmanager
     def until_l2_logs(self, text):
-        """The block ends when the L2 agent has logged this anew."""
+        """Wait, at the end of the block, until the L2 agent has logged this text again."""
         before = len(self.log(L2))
         yield
         wait.until(lambda: text in self.log(L2)[before:], PATIENCE, repr(text), interval=0.2)

@@ -98,14 +98,14 @@ class RunningGuest(contextlib.ExitStack):
         return self.leases()[-1]
 
     def unanswered(self):
-        """dhclient's messages, since its first lease, after which it had to send another."""
+        """Return the messages since the first lease that dhclient had to send again."""
         lines = (self._dir / "log").read_text().partition("bound to")[2].splitlines()
         messages = [line for line in lines if line.startswith("DHCP")]
         pairs = itertools.pairwise(messages)
         return [first for first, then in pairs if "DHCPACK" not in first + then]
 
     def resolve(self, name):
-        """The addresses that the lease's first resolver gives at one try, or else the error."""
+        """Query the lease's first resolver once. Return the addresses, or the error."""
         query, resolver = dns.message.make_query(name, "A"), self.leases()[-1].resolvers[0]
         try:
             with self.vm.inside():
@@ -115,7 +115,7 @@ class RunningGuest(contextlib.ExitStack):
         return [record.to_text() for records in reply.answer for record in records]
 
     def instance_id(self):
-        """What metadata gives at one try, by the lease's routes, or else the status or error."""
+        """Fetch metadata once by the lease's routes. Return the instance id, status or error."""
         try:
             answer = self.vm.fetch(guest.META_DATA, timeout=_SECONDS)
         except (OSError, http.client.HTTPException) as error:

@@ -37,7 +37,7 @@ def seed(lab, network_count, ports_each, hosts=4):
 
 
 def insert_ports(lab, rows):
-    """In SQL, which is quicker than the API and sends no cast. Returns the ports' ids."""
+    """Insert ports in SQL, which is quicker than the API and sends no cast. Return their ids."""
     ids, statements = [], []
     for network, host, mac, address in rows:
         ids.append(key := str(uuid.uuid4()))

@@ -109,7 +109,7 @@ def log(lab, name):
 
 
 def sql(lab, statements):
-    """Run them on Neutron's database, which tells no agent."""
+    """Run SQL on Neutron's database. No agent is notified."""
     client = ["mariadb", "--no-defaults", "-BN", f"--socket={lab.mysql_socket}", "neutron"]
     return subprocess.check_output(client, input=statements, text=True, timeout=120)
 
@@ -211,7 +211,7 @@ def _running_pid(lab, name):
 
 
 def freeze(lab, name):
-    """A frozen service keeps its sockets open and answers nothing."""
+    """Suspend a service, so that it keeps its sockets open and answers nothing."""
     _signal_group(_running_pid(lab, name), signal.SIGSTOP)
 
 

@@ -139,7 +139,7 @@ class ComputeHost(Namespace):
         return self.run("nft", "list", "ruleset")
 
     def wait_captured(self, *vms, timeout=30):
-        """Wait until an agent has hooked these guests' present taps. It sends them no frame."""
+        """Wait until an agent redirects these guests' current taps. No frame is sent."""
         with self.inside():
             indexes = [socket.if_nametoindex(vm.outer) for vm in vms]
         marks = [

@@ -13,7 +13,7 @@ from tests.support.agent import running
 
 
 def working_in(folder):
-    """Live processes with this working directory. The demo's all inherit ours."""
+    """Return the live processes with this working directory, which the demo's children inherit."""
     found = psutil.process_iter(["cwd"])
     return [process for process in found if process.info["cwd"] == folder and running(process)]
 

@@ -30,7 +30,7 @@ def new_id():
 
 
 def owner(answer):
-    """The id of the instance whose meta_data.json this is."""
+    """Return the instance id in a meta_data.json reply."""
     assert answer.status == 200, answer
     return json.loads(answer.body)["uuid"]
 
@@ -61,7 +61,7 @@ class Vm:
         assert owner(self.fetch()) == self.instance.id
 
     def wait_served(self):
-        """For an agent whose deadline is too short for a first lookup on a busy machine."""
+        """Retry until served. A short deadline may not cover a first lookup on a busy machine."""
         assert owner(past_503(self.fetch)) == self.instance.id
 
 
@@ -135,7 +135,9 @@ class Site(contextlib.ExitStack):
         return reports[first:]
 
     def assert_one_heartbeat_each(self, interval):
-        """A busy machine can spoil a few gaps. A second reporter would halve them all."""
+        """Check the gaps between heartbeats. A busy machine distorts a few; two reporters halve
+        all.
+        """
 
         def in_step():
             sent = [report.sent for report in self.heartbeats(5)]

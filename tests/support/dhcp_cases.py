@@ -33,9 +33,9 @@ PROFILES = {
 
 @dataclass(frozen=True)
 class Port:
-    """`addresses` leaves out those that Neutron derives from the MAC.
+    """A guest's port. `addresses` leaves out those that Neutron derives from the MAC.
 
-    `v4` and `v6` map option names to values. `sends` are DHCPv4 options of the guest's own.
+    `v4` and `v6` map option names to values. `sends` are DHCPv4 options that the guest sends.
     """
 
     addresses: tuple[str, ...]
@@ -60,7 +60,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Case:
-    """With `router`, one holds the first subnet's gateway."""
+    """A network with its ports. With `router`, a router has the first subnet's gateway."""
 
     subnets: list[dict]
     ports: dict[str, Port]
@@ -248,10 +248,10 @@ def create(cloud, case, **network_fields):
 
 
 def replies(wire, mac, case, guest, is_served):
-    """All that the guest is told, by exchange. One that gets no reply is left out.
+    """Return the guest's replies, keyed by exchange. An exchange without a reply is left out.
 
-    A server that is busy or restarting is silent too, so a silence counts only once it repeats,
-    and never in place of a served guest's lease.
+    A busy or restarting server is silent too, so an exchange counts as unanswered only after a
+    retry. A served guest's lease is always waited for.
     """
     silences = []
 
@@ -274,7 +274,7 @@ def _ask_everything(wire, mac, case, guest):
             found["offer"], found["ack"] = probe.lease4(sent)
         if 6 in versions:
             sent = dhcp_probe.IPXE_V6 if guest.ipxe else {}
-            # A server that has only just met the guest may answer before it knows the MAC.
+            # A server may answer a new guest before it has learned the guest's MAC.
             if not probe.ask6(dhcp_probe.INFORMATION_REQUEST, sent):
                 return found | {"information": None}
             found["advertise"], found["reply"] = probe.lease6(sent)

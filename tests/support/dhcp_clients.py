@@ -25,7 +25,7 @@ DEVICE = "eth0"
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
-# It stands in for each client's own script, which would rewrite resolv.conf and the host name.
+# This replaces each client's own script, which would rewrite resolv.conf and the host name.
 _RECORD = """#!/bin/sh
 case "${reason:-$1}" in bound|BOUND|BOUND6|REBOOT|REBOOT6|REBIND6)
     env > "$0.new" && mv "$0.new" "$0.lease"
@@ -66,7 +66,7 @@ class Namespace:
         subprocess.run(["ip", "netns", "delete", self.name], check=True)
 
     def processes(self, name=None):
-        """Those that live in it, leaving out the caller, whose threads may be visiting."""
+        """Return the namespace's processes except the caller, whose threads may have entered it."""
         found, own = [], self.path.stat()
         for pid in set(psutil.pids()) - {os.getpid()}:
             with contextlib.suppress(OSError, psutil.NoSuchProcess):
@@ -154,9 +154,10 @@ class Lease(dict):
 
 
 class Guest(Namespace):
-    """Its eth0 has this MAC. The veth's other end is `outer`, in `host` and on `bridge` if given.
+    """A guest whose eth0 has this MAC. The veth's other end, `outer`, is in the Namespace `host`.
 
-    `host` is a Namespace. The clients leave eth0 without an address, except dhcpcd; see `use`.
+    `outer` joins `bridge` if one is given. Of the clients, only dhcpcd gives eth0 an address; see
+    `use`.
     """
 
     def __init__(self, mac, host, bridge=None, outer=None):
@@ -187,7 +188,7 @@ class Guest(Namespace):
         self.ip(f"address flush dev {DEVICE} scope global", *adding)
 
     def resolve(self, server, name, kind="A"):
-        """Asks again after SERVFAIL, as a guest's resolver would."""
+        """Resolve a name, retrying after SERVFAIL as a guest's resolver would."""
 
         def ask():
             with self.inside():

@@ -93,7 +93,7 @@ class Probe:
         return advertise, self.ask6(REQUEST_V6, chosen | (options or {}))
 
     def ask4(self, kind, options=None):
-        """With no `kind`, the request is BOOTP's."""
+        """Send a DHCPv4 message and return the reply. With no `kind`, send a BOOTP request."""
         xid = int.from_bytes(os.urandom(4))
         usual = {53: bytes([kind]), 55: ALL_V4, 57: (1280).to_bytes(2)} if kind else {}
         sent = usual | (options or {})
@@ -138,7 +138,7 @@ class Probe:
         return None
 
     def _tell_mac(self, solicitation, target):
-        """This is how a DHCPv6 server learns which port is asking."""
+        """Answer a neighbour solicitation, by which a DHCPv6 server learns the client's MAC."""
         if target == self._link_local:
             body = b"\x60\0\0\0" + target + b"\2\1" + self._mac
             advert = dpkt.icmp6.ICMP6(type=dpkt.icmp6.ND_NEIGHBOR_ADVERT, data=body)

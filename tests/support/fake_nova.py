@@ -1,4 +1,4 @@
-"""The demo's stand-in Neutron and Nova, made to record what they see and to fail on demand."""
+"""The demo's stand-in Nova, made to record its requests and to fail on demand."""
 
 import contextlib
 import socket

@@ -4,7 +4,7 @@ import threading
 
 
 class Gate:
-    """Holds the threads that come to it until it is opened."""
+    """A barrier: threads that call `hold` wait until the test calls `release`."""
 
     def __init__(self):
         self.waiting = []

@@ -2,7 +2,7 @@
 
 
 def stock_config(binds, by, value, backend):
-    """`by` is "network" or "router", and `value` is that one's id."""
+    """Return haproxy's config. `by` is "network" or "router", and `value` is its id."""
     own, other = ("Network", "Router") if by == "network" else ("Router", "Network")
     bind_lines = "\n    ".join(f"bind {bind}" for bind in binds)
     return f"""\

@@ -21,7 +21,7 @@ class HostSite(Site):
     def start(
         self, services="metadata,dhcp", *, sections="", command=COMMAND, prefix=(), **options
     ):
-        """Start an agent, without waiting. `sections` goes on where [AGENT] ends."""
+        """Start an agent, without waiting. `sections` is appended after the [AGENT] section."""
         usual = {"dhcp_mode": "host", "resync_interval": 1, "host_start_spread": 0}
         self.configure(**usual | options)
         with self.config.open("a") as file:
@@ -46,7 +46,7 @@ class HostSite(Site):
         return {path.name.split(",")[1] for path in self.broker.glob("binding,neutron-vo-*")}
 
     def wait_for_hints(self):
-        """The agent listens only once it has a port."""
+        """Wait until the agent listens for fanouts, which it does only once it has a port."""
         wait.until(lambda: len(self.topics()) == 3, what="the three fanouts")
 
     def metric(self, *name):
@@ -68,7 +68,7 @@ class HostSite(Site):
         return self.neutron.create_port(network_id, *addresses, **whose | fields)
 
     def plug(self, port):
-        """A guest behind the port's tap, once the agent has hooked that."""
+        """Return a guest behind the port's tap, once the agent redirects that tap."""
         vm = self.host.plug(port)
         self.host.wait_captured(vm)
         return vm

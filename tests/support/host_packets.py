@@ -1,4 +1,4 @@
-"""A guest at host mode's desk, and the frames it sends. They are built with dpkt, not our code."""
+"""A frame handler for one guest, and the guest's frames, built with dpkt instead of our code."""
 
 import socket
 import struct
@@ -44,7 +44,7 @@ def handler(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **dhcp_sett
 
 
 def marked_for(reply):
-    """The mark of the tap to which the rules will send a reply, whichever server it is from."""
+    """Return the redirect MAC of the tap to which nftables will send this reply."""
     return reply[6:8] + b"\0" + reply[9:12]
 
 
@@ -98,7 +98,7 @@ def arp(target, operation=1):
 
 
 def valid_frames():
-    """One of each thing that a guest asks."""
+    """Return one valid frame of each kind that a guest sends."""
     mine, wanted = {50: ip("10.0.0.5")}, {55: bytes(range(1, 255)), 57: b"\5\xdc", 175: b"\1"}
     in_v4 = [
         message4(1, wanted | {51: bytes(4), 81: b"\5\0\0\1a\0"}, flags=0x8000),

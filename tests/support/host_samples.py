@@ -1,4 +1,4 @@
-"""Host mode's settings and records, as small as the tests of its bookkeeping allow."""
+"""Minimal settings and records for the unit tests of host mode."""
 
 import ipaddress
 import uuid

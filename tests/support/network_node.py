@@ -1,4 +1,4 @@
-"""A network node in a sealed namespace: a real DHCP agent, an L2 agent of sorts, and guests."""
+"""A network node in a sealed namespace: a real DHCP agent, a minimal L2 agent, and guests."""
 
 import contextlib
 import os
@@ -84,7 +84,7 @@ class Node(Site):
             self._plugged = taps
 
     def start(self, services="dhcp", *, sections="", command=COMMAND, prefix=(), **options):
-        """Start an agent, without waiting. `sections` goes on where [AGENT] ends."""
+        """Start an agent, without waiting. `sections` is appended after the [AGENT] section."""
         self.configure(**{"interface_driver": "linuxbridge", "resync_interval": 1} | options)
         with self.config.open("a") as file:
             file.write(f"kill_scripts_path = {self.bin}\n{sections}\n")
@@ -112,7 +112,7 @@ class Node(Site):
         return ctl.data(*argv, "--config-file", self.config)
 
     def states(self):
-        """As `ctl networks` gives them, without the cost of starting it."""
+        """Return the networks' states as `ctl networks` would, without starting that command."""
         rows = access.ask_agent(
             self.folder / "metadata-proxy.dhcp" / status.SOCKET, "/networks", 30
         )
@@ -197,13 +197,13 @@ class Node(Site):
         return wait.until(find, what=program)
 
     def freeze(self, network_id):
-        """Stop its dnsmasq at a moment when the agent is not talking to it."""
+        """Suspend the network's dnsmasq at a moment when the agent is not probing it."""
         wait.until(lambda: self.states()[network_id] == "served")
         (dnsmasq := self.daemon(network_id)).suspend()
         return dnsmasq
 
     def daemons(self, network_id):
-        """All in its namespace but the helper's commands, which visit it at each sync."""
+        """Return the namespace's processes, except the helper's short commands at each sync."""
         return {each for name in DAEMONS for each in qdhcp(network_id).processes(name)}
 
     def wait_gone(self, network_id):

@@ -109,7 +109,7 @@ class RunningClient(contextlib.ExitStack):
         return len(re.findall(renewed, self._log.read_text()))
 
     def wait_for_renewals(self):
-        """Until each lease has been renewed by unicast. The renewal time must be short."""
+        """Wait until each lease has been renewed by unicast. The renewal time must be short."""
         before = {device: self._renewals(device) for device in self._devices}
 
         def renewed():

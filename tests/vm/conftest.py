@@ -16,7 +16,7 @@ def installed_host(lab):  # noqa: F811
 
 @pytest.fixture
 def host(installed_host):
-    """One machine serves all tests. pytest shows its journal for a test that fails."""
+    """The one VM that all tests share. pytest shows its journal when a test fails."""
     since = installed_host.run("date +%s")
     yield installed_host
     print(installed_host.run(f"journalctl --since @{since} | grep -v 'GET /' | tail -n 120"))

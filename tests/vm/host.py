@@ -55,7 +55,7 @@ class Host(machine.Shell):
         return self.run(f"journalctl --output cat _SYSTEMD_INVOCATION_ID={this_run}")
 
     def errors(self, unit):
-        """Its logged errors, apart from outages: those depend on how busy the lab is."""
+        """Return the unit's logged errors, except outages, which depend on the lab's load."""
         lines = self.journal(unit).splitlines()
         return [line for line in lines if " ERROR " in line and "Outage of" not in line]
 
@@ -78,7 +78,7 @@ class Host(machine.Shell):
 
     @contextlib.contextmanager
     def load(self, guest):
-        """Ask all through the block, and fail if any answer is not the guest's own."""
+        """Send requests during the block, and fail if any answer is not the guest's own."""
 
         def answers():
             return self.run("cat /run/answers").splitlines()
@@ -113,7 +113,7 @@ class Host(machine.Shell):
             self.run(f"ip link delete {outer}; ip netns delete guest")
 
     def lease(self):
-        """The address that the client is given. It takes the address, and asks on its link."""
+        """Get a lease, configure its address with an on-link route, and return the address."""
         self.write(
             "/root/lease",
             '#!/bin/sh\n[ "$1" = bound ] || exit 0\nip address replace $ip/24 dev eth0\n'
@@ -151,7 +151,7 @@ def _write_config(lab, name, folder):
 
 
 def _files(lab, name, folder):
-    """All that the machine is handed, by its path there."""
+    """Return the files to put into the machine, keyed by their paths there."""
     _write_config(lab, name, folder / "config")
     git = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
     for path in subprocess.check_output(git, cwd=wheels.CHECKOUT, text=True).splitlines():
@@ -168,7 +168,7 @@ def _files(lab, name, folder):
 
 
 def _lead_to_lab(lab, namespace):
-    """The machine reaches the broker and Nova, and nothing else."""
+    """Let the machine reach the broker and Nova, and nothing else."""
     ports = [lab.port("rabbitmq"), lab.port("nova")]
     for port in ports:
         namespace.relay(port)

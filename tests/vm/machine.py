@@ -72,7 +72,7 @@ def tap(namespace, name, bridge=None):
 
 
 def _accelerators():
-    """Without the processor's help, a KVM such as PVM opens, but never boots a stock kernel."""
+    """List qemu's accelerators. KVM without hardware support (PVM) cannot boot Debian's kernel."""
     helped = {"vmx", "svm"}.intersection(Path("/proc/cpuinfo").read_text().split())
     return ["-accel", "kvm", "-accel", "tcg"] if helped else ["-accel", "tcg"]
 

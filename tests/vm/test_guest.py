@@ -82,7 +82,9 @@ def test_a_guest_boots_while_workers_are_being_killed(lab):
         kills = []
 
         def kill_once_the_guest_has_advanced():
-            """A fixed rate would leave a slow machine no worker that lives long enough."""
+            """Kill by progress, since at a fixed rate no worker would live long enough on a slow
+            VM.
+            """
             if agent.output.count(" status=") > 3 * len(kills):
                 kills.append(agent.children(WORKER)[:1] + agent.children(DHCP_WORKER))
                 for worker in kills[-1]:

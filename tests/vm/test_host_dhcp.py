@@ -17,7 +17,7 @@ INI, DEFAULTS = "/etc/neutron/dhcp_agent.ini", f"/etc/default/{UNIT}"
 
 @pytest.fixture(scope="module")
 def guest(installed_host, lab, cloud):
-    """Neutron knows the host's zone only once the agent has run."""
+    """Create a guest. The agent must run first, so that Neutron knows the host's zone."""
     host = installed_host
     if host.state(UNIT) != "active":
         host.follow("Swap DHCP in")
@@ -31,7 +31,7 @@ def guest(installed_host, lab, cloud):
 
 @pytest.fixture
 def ours(host, guest):
-    """Our agent runs, and the guest's port is on the switch."""
+    """Start our agent, and put the guest's port on the switch."""
     if host.state(UNIT) != "active":
         host.follow("Swap DHCP in")
     host.wait_logged(UNIT, SYNCED)
@@ -50,7 +50,7 @@ def plug(host):
 
 
 def daemons(host, guest):
-    """Those of the guest's network. Neutron may schedule others here as well."""
+    """Return the daemons of the guest's network. Neutron may schedule other networks here."""
     found = {pid: t for pid, (_, t) in host.processes(UNIT).items() if guest.network_id in t}
     assert sorted(title.split()[0] for title in found.values()) == ["dnsmasq", "haproxy"]
     return set(found)
@@ -72,7 +72,7 @@ def test_a_swap_serves_a_guest_from_a_namespace_that_the_host_sees(ours, guest):
 
 
 @pytest.mark.parametrize("verb", ["reload", "restart"])
-def test_dnsmasq_outlives(ours, guest, verb):
+def test_dnsmasq_outlives_the_agents_processes(ours, guest, verb):
     before, old = daemons(ours, guest), ours.pids(UNIT, DHCP_WORKER) | ours.pids(UNIT, HELPER)
     syncs = ours.journal(UNIT).count(SYNCED) if verb == "reload" else 0
     ours.run(f"systemctl {verb} {UNIT}")

@@ -26,7 +26,7 @@ def upstream(stack):
 
 @pytest.fixture
 def site():
-    """A host for one test, which starts its own agent."""
+    """A compute host for one test. The test starts the agent itself."""
     with HostSite() as site:
         yield site
 

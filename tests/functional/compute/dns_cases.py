@@ -1,4 +1,4 @@
-"""Odd DNS queries, and queries that make `dns_peers.Upstream` answer oddly."""
+"""Unusual DNS queries, and queries that make `dns_peers.Upstream` give unusual replies."""
 
 import dns.edns
 import dns.flags
@@ -63,7 +63,7 @@ def _variants(name):
         "padding": query(name, **_option(12, bytes(300))),
         "client subnet": query(name, use_edns=0, options=[dns.edns.ECSOption("10.0.0.0", 24)]),
         "unknown option": query(name, **_option(65001, b"abc")),
-        # It is signed when the tests are collected, so it must stay valid for a whole run.
+        # The query is signed at collection, so its signature must stay valid for a whole run.
         "tsig": _changed(name, lambda message: message.use_tsig(KEY, fudge=2**16 - 1)),
         "an additional record": _changed(name, _with_record("additional")),
         "an answer record": _changed(name, _with_record("answer")),
@@ -113,7 +113,7 @@ _NAMES = {
 }
 QUERIES = {
     **{f"local, {how}": data for how, data in _variants("web.openstacklocal").items()},
-    # dnsmasq gives open queries for the same name the same reply, so each has its own name.
+    # dnsmasq merges concurrent queries for one name, so each case has its own name.
     **{
         f"outside, {how}": _variants(f"www{number}.example.org")[how]
         for number, how in enumerate(_variants("a"))

@@ -70,9 +70,10 @@ class Heard:
 
 
 class Upstream(contextlib.ExitStack):
-    """The first label of a name says how it behaves. With `always`, every name has that label.
+    """A fake DNS forwarder. The first label of a queried name selects its behaviour.
 
-    A name that starts with "held" is answered once `release` has been called.
+    `always` selects one behaviour for all names. A name that starts with "held" is answered only
+    after `release` is called.
     """
 
     def __init__(self, namespace=None, always=None):
@@ -196,7 +197,7 @@ def framed(data):
 
 
 def read_frame(connection):
-    """The next message, or None if the connection has ended."""
+    """Read the next DNS message from a TCP connection. Return None if the connection has ended."""
     data, size = b"", 2
     with contextlib.suppress(ConnectionError):
         while more := connection.recv(size - len(data)):
@@ -212,7 +213,7 @@ def query(name, kind="A", **how):
 
 
 def exchange(server, data, over="udp", source="", seconds=20):
-    """The reply's bytes, or None if there is none."""
+    """Send a query and return the reply's bytes, or None if there is no reply."""
     with connect(server, over, source, seconds) as client, contextlib.suppress(TimeoutError):
         client.sendall(data if over == "udp" else framed(data))
         return client.recv(2**16) if over == "udp" else read_frame(client)
@@ -225,13 +226,13 @@ def connect(server, over, source="", seconds=20):
     if over == "udp":
         client.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 2**22)
     client.bind((source, 0))
-    with contextlib.suppress(ConnectionResetError):  # It then shows as the end of the stream.
+    with contextlib.suppress(ConnectionResetError):  # The caller then reads end-of-stream.
         client.connect(server)
     return client
 
 
 def outcome(data):
-    """The records, or else the name of the error."""
+    """Return a reply's records as text, or the name of its error code."""
     reply = dns.message.from_wire(data)
     if reply.rcode():
         return dns.rcode.to_text(reply.rcode())
@@ -247,9 +248,10 @@ def port(number, name, domain="openstacklocal", subnets=(samples.V4,)):
 
 
 class Host(contextlib.ExitStack):
-    """The real resolver on loopback. The guest with port `n` asks from any address 127.x.0.n.
+    """The real resolver on loopback. The guest with port number `n` sends from any 127.x.0.n.
 
-    `bound` are the ports on this host. Neutron lists `listed`, or calls it if it is a function.
+    `bound` are the ports on this host. `listed` is the network's ports as Neutron would list them,
+    or a function that returns that list.
     """
 
     def __init__(self, bound, listed=(), namespace=None, **settings):

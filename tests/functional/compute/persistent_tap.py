@@ -14,13 +14,13 @@ _TUNSETIFF, _IFF_TAP, _IFF_NO_PI = 0x400454CA, 0x2, 0x1000
 
 
 def create(host, port):
-    """As os-vif does."""
+    """Create the port's persistent tap, as os-vif does."""
     name = tap_name(port)
     host.ip(f"tuntap add {name} mode tap", f"link set {name} up")
 
 
 def open_tap(namespace, name):
-    """The device is made if it does not exist, and then ends with the file."""
+    """Open a tap. If it does not exist, it is created and lasts until the file is closed."""
     with namespace.inside():
         file = open("/dev/net/tun", "r+b", buffering=0)  # noqa: SIM115
     fcntl.ioctl(file, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TAP | _IFF_NO_PI))
@@ -28,7 +28,7 @@ def open_tap(namespace, name):
 
 
 class TapVm(Vm):
-    """Its eth0 is a tap too, and a thread copies frames between the two, once it is started."""
+    """A guest whose eth0 is a tap too. After `start`, a thread copies frames between both taps."""
 
     def __init__(self, port, host):
         super().__init__(port, host, None)

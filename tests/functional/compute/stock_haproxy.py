@@ -1,4 +1,4 @@
-"""Real haproxy with the settings that Neutron's agents give it, and a witness to put behind it."""
+"""Real haproxy with the settings of Neutron's agents, and a recording server as its backend."""
 
 import contextlib
 import socketserver
@@ -11,7 +11,7 @@ from tests.support import haproxy, wait
 
 @contextlib.contextmanager
 def running(vm, port, backend, folder):
-    """It listens in the guest's own namespace, so requests come from the guest's address."""
+    """Run haproxy in the guest's own namespace, so that requests come from the guest's address."""
     address, config = vm.port["fixed_ips"][0]["ip_address"], folder / f"haproxy-{port}.conf"
     config.write_text(
         haproxy.stock_config([f"{address}:{port}"], "network", vm.port["network_id"], backend)
@@ -48,7 +48,7 @@ class _Noting(socketserver.StreamRequestHandler):
 
 
 class Witness(socketserver.ThreadingUnixStreamServer):
-    """Notes the method, target and body of whatever haproxy passes on, and answers 200."""
+    """Records the method, target and body of each request from haproxy, and answers 200."""
 
     daemon_threads = True
 

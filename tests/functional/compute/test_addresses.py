@@ -1,4 +1,4 @@
-"""The addresses that a guest may ask at, the addresses that it may ask from, and quarantine."""
+"""The server and source addresses that host mode accepts from a guest, and disabled ports."""
 
 import shutil
 
@@ -17,7 +17,7 @@ ADDRESS, ADDRESS_V6 = "10.0.0.5", "2001:db8::5"
 
 
 def boot(site, **fields):
-    """A guest with a lease, and a neighbour on its bridge."""
+    """Return a configured guest, and a neighbour on its bridge."""
     network = site.network("10.0.0.0/24", "2001:db8::/64")
     vm = site.boot(network, ADDRESS, ADDRESS_V6, **fields).configure()
     vm.ip(f"address add {ADDRESS_V6}/64 dev {DEVICE}")
@@ -32,7 +32,7 @@ def assert_resolves(vm, server, **how):
         assert [str(each) for each in reply.answer[0]] == [ADDRESS]
 
 
-def test_each_dhcp_port_is_answered_for_while_it_exists(running):
+def test_dhcp_port_addresses_are_served_while_the_port_exists(running):
     vm, neighbour = boot(running)
     network, add = vm.port["network_id"], running.neutron.add_dhcp_port
     live = add(network, "10.0.0.2", "2001:db8::2")
@@ -58,7 +58,7 @@ def test_each_dhcp_port_is_answered_for_while_it_exists(running):
     wait.until(lambda: wire.passing(vm, neighbour, frames) == set(frames), interval=0.2)
 
 
-def test_a_dhcp_port_resolves_on_a_slaac_subnet_too(running):
+def test_dhcp_port_answers_dns_on_a_slaac_subnet(running):
     network = running.network("10.0.0.0/24")
     modes = {"ipv6_address_mode": "slaac", "ipv6_ra_mode": "slaac"}
     running.neutron.add_subnet(network, "2001:db8::/64", **modes)
@@ -68,7 +68,7 @@ def test_a_dhcp_port_resolves_on_a_slaac_subnet_too(running):
     assert_resolves(vm, "2001:db8::2")
 
 
-def test_address_pairs_are_served_as_the_taps_own_instance(running):
+def test_allowed_address_pairs_get_the_identity_of_the_tap(running):
     pairs = [{"mac_address": wire.STRANGER, "ip_address": a} for a in ("10.0.0.9", "2001:db8::9")]
     vm, neighbour = boot(running, allowed_address_pairs=pairs)
     running.neutron.add_dhcp_port(vm.port["network_id"], "10.0.0.2", "2001:db8::2")
@@ -85,7 +85,7 @@ def test_address_pairs_are_served_as_the_taps_own_instance(running):
     for server in SERVER_V4, METADATA_V6:
         assert owner(vm.fetch(server=server)) == vm.port["device_id"]
     assert "10.0.0.9" not in str(running.nova.seen[-2][1].headers)
-    # That MAC may be another port's, which only a central agent can serve.
+    # The pair's MAC may belong to another port, which only a central agent can serve.
     theirs = {
         "discover": wire.discover(wire.STRANGER),
         "another address": wire.ipv4(wire.STRANGER, ADDRESS, SERVER_V4, wire.syn(80)),
@@ -93,7 +93,7 @@ def test_address_pairs_are_served_as_the_taps_own_instance(running):
     assert wire.passing(vm, neighbour, theirs) == set(theirs)
 
 
-def test_a_port_with_as_many_macs_as_a_tap_admits_stops_no_guests_rules(running):
+def test_port_with_too_many_address_pairs_does_not_break_other_guests_rules(running):
     macs = [f"02:00:00:00:01:{number:02x}" for number in range(MAX_SOURCES)]
     pairs = [{"mac_address": mac, "ip_address": "10.1.0.0/24"} for mac in macs]
     crowded, neighbour = boot(running, allowed_address_pairs=pairs)
@@ -106,7 +106,7 @@ def test_a_port_with_as_many_macs_as_a_tap_admits_stops_no_guests_rules(running)
     wait.until(lambda: wire.passing(crowded, neighbour, frames) == set(frames), interval=0.2)
 
 
-def test_a_disabled_port_gets_nothing_until_it_is_enabled_again(running):
+def test_disabled_port_is_not_served_until_it_is_enabled_again(running):
     vm, neighbour = boot(running)
     frames = wire.ours(vm.mac, ADDRESS)
     running.neutron.change_port(vm.port, admin_state_up=False)
@@ -122,7 +122,7 @@ def test_a_disabled_port_gets_nothing_until_it_is_enabled_again(running):
     assert owner(vm.fetch()) == vm.port["device_id"]
 
 
-def test_rules_that_nft_refuses_for_one_tap_hold_up_no_other(site):
+def test_rules_refused_for_one_tap_do_not_block_other_taps(site):
     real = shutil.which("nft", path="/usr/sbin:/sbin")
     (site.folder / "nft").write_text(
         f'#!/bin/sh\nrules=$(cat)\ncase $rules in *"saddr 10.0.0.66 "*) echo no >&2; exit 1; esac\n'

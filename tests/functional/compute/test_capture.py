@@ -1,4 +1,4 @@
-"""Which frames are taken from a tap, what a flood costs, and what the agent leaves behind."""
+"""Which frames are redirected from a tap, rate limits, and what the agent removes when it stops."""
 
 import contextlib
 import pwd
@@ -22,7 +22,7 @@ ADDRESS = "10.0.0.5"
 
 
 def boot(site, network=None):
-    """A guest, and a neighbour on its bridge that the agent knows nothing of."""
+    """Return a guest, and a neighbour on its bridge that the agent does not serve."""
     network = network or site.network("10.0.0.0/24", "2001:db8::/64")
     vm = site.boot(network, ADDRESS, "2001:db8::5")
     neighbour = Guest("02:00:00:00:00:01", site.host, site.host.bridge(network))
@@ -38,14 +38,14 @@ def test_captured_frames_never_reach_the_bridge(pair):
     assert wire.passing(*pair, wire.ours(pair[0].mac, ADDRESS)) == set()
 
 
-def test_all_else_passes_and_gets_nothing(running, pair):
+def test_other_frames_reach_the_bridge_and_get_no_reply(running, pair):
     vm, _ = pair
     frames = wire.not_ours(vm.mac, ADDRESS)
     assert wire.passing(*pair, frames) == set(frames)
     assert vm.wire.offered(wire.STRANGER, seconds=0.3) is None
 
 
-def test_a_port_without_dhcp_loses_only_its_metadata_requests(running):
+def test_only_metadata_is_redirected_for_a_port_without_dhcp(running):
     network = running.network()
     running.neutron.add_subnet(network, "10.0.0.0/24", enable_dhcp=False)
     vm, neighbour = boot(running, network)
@@ -55,7 +55,7 @@ def test_a_port_without_dhcp_loses_only_its_metadata_requests(running):
     assert owner(vm.configure().fetch()) == vm.port["device_id"]
 
 
-def test_garbage_is_counted(running):
+def test_malformed_frames_are_counted(running):
     vm, _ = boot(running)
     counts = [("host_frames_total", "malformed")]
     counts += [("host_dns_queries_total", result) for result in ("dropped", "refused")]
@@ -65,12 +65,12 @@ def test_garbage_is_counted(running):
         return [running.metric(*name) - before[name] for name in counts]
 
     with wire.raw(vm) as raw:
-        # The last has a DNS header that can be answered, with FORMERR.
+        # The last payload has a readable DNS header, so it is answered with FORMERR.
         for sent, junk in enumerate([b"", b"\1", b"\xff" * 300, bytes(1400)], 1):
             expected = [sent, min(sent, 3), sent // 4]
             raw.send(wire.to_dhcp(vm.mac, junk))
             raw.send(wire.ipv4(vm.mac, ADDRESS, SERVER_V4, wire.udp(4000, 53, junk)))
-            # One at a time: while a sync is out, only a guest's latest request is kept.
+            # Send one at a time: during a sync, the agent keeps only a guest's latest request.
             wait.until(lambda expected=expected: counted() == expected, what=str(expected))
     assert vm.wire.offered(vm.mac) == ADDRESS
     assert "Traceback" not in running.agent.output
@@ -83,7 +83,7 @@ def test_garbage_is_counted(running):
         ("dns udp4", ("host_dns_queries_total", "dropped")),
     ],
 )
-def test_a_flood_is_cut_in_the_kernel_while_another_guest_is_answered(running, name, metric):
+def test_flood_is_dropped_in_the_kernel_while_another_guest_is_served(running, name, metric):
     (vm, neighbour), (calm, _) = boot(running), boot(running)
     calm.configure()
     frame = wire.ours(vm.mac, ADDRESS)[name]
@@ -105,14 +105,14 @@ def test_a_flood_is_cut_in_the_kernel_while_another_guest_is_answered(running, n
 @pytest.mark.parametrize(
     "what", ["ruleset", "table netdev metadata_proxy", "map netdev metadata_proxy by_mark"]
 )
-def test_flushed_rules_return_when_a_tap_goes(running, pair, what):
+def test_flushed_rules_are_restored_when_a_tap_is_removed(running, pair, what):
     leaving = running.boot(pair[0].port["network_id"], "10.0.0.6")
     running.host.run("nft", f"flush {what}")
     leaving.unplug()
     assert pair[0].wire.offered(pair[0].mac, seconds=8, resend=0.1) == ADDRESS
 
 
-def test_an_older_copy_of_our_table_is_replaced(running, pair):
+def test_outdated_copy_of_the_nftables_table_is_replaced(running, pair):
     network = pair[0].port["network_id"]
     saved = running.host.rules()
     newer = running.boot(network, "10.0.0.7")
@@ -122,12 +122,12 @@ def test_an_older_copy_of_our_table_is_replaced(running, pair):
 
 
 @pytest.mark.long
-def test_flushed_rules_return_by_themselves(running, pair):
+def test_flushed_rules_are_restored_by_the_periodic_check(running, pair):
     running.host.run("nft", "flush ruleset")
     assert pair[0].wire.offered(pair[0].mac, seconds=30, resend=0.2) == ADDRESS
 
 
-def test_rules_restored_from_an_earlier_workers_time_give_no_guest_anothers_data(site):
+def test_rules_restored_from_an_earlier_worker_do_not_mix_up_guests(site):
     site.start(metadata_request_deadline=1)
     gone, first = (site.boot(site.network("10.0.0.0/24"), ADDRESS).configure() for _ in range(2))
     saved = site.host.rules()
@@ -137,7 +137,7 @@ def test_rules_restored_from_an_earlier_workers_time_give_no_guest_anothers_data
     site.agent.child(DHCP_WORKER, other_than=[worker])
     assert first.wire.offered(first.mac, seconds=30, resend=0.1) == ADDRESS
 
-    # What a firewall does at each reload, once its operator has saved the whole ruleset.
+    # A firewall does this at each reload if its operator has saved the whole ruleset.
     site.host.run("nft", "-f", "-", input=f"flush ruleset\n{saved}")
     with contextlib.suppress(TimeoutError):
         assert_try_again(gone.fetch(timeout=2))
@@ -146,7 +146,7 @@ def test_rules_restored_from_an_earlier_workers_time_give_no_guest_anothers_data
     assert owner(past_503(first.fetch)) == first.port["device_id"]
 
 
-def test_a_deleted_device_is_made_again(running, pair):
+def test_deleted_service_device_is_recreated(running, pair):
     vm, worker = pair[0].configure(), running.agent.child(DHCP_WORKER)
     running.host.ip("link delete mp-stack")
     running.agent.child(DHCP_WORKER, other_than=[worker])
@@ -157,7 +157,7 @@ def test_the_worker_holds_no_capabilities(running, pair):
     assert_unprivileged(running.agent.child(DHCP_WORKER))
 
 
-def test_as_nobody_it_serves_reloads_and_leaves_only_what_is_not_its_own(site):
+def test_agent_running_as_nobody_serves_reloads_and_removes_only_its_own_state(site):
     site.broker.chmod(0o777)
     site.host.run("nft", "add table netdev theirs; add table inet metadata_proxy")
     site.host.ip("link add mp-theirs type bridge")
@@ -208,7 +208,7 @@ attempt(gate.close_gate, "")
 """
 
 
-def test_once_the_gate_is_open_the_helper_does_nothing_else(site):
+def test_helper_refuses_other_calls_once_the_service_namespace_is_open(site):
     (lock := site.folder / "lock").touch()
     said = site.host.run(sys.executable, "-c", _ASK_THE_HELPER, lock)
     assert said.split() == ["done", "refused", "refused", "done"]

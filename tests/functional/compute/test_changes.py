@@ -32,12 +32,12 @@ def subnet_of(site, vm):
     return site.neutron.subnets[vm.port["fixed_ips"][0]["subnet_id"]]
 
 
-def test_port_changes(running, vm):
+def test_port_change_reaches_the_next_offer(running, vm):
     running.neutron.change_port(vm.port, **option("bootfile-name", "new.efi"))
     wait.until(lambda: offer(vm).get(67) == b"new.efi\0", interval=0.05)
 
 
-def test_subnet_and_network_changes(running, vm):
+def test_subnet_and_network_changes_reach_the_next_offer(running, vm):
     servers = ["192.0.2.54", "192.0.2.53"]
     routes = [{"destination": "198.51.100.0/24", "nexthop": "10.0.0.9"}]
     subnet = subnet_of(running, vm)
@@ -52,7 +52,7 @@ def test_subnet_and_network_changes(running, vm):
     wait.until(lambda: vm.wire.offered(vm.mac, seconds=0.5) is None, interval=0.05)
 
 
-def test_a_new_mac_takes_the_place_of_the_old(running, vm):
+def test_changed_mac_replaces_the_old_one(running, vm):
     new = running.neutron.change_port(vm.port, mac_address="fa:16:3e:ee:ee:ee")["mac_address"]
     assert vm.wire.offered(new, seconds=20, resend=0.1) == "10.0.0.5"
     assert vm.wire.offered(vm.mac, seconds=0.3) is None
@@ -65,7 +65,7 @@ def test_a_deleted_port_loses_its_rules(running, vm):
     vm.unplug()
 
 
-def test_without_hints_a_guests_request_fetches_the_change(site):
+def test_without_fanouts_a_dhcp_request_triggers_a_sync(site):
     site.start("dhcp", host_fanout_hints=False)
     vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
     assert offer(vm)["address"] == "10.0.0.5"
@@ -86,13 +86,13 @@ def test_a_reload_refuses_another_mode_and_keeps_serving(site):
 
 
 def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
-    """The worker then reads a reset, not the end of the stream."""
+    """The worker then gets a connection reset instead of end-of-stream."""
     worker = running.agent.child(DHCP_WORKER)
     [helper] = worker.children()
     unread = rf"^u_str +ESTAB +[1-9].*pid={helper.pid},"
 
     def is_stopped_with_a_call_unread():
-        # Stopped in the middle of a call, it would never be sent another.
+        # If the helper were suspended in the middle of a call, it would never get another.
         helper.resume()
         wait.until(lambda: not helper.children(), what="the helper's commands to end")
         helper.suspend()
@@ -120,7 +120,7 @@ def test_a_frozen_helper_is_replaced_with_its_worker(site):
     assert not is_running(helper)
 
 
-def test_a_change_that_other_hosts_see_too_waits_until_a_guest_asks(site):
+def test_change_that_affects_many_hosts_is_fetched_when_a_guest_asks(site):
     site.start("dhcp", host_start_spread=3600)
     vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
     site.wait_for_hints()
@@ -135,7 +135,7 @@ def test_a_change_that_other_hosts_see_too_waits_until_a_guest_asks(site):
     wait.until(lambda: offer(vm)[26] == (1400).to_bytes(2), interval=0.05)
 
 
-def test_a_routers_gateway_is_followed_if_dns_depends_on_it(site):
+def test_router_gateway_changes_are_tracked_for_routed_dns_forwarding(site):
     def saved(key):
         return json.loads(site.saved.read_text())[key] if site.saved.exists() else None
 

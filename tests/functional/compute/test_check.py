@@ -36,7 +36,7 @@ def assert_found(found, part, level, text):
     assert (found[part][0], text in found[part][1]) == (level, True), found[part]
 
 
-def test_a_stock_command_line_is_taken_as_it_is_and_nothing_is_written(site, check):
+def test_stock_command_line_is_accepted_and_nothing_is_written(site, check):
     log = site.folder / "dhcp-agent.log"
     argv = ["/usr/bin/neutron-dhcp-agent", "--log-file", log, f"--log-dir={site.folder}", "-d"]
     argv += ["--nouse-journal", "--use-syslog", "--syslog-log-facility", "LOG_LOCAL0"]
@@ -51,7 +51,7 @@ def test_a_stock_command_line_is_taken_as_it_is_and_nothing_is_written(site, che
     assert ctl.run("check", "--offline", "--no-such-flag").returncode == 2
 
 
-def test_a_stock_dhcp_agent_on_the_same_files_is_named(site, check):
+def test_stock_dhcp_agent_running_on_the_same_files_is_reported(site, check):
     site.configure()
     (script := site.folder / "neutron-dhcp-agent").write_text("print(flush=True); input()")
     command = [*site.host.prefix, sys.executable, script, "--config-file", site.config]
@@ -83,7 +83,7 @@ def test_another_http_service_is_not_taken_for_nova(site, check):
     assert_found(found, "health", "error", "already in use")
 
 
-def test_a_broken_network_node_is_described_in_one_run(site, check):
+def test_all_faults_of_a_network_node_are_reported_in_one_run(site, check):
     (own := site.folder / "dnsmasq.conf").write_text("bogus-option=1\n")
     found = check(
         "--log-file=/no/folder/agent.log",
@@ -100,10 +100,10 @@ def test_a_broken_network_node_is_described_in_one_run(site, check):
     assert (found["haproxy"][0], found["neutron"][0]) == ("ok", "ok")
 
 
-def test_an_old_dnsmasq_a_file_in_a_folders_place_and_too_few_inotify_instances(site, check):
+def test_old_dnsmasq_unusable_folder_and_low_inotify_limit_are_reported(site, check):
     (stub := site.folder / "dnsmasq").write_text("#!/bin/sh\necho Dnsmasq version 2.80\n")
     stub.chmod(0o755)
-    # A user namespace has a limit of its own, so the machine's stays as it is.
+    # A user namespace has its own limit, so the machine's limit is not changed.
     script = f'echo 0 > /proc/sys/user/max_inotify_instances && PATH={site.folder}:$PATH exec "$@"'
     with socket.create_server(str(site.socket), family=socket.AF_UNIX):
         found = check(
@@ -119,7 +119,7 @@ def test_an_old_dnsmasq_a_file_in_a_folders_place_and_too_few_inotify_instances(
 
 
 @pytest.mark.usefixtures("switch")
-def test_the_bridge_must_exist_and_in_host_mode_have_the_datapath_named(site, check):
+def test_missing_bridge_and_wrong_datapath_type_are_reported(site, check):
     database = f"ovsdb_connection = unix:{site.folder}/ovs/db.sock"
     assert check(ovs=database)["switch"][0] == "ok"
     found = check(ovs=f"{database}\nintegration_bridge = br-itn")
@@ -130,7 +130,7 @@ def test_the_bridge_must_exist_and_in_host_mode_have_the_datapath_named(site, ch
     assert site.host.run("nft", "list", "ruleset") == ""
 
 
-def test_host_mode_needs_nft_to_work_and_its_switch_to_answer(check):
+def test_host_mode_reports_failing_nft_and_unreachable_switch(check):
     found = check(
         prefix=["setpriv", "--bounding-set=-net_admin", "--inh-caps=-net_admin"],
         dhcp_mode="host",
@@ -140,7 +140,7 @@ def test_host_mode_needs_nft_to_work_and_its_switch_to_answer(check):
     assert_found(found, "switch", "error", "database connection failed")
 
 
-def test_forwarders_are_asked(site, check):
+def test_silent_and_refusing_dns_forwarders_are_reported(site, check):
     with site.host.inside():
         site.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.2", 53))
     server = ["dnsmasq", "--conf-file=/dev/null", "--no-resolv", "--pid-file", "--bind-interfaces"]
@@ -154,7 +154,7 @@ def test_forwarders_are_asked(site, check):
 
 
 @pytest.mark.usefixtures("switch")
-def test_what_this_user_cannot_tell_is_a_note(site, check):
+def test_checks_that_need_more_privileges_give_a_note(site, check):
     (state := site.folder / "state").mkdir()
     (own := site.folder / "dnsmasq.conf").write_text("dhcp-option-force=26,1400\n")
     for path in state, own, (database := site.folder / "ovs/db.sock"):

@@ -36,7 +36,7 @@ def attach(site, vm, port):
 def test_two_nics_with_the_tenants_own_routes_and_a_firewall(
     running, tmp_path, client, has_dhcp_ports
 ):
-    """No gateway answers here, so each of our addresses must be reachable without one."""
+    """No gateway answers here, so each server address must be reachable without one."""
     red, blue = running.network(), running.network("10.1.0.0/24")
     dead_end = {"destination": f"{SERVER_V4}/32", "nexthop": "10.0.0.99"}
     running.neutron.add_subnet(red, "10.0.0.0/24", host_routes=[dead_end])
@@ -95,7 +95,7 @@ def test_a_bond_is_served_after_it_fails_over(running, client):
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_routes_by_way_of_the_guests_own_address(site, client):
+def test_guest_is_served_with_routes_via_its_own_address(site, client):
     site.start(host_routes_via_own_address=True, **OPTIONS)
     vm = site.boot(site.network("10.0.0.0/24"), "10.0.0.5")
     with RunningClient(vm, client, "eth0") as leases:

@@ -1,4 +1,4 @@
-"""The same ports, served by real dnsmasq and by host mode's desks, get the same replies."""
+"""Real dnsmasq and host mode's frame handler give the same DHCP replies for the same ports."""
 
 import contextlib
 import ipaddress
@@ -22,7 +22,7 @@ from tests.support.dhcp_cases import CASES
 from tests.support.dhcp_clients import Namespace
 from tests.support.host_packets import SERVER_V6, association, ip
 
-# The rules, and whether host mode serves metadata itself.
+# The DHCP settings, and whether host mode serves metadata itself.
 PROFILES = {
     "default": (DhcpSettings(), False),
     "tuned": (DhcpSettings("lab.test.", 600, 200, 400, True, True, isolated_metadata=True), True),
@@ -38,7 +38,7 @@ GUESTS = [
 ]
 UNSERVED = {("subnets", "dhcp off"), ("ipv6 only", "wide prefix")}
 SUCCESS, NO_ADDRESSES = b"\0\0", b"\0\2"
-# To metadata, and to the link-local server address.
+# The prefix of the routes to metadata and to the link-local server address.
 OUR_ROUTES = b"\x20\xa9\xfe"
 
 
@@ -80,7 +80,7 @@ def build(case, domain):
 
 
 class DeskWire(queue.SimpleQueue):
-    """Stands in for a wire and its socket. A desk answers at once, or never."""
+    """Stands in for a `Wire` and its socket. The frame handler replies at once or not at all."""
 
     def __init__(self, handler):
         self._handler = handler
@@ -103,7 +103,10 @@ class DeskWire(queue.SimpleQueue):
 
 
 def for_bootp(reply):
-    """It has room for few options. dnsmasq may leave out the router; host mode puts it first."""
+    """Keep the fields that both servers fit into a BOOTP reply, which holds few options.
+
+    dnsmasq may leave out the router option, whereas host mode puts it first.
+    """
     kept = ("address", "next server", "file", "sname", 1, 51, 53, 54)
     return reply and {key: value for key, value in reply.items() if key in kept}
 
@@ -153,7 +156,7 @@ def by_dnsmasq(networks, rules):
         guests.ip(*(f"link set {device} up" for device in devices.values()))
         wait.until(lambda: servers.run("ip", "address").count("fe80::") == len(devices))
         for case, (network, ports) in networks.items():
-            # A second agent's port would become a resolver, which host mode has no need of.
+            # dnsmasq would offer a second agent's port as a resolver. Host mode needs none.
             others = [port for port in ports.values() if port.owner != DHCP_OWNER]
             stack.enter_context(
                 bare_dnsmasq.serving(servers, devices[case], network, others, rules)
@@ -180,7 +183,7 @@ def domains(data):
 
 
 def comparable(reply, own_addresses, gateways):
-    """Without the server's id and its own address, the routes to those, and texts for people."""
+    """Return the reply without the server's id and address, routes to it, and status texts."""
     found = dict(reply)
     if "type" in found:
         del found[2]
@@ -193,7 +196,7 @@ def comparable(reply, own_addresses, gateways):
         for code in found.keys() & {121, 249}:
             routes = dhcp_probe.routes(found[code])
             found[code] = [each for each in routes if not each.startswith(OUR_ROUTES)]
-            # This one is there only because a client that takes routes ignores the router option.
+            # A lone default route is there only because option 121 overrides the router option.
             if found[code] in ([], *([b"\0" + ip(each)] for each in gateways)):
                 del found[code]
     for code, own in itertools.product(found.keys() & {6, 23, 54}, own_addresses):
@@ -202,13 +205,13 @@ def comparable(reply, own_addresses, gateways):
 
 
 def with_known_differences(exchange, reply, information):
-    """What host mode sends in place of a DHCPv6 reply of dnsmasq's. In DHCPv4 none differ."""
+    """Return what host mode should send instead of dnsmasq's DHCPv6 reply. DHCPv4 is identical."""
     expected = dict(reply)
     # RFC 8415, section 18.3.9: the refusal is inside the association, and settings may follow.
     if exchange == "advertise" and reply[13] == NO_ADDRESSES:
         expected |= {13: SUCCESS, 7: b"\0", "status": 2, "addresses": {}, "timers": (0, 0)}
         expected |= {k: v for k, v in information.items() if k not in ("type", 32)}
-    # Only dnsmasq mode needs a proof that a reload has happened.
+    # Only dnsmasq mode has a reload check.
     expected.pop(RELOAD_CHECK_OPTION[6], None)
     # RFC 4704, section 6: a name goes only to a client that has sent one.
     if exchange != "named":
@@ -220,7 +223,7 @@ def with_known_differences(exchange, reply, information):
 
 
 def differences(network, port, theirs, ours):
-    """Between one guest's replies, which are keyed by exchange."""
+    """Yield each difference between the two servers' replies to one guest."""
     own = [bare_dnsmasq.own_address(subnet) for subnet in network.subnets]
     gateways = [subnet.gateway for subnet in network.subnets if subnet.gateway]
     theirs = {key: comparable(reply, own, gateways) for key, reply in theirs.items()}

@@ -1,4 +1,4 @@
-"""The saved state: what it serves while Neutron is away, and what happens when it is unusable."""
+"""The state file: serving from it while Neutron is down, and what happens when it is unusable."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from tests.support.compute_host import SERVER_V4
 from tests.support.deployment import assert_try_again, new_id, owner, past_503
 from tests.support.dhcp_clients import Namespace
 
-# As a release wrote it. Never edit it: every later release must still load it.
+# A released version wrote this file. Never edit it: every later release must still load it.
 FORMAT_1 = Path(__file__).parents[2] / "support" / "guests-format-1.json"
 
 
@@ -62,8 +62,8 @@ def test_known_guests_are_served_after_a_restart_without_neutron(site):
     assert_try_again(kept.fetch())
 
 
-def test_a_namespace_that_is_made_again_has_another_epoch():
-    """Its devices get the old one's indexes, and it often gets the old one's inode."""
+def test_recreated_namespace_has_a_new_epoch():
+    """A new namespace reuses the old one's device indexes, and often its inode."""
     epochs = []
     for _ in range(10):
         with Namespace() as namespace, namespace.inside():
@@ -72,7 +72,7 @@ def test_a_namespace_that_is_made_again_has_another_epoch():
     assert len(set(epochs)) == 10
 
 
-def test_format_1_loads(site):
+def test_state_file_in_format_1_loads(site):
     site.saved.parent.parent.mkdir(0o700)
     site.saved.parent.mkdir()
     shutil.copy(FORMAT_1, site.saved)
@@ -121,7 +121,7 @@ def mounted(folder, *arguments):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_read_only_disk_serves_what_it_holds_and_what_neutron_says(running, vm):
+def test_saved_and_new_guests_are_served_with_a_read_only_disk(running, vm):
     wait.until(lambda: vm.outer in running.saved.read_text())
     private = running.saved.parent.parent
     with mounted(private, "--bind", "-o", "ro", private):
@@ -137,7 +137,7 @@ def test_a_read_only_disk_serves_what_it_holds_and_what_neutron_says(running, vm
         running.wait_synced()
 
 
-def test_a_disk_that_is_full_from_the_start_loses_no_pin_and_is_used_once_freed(site):
+def test_full_disk_loses_no_pin_and_is_written_once_space_is_freed(site):
     site.saved.parent.mkdir(0o700, parents=True)
     site.enter_context(mounted(site.saved.parent, "-t", "tmpfs", "-o", "size=64k", "none"))
     (filler := site.saved.with_name("filler")).write_bytes(bytes(2**16))
@@ -159,7 +159,7 @@ def test_a_disk_that_is_full_from_the_start_loses_no_pin_and_is_used_once_freed(
 
 
 @pytest.mark.long
-def test_a_frozen_disk_stops_no_sync(site):
+def test_frozen_disk_does_not_block_syncs(site):
     site.saved.parent.mkdir(0o700, parents=True)
     (image := site.folder / "disk.img").write_bytes(bytes(2**22))
     subprocess.run(["mkfs.ext4", "-q", image], check=True)

@@ -1,4 +1,4 @@
-"""A guest's resolver: its own network's names, nobody else's, and forwarding if allowed."""
+"""DNS for guests: the names of their own network only, and forwarding where it is allowed."""
 
 import contextlib
 import socketserver
@@ -27,7 +27,7 @@ EVERY_WAY = pytest.mark.parametrize(
 
 
 def ask(vm, name, kind="A", way=(SERVER_V4, "udp")):
-    """The records, or else the name of the error."""
+    """Return the reply's records as text, or the name of its error code."""
     server, over = way
     name = dns.reversename.from_address(name) if kind == "PTR" else name
     with vm.inside():
@@ -43,14 +43,14 @@ def named(name, *addresses):
 
 
 def tenant(site, name):
-    """A guest, on a network where a port with this name is on another host."""
+    """Return a guest whose network has a port with this name on another host."""
     network, far = site.network("10.0.0.0/24", "2001:db8::/64"), ("10.0.0.6", "2001:db8::6")
     site.port(network, *far, **named(name, *far), **ELSEWHERE)
     return site.boot(network, "10.0.0.5", "2001:db8::5").configure()
 
 
 def settled(site, name):
-    """A tenant whose names are in. On a busy machine their fetch can outlast a query's patience."""
+    """Like `tenant`, but wait for the network's names. On a busy machine, early queries fail."""
     vm = tenant(site, name)
     wait.until(lambda: ask(vm, name) == ["10.0.0.6"], what="the network's names")
     return vm
@@ -73,7 +73,7 @@ def blue(running):
 
 
 @EVERY_WAY
-def test_names_of_the_guests_own_network_and_no_other(red, blue, way):
+def test_guest_resolves_only_the_names_of_its_own_network(red, blue, way):
     for vm, own, other in (red, "red", "blue"), (blue, "blue", "red"):
         assert ask(vm, f"{own}.openstacklocal", "A", way) == ["10.0.0.6"]
         assert ask(vm, own.upper(), "AAAA", way) == ["2001:db8::6"]
@@ -95,7 +95,7 @@ def test_replies_keep_the_dnssec_flags_and_refuse_a_later_edns(red):
     assert reply_to(use_edns=1).rcode() == dns.rcode.BADVERS
 
 
-def test_names_are_fetched_at_the_first_query_and_misses_do_not_multiply_that(running):
+def test_names_are_fetched_at_the_first_query_and_not_at_each_miss(running):
     vm = tenant(running, "green")
     assert fetches(running, vm) == 0
     assert {ask(vm, f"absent-{n}") for n in range(100)} == {"NXDOMAIN"}
@@ -103,7 +103,7 @@ def test_names_are_fetched_at_the_first_query_and_misses_do_not_multiply_that(ru
 
 
 @pytest.mark.long
-def test_a_search_lists_misses_fetch_no_names_again(running):
+def test_search_list_misses_do_not_refetch_the_names(running):
     vm = tenant(running, "white")
     assert ask(vm, "www.example.org.openstacklocal") == "NXDOMAIN"
     running.wait_for_hints()
@@ -117,7 +117,7 @@ def test_a_search_lists_misses_fetch_no_names_again(running):
 
 
 @pytest.mark.long
-def test_ports_that_come_and_go_on_other_hosts(running, red):
+def test_names_follow_ports_added_and_removed_on_other_hosts(running, red):
     network = red.port["network_id"]
     assert ask(red, "red") == ["10.0.0.6"]
     new = running.port(network, "10.0.0.7", **named("new", "10.0.0.7"), **ELSEWHERE)
@@ -126,7 +126,7 @@ def test_ports_that_come_and_go_on_other_hosts(running, red):
     wait.until(lambda: ask(red, "new") == "NXDOMAIN", interval=0.1)
 
 
-def test_without_neutron_unknown_is_not_called_absent(running):
+def test_unknown_name_gives_servfail_while_neutron_is_down(running):
     vm = tenant(running, "grey")
     with running.neutron.failing():
         assert ask(vm, "grey") == "SERVFAIL"
@@ -134,7 +134,7 @@ def test_without_neutron_unknown_is_not_called_absent(running):
 
 
 def serve_upstream(site, port, address):
-    """On the host, answer every name with `address`, or else REFUSED. Returns the names asked."""
+    """Run a forwarder that answers with `address`, or REFUSED if None. Return the names asked."""
     asked = []
 
     def answer(data, room):
@@ -164,7 +164,7 @@ def serve_upstream(site, port, address):
     return asked
 
 
-def test_forwarding(site):
+def test_queries_are_forwarded_by_domain_and_past_a_refusing_forwarder(site):
     general, special = (
         serve_upstream(site, 5301, "192.0.2.1"),
         serve_upstream(site, 53, "192.0.2.2"),
@@ -211,7 +211,7 @@ def test_routed_forwards_only_behind_a_router_with_an_external_gateway(site):
     assert upstream.names() == {"external.example.org."}
 
 
-def test_with_1024_descriptors_one_guests_dns_leaves_others_served(site):
+def test_dns_flood_with_1024_descriptors_leaves_other_guests_served(site):
     upstream = forwarding_to(site, prefix=["prlimit", "--nofile=1024:1024"])
     greedy, modest = settled(site, "red"), settled(site, "blue")
     asked = len(upstream.names())
@@ -228,8 +228,9 @@ def test_with_1024_descriptors_one_guests_dns_leaves_others_served(site):
         assert modest.fetch().status == 200
 
 
-def test_a_seconds_worth_of_queries_is_answered_in_full(site):
-    # On a busy machine, a forwarder in this process would fall behind. It ends with the host.
+def test_burst_within_the_rate_limit_is_answered_in_full(site):
+    # A forwarder in this process would fall behind on a busy machine. dnsmasq ends with the
+    # namespace.
     install.apt("dnsmasq-base")
     alone = ["--conf-file=/dev/null", "--pid-file=", "--no-resolv", "--no-hosts"]
     site.host.run("dnsmasq", *alone, "--port=5353", "--address=/example.org/192.0.2.1")
@@ -237,7 +238,7 @@ def test_a_seconds_worth_of_queries_is_answered_in_full(site):
     vm = settled(site, "red")
     with vm.inside(), dns_peers.connect((SERVER_V4, 53), "udp") as client:
         for name, address in ("red", "10.0.0.6"), ("www.example.org", "192.0.2.1"):
-            # As many at once as may be open.
+            # Send as many at once as the limit on open queries allows.
             for _ in range(2):
                 for _ in range(256):
                     client.send(dns_peers.query(name))

@@ -26,9 +26,9 @@ LOCAL_ADDRESS = f"{NO_DATA} 10.0.0.6"
 NO_QUERY = {"a response", "half a header"}
 OPCODES = ("notify", "status", "update")
 
-# Each difference that we keep: dnsmasq's reply, then ours. docs/host-dns.md lists them too.
+# Each intended difference: dnsmasq's reply, then host mode's. docs/host-dns.md lists them too.
 ALWAYS = {
-    # RFC 6891 requires this for a version that we do not speak.
+    # RFC 6891 requires BADVERS for an unsupported EDNS version.
     "local, edns 1": (f"{LOCAL_ADDRESS} edns", "BADVERS edns"),
     # A query's records are limited, since each costs time.
     "local, nine records": (LOCAL_ADDRESS, "FORMERR"),
@@ -95,13 +95,13 @@ ODD_FORWARDER = {
     "noedns-bare, edns": (NOTHING, "FORMERR"),
     # A damaged reply counts as the forwarder's failure, wherever the damage is.
     **dict.fromkeys(["malformed, edns", "badaddress, edns"], ("malformed", "SERVFAIL edns")),
-    # Guests that trust a validating forwarder need its verdict.
+    # A guest that trusts a validating forwarder needs the AD flag.
     "authentic": (ADDRESS, "NOERROR RA AD 192.0.2.1"),
     "authentic, edns": (f"{ADDRESS} edns", "NOERROR RA AD 192.0.2.1 edns"),
     # Some clients discard a reply that spells the question differently.
     "uppercase": (f"{ADDRESS} respelled", ADDRESS),
     "uppercase, edns": (f"{ADDRESS} respelled edns", f"{ADDRESS} edns"),
-    # A guest without EDNS has room for 512 bytes.
+    # A guest without EDNS accepts at most 512 bytes.
     ("oversized", "udp"): ("NOERROR RA 50 records", "NOERROR TC"),
     # dnsmasq leaves it to the guest to ask again.
     ("lossy", "udp"): (NOTHING, ADDRESS),
@@ -110,7 +110,7 @@ ODD_FORWARDER = {
 
 
 def summary(asked, data):
-    """What a client acts on: the code, the flags, the records, and the EDNS options."""
+    """Summarize what a client acts on: the code, the flags, the records and the EDNS options."""
     if data is None:
         return NOTHING
     assert data[:2] == asked[:2]
@@ -139,7 +139,7 @@ def summary(asked, data):
 
 
 def compare(cases, expected, *, forwarding):
-    """By case and transport, dnsmasq's reply and ours."""
+    """Return dnsmasq's reply and host mode's reply for each case and transport."""
     install.apt(*bare_dnsmasq.PACKAGES)
     with contextlib.ExitStack() as stack:
         place = stack.enter_context(Namespace())
@@ -155,7 +155,7 @@ def compare(cases, expected, *, forwarding):
         with place.inside():
             wait.until(lambda: host.ask("web") == ["10.0.0.6"], what="the network's names")
 
-        # dnsmasq gives one reply to all who wait for the same name, so they must take turns.
+        # dnsmasq merges concurrent queries for one name, so those are sent one at a time.
         names = {case: data[12:].partition(b"\0")[0].lower() for case, data in cases.items()}
         turns = {name: threading.Lock() for name in names.values()}
 

@@ -1,4 +1,4 @@
-"""A guest within its limits on DNS is served in full, and one past them costs others nothing."""
+"""A guest within its DNS limits is served in full, and one past them does not affect others."""
 
 import contextlib
 import logging
@@ -68,7 +68,7 @@ def test_open_queries_are_counted_across_a_guests_addresses(stack, start, upstre
 
 @contextlib.contextmanager
 def paused(host):
-    """Queries that are sent meanwhile pile up in the kernel, as when the resolver is overloaded."""
+    """Pause the resolver, so that queries pile up in the kernel as they do under overload."""
     began, resume = threading.Event(), threading.Event()
     host.loop.call_soon_threadsafe(lambda: (began.set(), resume.wait()))
     began.wait()
@@ -99,7 +99,9 @@ def test_a_query_does_not_wait_behind_another_guests_backlog(start, upstream):
 
 
 @pytest.mark.parametrize("descriptors", [1024, 65536])
-def test_a_pipeline_is_forwarded_side_by_side_and_answered_in_full(start, upstream, descriptors):
+def test_pipelined_queries_are_forwarded_concurrently_and_all_answered(
+    start, upstream, descriptors
+):
     host = start(descriptors)
     with host.connect("tcp") as client:
         pipeline(client, numbered("held.{}.example.org", 300))
@@ -207,7 +209,7 @@ def test_a_connection_ends_when_its_guest_is_no_longer_served(start):
         assert read_frame(client) is None
 
 
-def test_queries_that_meet_a_bug_log_one_line(start, caplog):
+def test_queries_that_raise_an_exception_log_one_line(start, caplog):
     host, look_up = start(), zones.look_up
 
     def faulty(name, *others):

@@ -20,7 +20,7 @@ PATHS = {
 
 @pytest.fixture(params=PATHS)
 def path(request):
-    """The host's namespace, and the forwarder's socket."""
+    """Yield the host's namespace and the forwarder's socket."""
     family, near, far, length = PATHS[request.param]
     with Namespace() as host, Namespace() as router, Namespace() as server:
         settings = (
@@ -45,7 +45,7 @@ def path(request):
             yield host, forwarder
 
 
-def test_a_query_too_long_for_the_path_fails_no_other_on_its_socket(path):
+def test_query_over_the_path_mtu_does_not_fail_others_on_its_socket(path):
     host, forwarder = path
     padding = dns.edns.GenericOption(dns.edns.PADDING, bytes(1350))
     short = packet.parse_query(query("short.example"))
@@ -57,7 +57,7 @@ def test_a_query_too_long_for_the_path_fails_no_other_on_its_socket(path):
         forget = [upstream.send(short, replies.put_nowait)]
         asked, peer = await loop.sock_recvfrom(forwarder, 4096)
         heard = loop.create_task(loop.sock_recv(forwarder, 4096))
-        while not heard.done():  # The first may be lost in learning the path's MTU.
+        while not heard.done():  # The first copy may be lost to path MTU discovery.
             forget.append(upstream.send(long, lambda _: None))
             await asyncio.wait([heard], timeout=0.1)
         forwarder.sendto(dns.message.make_response(dns.message.from_wire(asked)).to_wire(), peer)

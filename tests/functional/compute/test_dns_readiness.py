@@ -1,4 +1,4 @@
-"""Forwarders that fail everyone make the host unready; names that fail do not."""
+"""The host is unready if its forwarders fail for all guests, but not if single names fail."""
 
 from unittest import mock
 
@@ -32,13 +32,13 @@ def host(upstream):
         yield made
 
 
-def test_tenants_failing_names_do_not_count(host):
+def test_names_that_fail_upstream_do_not_make_the_host_unready(host):
     for guest, name in (5, "servfail.example.com"), (6, "silent.example.com"):
         host.ask(name, guest=guest)
         assert host.resolver.problems() == {}
 
 
-def test_silent_forwarders_are_named_until_they_answer(host, upstream):
+def test_silent_forwarders_are_reported_until_they_answer(host, upstream):
     with mock.patch.object(upstream, "_always", "silent"):
         host.ask("www.example.com")
         assert host.resolver.problems() == {
@@ -47,7 +47,7 @@ def test_silent_forwarders_are_named_until_they_answer(host, upstream):
     wait.until(lambda: not host.resolver.problems(), what="the forwarder to be cleared")
 
 
-def test_refusing_forwarders_are_named_once_a_second_project_fails(host, upstream):
+def test_refusing_forwarders_are_reported_once_a_second_project_fails(host, upstream):
     with mock.patch.object(upstream, "_always", "refused"):
         host.ask("www.example.com", guest=5)
         assert host.resolver.problems() == {}

@@ -29,7 +29,7 @@ BOTH = pytest.mark.parametrize("over", ["udp", "tcp"])
 
 @pytest.fixture
 def patient(monkeypatch):
-    """A query that waits for a fetch then outlasts its client, and no fetch is too slow for it."""
+    """Make queries wait a minute for a fetch: a slow fetch passes, a hanging one fails the test."""
     monkeypatch.setattr(query_handler, "_NEEDED_SECONDS", 60)
     monkeypatch.setattr(query_handler, "_OPTIONAL_SECONDS", 60)
 
@@ -39,7 +39,7 @@ def down():
 
 
 def hanging(stack):
-    """A fetch that lasts until the test ends."""
+    """Return a fetch function that blocks until the test ends."""
     ended = threading.Event()
     stack.callback(ended.set)
     return lambda: ended.wait() and []
@@ -132,7 +132,7 @@ def test_without_neutron_outside_names_and_search_lists_still_work(stack, upstre
 
 
 @BOTH
-def test_routed_forwards_only_for_guests_with_a_way_out(stack, patient, upstream, over):
+def test_routed_forwards_only_for_guests_on_a_routed_subnet(stack, patient, upstream, over):
     dual = port(7, "dual", subnets=(V4, V6))
     host = forwarding_host(stack, upstream, bound=[VM, dual], routed_only=True)
     host.bind([VM, dual], routed=[V6.id])
@@ -147,7 +147,7 @@ def test_routed_forwards_only_for_guests_with_a_way_out(stack, patient, upstream
 
 @BOTH
 @pytest.mark.parametrize("fault", ["silent", "refused", "servfail", "malformed", "closed"])
-def test_a_forwarder_that_fails_is_passed_over(stack, upstream, monkeypatch, fault, over):
+def test_failing_forwarder_is_skipped(stack, upstream, monkeypatch, fault, over):
     monkeypatch.setattr(forwarding, "_NEXT_SERVER_SECONDS", 0.05 if fault == "silent" else 60)
     bad = [stack.enter_context(Upstream(always=fault)) for _ in range(4)]
     host = forwarding_host(stack, *bad, upstream)
@@ -161,7 +161,7 @@ def test_a_forwarder_that_fails_is_passed_over(stack, upstream, monkeypatch, fau
 
 
 @BOTH
-def test_a_slow_forwarder_is_still_heard_after_the_next_was_asked(stack, upstream, over):
+def test_late_reply_is_accepted_after_the_next_forwarder_was_asked(stack, upstream, over):
     silent = stack.enter_context(Upstream(always="silent"))
     host = forwarding_host(stack, upstream, silent)
     with host.connect(over) as client:
@@ -173,12 +173,12 @@ def test_a_slow_forwarder_is_still_heard_after_the_next_was_asked(stack, upstrea
 
 
 @BOTH
-def test_silence_ends_in_servfail(stack, upstream, monkeypatch, over):
+def test_silent_forwarder_gives_servfail(stack, upstream, monkeypatch, over):
     monkeypatch.setattr(forwarding, "QUERY_SECONDS", 0.2)
     assert forwarding_host(stack, upstream).ask("silent.example.org", over=over) == "SERVFAIL"
 
 
-def test_a_connection_that_the_forwarder_has_closed_costs_no_answer(stack, upstream):
+def test_query_is_answered_after_the_forwarder_closed_the_connection(stack, upstream):
     host = forwarding_host(stack, upstream)
     assert [host.ask("closes.example.org", over="tcp") for _ in range(5)] == [[OUTSIDE]] * 5
 
@@ -196,7 +196,7 @@ def test_the_longest_domain_wins_and_only_whole_labels_match(stack):
     assert (lab.names(), corp.names()) == ({"a.lab.corp.example."}, {"corp.example."})
 
 
-def test_forwarded_queries_change_their_id_and_port(stack, upstream):
+def test_forwarded_queries_get_random_ids_and_source_ports(stack, upstream):
     host, sent = forwarding_host(stack, upstream), query("www.example.org", id=7)
     for _ in range(200):
         assert dns.message.from_wire(exchange(host.address, sent, source="127.0.0.5")).id == 7

@@ -1,4 +1,4 @@
-"""Odd requests: whatever haproxy passes on reaches Nova, in host mode and behind haproxy."""
+"""Every unusual request that haproxy accepts reaches Nova, in host mode and behind haproxy."""
 
 import contextlib
 import http.client
@@ -96,7 +96,7 @@ REFUSED = {
     "unknown coding": post(b"Transfer-Encoding: identity"),
     "bad chunk": CHUNKED + b"0x2\r\nhi\r\n0\r\n\r\n",
 }
-# docs/metadata.md gives the reason for each.
+# Requests that haproxy accepts and the agent refuses. docs/metadata.md gives the reasons.
 KEPT = {
     "asterisk": (line(b"OPTIONS * HTTP/1.1"), 400),
     "path not UTF-8": (line(b"GET /%ff HTTP/1.1"), 400),
@@ -107,7 +107,7 @@ KEPT = {
 
 @pytest.fixture(scope="module")
 def ways(running):
-    """A guest, and the addresses at which it finds each way to metadata."""
+    """Yield a guest, and the addresses of the reference haproxy and of both paths to the agent."""
     install.apt("haproxy")
     network = running.network("10.0.0.0/24")
     running.port(network, "10.0.0.6")
@@ -152,13 +152,13 @@ def test_what_haproxy_refuses_is_refused(ways, data):
 
 
 @pytest.mark.parametrize(("data", "status"), KEPT.values(), ids=KEPT)
-def test_the_differences_that_are_kept(ways, data, status):
+def test_listed_requests_are_refused_although_haproxy_accepts_them(ways, data, status):
     assert send(ways, ways.reference, data) == 200
     assert send(ways, ways.ours["host mode"], data) == status
 
 
 @pytest.mark.parametrize("way", ["behind haproxy", "host mode"])
-def test_clients_with_odd_habits(ways, way):
+def test_half_close_stray_line_end_and_keep_alive_are_served(ways, way):
     address = ways.ours[way]
     ways.instance.user_data = bytes(range(256)) * 8192
     request = guest.request(None, USER_DATA)
@@ -168,7 +168,7 @@ def test_clients_with_odd_habits(ways, way):
         connection.shutdown(socket.SHUT_WR)
         assert guest.read(connection).body == ways.instance.user_data
 
-    with ways.vm.connect(*address) as connection:  # A spare line end, once the reply has begun.
+    with ways.vm.connect(*address) as connection:  # Send a stray line end mid-reply.
         connection.sendall(request)
         connection.recv(1, socket.MSG_PEEK)
         connection.sendall(b"\r\n")
@@ -183,7 +183,7 @@ def test_clients_with_odd_habits(ways, way):
 def test_a_connection_may_be_opened_long_before_its_request(ways):
     with contextlib.ExitStack() as stack:
         early = [stack.enter_context(ways.vm.connect(*each)) for each in ways.ours.values()]
-        # This one's 408 shows that a whole deadline has passed.
+        # The 408 for an unfinished request shows that a whole deadline has passed.
         assert send(ways, ways.ours["host mode"], post(b"Content-Length: 3")) == 408
         for connection in early:
             connection.sendall(guest.request(None))

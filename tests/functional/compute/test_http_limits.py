@@ -1,4 +1,4 @@
-"""What one guest does with its connections to metadata costs no other guest anything."""
+"""One guest's misuse of its metadata connections does not affect other guests."""
 
 import contextlib
 import random
@@ -18,7 +18,7 @@ DOCUMENT = random.Random(1).randbytes(16 * MIB)
 
 
 def boot_two(site):
-    """On one network, so that only their ports tell them apart."""
+    """Boot two guests on one network, so that only their ports tell them apart."""
     network = site.network("10.0.0.0/24", "2001:db8::/64")
     vms = [site.boot(network, f"10.0.0.{n}", f"2001:db8::{n}").configure() for n in (5, 6)]
     for vm in vms:
@@ -41,7 +41,7 @@ def is_open(connection):
     return False
 
 
-def test_silent_connections_under_a_low_limit_on_descriptors(site):
+def test_idle_connections_are_limited_per_guest_with_few_descriptors(site):
     agent = site.start(prefix=["prlimit", "--nofile=256:1024"])
     noisy, quiet = boot_two(site)
     worker, logged = agent.child(DHCP_WORKER), len(agent.output.splitlines())
@@ -84,7 +84,7 @@ def test_replies_that_are_never_read_take_bounded_memory(site):
             statuses = [each.recv(12, socket.MSG_PEEK)[9:] for each in unread]
         assert max(sizes.outcomes) - before < 80 * MIB
         assert sorted(statuses) == [b"200"] * 2 + [b"503"] * 58
-        # It was only slow, and loses nothing by that.
+        # A guest that reads late still gets the whole reply.
         assert guest.read(unread[statuses.index(b"200")]).body == DOCUMENT
     wait.until(lambda: worker.memory_info().rss - before < 12 * MIB, what="the memory to return")
     assert noisy.fetch(USER_DATA).body == DOCUMENT
@@ -118,7 +118,7 @@ def test_a_reload_neither_waits_for_a_slow_guest_nor_fails_another(site, hold, d
     with contextlib.ExitStack() as stack, guest.Load(fetch, threads=4, pause=0.03) as load:
         hold(site, slow, stack)
         agent.signal(signal.SIGHUP)
-        # Left alone, either kind of connection would stay for 30 s.
+        # If the worker waited for it, either kind of connection would last 30 s.
         wait.until(lambda: not running(old), 20, "the old worker to end")
         count = len(load.outcomes)
         wait.until(lambda: len(load.outcomes) > count + 20, what="answers from its successor")
@@ -146,12 +146,12 @@ def test_guests_are_served_while_a_reload_waits_for_a_slow_request(site, backgro
     agent.child(DHCP_WORKER, other_than=[old])
 
 
-def test_a_connection_made_between_two_workers_waits_for_the_second(site, background):
+def test_connection_made_while_no_worker_runs_waits_for_the_next_worker(site, background):
     agent = site.start()
     holder, other = boot_two(site)
     old, servers = agent.child(DHCP_WORKER), [SERVER_V4, METADATA_V6]
     with contextlib.ExitStack() as stack:
-        # Bytes that are still unsent keep the old worker's namespace, with no listener in it.
+        # Unsent bytes keep the old worker's service namespace alive, without a listener.
         hold_unread(site, holder, stack)
         agent.master.suspend()
         old.kill()

@@ -1,4 +1,4 @@
-"""A tap's pin on real devices: through a lost disk, a tap's reuse, an upgrade and a real switch."""
+"""Pins, which tie a tap to one instance, through a lost state file, tap reuse and an upgrade."""
 
 import contextlib
 import json
@@ -29,7 +29,10 @@ def give_away(site, port):
 
 
 def answer(vm, *, other_than=503):
-    """The first that is final. A connection is lost if the worker or the tap's rules change."""
+    """Fetch until the status differs from `other_than`.
+
+    Errors are retried, since a connection is lost if the worker or the tap's rules change.
+    """
 
     def attempt():
         with contextlib.suppress(OSError):
@@ -63,7 +66,7 @@ def on_persistent_tap(site):
     return first, second
 
 
-def test_a_pin_outlasts_the_file_and_whatever_the_guest_does_to_its_link(running):
+def test_pin_survives_a_lost_state_file_and_a_link_flap(running):
     moved, kept = (running.plug(new_port(running)).configure() for _ in range(2))
     assert owner(answer(moved)) == moved.port["device_id"]
     with without_a_worker(running):
@@ -76,7 +79,7 @@ def test_a_pin_outlasts_the_file_and_whatever_the_guest_does_to_its_link(running
     assert running.nova.requests_of(heir) == []
 
 
-def test_an_alias_is_shared_with_others_and_a_removed_pin_returns(running):
+def test_pin_shares_the_alias_and_is_restored_when_overwritten(running):
     def alias():
         return running.host.show("link", "show", vm.outer)[0].get("ifalias", "")
 
@@ -86,7 +89,7 @@ def test_an_alias_is_shared_with_others_and_a_removed_pin_returns(running):
     wait.until(lambda: alias() == f"theirs {pin}")
 
 
-def test_a_persistent_taps_next_guest_reads_its_own_though_the_push_is_lost(running):
+def test_next_guest_on_a_persistent_tap_gets_its_own_data_without_a_fanout(running):
     first, second = on_persistent_tap(running)
     with running.neutron.quiet():
         heir = give_away(running, first.port)
@@ -94,7 +97,7 @@ def test_a_persistent_taps_next_guest_reads_its_own_though_the_push_is_lost(runn
     assert owner(answer(second.start())) == heir.id
 
 
-def test_it_does_so_too_if_the_tap_changed_hands_while_no_worker_ran(running):
+def test_persistent_tap_reused_while_no_worker_ran_gets_the_new_identity(running):
     first, second = on_persistent_tap(running)
     wait_saved(running, first)
     with running.neutron.failing():
@@ -107,7 +110,7 @@ def test_it_does_so_too_if_the_tap_changed_hands_while_no_worker_ran(running):
     assert owner(answer(second)) == heir.id
 
 
-def test_claims_from_before_pins_hold_and_become_pins(running):
+def test_saved_claims_without_pins_stay_valid_and_become_pins(running):
     kept, moved = (running.plug(new_port(running)).configure() for _ in range(2))
     held, _ = on_persistent_tap(running)
     first, second = on_persistent_tap(running)
@@ -159,7 +162,7 @@ def test_the_helper_pins_only_the_present_guest_and_only_once(monkeypatch):
                 pins.pin_taps([wrong])
 
 
-def test_open_vswitch_is_a_second_witness(site, switch):  # noqa: F811
+def test_metadata_is_refused_if_open_vswitch_names_another_instance(site, switch):  # noqa: F811
     def name_instance(interface, key, instance_id):
         add = "--may-exist", "add-port", "br-int", interface
         name = "set", "Interface", interface, f"external_ids:{key}={instance_id}"
@@ -184,7 +187,7 @@ def test_open_vswitch_is_a_second_witness(site, switch):  # noqa: F811
     site.neutron.change_port(direct, **{key: direct[key] for key in ("device_id", "project_id")})
     assert owner(answer(disputed[0])) == direct["device_id"]
 
-    # A new guest waits for a database that hangs, but not for one that has stopped.
+    # A new guest waits while ovsdb-server hangs, but not once ovsdb-server has exited.
     [database] = site.host.processes("ovsdb-server")
     database.suspend()
     late = site.plug(new_port(site)).configure()

@@ -29,7 +29,7 @@ def assert_leases(vm):
     assert vm.wire.offered(vm.mac, seconds=30, resend=0.1) == ADDRESS
 
 
-def test_the_dhcp_workers_own_path_to_nova_is_judged(running, vm):
+def test_readiness_covers_the_dhcp_workers_own_connection_to_nova(running, vm):
     assert past_503(vm.fetch).status == 200
     running.wait_synced()
     with mock.patch.object(running.nova, "secret", "changed"):
@@ -38,7 +38,7 @@ def test_the_dhcp_workers_own_path_to_nova_is_judged(running, vm):
     running.wait_synced()
 
 
-def test_anothers_chain_that_takes_guests_frames_is_named(running, vm):
+def test_foreign_chain_that_takes_guest_frames_is_reported(running, vm):
     hook = f'type filter hook ingress device "{vm.outer}" priority -600'
     running.host.run(
         "nft", f"table netdev theirs {{ chain early {{ {hook}; udp dport 67 drop; }}; }}"
@@ -51,7 +51,7 @@ def test_anothers_chain_that_takes_guests_frames_is_named(running, vm):
 
 
 @pytest.mark.long
-def test_a_tc_filter_that_takes_guests_frames_is_named(running, vm):
+def test_tc_filter_that_takes_guest_frames_is_reported(running, vm):
     running.host.run("tc", "qdisc", "add", "dev", vm.outer, "ingress")
     try:
         rule = f"filter add dev {vm.outer} ingress u32 match u32 0 0 action mirred egress redirect"
@@ -62,7 +62,7 @@ def test_a_tc_filter_that_takes_guests_frames_is_named(running, vm):
     running.wait_synced()
 
 
-def test_damage_to_our_table_is_repaired_and_named_when_repeated(running, vm):
+def test_damaged_nftables_table_is_repaired_and_reported_when_repeated(running, vm):
     for command in (
         f"add table {TABLE} {{ flags dormant; }}",
         f"flush map {TABLE} by_mark",
@@ -77,7 +77,7 @@ def test_damage_to_our_table_is_repaired_and_named_when_repeated(running, vm):
     wait_named(running, "rules", "keeps removing")
 
 
-def test_a_gate_device_that_is_set_down_comes_up_and_is_named_when_repeated(running, vm):
+def test_service_device_set_down_is_restored_and_reported_when_repeated(running, vm):
     wait_named(running, "gate", "keeps setting", lambda: running.host.ip("link set mp-stack down"))
     running.host.ip("link set mp-frames down")
     assert_leases(vm)

@@ -1,4 +1,4 @@
-"""What a sync makes of Neutron's records. The calls are the real ones, with no broker between."""
+"""The inventory that a sync builds from Neutron's records. The real calls run without a broker."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Real clients get their leases from the host, and which port a tap stands for."""
+"""Real DHCP clients get their leases in host mode, and each tap is matched to the right port."""
 
 import signal
 import socket
@@ -35,14 +35,14 @@ def test_a_guest_leases_resolves_and_reads_its_metadata(running):
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_ipv4(vm, client):
+def test_client_gets_an_ipv4_lease(vm, client):
     lease = vm.lease(client)
     assert (lease.address, lease.hostname) == ("10.0.0.5", "host-10-0-0-5")
     assert (lease.routers, lease.resolvers) == (["10.0.0.1"], [own_server(vm.port)])
 
 
 @pytest.mark.parametrize("client", ["dhclient", "dhcpcd"])
-def test_ipv6(vm, client):
+def test_client_gets_an_ipv6_lease(vm, client):
     lease = vm.lease(client, 6)
     assert lease.address == "2001:db8::5"
     assert lease.resolvers == [SERVER_V6 if client == "dhcpcd" else SERVER_V6.partition("%")[0]]
@@ -99,7 +99,7 @@ def test_claiming_to_be_another_guest_gets_only_the_taps_own_data(running, netwo
 
 
 @pytest.mark.parametrize("migrating", [False, True])
-def test_a_taps_appearing_is_enough_to_be_served(running, migrating):
+def test_new_tap_is_served_without_a_fanout(running, migrating):
     with running.neutron.quiet():
         bound = {"binding:host_id": "node-2" if migrating else HOST}
         port = running.port(running.network("10.0.0.0/24"), "10.0.0.9", **bound)
@@ -109,7 +109,7 @@ def test_a_taps_appearing_is_enough_to_be_served(running, migrating):
     assert vm.wire.offered(vm.mac, seconds=10, resend=0.05) == "10.0.0.9"
 
 
-def test_a_tap_that_comes_before_its_binding_is_served_without_a_hint(running, network):
+def test_tap_created_before_its_binding_is_served_without_a_fanout(running, network):
     port = running.port(network, "10.0.0.10", **{"binding:host_id": ""})
     syncs = running.metric("dhcp_syncs_total", "done")
     vm = running.host.plug(port)
@@ -125,7 +125,7 @@ def test_only_one_compute_port_bound_here_may_match_a_tap(running, network):
     away = running.port(network, "10.0.0.13", **{"binding:host_id": "node-2"})
     router = running.port(network, "10.0.0.14", device_owner="network:router_interface")
     unserved = [running.host.plug(port) for port in (first, away, router)]
-    running.boot(network, "10.0.0.15")  # Its rules come from a sync that has seen them all.
+    running.boot(network, "10.0.0.15")  # The sync that serves this guest sees all the ports above.
     for vm in unserved:
         assert vm.wire.offered(vm.mac, seconds=0.3) is None
         assert vm.outer not in running.host.rules()
@@ -136,7 +136,7 @@ def test_only_one_compute_port_bound_here_may_match_a_tap(running, network):
         vm.unplug()
 
 
-def test_neutron_gets_an_agent_row_and_only_narrow_reads(running, vm):
+def test_agent_registers_itself_and_makes_only_filtered_reads(running, vm):
     taps = {name for name in running.host.devices() if name.startswith("tap")}
 
     def row():

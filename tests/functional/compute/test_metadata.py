@@ -1,4 +1,4 @@
-"""The link-local metadata addresses: the tap, and nothing else, says who is asking."""
+"""Metadata at the link-local addresses, where only the tap identifies the guest."""
 
 import random
 import re
@@ -39,7 +39,7 @@ def twins(running):
 
 
 @BOTH
-def test_tenants_with_the_same_address_and_source_port(twins, server):
+def test_guests_with_the_same_address_and_source_port_get_their_own_data(twins, server):
     family, *_ = socket.getaddrinfo(server.partition("%")[0], 80)[0]
     connections = []
     for vm in twins:
@@ -55,18 +55,18 @@ def test_tenants_with_the_same_address_and_source_port(twins, server):
 
 
 @BOTH
-def test_no_call_is_made_so_neutron_may_be_down(running, twins, server):
+def test_metadata_is_served_without_calls_to_neutron(running, twins, server):
     with running.neutron.failing():
         before = running.neutron.count("get_ports")
         for vm in twins * 20:
             assert owner(vm.fetch(server=server)) == vm.port["device_id"]
-        # A hint from an earlier test, or a health probe, may still cause one.
+        # A fanout from an earlier test, or a health probe, may still cause a call.
         assert running.neutron.count("get_ports") - before < 5
 
 
 @BOTH
 @pytest.mark.parametrize("offload", ["on", "off"])
-def test_large_documents_and_posts(running, server, offload):
+def test_large_documents_and_posts_are_relayed(running, server, offload):
     vm = boot(running)
     vm.run("ethtool", "-K", DEVICE, "tx", offload)
     vm.ip(f"link set {DEVICE} mtu 1300")
@@ -94,7 +94,7 @@ def test_guests_headers_are_ignored(running, twins, server):
     assert "10.0.0.99" not in str(running.nova.seen[-1][1].headers)
 
 
-def test_using_anothers_private_address_reaches_nothing(running, twins):
+def test_another_guests_private_address_cannot_be_used_as_the_source(running, twins):
     vm = boot(running).configure(max(private_addresses(running, twins[0]))[0])
     with pytest.raises(TimeoutError):
         vm.connect(SERVER_V4, 80, timeout=0.5)
@@ -126,13 +126,13 @@ def test_the_old_tap_never_gets_the_new_instances_data(running):
     wait.until(lambda: old.fetch().status == 404, interval=0.05)
     running.host.ip(f"link set {old.outer} nomaster", f"link set {old.outer} down")
     running.host.ip(f"link set {old.outer} up")
-    boot(running)  # One more lookup, which began after all that.
+    boot(running)  # This forces a lookup that starts after the changes above.
     assert old.fetch().status == old.fetch(server=METADATA_V6).status == 404
     assert running.nova.requests_of(heir) == []
     assert old.wire.offered(old.mac, seconds=0.5) is None
 
 
-def test_a_reply_on_its_way_is_not_given_to_the_taps_next_guest(running):
+def test_pending_reply_is_not_given_to_the_next_guest_on_the_tap(running):
     old = boot(running)
     instance, used = running.nova.instances[old.port["device_id"]], private_addresses(running, old)
     with old.connect(SERVER_V4, 80) as connection, running.nova.holding(instance) as gate:
@@ -171,7 +171,8 @@ def test_nothing_on_the_host_is_reachable_and_the_host_cannot_reach_the_listener
         with pytest.raises(BlockingIOError):
             each.accept()
 
-    # Even a host that has a guest's private address, and a route into the gate.
+    # The listener is unreachable even if the host takes a guest's private address and adds a route
+    # into the service namespace.
     private = max(private_addresses(running, vm))[0]
     before = len(running.nova.seen)
     running.host.ip(

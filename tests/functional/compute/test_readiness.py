@@ -1,4 +1,4 @@
-"""What a wrong `host`, bad records and failing syncs cost, and how an operator learns of them."""
+"""The effects of a wrong `host`, unusable records and failing syncs, and how they are reported."""
 
 import json
 
@@ -25,7 +25,7 @@ def lookups(site):
     return len(site.neutron.lookups_of("binding:host_id"))
 
 
-def test_a_host_that_serves_nobody_names_its_host_option(running):
+def test_host_that_matches_no_tap_reports_its_host_option(running):
     network = running.network("10.0.0.0/24")
     bound = {"binding:host_id": "node-1.example.org"}
     vm = running.host.plug(running.port(network, "10.0.0.5", **bound))
@@ -38,7 +38,7 @@ def test_a_host_that_serves_nobody_names_its_host_option(running):
     assert running.agent.output.count(f"no usable port on host node-1 for {vm.outer}") == 1
 
 
-def test_unusable_records_cost_only_their_own_guests(running):
+def test_unusable_records_affect_only_their_own_guests(running):
     shared, damaged = running.network("10.0.0.0/24"), running.network("10.0.0.0/24")
     earlier = running.boot(damaged, "10.0.0.5")
     running.wait_for_hints()
@@ -84,7 +84,7 @@ def test_a_guest_without_an_instance_gets_404_at_once_and_causes_few_syncs(runni
     assert owner(vm.fetch()) == heir.id
 
 
-def test_a_start_is_spread_despite_disabled_ports_and_taps_that_are_no_guests(site):
+def test_first_sync_is_still_delayed_with_disabled_ports_and_foreign_taps(site):
     site.start(host_start_spread=3600)
     network = site.network("10.0.0.0/24")
     site.host.plug(site.neutron.add_dhcp_port(network, "10.0.0.2", **{"binding:host_id": "node-1"}))
@@ -93,7 +93,7 @@ def test_a_start_is_spread_despite_disabled_ports_and_taps_that_are_no_guests(si
     leftover = site.host.plug({"id": new_id(), "network_id": network, "mac_address": vm.mac})
     wait.until(lambda: len(json.loads(site.saved.read_text())["claims"]) == 2)
 
-    # As after the leftover tap's minute.
+    # Mark the leftover tap as foreign, as the agent would after a minute.
     (worker := site.agent.child(DHCP_WORKER)).suspend()
     saved = json.loads(site.saved.read_text())
     index = site.host.show("link", "show", leftover.outer)[0]["ifindex"]

@@ -1,4 +1,4 @@
-"""Real Open vSwitch. Its userspace datapath reads a tap before nftables, so flows must drop."""
+"""Real Open vSwitch, whose userspace datapath reads a tap before nftables and so needs drop flows."""
 
 import os
 import re
@@ -19,7 +19,10 @@ ADDRESS = "10.0.0.5"
 
 @pytest.fixture
 def switch(site, monkeypatch):
-    """Runs Open vSwitch's commands. The daemons end with the namespace."""
+    """Start Open vSwitch, and return a function that runs its commands.
+
+    The daemons end with the host's namespace.
+    """
     install.apt("openvswitch-switch")
     (folder := site.folder / "ovs").mkdir()
     for name in "RUN", "LOG", "DB", "SYSCONF":
@@ -38,7 +41,7 @@ def add_bridge(switch, name):
 
 
 def plug(site, switch, bridge):
-    """A guest and a neighbour on the bridge."""
+    """Return a guest and a neighbour, both plugged into the bridge."""
     port = site.port(site.network("10.0.0.0/24", "2001:db8::/64"), ADDRESS, "2001:db8::5")
     vm = site.host.plug(port, bridged=False)
     neighbour = site.enter_context(Guest("02:00:00:00:00:01", site.host))
@@ -92,7 +95,7 @@ def test_a_trunks_parent_gets_its_flows_on_the_trunks_bridge(site, switch):
     assert "drop" not in switch("ovs-ofctl", "dump-flows", trunk)
 
 
-def test_flows_that_an_l2_agent_deletes_return_without_waiting_for_the_next_check(site, switch):
+def test_flows_deleted_by_the_l2_agent_are_restored_before_the_periodic_check(site, switch):
     def count():
         return switch("ovs-ofctl", "dump-flows", "br_int.1").count("actions=drop")
 
@@ -114,7 +117,7 @@ def test_flows_that_an_l2_agent_deletes_return_without_waiting_for_the_next_chec
 
 
 def leave_flows(switch):
-    """As an earlier run would have. Returns a function that lists the cookies on all bridges."""
+    """Add flows as an earlier run would have. Return a function that lists all bridges' cookies."""
     bridges = ("br-int", "tbr-12345678-9", "br-old")
     for bridge in bridges:
         if bridge != "br-int":
@@ -161,7 +164,7 @@ def test_check_warns_of_hardware_offload_and_refuses_an_impossible_bridge(site, 
     assert [level for level, text in said("br int") if "integration_bridge" in text] == ["error"]
 
 
-def test_a_hung_switch_holds_up_no_new_guest_and_is_named(site, switch):
+def test_hung_switch_is_reported_and_does_not_block_new_guests(site, switch):
     site.start(sections="[ovs]\ndatapath_type = netdev")
     network = site.network("10.0.0.0/24")
     site.boot(network, ADDRESS)

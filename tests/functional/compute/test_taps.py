@@ -51,8 +51,8 @@ def test_a_tap_is_served_and_its_tagged_frames_pass(running):
 
 
 @pytest.mark.long
-def test_520_taps_through_a_new_worker_and_the_loss_of_half(running):
-    """More than go into one transaction."""
+def test_520_taps_are_served_after_a_worker_restart_and_after_half_are_removed(running):
+    """This is more taps than fit into one nftables transaction."""
     network = running.network("10.1.0.0/16")
     with running.neutron.quiet():
         ports = [running.port(network, f"10.1.{n // 200}.{n % 200 + 2}") for n in range(520)]

@@ -23,7 +23,7 @@ ADDRESS = "10.0.0.5"
 
 @pytest.fixture(scope="module")
 def earlier(tmp_path_factory):
-    """A prefix under which the installed commands, and all that they start, run that commit."""
+    """Return a command prefix under which the agent and its children run the earlier commit."""
     install.apt("git")
     folder = tmp_path_factory.mktemp("earlier")
     # The tests run as root, often in a checkout that is another user's.
@@ -41,7 +41,7 @@ def assert_served(running, name="host-10-0-0-5"):
     vm = running.vm
     assert vm.resolve(running.leases()[-1].resolvers[0], name) == [ADDRESS]
     assert owner(past_503(vm.fetch)) == vm.port["device_id"]
-    # What the earlier leases name, for clients that keep their first resolver.
+    # Clients that keep their first resolver still use the addresses from the earlier leases.
     for resolver in SERVER_V4, SERVER_V6:
         assert vm.resolve(resolver, name) == [ADDRESS]
     assert owner(vm.fetch(server=METADATA_V6)) == vm.port["device_id"]
@@ -103,7 +103,7 @@ def test_a_tap_keeps_its_instance_if_the_port_moves_during_the_upgrade(site, gue
     assert_served(other)
 
     def is_refused():
-        """Until the first sync tells of the move, the guest still reads its own data."""
+        """Until the first sync reports the move, the guest still reads its own data."""
         answer = past_503(moved.vm.fetch)
         assert answer.status == 404 or owner(answer) == moved.vm.port["device_id"]
         return answer.status == 404

@@ -72,7 +72,7 @@ def tagged(untagged, kind=0x8100, vlan=7):
 
 
 def for_dhcp(mac, address):
-    """By name, one of each frame that is ours on a port with DHCP in both families."""
+    """Return one frame of each kind that is redirected on a port with DHCPv4 and DHCPv6."""
     return {
         "discover": discover(mac),
         "renewal": ipv4(mac, address, SERVER_V4, udp(68, 67, b"")),
@@ -126,13 +126,16 @@ def raw(guest):
 
 
 def passing(sender, neighbour, frames):
-    """The names of the frames that reach the neighbour. A frame that follows each ends the wait."""
+    """Return the names of the frames that reach the neighbour.
+
+    A marker frame follows each one, so a redirected frame needs no timeout.
+    """
     found = set()
     with raw(sender) as out, raw(neighbour) as heard:
         for name, each in frames.items():
             out.send(each)
             out.send(last := frame(sender.mac, _EXPERIMENTAL, secrets.token_bytes(50)))
             while (got := heard.recv(2048)) != last:
-                # The kernel takes off a tag.
+                # The kernel strips a VLAN tag.
                 found |= {name} if got in (each, each[:12] + each[16:]) else set()
     return found

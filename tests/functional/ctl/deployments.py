@@ -23,7 +23,10 @@ SECONDS = 2
 
 
 class Deployment(contextlib.ExitStack):
-    """`site` holds the stand-in cloud. The agent and its commands run in `namespace`."""
+    """One way to run the agent, with a guest.
+
+    `site` holds the fake Neutron and Nova. The agent and its commands run in `namespace`.
+    """
 
     services = ""
 
@@ -32,7 +35,7 @@ class Deployment(contextlib.ExitStack):
         self.site.start(self.services, **usual | self.options | options)
 
     def ctl(self, command):
-        """The JSON output, or None while no agent answers."""
+        """Run `metadata-proxy-ctl` and return its JSON output, or None if no agent answers."""
         path = f"PATH={self.site.folder}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         argv = [*self.namespace.prefix, "env", path, COMMAND.with_name("metadata-proxy-ctl")]
         argv += [command, "--json", "--config-file", self.site.config, "--services", self.services]

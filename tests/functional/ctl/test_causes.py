@@ -1,4 +1,4 @@
-"""Whenever a guest fails for a cause on our side, `status` or `check` names that cause."""
+"""Whenever a fault in the deployment makes a guest fail, `status` or `check` names the fault."""
 
 import contextlib
 import http.server
@@ -32,11 +32,11 @@ def _tools():
 
 @dataclass(frozen=True)
 class Cause:
-    """`step` is what the guest fails at. `named` is a pattern for what `command` must say.
+    """A fault, the guest's `step` that it breaks, and a pattern that `command` must print.
 
-    A cause is either in the `options` at the start, or made by `plant`, a context manager that is
-    entered once the agent is healthy and whose end removes the cause. An option may be a function
-    of the deployment.
+    The fault is either in the starting `options`, or made by `plant`. That is a context manager,
+    entered once the agent is healthy, which removes the fault on exit. An option's value may be a
+    function of the deployment.
     """
 
     deployment: type
@@ -105,7 +105,7 @@ def frozen_worker(d):
 def folder_in_the_sockets_place(d):
     def replace():
         d.site.socket.unlink(missing_ok=True)
-        with contextlib.suppress(FileExistsError):  # The master was quicker.
+        with contextlib.suppress(FileExistsError):  # The master recreated the socket first.
             d.site.socket.mkdir()
         return d.site.socket.is_dir()
 
@@ -123,7 +123,7 @@ def config_file(text):
 
 
 def cannot_start(program):
-    """It still passes its own test of the config, so only a real start shows the fault."""
+    """Make a program fail to start. Its config test still passes, so only a start shows this."""
 
     @contextlib.contextmanager
     def plant(d):
@@ -288,7 +288,7 @@ CAUSES = {
 
 
 def complaints(deployment, command):
-    """What the command finds wrong, as one text. `status` must also fail, as `/readyz` must."""
+    """Return the problems that the command reports. For `status`, `/readyz` must fail too."""
     if not (found := deployment.ctl(command)):
         return ""
     if command == "check":

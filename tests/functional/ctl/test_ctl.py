@@ -8,7 +8,7 @@ from tests.support.agent import WORKER
 from tests.support.deployment import new_id
 
 
-def test_status_lists_every_process_and_peer(shared):
+def test_status_lists_every_process_and_upstream(shared):
     shared.heartbeats(2)
     found = ctl.data("--config-file", shared.config, "status")
     assert found["peers"] == {"broker": "ok", "neutron": "ok", "nova": "ok"}
@@ -31,7 +31,7 @@ def test_status_fails_with_nova_but_liveness_does_not(shared):
         assert (level, "nova_metadata_host" in message) == ("error", True)
 
 
-def test_without_an_agent_or_a_config_it_says_so(site):
+def test_missing_agent_or_config_file_is_reported(site):
     site.configure()
     for argv, message in (
         (["--config-file", site.config], "no agent is listening"),
@@ -74,7 +74,7 @@ def test_check_names_the_broker(site):
     assert "pa55" not in str(found)
 
 
-def test_explain(shared):
+def test_explain_shows_how_a_request_would_be_identified(shared):
     def explain(*argv):
         return ctl.data("explain", "--config-file", shared.config, *argv)
 

@@ -45,7 +45,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("data", "status"), REFUSED.values(), ids=REFUSED)
-def test_refused_before_any_lookup(shared, data, status):
+def test_malformed_request_is_refused_before_any_lookup(shared, data, status):
     with guest.connect(shared.socket) as connection:
         with contextlib.suppress(BrokenPipeError):
             connection.sendall(data)
@@ -54,7 +54,7 @@ def test_refused_before_any_lookup(shared, data, status):
     assert "Traceback" not in shared.log()
 
 
-def test_requests_just_inside_the_limits(shared):
+def test_requests_just_inside_the_limits_are_served(shared):
     vm = shared.boot()
     assert vm.fetch(headers=[("A", "b" * 16_000)]).status == 200
     assert vm.fetch(headers=[(f"A{n}", "b") for n in range(124)]).status == 200

@@ -33,13 +33,13 @@ def test_the_largest_document_arrives_however_it_is_framed(shared):
             assert (answer.status, answer.body == DOCUMENT) == (status, status == 200)
 
 
-def test_a_guest_that_reads_gets_more_than_its_share_in_turn(shared, background):
+def test_concurrent_replies_over_a_guests_buffer_limit_are_all_delivered(shared, background):
     vm = shared.boot(user_data=DOCUMENT)
     answers = background.map(lambda _: vm.fetch(USER_DATA).body == DOCUMENT, range(6))
     assert list(answers) == [True] * 6
 
 
-def test_a_post_whose_reply_has_no_room_is_not_repeated(shared):
+def test_post_is_not_repeated_when_its_reply_exceeds_the_buffer_limit(shared):
     vm = shared.boot()
     shared.nova.faults[vm.instance.id] = lambda _: raw_reply(200, DOCUMENT)
     with contextlib.ExitStack() as stack:
@@ -67,7 +67,7 @@ def test_guests_that_never_read_cannot_keep_all_the_memory_from_another(site):
     wait.until(lambda: worker.memory_info().rss - before < 16 * MIB, what="the memory to return")
 
 
-def test_slow_bodies_under_a_low_limit_on_descriptors(site):
+def test_unfinished_bodies_are_limited_per_guest_with_few_descriptors(site):
     site.configure(metadata_request_deadline=120)
     prefix = ["prlimit", "--nofile=1024:1024"]
     agent = site.enter_context(Agent("--config-file", site.config, prefix=prefix))
@@ -96,7 +96,7 @@ def test_slow_bodies_under_a_low_limit_on_descriptors(site):
     assert "Too many open files" not in agent.output
 
 
-def test_a_guests_lines_are_bounded_and_hide_nobody_elses(shared):
+def test_access_log_lines_are_limited_per_guest(shared):
     noisy = shared.boot()
     quiet = shared.boot("10.0.0.6", noisy.network)
 

@@ -1,4 +1,4 @@
-"""Which instance a request is taken to come from."""
+"""How the agent identifies the instance behind a request."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.support.deployment import PASSWORD, new_id, owner
 OPTIONS = {"metadata_request_deadline": 20}
 
 
-def test_same_address_on_two_networks(shared):
+def test_guests_with_one_address_on_two_networks_get_their_own_data(shared):
     for vm in [shared.boot(), shared.boot()] * 2:
         vm.assert_served()
 
@@ -21,7 +21,7 @@ def test_same_address_on_two_networks(shared):
         "network:router_interface_distributed",
     ],
 )
-def test_lookup_by_router(shared, device_owner):
+def test_guest_is_found_behind_each_kind_of_router_interface(shared, device_owner):
     router, vms = new_id(), [shared.boot("10.0.0.5"), shared.boot("10.0.1.5")]
     shared.boot("10.0.0.5")
     for vm in vms:
@@ -42,7 +42,7 @@ def test_router_without_interfaces_finds_nobody(shared):
     assert not shared.neutron.lookups_of(vm.address)
 
 
-def test_router_moved_to_another_network_with_the_same_addresses(shared):
+def test_lookup_follows_a_router_to_another_network_with_the_same_addresses(shared):
     router = new_id()
     for vm in [shared.boot(), shared.boot()] * 2:
         interface = shared.attach(router, vm.network)
@@ -60,7 +60,7 @@ def test_router_moved_to_another_network_with_the_same_addresses(shared):
         ("2001:db8::a", "fe80::f816:3eff:fe12:3456"),
     ],
 )
-def test_ipv6(shared, fixed, forwarded):
+def test_guest_is_found_by_each_form_of_its_ipv6_address(shared, fixed, forwarded):
     vm = shared.boot(fixed, mac_address="fa:16:3e:12:34:56")
     shared.boot("2001:db8::b", vm.network)
     router = new_id()
@@ -94,7 +94,7 @@ def test_ambiguous_address_and_unattached_port_are_unknown(shared):
     assert shared.boot(device_id="").fetch().status == 404
 
 
-def test_a_miss_is_not_remembered(shared):
+def test_failed_lookup_is_not_cached(shared):
     network = new_id()
     assert guest.fetch(shared.socket, "10.0.0.5", network=network).status == 404
     shared.boot("10.0.0.5", network).assert_served()
@@ -112,7 +112,7 @@ def test_a_device_id_cannot_add_headers(shared):
     assert not shared.nova.requests_of(other)
 
 
-def test_a_reply_wider_than_the_filter_is_checked(shared, monkeypatch):
+def test_ports_outside_the_filter_in_a_reply_are_ignored(shared, monkeypatch):
     vm = shared.boot()
     shared.boot("10.0.0.6", vm.network)
     shared.boot()
@@ -128,7 +128,7 @@ def test_only_the_last_forwarded_address_counts(shared):
         assert owner(vm.fetch(headers=[claim])) == vm.instance.id
 
 
-def test_underscores_are_not_hyphens(shared):
+def test_header_names_with_underscores_do_not_override_the_identity(shared):
     vm, other = shared.boot(), shared.boot()
     extra = f"X_Neutron_Network_ID: {other.network}\r\nX_Forwarded_For: 10.0.0.6\r\n\r\n"
     answer = guest.send(shared.socket, vm.request()[:-2] + extra.encode())
@@ -143,7 +143,7 @@ def test_a_second_id_header_is_refused_before_any_lookup(shared, header):
     assert not shared.nova.requests_of(vm.instance)
 
 
-def test_a_port_given_to_another_instance(shared):
+def test_reassigned_port_gets_the_new_instances_data_at_once(shared):
     vm = shared.boot()
     vm.assert_served()
     for _ in range(10):
@@ -151,7 +151,7 @@ def test_a_port_given_to_another_instance(shared):
         assert owner(vm.fetch()) == heir.id
 
 
-def test_an_address_given_to_another_port(shared):
+def test_reassigned_address_gets_the_new_ports_data_at_once(shared):
     network = new_id()
     for _ in range(10):
         vm = shared.boot("10.0.0.5", network)
@@ -173,7 +173,7 @@ def send_all(site, requests):
     connections = [site.enter_context(guest.connect(site.socket)) for _ in requests]
     for connection, request in zip(connections, requests, strict=True):
         connection.sendall(request)
-    # Connections are accepted in order, and this one is answered without a lookup.
+    # Connections are accepted in order, and this request is answered without a lookup.
     assert guest.fetch(site.socket, "10.0.0.5", router="marker").status == 404
     return connections
 

@@ -37,12 +37,12 @@ def failing(site):
 
 
 def post(vm):
-    """A POST never reuses a connection, so it needs the name."""
+    """Send a POST, which never reuses a connection and so must resolve Nova's name."""
     vm.instance.password = b""
     return vm.fetch(PASSWORD, method="POST", body=b"x")
 
 
-def test_a_silent_resolver_costs_only_novas_answers(site, dns):
+def test_silent_resolver_gives_503_and_does_not_stall_the_worker(site, dns):
     dns.write_text("silent")
     agent = site.start(nova_metadata_host="nova.test", metadata_request_deadline=2, child_timeout=5)
     vm, worker = site.boot(), agent.child(WORKER)
@@ -56,7 +56,7 @@ def test_a_silent_resolver_costs_only_novas_answers(site, dns):
     wait.until(lambda: not failing(site), what="/readyz to pass")
 
 
-def test_the_last_good_addresses_outlast_the_resolver(site, dns):
+def test_last_resolved_addresses_are_used_while_the_resolver_fails(site, dns):
     dns.write_text("unknown")
     site.start(nova_metadata_host="nova.test", metadata_request_deadline=4)
     vm = site.boot()

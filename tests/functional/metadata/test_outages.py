@@ -33,7 +33,7 @@ def wait_until_ready(site):
     wait.until(lambda: not failing(site, "/readyz"), what="/readyz to pass")
 
 
-def test_nova_down(shared):
+def test_nova_outage_gives_503_at_the_deadline_and_fails_only_readiness(shared):
     vm = shared.boot()
     wait_until_ready(shared)
     with shared.nova.outage():
@@ -46,7 +46,7 @@ def test_nova_down(shared):
     assert "Traceback" not in shared.log()
 
 
-def test_nova_keeps_failing(shared, background):
+def test_repeated_nova_errors_give_503_at_the_deadline(shared, background):
     answers = []
     for status in (429, 500, 502, 503, 504):
         vm = shared.boot()
@@ -64,7 +64,7 @@ def test_one_guests_failing_request_does_not_make_the_agent_unready(shared):
     wait.until(lambda: not failing(shared, "/readyz"), 3, "the probe to see for itself")
 
 
-def test_nova_drips_its_reply(shared):
+def test_slow_reply_from_nova_gives_503_at_the_deadline(shared):
     vm = shared.boot()
 
     def drip(_):
@@ -79,7 +79,7 @@ def test_nova_drips_its_reply(shared):
     assert_503_at_deadline(vm.fetch())
 
 
-def test_neutron_silent(shared):
+def test_silent_neutron_gives_503_at_the_deadline_and_fails_only_readiness(shared):
     vm = shared.boot()
     vm.assert_served()
     with shared.neutron.holding():
@@ -94,7 +94,7 @@ def test_neutron_silent(shared):
 
 
 @pytest.mark.parametrize("failures", [2, 1000])
-def test_neutron_raises(shared, failures):
+def test_neutron_errors_are_retried_until_the_deadline(shared, failures):
     vm = shared.boot()
 
     def fail(filters):
@@ -135,7 +135,7 @@ def test_a_raised_deadline_delivers_a_slow_answer(site):
     assert agent.children(WORKER) == [worker]
 
 
-def test_no_probe_fails_during_a_reload_a_recycle_and_a_nova_outage(site):
+def test_no_request_fails_during_a_reload_a_recycle_and_a_nova_outage(site):
     agent = site.start(metadata_workers=2)
     vm = site.boot()
 

@@ -1,4 +1,4 @@
-"""Readiness names what fails every guest of the metadata service, and nothing that fails a few."""
+"""Readiness reports faults that affect all guests of the metadata service, and no others."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def status(site):
     return ctl.data("status", "--config-file", site.config)
 
 
-def test_a_wrong_secret_is_named_before_any_guest_asks(site):
+def test_wrong_secret_is_reported_before_any_guest_asks(site):
     site.start(metadata_proxy_shared_secret="not-novas")
     wait_named(site, "nova", "metadata_proxy_shared_secret")
     assert "not-novas" not in str(failing(site)) + site.agent.output
@@ -54,7 +54,7 @@ def test_probes_seldom_ask_nova_about_an_instance(site):
     assert len(site.nova.seen) - pings() == 2
 
 
-def test_what_one_worker_has_seen_shows_in_every_probe(shared):
+def test_failure_seen_by_one_worker_is_reported_by_all_workers(shared):
     # Each worker checks the secret once unprompted, which would find the fault by itself.
     wait.until(
         lambda: (
@@ -77,13 +77,13 @@ def test_what_one_worker_has_seen_shows_in_every_probe(shared):
     wait_ready(shared)
 
 
-def test_another_server_in_novas_place_is_named(shared):
+def test_another_server_on_novas_port_is_reported(shared):
     with mock.patch.object(shared.nova, "answer", return_value=Reply(200, b"<html>")):
         wait_named(shared, "nova", "This is not Nova's metadata API")
     wait_ready(shared)
 
 
-def test_nova_is_blamed_only_once_a_second_project_fails(site):
+def test_nova_is_reported_only_once_a_second_project_fails(site):
     def asked_again():
         return any(each.target != "/openstack" for each in site.nova.requests_of(first.instance))
 
@@ -101,7 +101,7 @@ def test_nova_is_blamed_only_once_a_second_project_fails(site):
 
 
 @pytest.mark.long
-def test_neutron_is_blamed_only_once_lookups_fail_on_a_second_network(site):
+def test_neutron_is_reported_only_once_lookups_fail_on_a_second_network(site):
     def fail(filters):
         if first.network in str(filters) or second.network in str(filters):
             raise KeyError("a port cannot be shown")
@@ -118,7 +118,7 @@ def test_neutron_is_blamed_only_once_lookups_fail_on_a_second_network(site):
     wait_ready(site)
 
 
-def test_a_lost_socket_is_named_until_it_can_be_made_again(shared):
+def test_lost_socket_is_reported_until_it_is_recreated(shared):
     shared.agent.master.suspend()
     shared.socket.unlink()
     shared.socket.mkdir()
@@ -130,7 +130,7 @@ def test_a_lost_socket_is_named_until_it_can_be_made_again(shared):
     wait.until(lambda: shared.socket.stat().st_mode & 0o777 == 0o644, what="the mode to return")
 
 
-def test_a_socket_that_haproxys_user_cannot_use_is_named(site):
+def test_socket_that_haproxys_user_cannot_use_is_reported(site):
     site.broker.chmod(0o777)
     site.start(metadata_proxy_user="nobody", metadata_proxy_socket_mode="user")
     wait_named(site, "socket", "has mode 0644 and owner 0:0")
@@ -138,7 +138,7 @@ def test_a_socket_that_haproxys_user_cannot_use_is_named(site):
     wait.until(lambda: "socket" not in failing(site), what="the socket to be usable")
 
 
-def test_a_worker_out_of_descriptors_is_named(shared):
+def test_worker_out_of_descriptors_is_reported(shared):
     wait.until(lambda: len(shared.agent.children(WORKER)) == 2, what="the workers to settle")
     worker = shared.agent.child(WORKER)
     limits = worker.rlimit(resource.RLIMIT_NOFILE)
@@ -150,7 +150,7 @@ def test_a_worker_out_of_descriptors_is_named(shared):
     wait_ready(shared)
 
 
-def test_status_tells_of_a_refused_reload_until_one_succeeds(site, monkeypatch):
+def test_status_shows_a_refused_reload_until_one_succeeds(site, monkeypatch):
     (site.folder / "sitecustomize.py").write_text(
         "from metadata_proxy.agents.metadata import agent as service\n"
         "build = service.build\n"
@@ -178,7 +178,7 @@ def test_status_tells_of_a_refused_reload_until_one_succeeds(site, monkeypatch):
 
 
 @pytest.mark.long
-def test_a_frozen_reporter_of_its_own_is_named_and_then_superseded(site):
+def test_frozen_external_reporter_is_reported_and_then_superseded(site):
     site.start(reporter="external")
     command = COMMAND.with_name("metadata-proxy-reporter")
     frozen = site.launch(command=command)

@@ -25,7 +25,7 @@ def test_bodies_arrive_byte_for_byte(shared, data):
     assert "Content-Encoding" not in answer.headers
 
 
-def test_chunked_reply(shared):
+def test_chunked_reply_reaches_an_http_1_0_client(shared):
     vm = shared.boot()
     shared.nova.faults[vm.instance.id] = lambda _: (
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
@@ -34,7 +34,7 @@ def test_chunked_reply(shared):
     assert vm.fetch(version="1.0").body == b"ab\xff"
 
 
-def test_http_1_0_and_head(shared):
+def test_http_1_0_and_head_requests_are_served(shared):
     vm = shared.boot(user_data=b"12345")
     assert owner(vm.fetch(version="1.0")) == vm.instance.id
     with guest.connect(shared.socket) as connection:
@@ -88,7 +88,7 @@ def test_password_is_set_once(shared):
         (("Transfer-Encoding", "chunked"), [b"3\r\nsea\r\n", b"3\r\nled\r\n", b"0\r\n\r\n"]),
     ],
 )
-def test_a_body_in_later_segments(shared, framing, segments):
+def test_body_sent_in_several_segments_is_relayed(shared, framing, segments):
     vm = shared.boot()
     with guest.connect(shared.socket) as connection:
         for segment in [vm.request(PASSWORD, method="POST", headers=[framing]), *segments]:
@@ -106,7 +106,7 @@ def test_connections_to_nova_are_kept_alive(shared):
     assert len(peers) <= 10
 
 
-def test_no_body_travels_on_a_connection_that_others_will_use(shared):
+def test_request_bodies_never_use_a_shared_connection_to_nova(shared):
     vm = shared.boot()
     assert owner(vm.fetch(body=b"GET / HTTP/1.1\r\n\r\n")) == vm.instance.id
     assert "Content-Length" not in shared.nova.requests_of(vm.instance)[0].headers
@@ -116,7 +116,7 @@ def test_no_body_travels_on_a_connection_that_others_will_use(shared):
     wait.until(lambda: len(shared.nova.connections) <= before, 5, "their connections to close")
 
 
-def test_idle_connections_closed_by_nova_cost_no_request(shared):
+def test_idle_connections_closed_by_nova_fail_no_request(shared):
     vm = shared.boot()
     vm.assert_served()
     shared.nova.drop_connections()

@@ -1,4 +1,4 @@
-"""TLS to Nova: who is trusted, and how the agent proves itself."""
+"""TLS to Nova: server certificates and the agent's client certificate."""
 
 import ssl
 
@@ -42,7 +42,7 @@ def test_only_the_right_ca_and_name_are_trusted(site, options):
     assert "certificate verify failed" in site.agent.output
 
 
-def test_client_certificate(site, options):
+def test_client_certificate_is_presented_to_nova(site, options):
     client = OTHER_CA.issue_cert("agent.example")
     client.cert_chain_pems[0].write_to_path(site.folder / "client.pem")
     client.private_key_pem.write_to_path(site.folder / "client.key")

@@ -1,4 +1,4 @@
-"""Installations outside the checkout, and what needs one that other users can read.
+"""The project installed outside the checkout, including tests that run it as another user.
 
 They use the system's Python, since the one that runs the tests may be in a private home.
 """
@@ -103,7 +103,7 @@ def test_the_demo_script_sets_itself_up(tmp_path):
 
 
 @pytest.mark.parametrize("script", [["demo"], ["test", "-e", "unit"]], ids=" ".join)
-def test_the_scripts_say_what_to_do_about_folders_that_root_left(script):
+def test_scripts_explain_how_to_fix_folders_owned_by_root(script):
     with tempfile.TemporaryDirectory(prefix="mp-") as name:
         Path(name).chmod(0o755)
         source = copy_checkout(Path(name, "source"))

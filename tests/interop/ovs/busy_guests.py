@@ -9,7 +9,7 @@ from tests.support.guest import Load
 
 
 class BusyGuest(contextlib.ExitStack):
-    """It tries each query and request once. `failures` has those that failed, by service."""
+    """A guest that tries each query and request once. `failures` lists failures by service."""
 
     def __init__(self, server, running):
         super().__init__()
@@ -28,7 +28,7 @@ class BusyGuest(contextlib.ExitStack):
         return len(self.running.leases()), len(self._rounds)
 
     def has_gone_on(self, since):
-        """Whether it has renewed, and begun and ended a round, since that `progress()`."""
+        """Whether the guest has renewed and finished a whole round since that `progress()`."""
         leases, rounds = self.progress()
         return leases > since[0] and rounds > since[1] + 1
 
@@ -52,7 +52,7 @@ class BusyGuests(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def changing_servers(self):
-        """A TCP connection cannot move to another server, so each guest's open one may break."""
+        """Allow each guest one broken connection in the block, since TCP cannot change servers."""
         self._assert_no_failures()
         yield
         self._wait_for_more()
@@ -65,7 +65,7 @@ class BusyGuests(contextlib.ExitStack):
         self._assert_no_failures()
 
     def assert_undisturbed(self):
-        """Every guest goes on, even if it must ask for its neighbours' addresses again."""
+        """Check that every guest is still served after it has flushed its neighbour cache."""
         for guest in self._guests.values():
             guest.running.forget_neighbours()
         self._wait_for_more()

@@ -16,7 +16,7 @@ from tests.support import wait
 from tests.support.compute_host import Vm
 from tests.support.dhcp_clients import DEVICE
 
-# dnsmasq gives no shorter lease, so the renewal time keeps the tests short.
+# dnsmasq gives no lease under 120 s, so a short renewal time keeps the tests quick.
 LEASES = {"dhcp_lease_duration": 120, "dhcp_renewal_time": 3}
 
 
@@ -62,18 +62,18 @@ class Server:
         return count
 
     def assert_one_offer(self):
-        """A busy machine can delay every offer, which says nothing about their number."""
+        """Check for exactly one offer. Retry after none, since a busy machine can delay them all."""
         assert wait.until(self.offers, 60, "an offer") == 1
 
     def assert_served(self):
-        """A new lease, and by way of it the guest's name and metadata. Returns the lease."""
+        """Get a new lease, check the guest's name and metadata with it, and return the lease."""
         self.vm.use()
         with RunningGuest(self.vm) as running:
             self.assert_answered(running)
             return running.leases()[-1]
 
     def assert_answered(self, running):
-        """The tunnels' flows and the routers' haproxy may come after a port is ACTIVE."""
+        """Wait for DNS and metadata. Tunnel flows and haproxy may come after a port is ACTIVE."""
         seen = []
 
         def answered():
@@ -86,7 +86,7 @@ class Server:
 
 
 class Nova(contextlib.ExitStack):
-    """Its servers are unplugged when the block ends."""
+    """Boots and migrates servers as Nova would, and unplugs them when the block ends."""
 
     def __init__(self, cloud, nodes):
         super().__init__()
@@ -124,7 +124,7 @@ class Nova(contextlib.ExitStack):
         assert not still_down, f"the port of {server.guest.hostname} is not ACTIVE"
 
     def live_migrate(self, server, target):
-        """The tap is on the target before its binding there is active."""
+        """Migrate as Nova does: the tap is on the target before its binding there is active."""
         source, tap = server.node, server.vm.outer
         bindings = f"ports/{server.guest.port_id}/bindings"
         self._cloud.call("POST", bindings, {"binding": {"host": target.host}})

@@ -42,7 +42,7 @@ def test_metadata_comes_through_a_routers_haproxy(nodes, nova, servers, name):
     assert has_haproxy(nodes.network, server.guest.router_id)
 
 
-def test_an_isolated_network_gets_all_from_its_dhcp_port(nova, servers):
+def test_isolated_network_gets_dhcp_dns_and_metadata_from_its_dhcp_port(nova, servers):
     server = servers["isolated"]
     lease, address = server.assert_served(), nova.dhcp_address(server.guest)
     assert (lease.server, lease.resolvers, next_hop(server)) == (address, [address], address)

@@ -1,4 +1,4 @@
-"""Host mode on both compute nodes. The central agent still runs, and must not be heard."""
+"""Host mode on both compute nodes. The central agent still runs, but must answer no guest."""
 
 import dataclasses
 
@@ -16,13 +16,13 @@ from tests.support.agent import DHCP_WORKER, title
 from tests.support.compute_host import METADATA_V6, SERVER_V4
 
 NO_FIREWALL = {"security_groups": [], "port_security_enabled": False}
-# Once it has set up its first ports, the L2 agent deletes other flows than its own, then says this.
+# The L2 agent logs this after it has set up its first ports and deleted all flows but its own.
 CLEANED = "Cleaning stale br-tun flows"
 
 
 @pytest.fixture(scope="module")
 def servers(cloud, nodes, nova):
-    """Where port security is off, whatever host mode lets through reaches the central agent."""
+    """Boot the guests. Without port security, frames that host mode misses reach the central agent."""
     for compute in nodes.computes:
         start_host_mode(compute, child_timeout=300)  # One test pauses the worker.
     host = nodes.computes[0].host
@@ -53,7 +53,7 @@ def wait_captured(server):
 
 
 def assert_served_by_its_host(server):
-    """The central agent would give the same answers, so the host's own log must show them."""
+    """Check that host mode served the guest. Only its log tells it from the central agent."""
     before = len(server.node.log(OURS))
     lease = server.assert_served()
     server.assert_one_offer()
@@ -101,7 +101,7 @@ def assert_all_served(nova, servers):
 
 
 def test_guests_are_served_after_the_l2_agent_restarts(nova, servers):
-    """It deletes our flows. With the worker paused, no periodic check can be what restores them."""
+    """The L2 agent deletes host mode's flows. Pausing the worker rules out its periodic check."""
     node = servers["open"].node
     [worker] = [p for p in node.descendants(OURS) if title(p).startswith(DHCP_WORKER)]
     worker.suspend()

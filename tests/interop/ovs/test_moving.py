@@ -29,7 +29,9 @@ def guests(lab, nodes):
 
 
 @pytest.mark.timeout(900)
-def test_running_guests_do_not_notice_a_move_or_the_way_back(lab, cloud, nodes, nova, guests):
+def test_running_guests_are_served_through_a_move_to_host_mode_and_back(
+    lab, cloud, nodes, nova, guests
+):
     page, central, host = Runbook(lab), nodes.network, nodes.computes[0].host
     row = central.wait_for_row("DHCP agent")["id"]
 

@@ -1,4 +1,4 @@
-"""A stand-in Neutron with host mode's calls and the pushes of changed objects."""
+"""A stand-in Neutron with host mode's calls and with fanout notifications."""
 
 import contextlib
 import copy
@@ -36,10 +36,11 @@ def _versioned(kind, item, version=None):
 
 
 class Neutron(dhcp_plugin.Neutron):
-    """Ports are bound to HOST unless given another "binding:host_id". `quiet()` loses the pushes.
+    """Host mode's view of Neutron. `quiet()` drops the fanout notifications.
 
-    `inactive` maps a port's id to the target of its migration. `calls` has get_ports too.
-    Ports take `allowed_address_pairs`, `port_security_enabled` and `admin_state_up`.
+    Ports are bound to HOST unless given another "binding:host_id". They take
+    `allowed_address_pairs`, `port_security_enabled` and `admin_state_up`. `inactive` maps a port's
+    id to the target of its migration. `calls` includes get_ports.
     """
 
     def __init__(self, transport_url):
@@ -48,7 +49,7 @@ class Neutron(dhcp_plugin.Neutron):
         self._servers[0].dispatcher.endpoints.insert(0, _Endpoint(self))
 
     def cast(self, method, **payload):
-        """Push the object that the cast to a DHCP agent would have been about."""
+        """Send a fanout notification for the object, instead of a cast to a DHCP agent."""
         name, verb, _ = method.split("_")
         kind, deleted = name.title(), verb == "delete"
         key = payload[f"{name}_id"] if deleted else payload[name]["id"]
@@ -121,7 +122,7 @@ class Neutron(dhcp_plugin.Neutron):
             yield
 
     def serve(self, method, arguments):
-        """Without the lock, so that `holding` a reply does not hold up changes."""
+        """Serve a call without the lock, so that a reply delayed by `holding` blocks no change."""
         self.calls.append((method, arguments))
         if hook := self.hooks.get(method):
             hook(**arguments)

@@ -17,7 +17,7 @@ DHCP_OWNER = "network:dhcp"
 
 
 class Neutron(get_ports.Neutron):
-    """`hooks[method](**arguments)` runs before that call. `quiet()` loses the casts."""
+    """A DHCP agent's Neutron. `hooks[method]` runs before that call; `quiet()` drops casts."""
 
     def __init__(self, transport_url):
         super().__init__(transport_url)

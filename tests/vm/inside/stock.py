@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Runs in the machine as each stock agent. It does only what ours could collide with."""
+"""Stands in for each stock agent in the machine. It does only what could collide with ours."""
 
 import contextlib
 import os
