@@ -1,6 +1,5 @@
 """From a guest's frame to the frame that answers it. No I/O."""
 
-import logging
 import socket
 from collections.abc import Iterable
 
@@ -13,18 +12,25 @@ from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.protocols.link.frames import DHCP4_START
 
-LOG = logging.getLogger(__name__)
-
 _REMEMBERED = 4
 
 
 class FrameHandler:
-    """Answers one tap, until anything about it changes. Its `redirect_id` routes a reply to that tap.
+    """Answers the frames of one tap. It is replaced whenever anything about the tap changes.
 
     `siblings` are the same instance's ports on the same network, each with its own tap's slot.
     """
 
-    __slots__ = ("_by_mac", "_declined", "_macs", "_numbers", "_redirect_id", "_replies", "guest")
+    __slots__ = (
+        "__weakref__",
+        "_by_mac",
+        "_macs",
+        "_numbers",
+        "_redirect_id",
+        "_replies",
+        "declined_by",
+        "guest",
+    )
 
     def __init__(
         self,
@@ -39,7 +45,7 @@ class FrameHandler:
         self._numbers = {address: each.number for address, each in packed.items()}
         self._by_mac = {frames.packed_mac(each[0].port.mac): each for each in siblings}
         self._replies: dict[bytes, tuple[bytes, bytes]] = {}
-        self._declined = False
+        self.declined_by = ""  # The id of the first port that has sent a DHCPDECLINE.
 
     def respond(self, frame: bytes) -> tuple[str, bytes | None]:
         """The kind of frame, for counting, and its reply if it has one. Raises Malformed.
@@ -62,8 +68,9 @@ class FrameHandler:
             raise MalformedPacket("neither UDP nor ICMPv6")
         guest, _ = self._by_mac.get(sender, (self.guest, self._redirect_id))
         message = server6.answer(packet6.parse(payload), guest)
-        head = self._head(sender, frames.SERVER_V6, kind)
-        return "dhcp6", message and head + frames.udp6(source, message)
+        server = guest.identity.packed_ipv6
+        head = self._head(sender, server, kind)
+        return "dhcp6", message and head + frames.udp6(server, source, packet6.PORTS, message)
 
     def _head(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
         return (
@@ -79,9 +86,8 @@ class FrameHandler:
             return parts[0] + message[4:8] + parts[1]
         request = packet4.parse(message)
         guest, redirect_id = self._by_mac.get(request.hardware, (self.guest, self._redirect_id))
-        if request.kind == packet4.DECLINE and not self._declined:
-            self._declined = True
-            LOG.warning("Port %s declines its address: another machine has it", guest.port.id)
+        if request.kind == packet4.DECLINE and not self.declined_by:
+            self.declined_by = guest.port.id
         if not (reply := server4.answer(request, guest, socket.inet_ntoa(sent_to))):
             return None
         # RFC 2131, section 4.1.
@@ -101,7 +107,7 @@ class FrameHandler:
             # The guest routed one NIC's renewal through another, but listens on the first.
             head = request.hardware + nft_rules.redirect_mac(redirect_id) + frames.IPV4
         encoded = packet4.encode(reply, request, server4.room(request, guest))
-        frame = head + frames.udp4(server, address, encoded)
+        frame = head + frames.udp4(server, address, packet4.PORTS, encoded)
         if len(self._replies) >= _REMEMBERED:
             self._replies.clear()
         self._replies[key] = frame[: DHCP4_START + 4], frame[DHCP4_START + 8 :]

@@ -22,9 +22,10 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     from metadata_proxy.model.errors import MalformedPacket
     from metadata_proxy.model.inventory import Inventory
     from metadata_proxy.protocols.dns import packet, zone_cache
+    from metadata_proxy.protocols.dns.answers import DnsAnswer
     from metadata_proxy.protocols.dns.forwarding import ForwarderPool
     from metadata_proxy.protocols.dns.limits import Quota
-    from metadata_proxy.protocols.dns.query_handler import DnsAnswer, QueryHandler
+    from metadata_proxy.protocols.dns.query_handler import QueryHandler
 
     dns.rdata.load_all_types()
 
@@ -38,7 +39,7 @@ _OPTIONS = [
 DESK = packets.handler([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
 GUEST = DESK.guest
 INVENTORY = Inventory({GUEST.port.id: GUEST.port})
-NAMES = zone_cache.ZoneCache(lambda _: [GUEST.port], "lab")
+NAMES = zone_cache.ZoneCache(lambda _: [GUEST.port], GUEST.dhcp_settings.domain)
 ANSWERER = QueryHandler(
     lambda: INVENTORY, NAMES, ForwarderPool((), Quota(1, 1)), Quota(1, 1), routed_only=False
 )

@@ -23,7 +23,7 @@ def tap_name(port):
 
 def own_server(port):
     """The link-local address at which host mode answers a port whose subnet has no DHCP port."""
-    return server_addresses.link_local_address(parse_port(port), Network("", ()))
+    return server_addresses.link_local_address(parse_port(port), Network("", ()), SERVER_V4)
 
 
 class Vm(Guest):

@@ -30,7 +30,11 @@ def ip(*addresses):
 
 def desk_for(port, network, dhcp_settings, gateways=(), local_metadata=True):
     inventory = Inventory({port.id: port}, {network.id: network}, gateways)
-    return desk_of(dhcp_guest.make(port, inventory, dhcp_settings, local_metadata=local_metadata))
+    return desk_of(
+        dhcp_guest.make(
+            port, inventory, dhcp_settings, guest_entry.HOST_IDENTITY, local_metadata=local_metadata
+        )
+    )
 
 
 def desk_of(guest):

@@ -17,6 +17,9 @@ from metadata_proxy.privileged.nft_rules import AllowedSource, ServerAddress, Ta
 from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.policy import PortOffer
+from metadata_proxy.protocols.dhcp.server_addresses import ServerIdentity
+
+HOST_IDENTITY = ServerIdentity(SERVER_MAC, SERVER_V4, SERVER_V6)
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,7 @@ class GuestEntryBuilder:
             attachment.port,
             inventory,
             self._settings.dhcp_settings,
+            HOST_IDENTITY,
             local_metadata=self._local_metadata,
             routes_via_own_address=self._settings.routes_via_own_address,
         )

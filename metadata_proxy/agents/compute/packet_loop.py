@@ -6,10 +6,12 @@ import logging
 import select
 import socket
 import time
+import weakref
 from collections.abc import Callable
 
 from metadata_proxy.agents import frame_handler
 from metadata_proxy.agents.compute.guest_table import GuestTable
+from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.link import frames
@@ -36,6 +38,7 @@ class PacketLoop:
         self._deferred_at = 0.0
         self._counts: collections.Counter[str] = collections.Counter()
         self._has_failed = False
+        self._declines_logged = weakref.WeakSet[FrameHandler]()
         self.turned_at = time.monotonic()
 
     def run(self) -> None:
@@ -91,6 +94,9 @@ class PacketLoop:
             self._delayed.append((time.monotonic() + _RENEWAL_DELAY, reply))
         elif reply:
             self._send(reply)
+        elif handler.declined_by and handler not in self._declines_logged:
+            self._declines_logged.add(handler)
+            LOG.warning("Port %s declines its address: another machine has it", handler.declined_by)
 
     def _send(self, reply: bytes) -> None:
         with contextlib.suppress(OSError):  # The guest asks again.

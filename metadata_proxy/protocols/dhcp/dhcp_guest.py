@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from metadata_proxy.model.constants import METADATA_V4, SERVER_V6
+from metadata_proxy.model.constants import METADATA_V4
+from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.model.network import Network, Route, Subnet
+from metadata_proxy.model.network import Route, Subnet
 from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import policy, server_addresses, static_routes
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings, PortOffer, ServicePorts
-from metadata_proxy.protocols.dhcp.server_addresses import DhcpAddress, ServerChoice
+from metadata_proxy.protocols.dhcp.server_addresses import DhcpAddress, ServerChoice, ServerIdentity
 
 # With the file and server name fields, this much fits twice beside the rest in a full frame.
 _ROUTE_BYTES = 480
@@ -25,11 +26,10 @@ class Offer4:
 
 
 @dataclass(frozen=True, eq=False)
-class DhcpGuest:
+class DhcpGuest(Guest):
     """`subnets` are the port's own in which DHCP answers."""
 
-    port: Port
-    network: Network
+    identity: ServerIdentity
     offer: PortOffer
     subnets: Mapping[str, Subnet]
     dhcp_settings: DhcpSettings
@@ -50,8 +50,8 @@ class DhcpGuest:
 
     def is_server(self, address: str) -> bool:
         """Whether a DHCPv4 request that names this address is meant for us."""
-        ours = (METADATA_V4, self.link_local, *(each.address for each in self.dhcp_addresses))
-        return address in ours
+        dhcp_ports = (each.address for each in self.dhcp_addresses)
+        return address in (self.identity.ipv4, self.link_local, *dhcp_ports)
 
     def _dhcp_ports(self, subnet_id: str) -> list[str]:
         return [each.address for each in self.dhcp_addresses if each.subnet_id == subnet_id]
@@ -60,7 +60,9 @@ class DhcpGuest:
         self, subnet_id: str, asked: str = "", *, is_configured: bool = False
     ) -> ServerChoice:
         ports = self._dhcp_ports(subnet_id)
-        return server_addresses.choose(ports, self.link_local, asked, is_configured=is_configured)
+        return server_addresses.choose(
+            ports, self.link_local, self.identity.ipv4, asked, is_configured=is_configured
+        )
 
     def offer4(self, subnet_id: str, address: str, server: ServerChoice) -> Offer4:
         if not (found := self._offers4.get((address, server))):
@@ -109,7 +111,7 @@ class DhcpGuest:
 
     def options6(self, subnet: Subnet) -> tuple[DhcpOption, ...]:
         # Without router advertisements a guest can reach only the link-local one.
-        resolvers = [*self._dhcp_ports(subnet.id), SERVER_V6]
+        resolvers = [*self._dhcp_ports(subnet.id), self.identity.ipv6]
         return policy.subnet_options(
             subnet, self.network, self.dhcp_settings, hop=None, resolvers=resolvers, route_bytes=0
         )
@@ -139,6 +141,7 @@ def make(
     port: Port,
     inventory: Inventory,
     dhcp_settings: DhcpSettings,
+    identity: ServerIdentity,
     *,
     local_metadata: bool,
     routes_via_own_address: bool = False,
@@ -150,11 +153,12 @@ def make(
     return DhcpGuest(
         port=port,
         network=network,
+        identity=identity,
         offer=policy.port_offer(port, by_id, dhcp_settings.domain),
         subnets={subnet.id: subnet for subnet in own if network.up and policy.has_range(subnet)},
         dhcp_settings=dhcp_settings,
         dhcp_addresses=server_addresses.dhcp_addresses(port, gateways),
-        link_local=server_addresses.link_local_address(port, network),
+        link_local=server_addresses.link_local_address(port, network, identity.ipv4),
         service_ports=policy.find_service_ports(network, gateways),
         local_metadata=local_metadata,
         routes_via_own_address=routes_via_own_address,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from metadata_proxy.model.errors import MalformedPacket
 
-SERVER_PORT, CLIENT_PORT = 67, 68
+SERVER_PORT, CLIENT_PORT = PORTS = 67, 68
 DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
 # The kind of a request that has no message type (RFC 1534).
 BOOTP = -1

@@ -8,10 +8,7 @@ from metadata_proxy.protocols.dhcp import packet6, policy, server4, values
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.protocols.dhcp.packet6 import Dhcp6Message, Options
-from metadata_proxy.protocols.link.frames import SERVER_MAC, SERVER_V6
 
-# A DUID-LL, of Ethernet.
-SERVER_ID = b"\0\3\0\1" + SERVER_MAC
 MAX_ASSOCIATIONS = 8
 # What fits in the smallest packet that IPv6 guarantees.
 _ROOM = 1232
@@ -27,12 +24,10 @@ _SHORTEST_REFRESH = 600
 
 
 def answer(message: Dhcp6Message, guest: DhcpGuest) -> bytes | None:
-    if not (guest.has_dhcp(6) and _is_for_us(message)):
+    duid = guest.identity.duid
+    if not (guest.has_dhcp(6) and _is_for_server(message, duid)):
         return None
-    kind, options = (
-        packet6.REPLY,
-        [(packet6.SERVER_ID, message.first(packet6.SERVER_ID) or SERVER_ID)],
-    )
+    kind, options = packet6.REPLY, [(packet6.SERVER_ID, message.first(packet6.SERVER_ID) or duid)]
     if client := message.first(packet6.CLIENT_ID):
         options.insert(0, (packet6.CLIENT_ID, client))
     if message.kind in (packet6.RELEASE, packet6.DECLINE):
@@ -57,19 +52,19 @@ def answer(message: Dhcp6Message, guest: DhcpGuest) -> bytes | None:
     return reply
 
 
-def _is_for_us(message: Dhcp6Message) -> bool:
+def _is_for_server(message: Dhcp6Message, duid: bytes) -> bool:
     client, server = message.first(packet6.CLIENT_ID), message.first(packet6.SERVER_ID)
     if max(len(client or b""), len(server or b"")) > 130:
         raise MalformedPacket("a DUID is too long")
     if message.kind == packet6.INFORMATION_REQUEST:
         has_association = any(code in _ASSOCIATIONS for code, _ in message.options)
-        return server in (None, SERVER_ID) and not has_association
+        return server in (None, duid) and not has_association
     if message.kind in _TO_ANY_SERVER:
         return bool(client) and server is None
     # We stand in for whichever server gave the lease, and it cannot hear this message any more.
     if message.kind in (packet6.RENEW, packet6.RELEASE):
         return bool(client and server)
-    return message.kind in _TO_ONE_SERVER and bool(client) and server == SERVER_ID
+    return message.kind in _TO_ONE_SERVER and bool(client) and server == duid
 
 
 def _status(code: int) -> tuple[int, bytes]:
@@ -157,7 +152,7 @@ def _settings(message: Dhcp6Message, guest: DhcpGuest) -> Options:
     offered = (
         o for each in guest.subnets.values() if each.version == 6 for o in guest.options6(each)
     )
-    known |= {code: _data(o) for code, o in guest.select(6, offered, tags).items()}
+    known |= {code: _data(o, guest) for code, o in guest.select(6, offered, tags).items()}
     if not known.get(policy.RESOLVERS_V6):
         known.pop(policy.RESOLVERS_V6, None)
     found = list(known.items())
@@ -171,12 +166,12 @@ def _settings(message: Dhcp6Message, guest: DhcpGuest) -> Options:
     return found
 
 
-def _data(option: DhcpOption) -> bytes:
+def _data(option: DhcpOption, guest: DhcpGuest) -> bytes:
     data = option.value.data
     if not option.value.addresses:
         return data
     parts = (data[at : at + 16] for at in range(0, len(data), 16))
-    return b"".join(SERVER_V6 if part in _OURSELVES else part for part in parts)
+    return b"".join(guest.identity.packed_ipv6 if part in _OURSELVES else part for part in parts)
 
 
 def _fqdn(flags: int, fqdn: str, domain: str) -> bytes:

@@ -5,12 +5,12 @@ central agent or this host gave it. Elsewhere each port gets a link-local server
 so that a guest with several NICs reaches each network's server through the right one.
 """
 
+import functools
 import ipaddress
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.model.constants import SERVER_V4
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import DHCP_OWNER, Port
 
@@ -20,6 +20,24 @@ MAX_DHCP_ADDRESSES = 32
 _BLOCKS, _HOSTS = 63, 254
 # Software inside guests takes these: Calico, and Kubernetes' node-local DNS in two usual setups.
 _IN_COMMON_USE = ("169.254.1.1", "169.254.20.10", "169.254.25.10")
+
+
+@dataclass(frozen=True)
+class ServerIdentity:
+    """The server's own addresses, at which it answers every guest. The agent supplies them."""
+
+    mac: str
+    ipv4: str
+    ipv6: str
+
+    @functools.cached_property
+    def duid(self) -> bytes:
+        """The DHCPv6 server identifier: an Ethernet DUID-LL (RFC 8415, section 11.4)."""
+        return b"\0\3\0\1" + bytes.fromhex(self.mac.replace(":", ""))
+
+    @functools.cached_property
+    def packed_ipv6(self) -> bytes:
+        return ipaddress.IPv6Address(self.ipv6).packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +69,7 @@ def dhcp_addresses(port: Port, others: Iterable[Port]) -> tuple[DhcpAddress, ...
     )[:MAX_DHCP_ADDRESSES]
 
 
-def link_local_address(port: Port, network: Network) -> str:
+def link_local_address(port: Port, network: Network, fallback: str) -> str:
     """It follows from the port's id, so it stays the same when the guest migrates."""
     first = uuid.UUID(port.id).int
     # Each step lands in another /24, in case the network has a link-local subnet of its own.
@@ -60,11 +78,11 @@ def link_local_address(port: Port, network: Network) -> str:
         parsed = ipaddress.IPv4Address(address)
         if address not in _IN_COMMON_USE and not any(parsed in s.cidr for s in network.subnets):
             return address
-    return SERVER_V4
+    return fallback
 
 
 def choose(
-    dhcp_ports: Sequence[str], link_local: str, asked: str = "", *, is_configured: bool = False
+    dhcp_ports: Sequence[str], link_local: str, shared: str, asked: str, *, is_configured: bool
 ) -> ServerChoice:
     """`asked` is the server address that the request names or was sent to, if it is ours.
 
@@ -73,8 +91,8 @@ def choose(
     """
     if dhcp_ports:
         return ServerChoice(asked if asked in dhcp_ports else dhcp_ports[0], tuple(dhcp_ports))
-    if SERVER_V4 in (asked, link_local):
-        return ServerChoice(SERVER_V4, (SERVER_V4,))
+    if shared in (asked, link_local):
+        return ServerChoice(shared, (shared,))
     if is_configured and asked != link_local:
-        return ServerChoice(link_local, (SERVER_V4, link_local))
+        return ServerChoice(link_local, (shared, link_local))
     return ServerChoice(link_local, (link_local,))

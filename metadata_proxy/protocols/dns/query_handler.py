@@ -1,17 +1,16 @@
 """Decide the reply to a guest's query: from its own network's names, or by forwarding."""
 
 import asyncio
-import random
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import NamedTuple
 
-from dns import rcode, rdataclass, rdatatype
+from dns import rdataclass
 
+from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
-from metadata_proxy.protocols.dns import packet, zones
+from metadata_proxy.protocols.dns import answers, zones
+from metadata_proxy.protocols.dns.answers import DnsAnswer
 from metadata_proxy.protocols.dns.forwarding import ForwarderPool
 from metadata_proxy.protocols.dns.limits import Quota
 from metadata_proxy.protocols.dns.packet import DnsQuery
@@ -21,55 +20,9 @@ from metadata_proxy.protocols.dns.zones import MatchKind, Zone, ZoneMatch
 # From the start of a fetch: how long a query waits if it needs it, and if it can do without.
 _NEEDED_SECONDS, _OPTIONAL_SECONDS = 2, 0.75
 _EMPTY = Zone()
-_ADDRESS_TYPES: dict[int, int] = {4: rdatatype.A, 16: rdatatype.AAAA}
-_PORT_TYPES = (rdatatype.A, rdatatype.AAAA, rdatatype.PTR, rdatatype.ANY)
-# These would reach a forwarder from the host's address, which it may trust more than a guest's.
-_TRANSFERS = (rdatatype.AXFR, rdatatype.IXFR)
-_SERVER_DOMAINS = {packet.name_from_text(each) for each in ("bind", "server")}
-
-
-class DnsAnswer(NamedTuple):
-    """`result` is the label under which it is counted."""
-
-    message: bytes
-    result: str
-
 
 # An answer that must wait for Neutron or a forwarder. Nothing is sent upstream until it is called.
 DeferredAnswer = Callable[[], Awaitable[DnsAnswer]]
-
-
-def refusal(query: DnsQuery, code: int = rcode.REFUSED) -> DnsAnswer:
-    return DnsAnswer(packet.reply(query, code), "refused")
-
-
-def _failure(query: DnsQuery) -> DnsAnswer:
-    return DnsAnswer(packet.reply(query, rcode.SERVFAIL), "failed")
-
-
-def _rejection(query: DnsQuery) -> int:
-    """The code for a query that is neither looked up nor forwarded, or else NOERROR."""
-    if query.rdtype in _TRANSFERS:
-        return query.error or rcode.REFUSED
-    if query.rdclass == rdataclass.CH and _SERVER_DOMAINS & {*packet.suffixes(query.name)}:
-        return rcode.NOTIMP
-    return query.error
-
-
-def _local(query: DnsQuery, match: ZoneMatch) -> DnsAnswer:
-    if query.edns and query.edns.version:
-        return refusal(query, rcode.BADVERS)
-    if match.kind not in (MatchKind.HOST, MatchKind.NON_TERMINAL):
-        return DnsAnswer(packet.reply(query, rcode.NXDOMAIN), "local")
-    found = [
-        (rdatatype.PTR, h.fqdn) if match.is_reverse else (_ADDRESS_TYPES[len(h.address)], h.address)
-        for h in match.hosts
-    ]
-    records = [packet.record(*each) for each in found if query.rdtype in (each[0], rdatatype.ANY)]
-    # Clients take the first address, so ports that share a name take turns.
-    first = random.randrange(len(records)) if records else 0
-    records = records[first:] + records[:first]
-    return DnsAnswer(packet.reply(query, rcode.NOERROR, records, local=True), "local")
 
 
 def _wait_seconds(fetch: ZoneFetch, now: float, *, needed: bool) -> float:
@@ -95,10 +48,10 @@ class QueryHandler:
         self._fetches: dict[Future[None], asyncio.Future[None]] = {}
 
     def answer(
-        self, query: DnsQuery, guest: DhcpGuest, *, over_tcp: bool
+        self, query: DnsQuery, guest: Guest, *, over_tcp: bool
     ) -> DnsAnswer | DeferredAnswer:
-        if code := _rejection(query):
-            return refusal(query, code)
+        if code := answers.rejection(query):
+            return answers.refusal(query, code)
         if query.rdclass not in (rdataclass.IN, rdataclass.ANY):
             return self._decide(query, guest, ZoneMatch(MatchKind.OUTSIDE), CachedZone(), over_tcp)
         match, cached = self._look_up(query, guest)
@@ -122,7 +75,7 @@ class QueryHandler:
             self._fetches[done].add_done_callback(lambda _: self._fetches.pop(done))
         return self._fetches[done]
 
-    def _look_up(self, query: DnsQuery, guest: DhcpGuest) -> tuple[ZoneMatch, CachedZone]:
+    def _look_up(self, query: DnsQuery, guest: Guest) -> tuple[ZoneMatch, CachedZone]:
         network = guest.network
         if (inventory := self._inventory()) is not self._bound_in:
             self._bound_in, self._bound, self._networks = inventory, {}, {}
@@ -131,15 +84,15 @@ class QueryHandler:
             self._networks.pop("", None)
         if not (bound := self._bound.get(network.id)):
             ports = (port for port in inventory.ports.values() if port.network_id == network.id)
-            bound = self._bound[network.id] = zones.build(ports, guest.dhcp_settings.domain)
+            bound = self._bound[network.id] = zones.build(ports, self._names.domain)
         cached = self._names.cached(network.id)
         return zones.look_up(query.name, network.subnets, bound, cached.zone or _EMPTY), cached
 
     def _refresh(
-        self, query: DnsQuery, guest: DhcpGuest, match: ZoneMatch, cached: CachedZone
+        self, query: DnsQuery, guest: Guest, match: ZoneMatch, cached: CachedZone
     ) -> tuple[ZoneFetch | None, float]:
         """The fetch that this query calls for, if any, and how long to wait for it."""
-        needed = match.kind is MatchKind.VACANT and query.rdtype in _PORT_TYPES
+        needed = match.kind is MatchKind.VACANT and query.rdtype in answers.PORT_TYPES
         is_due = not cached.is_fresh if match.kind is MatchKind.HOST else needed or cached.is_old
         if not (is_due and (fetch := self._names.refresh(guest.network.id))):
             return None, 0
@@ -151,48 +104,38 @@ class QueryHandler:
             return fetch, 0
         return fetch, _wait_seconds(fetch, time.monotonic(), needed=needed)
 
-    def _may_forward(self, query: DnsQuery, guest: DhcpGuest) -> bool:
+    def _may_forward(self, query: DnsQuery, guest: Guest) -> bool:
         if self._routed_only:
             routed = self._inventory().routed_subnets
             if not any(each.subnet_id in routed for each in guest.port.fixed_ips):
                 return False
         return bool(self._forwarders.chosen_for(query.name))
 
-    def _has_other_resolver(self, guest: DhcpGuest) -> bool:
+    def _has_other_resolver(self, guest: Guest) -> bool:
         """Whether the instance is on another network too, whose resolver may know the name."""
         return len(self._networks.get(guest.port.device_id, ())) > 1
 
     def _decide(
         self,
         query: DnsQuery,
-        guest: DhcpGuest,
+        guest: Guest,
         match: ZoneMatch,
         cached: CachedZone,
         over_tcp: bool,
     ) -> DnsAnswer | DeferredAnswer:
-        if match.kind is MatchKind.HOST and query.rdtype in _PORT_TYPES:
-            return _local(query, match)
-        # Without the list of ports, neither we nor a forwarder can tell that no port has it.
-        is_unknown = match.kind is MatchKind.VACANT and not cached.zone
-        may_forward = self._may_forward(query, guest)
-        if is_unknown and (query.rdtype in _PORT_TYPES or not may_forward):
-            return _failure(query)
-        if not may_forward:
-            # A client goes on to its next resolver after a refusal, but not after NXDOMAIN.
-            is_absent = match.kind not in (MatchKind.HOST, MatchKind.NON_TERMINAL)
-            if match.kind is MatchKind.OUTSIDE or (is_absent and self._has_other_resolver(guest)):
-                return refusal(query)
-            return _local(query, match)
+        has_zone = bool(cached.zone)
+        if answer := answers.from_port(query, match) or answers.before_forwarding(
+            query,
+            match,
+            has_zone=has_zone,
+            may_forward=self._may_forward(query, guest),
+            has_other_resolver=self._has_other_resolver(guest),
+        ):
+            return answer
 
         async def forward() -> DnsAnswer:
             port = guest.port
             reply = await self._forwarders.ask(query, port.id, port.project_id, over_tcp=over_tcp)
-            code = packet.code_of(reply) if reply else rcode.SERVFAIL
-            # The name exists here, and a denial would hide its addresses and the names beneath it.
-            if match.kind in (MatchKind.HOST, MatchKind.NON_TERMINAL) and code == rcode.NXDOMAIN:
-                return _local(query, match)
-            if not reply or (is_unknown and code == rcode.NXDOMAIN):
-                return _failure(query)
-            return DnsAnswer(reply, "forwarded")
+            return answers.after_forwarding(query, match, reply, has_zone=has_zone)
 
         return forward

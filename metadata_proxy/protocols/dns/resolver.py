@@ -17,14 +17,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from metadata_proxy.http.tcp import reset_on_close
+from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dns import tcp_server
+from metadata_proxy.protocols.dns.answers import DnsAnswer
 from metadata_proxy.protocols.dns.forwarder_check import CHECK_SECONDS
 from metadata_proxy.protocols.dns.forwarding import ForwarderPool
 from metadata_proxy.protocols.dns.limits import DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
-from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, DnsAnswer, QueryHandler
+from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, QueryHandler
 from metadata_proxy.protocols.dns.settings import DnsSettings
 from metadata_proxy.protocols.dns.udp_server import UdpServer
 from metadata_proxy.protocols.dns.zone_cache import ZoneCache
@@ -40,7 +41,7 @@ class Resolver:
 
     def __init__(
         self,
-        guest_at: Callable[[str], DhcpGuest | None],
+        guest_at: Callable[[str], Guest | None],
         inventory: Callable[[], Inventory],
         names: ZoneCache,
         settings: DnsSettings,

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns.answers import DnsAnswer, refusal
 from metadata_proxy.protocols.dns.limits import DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
-from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, DnsAnswer, refusal
+from metadata_proxy.protocols.dns.query_handler import DeferredAnswer
 from metadata_proxy.protocols.dns.upstream_server import receive_exactly
 
 IDLE_SECONDS = 10

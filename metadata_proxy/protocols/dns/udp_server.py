@@ -11,17 +11,13 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from metadata_proxy.model.guest import Guest
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns.answers import DnsAnswer, refusal
 from metadata_proxy.protocols.dns.limits import DATAGRAM_OVERHEAD_BYTES, DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
-from metadata_proxy.protocols.dns.query_handler import (
-    DeferredAnswer,
-    DnsAnswer,
-    QueryHandler,
-    refusal,
-)
+from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, QueryHandler
 
 MAX_DATAGRAM_BYTES = 4096
 _READS_PER_TURN, _ANSWERS_PER_TURN = 1024, 32
@@ -43,7 +39,7 @@ class _Datagram(NamedTuple):
 
 class UdpServer:
     def __init__(
-        self, guest_at: Callable[[str], DhcpGuest | None], answerer: QueryHandler, limits: DnsLimits
+        self, guest_at: Callable[[str], Guest | None], answerer: QueryHandler, limits: DnsLimits
     ) -> None:
         self._guest_at, self._answerer, self._limits = guest_at, answerer, limits
         self._queues: OrderedDict[str, deque[_Datagram]] = OrderedDict()

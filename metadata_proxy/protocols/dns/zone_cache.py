@@ -68,7 +68,7 @@ class ZoneCache:
         domain: str,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._fetch, self._domain, self._clock = fetch, domain, clock
+        self._fetch, self.domain, self._clock = fetch, domain, clock
         self._entries: dict[str, _ZoneEntry] = {}
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "names")
@@ -99,7 +99,7 @@ class ZoneCache:
         changes, started, zone = entry.changes, self._clock(), None
         try:
             ports = [port for port in self._fetch(network_id) if port.network_id == network_id]
-            zone = zones.build(_within_limit(ports), self._domain)
+            zone = zones.build(_within_limit(ports), self.domain)
         except Unavailable:
             pass  # The client has logged the outage.
         except Exception as error:

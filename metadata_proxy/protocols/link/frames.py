@@ -7,16 +7,12 @@ import socket
 import struct
 from collections.abc import Mapping
 
-from metadata_proxy.model import constants
 from metadata_proxy.model.errors import MalformedPacket
-from metadata_proxy.protocols.dhcp import packet4, packet6
 
 IPV4, ARP, IPV6 = b"\x08\x00", b"\x08\x06", b"\x86\xdd"
 EVERYONE = b"\xff" * 6
 BROADCAST = b"\xff" * 4
 UDP, ICMPV6 = 17, 58
-SERVER_MAC = bytes.fromhex(constants.SERVER_MAC.replace(":", ""))
-SERVER_V6 = socket.inet_pton(socket.AF_INET6, constants.SERVER_V6)
 # Where the DHCP message of a frame without IP options begins.
 DHCP4_START = 42
 
@@ -54,12 +50,12 @@ def udp4_payload(packet: bytes) -> bytes:
     return _udp_payload(packet[4 * (packet[0] & 15) : int.from_bytes(packet[2:4])])
 
 
-def udp4(source: bytes, destination: bytes, message: bytes) -> bytes:
+def udp4(source: bytes, destination: bytes, ports: tuple[int, int], message: bytes) -> bytes:
     """With no UDP checksum, which IPv4 allows, so a reply can be reused under another xid."""
     head = struct.pack("!BBHHHBB", 0x45, 0xC0, 28 + len(message), 0, 0, 64, UDP)
     addresses = source + destination
-    ports = struct.pack("!4H", packet4.SERVER_PORT, packet4.CLIENT_PORT, 8 + len(message), 0)
-    return head + checksum(head + addresses) + addresses + ports + message
+    udp_head = struct.pack("!4H", *ports, 8 + len(message), 0)
+    return head + checksum(head + addresses) + addresses + udp_head + message
 
 
 def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:
@@ -81,9 +77,9 @@ def _ipv6(source: bytes, destination: bytes, protocol: int, body: bytes, sum_at:
     return head + body[:sum_at] + total + body[sum_at + 2 :]
 
 
-def udp6(destination: bytes, message: bytes) -> bytes:
-    ports = struct.pack("!4H", packet6.SERVER_PORT, packet6.CLIENT_PORT, 8 + len(message), 0)
-    return _ipv6(SERVER_V6, destination, UDP, ports + message, sum_at=6)
+def udp6(source: bytes, destination: bytes, ports: tuple[int, int], message: bytes) -> bytes:
+    udp_head = struct.pack("!4H", *ports, 8 + len(message), 0)
+    return _ipv6(source, destination, UDP, udp_head + message, sum_at=6)
 
 
 def arp_reply(packet: bytes, ours: Mapping[bytes, bytes]) -> bytes:

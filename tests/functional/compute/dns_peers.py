@@ -14,9 +14,8 @@ import dns.rdatatype
 import dns.rrset
 import dns.tsig
 
+from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dhcp import dhcp_guest
-from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dns.resolver import Resolver
 from metadata_proxy.protocols.dns.settings import DnsSettings, Forwarder
 from metadata_proxy.protocols.dns.zone_cache import ZoneCache
@@ -274,10 +273,7 @@ class Host(contextlib.ExitStack):
         by_id = {each.id: each for each in ports}
         self.inventory = Inventory(by_id, {NETWORK.id: NETWORK}, (), frozenset(routed))
         self._guests = {
-            each.fixed_ips[0].address.rpartition(".")[2]: dhcp_guest.make(
-                each, self.inventory, DhcpSettings(), local_metadata=True
-            )
-            for each in ports
+            each.fixed_ips[0].address.rpartition(".")[2]: Guest(each, NETWORK) for each in ports
         }
 
     def _fetch(self, _):

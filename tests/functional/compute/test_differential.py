@@ -20,7 +20,7 @@ from tests.support import bare_dnsmasq, dhcp_cases, dhcp_probe, host_packets, wa
 from tests.support.deployment import new_id
 from tests.support.dhcp_cases import CASES
 from tests.support.dhcp_clients import Namespace
-from tests.support.host_packets import SERVER_V6, association, ip
+from tests.support.host_packets import SERVER_V4, SERVER_V6, association, ip
 
 # The DHCP settings, and whether host mode serves metadata itself.
 PROFILES = {
@@ -231,7 +231,7 @@ def differences(network, port, theirs, ours):
     for reply, address in itertools.product(ours.values(), own):
         if reply.get(23) == ip(address, SERVER_V6):
             reply[23] = ip(address)
-    own += [server_addresses.link_local_address(port, network), SERVER_V6]
+    own += [server_addresses.link_local_address(port, network, SERVER_V4), SERVER_V6]
     ours = {key: comparable(reply, own, gateways) for key, reply in ours.items()}
     # Host mode leaves a port's DHCPv6 to others unless it is in a subnet that has DHCPv6.
     served = {s.id for s in network.subnets if s.version == 6 and policy.has_range(s)}

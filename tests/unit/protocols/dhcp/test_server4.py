@@ -119,12 +119,11 @@ def test_other_messages_get_no_reply_and_change_nothing(kind):
     assert ask(DISCOVER, at=at)["address"] == MINE
 
 
-def test_a_decline_is_logged_once(caplog):
+def test_a_decline_is_recorded_with_its_port():
     at = handler()
-    for _ in range(3):
-        ask(DECLINE, {50: ip(MINE), 54: US}, at)
-    [record] = caplog.records
-    assert at.guest.port.id in record.message
+    assert not at.declined_by
+    ask(DECLINE, {50: ip(MINE), 54: US}, at)
+    assert at.declined_by == at.guest.port.id
 
 
 @pytest.mark.parametrize("address", [MINE, OTHER])

@@ -57,14 +57,14 @@ def route_list(reply, code=121):
 )
 def test_a_ports_link_local_address_never_changes_since_leases_name_it(port_id, address):
     port = dataclasses.replace(samples.port(), id=port_id)
-    assert server_addresses.link_local_address(port, samples.network(V4)) == address
+    assert server_addresses.link_local_address(port, samples.network(V4), SERVER_V4) == address
 
 
 @given(st.integers(0, 2**128 - 1))
 def test_a_link_local_address_is_in_range_and_outside_the_networks_subnets(number):
     port = dataclasses.replace(samples.port(), id=str(uuid.UUID(int=number)))
     network = samples.network(samples.subnet(1, "169.254.0.0/19"))
-    octets = ip(server_addresses.link_local_address(port, network))
+    octets = ip(server_addresses.link_local_address(port, network, SERVER_V4))
     assert octets[:2] == b"\xa9\xfe"
     assert 32 <= octets[2] <= 63
     assert 1 <= octets[3] <= 254
@@ -72,7 +72,7 @@ def test_a_link_local_address_is_in_range_and_outside_the_networks_subnets(numbe
 
 def test_a_network_that_takes_the_whole_range_gets_the_metadata_address():
     network = samples.network(samples.subnet(1, "169.254.0.0/16"))
-    assert server_addresses.link_local_address(samples.port(), network) == SERVER_V4
+    assert server_addresses.link_local_address(samples.port(), network, SERVER_V4) == SERVER_V4
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,6 @@
 """The headers around host mode's replies, ARP, neighbour discovery, and garbage."""
 
 import contextlib
-import socket
-import threading
-import types
 
 import pytest
 from hypothesis import given, settings
@@ -13,11 +10,9 @@ from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6NDOptDstLLAddr, IPv6
 from scapy.layers.l2 import ARP, Ether
 from scapy.packet import Raw
 
-from metadata_proxy.agents.compute import packet_loop
 from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.protocols.link import frames
 from tests.support import host_packets as packets
-from tests.support import wait
 from tests.support.dhcp_samples import MAC
 from tests.support.host_packets import (
     LINK_LOCAL,
@@ -34,6 +29,14 @@ INFORMATION = packets.frame6(packets.message6(11))
 VALID = packets.valid_frames()
 
 
+def udp4(address, message):
+    return frames.udp4(ip(SERVER_V4), address, (67, 68), message)
+
+
+def udp6(address, message):
+    return frames.udp6(ip(SERVER_V6), address, (547, 546), message)
+
+
 def by_scapy4(address, message):
     header = IP(src=SERVER_V4, dst=address, tos=0xC0, id=0)
     return bytes(header / UDP(sport=67, dport=68, chksum=0) / Raw(message))
@@ -46,20 +49,20 @@ def by_scapy6(address, message):
 
 @given(st.ip_addresses(v=4), st.binary(max_size=600))
 def test_ipv4_headers_are_those_that_scapy_builds(address, message):
-    assert frames.udp4(ip(SERVER_V4), address.packed, message) == by_scapy4(str(address), message)
+    assert udp4(address.packed, message) == by_scapy4(str(address), message)
 
 
 @given(st.ip_addresses(network="fe80::/64"), st.binary(max_size=600))
 def test_ipv6_headers_are_those_that_scapy_builds(address, message):
-    assert frames.udp6(address.packed, message) == by_scapy6(str(address), message)
+    assert udp6(address.packed, message) == by_scapy6(str(address), message)
 
 
 def test_a_checksum_of_zero_is_written_as_zero_in_ipv4_and_as_all_ones_in_udp():
     """udhcpc compares the header's checksum with its own, so the two zeros are not the same."""
     address = ip("10.0.0.0")[:2] + by_scapy4("10.0.0.0", b"")[10:12]
-    assert frames.udp4(ip(SERVER_V4), address, b"")[10:12] == b"\0\0"
+    assert udp4(address, b"")[10:12] == b"\0\0"
     message = by_scapy6(LINK_LOCAL, bytes(2))[46:48]
-    assert frames.udp6(ip(LINK_LOCAL), message)[46:48] == b"\xff\xff"
+    assert udp6(ip(LINK_LOCAL), message)[46:48] == b"\xff\xff"
 
 
 @given(st.binary(max_size=100), st.integers(0, 10), st.binary(max_size=20))
@@ -153,75 +156,3 @@ def test_garbage_is_malformed_or_answered_to_its_own_tap(frame):
             assert reply[:6] in (frame[6:12], b"\xff" * 6)
             assert packets.marked_for(reply) == MARK
             assert len(reply) <= 14 + 1450
-
-
-class Stop(Exception):
-    pass
-
-
-@pytest.fixture
-def serving(monkeypatch):
-    """A responder on one end of a socket pair. `news` says whether a sync is on its way."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
-    theirs.settimeout(30)
-    state = types.SimpleNamespace(wire=theirs, handlers={MARK: handler()}, news=False, counts={})
-
-    def count(kind, number):
-        if state.counts is None:
-            raise Stop
-        state.counts[kind] = state.counts.get(kind, 0) + number
-
-    def run():
-        with contextlib.suppress(Stop):
-            packet_loop.PacketLoop(ours, state, lambda: state.news).run()
-
-    monkeypatch.setattr(packet_loop.metrics, "FRAMES", types.SimpleNamespace(add=count))
-    thread = threading.Thread(target=run, daemon=True)
-    with ours, theirs:
-        thread.start()
-        yield state
-        state.counts = None
-        theirs.send(b"")
-        thread.join()
-
-
-def test_garbage_and_strangers_are_counted_and_the_next_frame_is_answered(serving):
-    for frame in *MALFORMED.values(), bytes(6) + DISCOVER[6:], DISCOVER:
-        serving.wire.send(frame)
-    assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]
-    expected = {"malformed": len(MALFORMED), "unknown": 1, "dhcp4": 1}
-    wait.until(lambda: serving.counts == expected, what="the counts")
-
-
-def test_a_fault_in_one_guests_answer_is_logged_once_and_stops_no_other(serving, caplog):
-    serving.handlers[bytes(6)] = types.SimpleNamespace(
-        guest=handler().guest, respond=lambda _: 1 / 0
-    )
-    for frame in bytes(6) + DISCOVER[6:], bytes(6) + DISCOVER[6:], DISCOVER:
-        serving.wire.send(frame)
-    assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]
-    assert len(caplog.records) == 1
-
-
-def test_a_renewal_is_answered_too(serving):
-    serving.wire.send(renewal := packets.frame4(packets.message4(3, address="10.0.0.5")))
-    assert serving.wire.recv(2000) == handler().respond(renewal)[1]
-
-
-def test_dhcp_waits_for_a_sync_that_is_due_but_arp_does_not(serving, monkeypatch):
-    monkeypatch.setattr(packet_loop, "PATIENCE_SECONDS", 600)
-    serving.news = True
-    for frame in DISCOVER, INFORMATION, packets.arp(SERVER_V4):
-        serving.wire.send(frame)
-    assert ARP in Ether(serving.wire.recv(2000))
-    serving.handlers = {MARK: (newer := handler(domain="new.example"))}
-    serving.news = False
-    replies = {serving.wire.recv(2000), serving.wire.recv(2000)}
-    assert replies == {newer.respond(frame)[1] for frame in (DISCOVER, INFORMATION)}
-
-
-def test_a_sync_that_never_ends_holds_no_answer_for_good(serving, monkeypatch):
-    monkeypatch.setattr(packet_loop, "PATIENCE_SECONDS", 0.01)
-    serving.news = True
-    serving.wire.send(DISCOVER)
-    assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]

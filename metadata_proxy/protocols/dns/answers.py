@@ -1,0 +1,102 @@
+"""Decide the answer to a guest's query, from facts that the caller has gathered. No I/O."""
+
+import random
+from typing import NamedTuple
+
+from dns import rcode, rdataclass, rdatatype
+
+from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns.packet import DnsQuery
+from metadata_proxy.protocols.dns.zones import MatchKind, ZoneMatch
+
+# The query types that a port's own records answer.
+PORT_TYPES = (rdatatype.A, rdatatype.AAAA, rdatatype.PTR, rdatatype.ANY)
+
+_ADDRESS_TYPES: dict[int, int] = {4: rdatatype.A, 16: rdatatype.AAAA}
+_EXISTING = (MatchKind.HOST, MatchKind.NON_TERMINAL)
+# These would reach a forwarder from the host's address, which it may trust more than a guest's.
+_TRANSFERS = (rdatatype.AXFR, rdatatype.IXFR)
+_SERVER_DOMAINS = {packet.name_from_text(each) for each in ("bind", "server")}
+
+
+class DnsAnswer(NamedTuple):
+    """`result` is the label under which it is counted."""
+
+    message: bytes
+    result: str
+
+
+def refusal(query: DnsQuery, code: int = rcode.REFUSED) -> DnsAnswer:
+    return DnsAnswer(packet.reply(query, code), "refused")
+
+
+def rejection(query: DnsQuery) -> int:
+    """The code for a query that is neither looked up nor forwarded, or else NOERROR."""
+    if query.rdtype in _TRANSFERS:
+        return query.error or rcode.REFUSED
+    if query.rdclass == rdataclass.CH and _SERVER_DOMAINS & {*packet.suffixes(query.name)}:
+        return rcode.NOTIMP
+    return query.error
+
+
+def from_port(query: DnsQuery, match: ZoneMatch) -> DnsAnswer | None:
+    """Answer a query for a port's address or name. Return None for any other query."""
+    is_for_port = match.kind is MatchKind.HOST and query.rdtype in PORT_TYPES
+    return _local(query, match) if is_for_port else None
+
+
+def before_forwarding(
+    query: DnsQuery,
+    match: ZoneMatch,
+    *,
+    has_zone: bool,
+    may_forward: bool,
+    has_other_resolver: bool,
+) -> DnsAnswer | None:
+    """Answer a query that no port's record answers, or return None if it must be forwarded."""
+    if _is_unknown(match, has_zone) and (query.rdtype in PORT_TYPES or not may_forward):
+        return _failure(query)
+    if may_forward:
+        return None
+    # A client goes on to its next resolver after a refusal, but not after NXDOMAIN.
+    if match.kind is MatchKind.OUTSIDE or (match.kind not in _EXISTING and has_other_resolver):
+        return refusal(query)
+    return _local(query, match)
+
+
+def after_forwarding(
+    query: DnsQuery, match: ZoneMatch, reply: bytes | None, *, has_zone: bool
+) -> DnsAnswer:
+    """Turn a forwarder's reply, or the lack of one, into the guest's answer."""
+    code = packet.code_of(reply) if reply else rcode.SERVFAIL
+    # The name exists locally, and NXDOMAIN would hide its addresses and the names beneath it.
+    if match.kind in _EXISTING and code == rcode.NXDOMAIN:
+        return _local(query, match)
+    if not reply or (_is_unknown(match, has_zone) and code == rcode.NXDOMAIN):
+        return _failure(query)
+    return DnsAnswer(reply, "forwarded")
+
+
+def _is_unknown(match: ZoneMatch, has_zone: bool) -> bool:
+    """Until the network's ports have been fetched, nobody can say that no port has the name."""
+    return match.kind is MatchKind.VACANT and not has_zone
+
+
+def _failure(query: DnsQuery) -> DnsAnswer:
+    return DnsAnswer(packet.reply(query, rcode.SERVFAIL), "failed")
+
+
+def _local(query: DnsQuery, match: ZoneMatch) -> DnsAnswer:
+    if query.edns and query.edns.version:
+        return refusal(query, rcode.BADVERS)
+    if match.kind not in _EXISTING:
+        return DnsAnswer(packet.reply(query, rcode.NXDOMAIN), "local")
+    found = [
+        (rdatatype.PTR, h.fqdn) if match.is_reverse else (_ADDRESS_TYPES[len(h.address)], h.address)
+        for h in match.hosts
+    ]
+    records = [packet.record(*each) for each in found if query.rdtype in (each[0], rdatatype.ANY)]
+    # Clients take the first address, so ports that share a name take turns.
+    first = random.randrange(len(records)) if records else 0
+    records = records[first:] + records[:first]
+    return DnsAnswer(packet.reply(query, rcode.NOERROR, records, local=True), "local")
