@@ -135,7 +135,7 @@ class ComputeHost(Namespace):
         bridge = self.bridge(port["network_id"]) if bridged else None
         return self._owned.enter_context(Vm(port, self, bridge))
 
-    def dhcp_settings(self):
+    def rules(self):
         return self.run("nft", "list", "ruleset")
 
     def wait_captured(self, *vms, timeout=30):
@@ -147,9 +147,7 @@ class ComputeHost(Namespace):
         ]
 
         def hooked():
-            dhcp_settings = self.dhcp_settings()
-            return all(
-                by_name in dhcp_settings or by_index in dhcp_settings for by_name, by_index in marks
-            )
+            rules = self.rules()
+            return all(by_name in rules or by_index in rules for by_name, by_index in marks)
 
         wait.until(hooked, timeout, "the taps' rules", interval=0.05)
