@@ -211,28 +211,33 @@ def costs(lab, hosts, client, times=40):
     listeners = 10
     return [
         *rows,
-        cost("A port's fanout, for each host", pusher(client, port[0], listeners), 200, listeners),
+        cost(
+            "A port's fanout, for each host",
+            fanout_sender(client, port[0], listeners),
+            200,
+            listeners,
+        ),
     ]
 
 
-def pusher(client, port_id, listeners):
-    """Yield a function that sends a port's fanout notification and waits for every listener."""
-    heard = threading.Semaphore(0)
+def fanout_sender(client, port_id, listeners):
+    """Return a function that sends a port's fanout notification and waits for every listener."""
+    received = threading.Semaphore(0)
     for number in range(listeners):
-        pushes = FanoutListener(client, f"fleet-listener-{number}", lambda *_: heard.release())
-        pushes.follow({"Port": port_id}, 30)
+        listener = FanoutListener(client, f"fleet-listener-{number}", lambda *_: received.release())
+        listener.follow({"Port": port_id}, 30)
     pull = {"resource_type": "Port", "version": None, "filter_kwargs": {"id": [port_id]}}
     objects = client.call(inventory.BULK_PULL, pull, 30)
     topic = f"neutron-vo-Port-{objects[0]['versioned_object.version']}"
     target = oslo_messaging.Target(topic=topic, version="1.1", fanout=True)
     sender = oslo_messaging.get_rpc_client(client.transport, target)
 
-    def push():
+    def send():
         sender.cast({}, "push", resource_list=objects, event_type="updated")
         for _ in range(listeners):
-            assert heard.acquire(timeout=30)
+            assert received.acquire(timeout=30)
 
-    return push
+    return send
 
 
 def measure(lab, count, outage):

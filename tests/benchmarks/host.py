@@ -33,8 +33,8 @@ KINDS = ("dnsmasq", "kea", "ours")
 CIDR = ipaddress.ip_network("10.64.0.0/16")
 FEW = 200
 
-RATE = "Exchanges a second, {:,} ports"
-FRESH = "The same, with no request seen before, {:,} ports"
+RATE = "Exchanges a second, repeated requests, {:,} ports"
+FRESH = "Exchanges a second, new requests, {:,} ports"
 START = "First start until all are served, {:,} guests (s)"
 RESTART = "SIGTERM until all are served again, {:,} guests (s)"
 MEMORY = "Memory of all processes, {:,} guests (PSS MiB)"

@@ -55,7 +55,7 @@ def reply_to(handler, frame):
 
 def check_frame(frame):
     reply = reply_to(DESK, frame)
-    assert reply == reply_to(packets.desk_of(GUEST), frame), "an earlier frame changed the reply"
+    assert reply == reply_to(packets.handler_of(GUEST), frame), "an earlier frame changed the reply"
     if reply:
         assert reply[:6] in (frame[6:12], b"\xff" * 6)
         assert packets.marked_for(reply) == packets.MARK

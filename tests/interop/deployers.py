@@ -1,6 +1,7 @@
 """The files and command lines with which five deployers start the metadata agent.
 
-Each function writes its deployer's files for a Site, and returns the arguments and where it logs.
+Each function writes its deployer's files to a ConfigFolder, and returns the command's arguments
+and where the agent logs.
 """
 
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ ovsdb_timeout = 10
 
 
 @dataclass(frozen=True)
-class Site:
+class ConfigFolder:
     lab: Lab
     dir: Path
     host: str

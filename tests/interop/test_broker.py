@@ -93,7 +93,7 @@ def test_agent_starts_while_the_broker_is_down_and_serves_once_it_is_up(lab, clo
     finally:
         services.start(lab, "rabbitmq", "neutron-rpc")
     node.wait_until_served(twins.red)
-    [row] = wait.until(lambda: cloud.agents(host=node.host), 60, "our row", interval=0.2)
+    [row] = wait.until(lambda: cloud.agents(host=node.host), 60, "the agent entry", interval=0.2)
     assert row["alive"] is True
     assert all(map(running, children)), "they recover without being replaced"
 

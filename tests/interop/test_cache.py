@@ -36,7 +36,9 @@ def test_fanout_notification_invalidates_a_cached_identity(lab, cloud, node):
         return node.fetch(first, by=by).status == 200 and hits(node) > before
 
     def changes_to(outcome, by):
-        wait.until(lambda: instance_of(node.fetch(first, by=by)) == outcome, LIFETIME / 2, "a push")
+        wait.until(
+            lambda: instance_of(node.fetch(first, by=by)) == outcome, LIFETIME / 2, "a fanout"
+        )
 
     wait.until(lambda: is_cached("network"), what="a hit")
     before = hits(node)
@@ -59,7 +61,10 @@ def test_fanout_notification_invalidates_a_cached_identity(lab, cloud, node):
 
     listening = fanout_queues()
     assert node.agent.stop() == 0
-    assert len(set(listening) - set(fanout_queues())) == 3, "they would collect every event"
+    # Queues that stayed would collect every notification.
+    wait.until(
+        lambda: len(set(listening) - set(fanout_queues())) == 3, what="the queues to be deleted"
+    )
 
 
 @pytest.mark.long

@@ -11,7 +11,7 @@ def test_check_tries_the_real_secret_and_compares_the_host(lab, cloud, serving, 
         files = (lab.neutron_conf, lab.metadata_ini, config.write_ini(tmp_path / "a.ini", options))
         return ctl.findings(*(f"--config-file={file}" for file in files))
 
-    wait.until(lambda: cloud.agents(host=serving.host), what="our row", interval=0.2)
+    wait.until(lambda: cloud.agents(host=serving.host), what="the agent entry", interval=0.2)
     good = check(host=serving.host)
     assert {good[part][0] for part in ("broker", "neutron", "nova", "secret")} == {"ok"}
     # The lab's neutron.conf sets root_helper for the DHCP agents.

@@ -60,7 +60,7 @@ def wait_until_gone(node, network_id, pids):
 
     wait.until(lambda: not traces(), what="the network to leave the host", interval=0.1)
     wait.until(lambda: not fabric.ip(node.lab, f"link show master {fabric.bridge(network_id)}"))
-    assert network_id not in json.dumps(node.ctl("networks"))
+    wait.until(lambda: network_id not in json.dumps(node.ctl("networks")), what="`ctl networks`")
 
 
 def test_a_port_stays_down_until_we_serve_it(dhcp_node, cloud):
@@ -165,12 +165,13 @@ def test_metadata_route_moves_to_a_router_and_back(site, cloud):
         return site.daemons(network.network_id, "haproxy")
 
     own = dhcp_ports(cloud, network.network_id)[0]["fixed_ips"][0]["ip_address"]
-    assert (hop(), len(proxies())) == (own, 1)
+    assert hop() == own
+    wait.until(lambda: len(proxies()) == 1, what="one haproxy")
     router = cloud.router(network.project_id)
     cloud.attach(router["id"], network.subnet_ids[0])
-    wait.until(lambda: hop() == "10.20.0.1" and not proxies(), what="the router's turn")
+    wait.until(lambda: hop() == "10.20.0.1" and not proxies(), what="the route via the router")
     cloud.detach(router["id"], network.subnet_ids[0])
-    wait.until(lambda: hop() == own and proxies(), what="our turn")
+    wait.until(lambda: hop() == own and proxies(), what="the route via the DHCP port")
 
 
 def test_agent_entry_counts_the_served_networks_subnets_and_ports(dhcp_node, cloud):

@@ -44,7 +44,7 @@ def link():
 
 @pytest.fixture
 def site(lab, node):
-    yield deployers.Site(lab, node.dir, node.host)
+    yield deployers.ConfigFolder(lab, node.dir, node.host)
     for leftover in Path("/dev/shm").glob(f"*{node.host}_*"):
         leftover.unlink()
 
@@ -128,7 +128,9 @@ def test_a_deployers_setup_works_unchanged(
         assert broker_ports(agent) == {lab.port(listener)}
         assert ask_as_helm(node).status == 404
         node.wait_until_served(twins.red, timeout=30)
-        [row] = wait.until(lambda: cloud.agents(host=node.host), what="our row", interval=0.2)
+        [row] = wait.until(
+            lambda: cloud.agents(host=node.host), what="the agent entry", interval=0.2
+        )
         assert (row["binary"], row["alive"]) == (STOCK_NAME, True)
         assert {process.uids().effective for process in agent.session()} == {UID}
         if quorum:

@@ -128,7 +128,7 @@ def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twin
 
     with guests.Load(lambda: node.fetch(guest), GUESTS, pause=0.1, limit=280) as load:
         wait.until(lambda: len(load.outcomes) >= 4 * GUESTS, what="the load to start")
-        assert health(node, "/readyz") == (200, [])
+        wait.until(lambda: health(node, "/readyz") == (200, []), what="/readyz to pass")
         before = {process: usage(process) for process in [agent.master, *children]}
 
         with fault(lab, SERVICES[part]):

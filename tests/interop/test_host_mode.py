@@ -80,7 +80,7 @@ def test_host_agent_is_listed_but_gets_no_network_scheduled(cloud, computes, ten
     def rows():
         return cloud.agents(host=computes[0].name, agent_type="Host DHCP agent")
 
-    [row] = wait.until(rows, what="the agent's row", interval=0.2)
+    [row] = wait.until(rows, what="the agent's entry", interval=0.2)
     assert row["alive"]
     network_id = tenants["red"][0].network_id
     bound = cloud.call("GET", f"networks/{network_id}/dhcp-agents")["agents"]
@@ -147,10 +147,10 @@ def test_reconnect_triggers_a_sync(lab, cloud, computes):
     guest = cloud.port(network, "quiet", host=compute.name)
     vm, changed = compute.plug(cloud, guest), "fa:16:3e:00:00:98"
 
-    def hint_queues():
+    def fanout_queues():
         return [name for name in broker.consumers(lab) if f".{compute.name}." in name]
 
-    wait.until(lambda: len(hint_queues()) == 3, what="the agent to listen for hints")
+    wait.until(lambda: len(fanout_queues()) == 3, what="the agent to listen for fanouts")
     # Change the database directly, so that no fanout notification is sent.
     services.sql(lab, f"UPDATE ports SET mac_address = '{changed}' WHERE id = '{guest.port_id}'")
     broker.cut_connections(lab)

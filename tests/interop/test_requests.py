@@ -61,8 +61,8 @@ def test_a_wrong_shared_secret_gives_403(node, twins):
 
 @by_either_proxy
 def test_an_unknown_address_gives_404(serving, twins, by):
-    stranger = dataclasses.replace(twins.red, ip="192.168.0.99")
-    assert serving.fetch(stranger, by=by).status == 404
+    unknown = dataclasses.replace(twins.red, ip="192.168.0.99")
+    assert serving.fetch(unknown, by=by).status == 404
 
 
 @by_either_proxy

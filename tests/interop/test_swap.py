@@ -33,7 +33,7 @@ def test_agent_takes_over_the_stock_agents_socket_and_agent_entry(
     request.addfinalizer(lambda: services.stop(lab, "stock-metadata"))
     services.restart_stock(lab, "stock-metadata", {"agent.report_interval": 1})
     # Timestamps count whole seconds: after a second heartbeat, a new start is a later one.
-    next_heartbeat(wait.until(row, what="the stock agent's row", interval=0.2))
+    next_heartbeat(wait.until(row, what="the stock agent's entry", interval=0.2))
 
     # haproxy belongs to another agent, so it keeps running through the swap.
     with wiring.plugged_in(guest, "network", lab.metadata_socket) as namespace:

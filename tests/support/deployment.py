@@ -135,9 +135,7 @@ class Site(contextlib.ExitStack):
         return reports[first:]
 
     def assert_one_heartbeat_each(self, interval):
-        """Check the gaps between heartbeats. A busy machine distorts a few; two reporters halve
-        all.
-        """
+        """Check the median gap between heartbeats, which a second reporter would halve."""
 
         def in_step():
             sent = [report.sent for report in self.heartbeats(5)]
@@ -156,9 +154,11 @@ class Site(contextlib.ExitStack):
 
     def give_port(self, vm):
         """Attach this guest's port to a new instance, and return that instance."""
-        heir = self.nova.add_instance("heir")
-        self.neutron.update_port(vm.port["id"], device_id=heir.id, project_id=heir.project_id)
-        return heir
+        new_owner = self.nova.add_instance("new_owner")
+        self.neutron.update_port(
+            vm.port["id"], device_id=new_owner.id, project_id=new_owner.project_id
+        )
+        return new_owner
 
     def attach(self, router, network, device_owner="network:router_interface"):
         return self.neutron.add_port(

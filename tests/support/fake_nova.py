@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 from metadata_proxy.demo import nova
-from tests.support.gate import Gate
+from tests.support.held_replies import HeldReplies
 
 
 class Handler(nova.Handler):
@@ -54,12 +54,12 @@ class Nova(nova.Nova):
     @contextlib.contextmanager
     def holding(self, instance):
         """Delay this instance's replies until the block ends."""
-        gate = Gate()
-        self.faults[instance.id] = gate.hold
+        held = HeldReplies()
+        self.faults[instance.id] = held.hold
         try:
-            yield gate
+            yield held
         finally:
-            gate.open()
+            held.release()
 
     @contextlib.contextmanager
     def outage(self):

@@ -1,5 +1,6 @@
 """A compute host with a real agent in host mode, a stand-in cloud, and guests."""
 
+import json
 from unittest import mock
 
 from tests.support import ctl, metrics, wait
@@ -42,10 +43,20 @@ class HostSite(Site):
 
         wait.until(is_ready, 60, "/readyz", interval=0.1)
 
+    def saved_text(self):
+        """Return the state file's text. It is written in the background, so it may not exist."""
+        return self.saved.read_text() if self.saved.exists() else ""
+
+    def wait_for_saved_claims(self, count):
+        wait.until(
+            lambda: len(json.loads(self.saved_text() or "{}").get("claims", ())) == count,
+            what=f"{count} claims in the state file",
+        )
+
     def topics(self):
         return {path.name.split(",")[1] for path in self.broker.glob("binding,neutron-vo-*")}
 
-    def wait_for_hints(self):
+    def wait_for_fanouts(self):
         """Wait until the agent listens for fanouts, which it does only once it has a port."""
         wait.until(lambda: len(self.topics()) == 3, what="the three fanouts")
 

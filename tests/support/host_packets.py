@@ -28,23 +28,25 @@ def ip(*addresses):
     return b"".join(map(socket.inet_pton, families, addresses))
 
 
-def desk_for(port, network, dhcp_settings, gateways=(), local_metadata=True):
+def handler_for(port, network, dhcp_settings, gateways=(), local_metadata=True):
     inventory = Inventory({port.id: port}, {network.id: network}, gateways)
-    return desk_of(
+    return handler_of(
         dhcp_guest.make(
             port, inventory, dhcp_settings, guest_entry.HOST_IDENTITY, local_metadata=local_metadata
         )
     )
 
 
-def desk_of(guest):
+def handler_of(guest):
     return FrameHandler(guest, int.from_bytes(MARK[3:]), guest_entry.servers_for([guest]))
 
 
 def handler(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **dhcp_settings):
     """`placed` pairs subnets with the port's addresses; `others` are further subnets."""
     network = samples.network(*dict(placed), *others, mtu=mtu)
-    return desk_for(samples.port(*placed, options=options), network, DhcpSettings(**dhcp_settings))
+    return handler_for(
+        samples.port(*placed, options=options), network, DhcpSettings(**dhcp_settings)
+    )
 
 
 def marked_for(reply):

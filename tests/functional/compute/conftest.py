@@ -1,8 +1,10 @@
 import contextlib
+import os
 
 import pytest
 
 from tests.functional.compute.dns_peers import Upstream
+from tests.functional.compute.open_vswitch import add_bridge
 from tests.lab import install
 from tests.support import compute_host
 from tests.support.host_deployment import HostSite
@@ -38,3 +40,22 @@ def running(request):
         site.start(**getattr(request.module, "OPTIONS", {}))
         site.wait_synced()
         yield site
+
+
+@pytest.fixture
+def switch(site, monkeypatch):
+    """Start Open vSwitch, and return a function that runs its commands.
+
+    The daemons end with the host's namespace.
+    """
+    install.apt("openvswitch-switch")
+    (folder := site.folder / "ovs").mkdir()
+    for name in "RUN", "LOG", "DB", "SYSCONF":
+        monkeypatch.setitem(os.environ, f"OVS_{name}DIR", str(folder))
+    run = site.host.run
+    run("ovsdb-tool", "create", folder / "conf.db")
+    run("ovsdb-server", f"--remote=punix:{folder}/db.sock", "--detach", "--pidfile")
+    run("ovs-vsctl", "--no-wait", "init")
+    run("ovs-vswitchd", "--disable-system", "--detach", "--pidfile")
+    add_bridge(run, "br-int")
+    return run

@@ -11,9 +11,9 @@ import dns.update
 from tests.functional.compute.dns_peers import KEY, port, query
 from tests.support.dhcp_samples import V4, V6
 
-ASKER = port(5, "vm", subnets=(V4, V6))
+CLIENT_PORT = port(5, "vm", subnets=(V4, V6))
 PORTS = [
-    ASKER,
+    CLIENT_PORT,
     port(6, "web", subnets=(V4, V6)),
     port(7, "four"),
     port(8, "db", "team.example"),

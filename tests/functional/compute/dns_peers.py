@@ -61,7 +61,7 @@ def in_thread(work, namespace=None):
 
 
 @dataclass
-class Heard:
+class ReceivedQuery:
     data: bytes
     name: str
     over: str
@@ -77,7 +77,7 @@ class Upstream(contextlib.ExitStack):
 
     def __init__(self, namespace=None, always=None):
         super().__init__()
-        self.heard, self._always, self._released = [], always, asyncio.Event()
+        self.received, self._always, self._released = [], always, asyncio.Event()
         with namespace.inside() if namespace else contextlib.nullcontext():
             self._udp, self._tcp = map(self.enter_context, listen())
         self.port = self._udp.getsockname()[1]
@@ -88,7 +88,7 @@ class Upstream(contextlib.ExitStack):
         self._loop.call_soon_threadsafe(self._released.set)
 
     def names(self):
-        return {each.name for each in list(self.heard)}
+        return {each.name for each in list(self.received)}
 
     async def _serve(self):
         async def datagram(data, peer):
@@ -108,8 +108,8 @@ class Upstream(contextlib.ExitStack):
         self._udp.setblocking(False)
         async with await asyncio.start_server(stream, sock=self._tcp), asyncio.TaskGroup() as tasks:
             while True:
-                heard = await asyncio.get_running_loop().sock_recvfrom(self._udp, 2**16)
-                tasks.create_task(datagram(*heard))
+                received = await asyncio.get_running_loop().sock_recvfrom(self._udp, 2**16)
+                tasks.create_task(datagram(*received))
 
     async def _replies(self, data, over, peer):
         try:
@@ -121,7 +121,7 @@ class Upstream(contextlib.ExitStack):
         if query.flags & dns.flags.QR:
             return
         is_repeat = name.startswith("lossy.") and name in self.names()
-        self.heard.append(Heard(data, name, over, peer[1]))
+        self.received.append(ReceivedQuery(data, name, over, peer[1]))
         how = self._always or name.partition(".")[0]
         if how.startswith("held"):
             await self._released.wait()

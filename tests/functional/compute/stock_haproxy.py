@@ -29,7 +29,7 @@ def running(vm, port, backend, folder):
             process.kill()
 
 
-class _Noting(socketserver.StreamRequestHandler):
+class _Recording(socketserver.StreamRequestHandler):
     def handle(self):
         with contextlib.suppress(ValueError, OSError):  # haproxy gave up in the middle.
             method, target, _ = self.rfile.readline().decode().split()
@@ -47,13 +47,13 @@ class _Noting(socketserver.StreamRequestHandler):
             self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
 
 
-class Witness(socketserver.ThreadingUnixStreamServer):
+class RecordingServer(socketserver.ThreadingUnixStreamServer):
     """Records the method, target and body of each request from haproxy, and answers 200."""
 
     daemon_threads = True
 
     def __init__(self, path):
-        super().__init__(str(path), _Noting)
+        super().__init__(str(path), _Recording)
         self.seen = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 

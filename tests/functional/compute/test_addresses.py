@@ -69,16 +69,16 @@ def test_dhcp_port_answers_dns_on_a_slaac_subnet(running):
 
 
 def test_allowed_address_pairs_get_the_identity_of_the_tap(running):
-    pairs = [{"mac_address": wire.STRANGER, "ip_address": a} for a in ("10.0.0.9", "2001:db8::9")]
+    pairs = [{"mac_address": wire.OTHER_MAC, "ip_address": a} for a in ("10.0.0.9", "2001:db8::9")]
     vm, neighbour = boot(running, allowed_address_pairs=pairs)
     running.neutron.add_dhcp_port(vm.port["network_id"], "10.0.0.2", "2001:db8::2")
     wait.until(
         lambda: (
-            running.host.rules().count(wire.STRANGER)
+            running.host.rules().count(wire.OTHER_MAC)
             and vm.lease("udhcpc").resolvers == ["10.0.0.2"]
         )
     )
-    vm.ip(f"link set {DEVICE} address {wire.STRANGER}")
+    vm.ip(f"link set {DEVICE} address {wire.OTHER_MAC}")
     vm.configure("10.0.0.9").ip(f"address add 2001:db8::9/64 dev {DEVICE}")
     for server in own_server(vm.port), "10.0.0.2", "2001:db8::2":
         assert_resolves(vm, server)
@@ -87,8 +87,8 @@ def test_allowed_address_pairs_get_the_identity_of_the_tap(running):
     assert "10.0.0.9" not in str(running.nova.seen[-2][1].headers)
     # The pair's MAC may belong to another port, which only a central agent can serve.
     theirs = {
-        "discover": wire.discover(wire.STRANGER),
-        "another address": wire.ipv4(wire.STRANGER, ADDRESS, SERVER_V4, wire.syn(80)),
+        "discover": wire.discover(wire.OTHER_MAC),
+        "another address": wire.ipv4(wire.OTHER_MAC, ADDRESS, SERVER_V4, wire.syn(80)),
     }
     assert wire.passing(vm, neighbour, theirs) == set(theirs)
 
@@ -100,8 +100,8 @@ def test_port_with_too_many_address_pairs_does_not_break_other_guests_rules(runn
     later, _ = boot(running)
     for vm in crowded, later:
         assert owner(vm.fetch()) == vm.port["device_id"]
-    frames = {mac: wire.arp(mac, SERVER_V4) for mac in (macs[200], wire.STRANGER)}
-    assert wire.passing(crowded, neighbour, frames) == {wire.STRANGER}
+    frames = {mac: wire.arp(mac, SERVER_V4) for mac in (macs[200], wire.OTHER_MAC)}
+    assert wire.passing(crowded, neighbour, frames) == {wire.OTHER_MAC}
     running.neutron.change_port(crowded.port, allowed_address_pairs=[])
     wait.until(lambda: wire.passing(crowded, neighbour, frames) == set(frames), interval=0.2)
 

@@ -42,7 +42,7 @@ def test_other_frames_reach_the_bridge_and_get_no_reply(running, pair):
     vm, _ = pair
     frames = wire.not_ours(vm.mac, ADDRESS)
     assert wire.passing(*pair, frames) == set(frames)
-    assert vm.wire.offered(wire.STRANGER, seconds=0.3) is None
+    assert vm.wire.offered(wire.OTHER_MAC, seconds=0.3) is None
 
 
 def test_only_metadata_is_redirected_for_a_port_without_dhcp(running):
@@ -130,9 +130,10 @@ def test_flushed_rules_are_restored_by_the_periodic_check(running, pair):
 def test_rules_restored_from_an_earlier_worker_do_not_mix_up_guests(site):
     site.start(metadata_request_deadline=1)
     gone, first = (site.boot(site.network("10.0.0.0/24"), ADDRESS).configure() for _ in range(2))
+    site.wait_for_saved_claims(2)
     saved = site.host.rules()
     site.neutron.remove_port(gone.port)
-    wait.until(lambda: gone.mac not in site.saved.read_text())
+    wait.until(lambda: gone.mac not in site.saved_text())
     (worker := site.agent.child(DHCP_WORKER)).kill()
     site.agent.child(DHCP_WORKER, other_than=[worker])
     assert first.wire.offered(first.mac, seconds=30, resend=0.1) == ADDRESS
@@ -150,7 +151,7 @@ def test_deleted_service_device_is_recreated(running, pair):
     vm, worker = pair[0].configure(), running.agent.child(DHCP_WORKER)
     running.host.ip("link delete mp-stack")
     running.agent.child(DHCP_WORKER, other_than=[worker])
-    assert owner(vm.fetch()) == vm.port["device_id"]
+    assert owner(past_503(vm.fetch)) == vm.port["device_id"]
 
 
 def test_the_worker_holds_no_capabilities(running, pair):
@@ -169,8 +170,8 @@ def test_agent_running_as_nobody_serves_reloads_and_removes_only_its_own_state(s
     assert set(worker.uids()) == {pwd.getpwnam("nobody").pw_uid}
     assert owner(vm.configure().fetch()) == vm.port["device_id"]
     assert vm.resolve(SERVER_V4, "host-10-0-0-5") == [ADDRESS]
-    wait.until(lambda: vm.port["id"] in site.saved.read_text())
-    site.wait_for_hints()
+    wait.until(lambda: vm.port["id"] in site.saved_text())
+    site.wait_for_fanouts()
 
     frames = wire.ours(vm.mac, ADDRESS)
     with Load(lambda: wire.passing(vm, neighbour, frames), 1, pause=0.1) as meanwhile:
@@ -189,8 +190,8 @@ def test_agent_running_as_nobody_serves_reloads_and_removes_only_its_own_state(s
 _ASK_THE_HELPER = """
 import sys
 from oslo_config import cfg
-from metadata_proxy.dhcp.host import diverter
-from metadata_proxy.privileged import daemons, gate, helper
+from metadata_proxy.agents.compute import rule_sync
+from metadata_proxy.privileged import daemons, helper, service_namespace
 cfg.CONF([])
 helper.attach(helper.launch("", []), sys.argv[1])
 def attempt(function, *arguments):
@@ -201,10 +202,10 @@ def attempt(function, *arguments):
     else:
         print("done")
 attempt(daemons.search, "dnsmasq", "no-such-mark")
-sockets = diverter.open_gate()
+sockets = rule_sync.open_service_sockets()
 attempt(daemons.search, "dnsmasq", "no-such-mark")
-attempt(gate.open_gate, "again")
-attempt(gate.close_gate, "")
+attempt(service_namespace.create, "again")
+attempt(service_namespace.remove, "")
 """
 
 

@@ -24,7 +24,7 @@ def offer(vm):
 @pytest.fixture
 def vm(running):
     vm = running.boot(running.network("10.0.0.0/24"), "10.0.0.5")
-    running.wait_for_hints()
+    running.wait_for_fanouts()
     return vm
 
 
@@ -116,14 +116,14 @@ def test_a_frozen_helper_is_replaced_with_its_worker(site):
     helper.suspend()
     new = site.host.plug(site.port(network, "10.0.0.6"))
     assert new.wire.offered(new.mac, seconds=90, resend=0.1) == "10.0.0.6"
-    assert "its privileged helper does not answer" in site.agent.output
-    assert not is_running(helper)
+    wait.until(lambda: "its privileged helper does not answer" in site.agent.output)
+    wait.until(lambda: not is_running(helper), what="the frozen helper to end")
 
 
 def test_change_that_affects_many_hosts_is_fetched_when_a_guest_asks(site):
     site.start("dhcp", host_start_spread=3600)
     vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
-    site.wait_for_hints()
+    site.wait_for_fanouts()
     site.neutron.change_port(vm.port, **option("bootfile-name", "new.efi"))
     wait.until(lambda: offer(vm).get(67))
     site.heartbeats(3)
@@ -141,7 +141,7 @@ def test_router_gateway_changes_are_tracked_for_routed_dns_forwarding(site):
 
     site.start("dhcp", host_dns_forwarding="routed")
     vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
-    site.wait_for_hints()
+    site.wait_for_fanouts()
     router = site.neutron.add_router(network, "10.0.0.1")
     wait.until(lambda: saved("gateways"))
     assert saved("routed_subnets") == []

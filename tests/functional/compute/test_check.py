@@ -9,7 +9,6 @@ import threading
 
 import pytest
 
-from tests.functional.compute.test_switch import switch  # noqa: F401
 from tests.lab import install
 from tests.support import ctl
 

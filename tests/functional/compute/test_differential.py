@@ -79,7 +79,7 @@ def build(case, domain):
     return network, ports
 
 
-class DeskWire(queue.SimpleQueue):
+class HandlerWire(queue.SimpleQueue):
     """Stands in for a `Wire` and its socket. The frame handler replies at once or not at all."""
 
     def __init__(self, handler):
@@ -147,7 +147,7 @@ def survey(networks, wire_for):
         return dict(zip(GUESTS, pool.map(ask, GUESTS), strict=True))
 
 
-def by_dnsmasq(networks, rules):
+def by_dnsmasq(networks, settings):
     with Namespace() as servers, Namespace() as guests, contextlib.ExitStack() as stack:
         servers.run("sysctl", "net.ipv6.conf.default.accept_dad=0")
         devices = {case: f"net{number}" for number, case in enumerate(networks)}
@@ -159,17 +159,19 @@ def by_dnsmasq(networks, rules):
             # dnsmasq would offer a second agent's port as a resolver. Host mode needs none.
             others = [port for port in ports.values() if port.owner != DHCP_OWNER]
             stack.enter_context(
-                bare_dnsmasq.serving(servers, devices[case], network, others, rules)
+                bare_dnsmasq.serving(servers, devices[case], network, others, settings)
             )
         return survey(networks, lambda case, _: dhcp_probe.Wire(guests.name, devices[case]))
 
 
-def by_host_mode(networks, rules, local_metadata, has_dhcp_port):
+def by_host_mode(networks, settings, local_metadata, has_dhcp_port):
     def wire_for(case, port):
         network, ports = networks[case]
         gateways = [each for each in ports.values() if each.owner == "network:router_interface"]
         gateways += [bare_dnsmasq.own_port(network)] * has_dhcp_port
-        return DeskWire(host_packets.desk_for(port, network, rules, gateways, local_metadata))
+        return HandlerWire(
+            host_packets.handler_for(port, network, settings, gateways, local_metadata)
+        )
 
     return survey(networks, wire_for)
 
@@ -249,11 +251,11 @@ def differences(network, port, theirs, ours):
 @pytest.mark.parametrize("profile", PROFILES)
 def test_both_modes_give_the_same_replies(profile):
     install.apt(*bare_dnsmasq.PACKAGES)
-    rules, local_metadata = PROFILES[profile]
-    networks = {name: build(case, rules.domain) for name, case in CASES.items()}
-    theirs = by_dnsmasq(networks, rules)
+    settings, local_metadata = PROFILES[profile]
+    networks = {name: build(case, settings.domain) for name, case in CASES.items()}
+    theirs = by_dnsmasq(networks, settings)
     for has_dhcp_port in False, True:
-        ours = by_host_mode(networks, rules, local_metadata, has_dhcp_port)
+        ours = by_host_mode(networks, settings, local_metadata, has_dhcp_port)
         assert {guest for guest in GUESTS if not ours[guest].keys() & {"ack", "reply"}} == UNSERVED
         found = [
             f"{case}, {name}: {line}"

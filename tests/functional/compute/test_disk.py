@@ -38,7 +38,7 @@ def test_known_guests_are_served_after_a_restart_without_neutron(site):
     site.start()
     network = site.network("10.0.0.0/24")
     kept, remade = site.boot(network, "10.0.0.5"), site.boot(network, "10.0.0.6")
-    wait.until(lambda: len(json.loads(site.saved.read_text())["claims"]) == 2)
+    site.wait_for_saved_claims(2)
     assert site.saved.stat().st_mode & 0o777 == 0o600
     site.agent.close()
     remade.unplug()
@@ -94,7 +94,7 @@ def vm(running):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reason"),
+    ("corrupt", "reason"),
     [
         (lambda text: text[: len(text) // 2], "JSONDecodeError"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "its format is 2"),
@@ -103,10 +103,10 @@ def vm(running):
     ],
     ids=["cut", "newer", "foreign", "absurd"],
 )
-def test_an_unusable_file_is_reported_and_rebuilt(running, vm, spoil, reason):
-    wait.until(lambda: vm.outer in running.saved.read_text())
+def test_an_unusable_file_is_reported_and_rebuilt(running, vm, corrupt, reason):
+    wait.until(lambda: vm.outer in running.saved_text())
     good = running.saved.read_text()
-    restart_worker(running, spoil(good))
+    restart_worker(running, corrupt(good))
     wait.until(lambda: f"guests.json ({reason}" in running.agent.output.replace("ValueError('", ""))
     assert vm.wire.offered(vm.mac, seconds=30, resend=0.1) == "10.0.0.5"
     wait.until(lambda: running.saved.read_text() == good)
@@ -122,7 +122,7 @@ def mounted(folder, *arguments):
 
 
 def test_saved_and_new_guests_are_served_with_a_read_only_disk(running, vm):
-    wait.until(lambda: vm.outer in running.saved.read_text())
+    wait.until(lambda: vm.outer in running.saved_text())
     private = running.saved.parent.parent
     with mounted(private, "--bind", "-o", "ro", private):
         with running.neutron.failing():
@@ -133,7 +133,7 @@ def test_saved_and_new_guests_are_served_with_a_read_only_disk(running, vm):
         new = running.boot(vm.port["network_id"], "10.0.0.6").configure()
         assert owner(past_503(new.fetch)) == new.port["device_id"]
         wait.until(lambda: "Read-only file system" in running.agent.output)
-        assert running.metric("host_state_unsaved") == 1
+        wait.until(lambda: running.metric("host_state_unsaved") == 1)
         running.wait_synced()
 
 
@@ -144,8 +144,8 @@ def test_full_disk_loses_no_pin_and_is_written_once_space_is_freed(site):
     site.start()
     vm = site.boot(site.network("10.0.0.0/24"), "10.0.0.5").configure()
     assert owner(past_503(vm.fetch)) == vm.port["device_id"]
-    heir = site.nova.add_instance("heir")
-    site.neutron.change_port(vm.port, device_id=heir.id, project_id=heir.project_id)
+    new_owner = site.nova.add_instance("new_owner")
+    site.neutron.change_port(vm.port, device_id=new_owner.id, project_id=new_owner.project_id)
 
     worker = site.agent.child(DHCP_WORKER)
     site.agent.signal(signal.SIGHUP)
@@ -155,7 +155,7 @@ def test_full_disk_loses_no_pin_and_is_written_once_space_is_freed(site):
     assert past_503(vm.fetch).status == 404
     assert not site.saved.exists()
     filler.unlink()
-    wait.until(lambda: site.saved.exists() and vm.outer in site.saved.read_text())
+    wait.until(lambda: vm.outer in site.saved_text())
 
 
 @pytest.mark.long
@@ -166,13 +166,13 @@ def test_frozen_disk_does_not_block_syncs(site):
     site.enter_context(mounted(site.saved.parent, "-o", "loop", image))
     site.start()
     first = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
-    wait.until(lambda: site.saved.exists() and first.outer in site.saved.read_text())
+    wait.until(lambda: first.outer in site.saved_text())
     subprocess.run(["fsfreeze", "--freeze", site.saved.parent], check=True)
     try:
         for address in "10.0.0.6", "10.0.0.7":
             vm = site.boot(network, address).configure()
             assert owner(past_503(vm.fetch)) == vm.port["device_id"]
-        assert site.metric("host_state_unsaved") == 1
+        wait.until(lambda: site.metric("host_state_unsaved") == 1)
     finally:
         subprocess.run(["fsfreeze", "--unfreeze", site.saved.parent], check=True)
-    wait.until(lambda: vm.outer in site.saved.read_text())
+    wait.until(lambda: vm.outer in site.saved_text())

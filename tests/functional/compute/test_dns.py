@@ -49,7 +49,7 @@ def tenant(site, name):
     return site.boot(network, "10.0.0.5", "2001:db8::5").configure()
 
 
-def settled(site, name):
+def tenant_with_names(site, name):
     """Like `tenant`, but wait for the network's names. On a busy machine, early queries fail."""
     vm = tenant(site, name)
     wait.until(lambda: ask(vm, name) == ["10.0.0.6"], what="the network's names")
@@ -62,12 +62,12 @@ def fetches(site, vm):
 
 @pytest.fixture(scope="module")
 def red(running):
-    return settled(running, "red")
+    return tenant_with_names(running, "red")
 
 
 @pytest.fixture(scope="module")
 def blue(running):
-    vm = settled(running, "blue")
+    vm = tenant_with_names(running, "blue")
     vm.run("ethtool", "-K", DEVICE, "tx", "on")  # As virtio does: checksums are left unfinished.
     return vm
 
@@ -98,6 +98,7 @@ def test_replies_keep_the_dnssec_flags_and_refuse_a_later_edns(red):
 def test_names_are_fetched_at_the_first_query_and_not_at_each_miss(running):
     vm = tenant(running, "green")
     assert fetches(running, vm) == 0
+    wait.until(lambda: ask(vm, "absent") == "NXDOMAIN", what="the first fetch")
     assert {ask(vm, f"absent-{n}") for n in range(100)} == {"NXDOMAIN"}
     assert 1 <= fetches(running, vm) <= 3
 
@@ -105,8 +106,8 @@ def test_names_are_fetched_at_the_first_query_and_not_at_each_miss(running):
 @pytest.mark.long
 def test_search_list_misses_do_not_refetch_the_names(running):
     vm = tenant(running, "white")
-    assert ask(vm, "www.example.org.openstacklocal") == "NXDOMAIN"
-    running.wait_for_hints()
+    wait.until(lambda: ask(vm, "www.example.org.openstacklocal") == "NXDOMAIN")
+    running.wait_for_fanouts()
     running.port(vm.port["network_id"], "10.0.0.7", **named("new", "10.0.0.7"), **ELSEWHERE)
     past_the_rate_limit = time.monotonic() + REFETCH_SECONDS + 1
     while time.monotonic() < past_the_rate_limit:
@@ -137,7 +138,7 @@ def serve_upstream(site, port, address):
     """Run a forwarder that answers with `address`, or REFUSED if None. Return the names asked."""
     asked = []
 
-    def answer(data, room):
+    def answer(data, max_bytes):
         reply = dns.message.make_response(dns.message.from_wire(data))
         asked.append(name := reply.question[0].name.to_text())
         many = [f"192.0.2.{n}" for n in range(100)] if name.startswith("many.") else [address]
@@ -145,7 +146,7 @@ def serve_upstream(site, port, address):
             reply.answer.append(dns.rrset.from_text_list(name, 60, "IN", "A", many))
         else:
             reply.set_rcode(dns.rcode.REFUSED)
-        return reply.to_wire(max_size=room, prefer_truncation=True)
+        return reply.to_wire(max_size=max_bytes, prefer_truncation=True)
 
     class Datagram(socketserver.DatagramRequestHandler):
         def handle(self):
@@ -173,7 +174,7 @@ def test_queries_are_forwarded_by_domain_and_past_a_refusing_forwarder(site):
     site.broker.chmod(0o777)
     servers = "127.0.0.1#5302,127.0.0.1#5301,/corp.example/127.0.0.1"
     site.start("dhcp", dnsmasq_dns_servers=servers, metadata_proxy_user="nobody")
-    vm = settled(site, "red")
+    vm = tenant_with_names(site, "red")
     for server in SERVER_V4, SERVER_V6:
         for over in "udp", "tcp":
             assert ask(vm, "www.example.org", "A", (server, over)) == ["192.0.2.1"]
@@ -213,7 +214,7 @@ def test_routed_forwards_only_behind_a_router_with_an_external_gateway(site):
 
 def test_dns_flood_with_1024_descriptors_leaves_other_guests_served(site):
     upstream = forwarding_to(site, prefix=["prlimit", "--nofile=1024:1024"])
-    greedy, modest = settled(site, "red"), settled(site, "blue")
+    greedy, modest = tenant_with_names(site, "red"), tenant_with_names(site, "blue")
     asked = len(upstream.names())
     with contextlib.ExitStack() as stack, greedy.inside():
         for number in range(300):
@@ -235,7 +236,7 @@ def test_burst_within_the_rate_limit_is_answered_in_full(site):
     alone = ["--conf-file=/dev/null", "--pid-file=", "--no-resolv", "--no-hosts"]
     site.host.run("dnsmasq", *alone, "--port=5353", "--address=/example.org/192.0.2.1")
     site.start(dnsmasq_dns_servers="127.0.0.1#5353")
-    vm = settled(site, "red")
+    vm = tenant_with_names(site, "red")
     with vm.inside(), dns_peers.connect((SERVER_V4, 53), "udp") as client:
         for name, address in ("red", "10.0.0.6"), ("www.example.org", "192.0.2.1"):
             # Send as many at once as the limit on open queries allows.

@@ -14,7 +14,7 @@ import pytest
 
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from tests.functional.compute import dns_peers
-from tests.functional.compute.dns_cases import ASKER, PORTS, QUERIES, UPSTREAMS
+from tests.functional.compute.dns_cases import CLIENT_PORT, PORTS, QUERIES, UPSTREAMS
 from tests.functional.compute.dns_peers import KEY, NETWORK, Host, Upstream
 from tests.lab import install
 from tests.support import bare_dnsmasq, wait
@@ -151,7 +151,7 @@ def compare(cases, expected, *, forwarding):
             bare_dnsmasq.serving(place, "near", NETWORK, PORTS, DhcpSettings(), servers)
         )
         forwarders = (ours.forwarder,) * forwarding
-        host = stack.enter_context(Host([ASKER], PORTS, place, forwarders=forwarders))
+        host = stack.enter_context(Host([CLIENT_PORT], PORTS, place, forwarders=forwarders))
         with place.inside():
             wait.until(lambda: host.ask("web") == ["10.0.0.6"], what="the network's names")
 

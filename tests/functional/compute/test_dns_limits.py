@@ -32,7 +32,7 @@ def start(stack, upstream):
             host = Host(GUESTS, GUESTS, forwarders=(upstream.forwarder,), **settings)
         stack.enter_context(host)
         wait.until(lambda: host.ask("missing") == "NXDOMAIN", what="the network's names")
-        upstream.heard.clear()
+        upstream.received.clear()
         return host
 
     return start
@@ -60,7 +60,7 @@ def test_open_queries_are_counted_across_a_guests_addresses(stack, start, upstre
     assert host.ask("www.example.org", guest=GREEDY) == "REFUSED"
     assert host.ask("modest", guest=GREEDY) == ["10.0.0.6"], "a known name needs no open query"
     assert_served(host, MODEST)
-    assert len({each.port for each in upstream.heard if each.over == "udp"}) <= 33
+    assert len({each.port for each in upstream.received if each.over == "udp"}) <= 33
     upstream.release()
     assert [outcome(each.recv(512)) for each in clients * 128] == [[OUTSIDE]] * 256
     assert_served(host, GREEDY)
@@ -95,7 +95,7 @@ def test_a_query_does_not_wait_behind_another_guests_backlog(start, upstream):
                 greedy.send(each)
             modest.send(query("modest.example.org"))
         assert outcome(modest.recv(512)) == [OUTSIDE]
-    assert "modest.example.org." in [each.name for each in upstream.heard[:10]]
+    assert "modest.example.org." in [each.name for each in upstream.received[:10]]
 
 
 @pytest.mark.parametrize("descriptors", [1024, 65536])
@@ -108,7 +108,7 @@ def test_pipelined_queries_are_forwarded_concurrently_and_all_answered(
         client.shutdown(socket.SHUT_WR)
         wait.until(lambda: len(upstream.names()) >= 256)
         assert_served(host, MODEST)
-        held = [each for each in upstream.heard if each.name.startswith("held")]
+        held = [each for each in upstream.received if each.name.startswith("held")]
         assert len({each.name for each in held}) == 256
         assert sum(each.over == "tcp" for each in held) == min(64, descriptors // 32)
         upstream.release()

@@ -56,10 +56,10 @@ def test_query_over_the_path_mtu_does_not_fail_others_on_its_socket(path):
         upstream = UpstreamServer(*forwarder.getsockname()[:2], sockets=1)
         forget = [upstream.send(short, replies.put_nowait)]
         asked, peer = await loop.sock_recvfrom(forwarder, 4096)
-        heard = loop.create_task(loop.sock_recv(forwarder, 4096))
-        while not heard.done():  # The first copy may be lost to path MTU discovery.
+        received = loop.create_task(loop.sock_recv(forwarder, 4096))
+        while not received.done():  # The first copy may be lost to path MTU discovery.
             forget.append(upstream.send(long, lambda _: None))
-            await asyncio.wait([heard], timeout=0.1)
+            await asyncio.wait([received], timeout=0.1)
         forwarder.sendto(dns.message.make_response(dns.message.from_wire(asked)).to_wire(), peer)
         reply = await replies.get()
         for each in forget:

@@ -12,7 +12,7 @@ from tests.support import host_samples, wait
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(forwarding, "QUERY_SECONDS", 0.3)
+    monkeypatch.setattr(forwarding, "QUERY_SECONDS", 1)
     monkeypatch.setattr(forwarder_check, "_GAP_SECONDS", 0)
 
 

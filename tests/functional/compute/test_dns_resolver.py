@@ -28,7 +28,7 @@ BOTH = pytest.mark.parametrize("over", ["udp", "tcp"])
 
 
 @pytest.fixture
-def patient(monkeypatch):
+def long_fetch_waits(monkeypatch):
     """Make queries wait a minute for a fetch: a slow fetch passes, a hanging one fails the test."""
     monkeypatch.setattr(query_handler, "_NEEDED_SECONDS", 60)
     monkeypatch.setattr(query_handler, "_OPTIONAL_SECONDS", 60)
@@ -51,14 +51,16 @@ def forwarding_host(stack, *upstreams, bound=(VM,), **settings):
 
 
 @pytest.mark.parametrize("neutron", ["down", "hanging"])
-def test_guests_on_this_host_resolve_without_neutron(stack, patient, neutron):
+def test_guests_on_this_host_resolve_without_neutron(stack, long_fetch_waits, neutron):
     host = stack.enter_context(Host([VM, WEB], down if neutron == "down" else hanging(stack)))
     assert host.ask("vm") == ["10.0.0.5"]
     assert host.ask("web.openstacklocal") == ["10.0.0.6"]
     assert host.ask("6.0.0.10.in-addr.arpa", "PTR") == ["web.openstacklocal."]
 
 
-def test_a_new_guest_resolves_before_its_network_may_be_fetched_again(stack, patient, monkeypatch):
+def test_a_new_guest_resolves_before_its_network_may_be_fetched_again(
+    stack, long_fetch_waits, monkeypatch
+):
     monkeypatch.setattr(zone_cache, "REFETCH_SECONDS", 600)
     host = stack.enter_context(Host([VM], [VM]))
     assert host.ask("web") == "NXDOMAIN"
@@ -66,13 +68,15 @@ def test_a_new_guest_resolves_before_its_network_may_be_fetched_again(stack, pat
     assert (host.ask("web", guest=6), host.ask("web"), host.fetches) == (["10.0.0.6"],) * 2 + (1,)
 
 
-def test_a_neighbour_in_another_domain_is_found_before_forwarding(stack, patient, upstream):
+def test_a_neighbour_in_another_domain_is_found_before_forwarding(
+    stack, long_fetch_waits, upstream
+):
     host = forwarding_host(stack, upstream)
     assert host.ask("db.team.example") == ["10.0.0.8"]
-    assert not upstream.heard
+    assert not upstream.received
 
 
-def test_only_a_miss_that_could_be_a_port_fetches_again(stack, patient, monkeypatch):
+def test_only_a_miss_that_could_be_a_port_fetches_again(stack, long_fetch_waits, monkeypatch):
     monkeypatch.setattr(zone_cache, "REFETCH_SECONDS", 0)
     monkeypatch.setattr(zone_cache, "_INTERVALS_IF_UNCHANGED", 10**6)
     host = stack.enter_context(Host([VM], [VM, DB]))
@@ -99,7 +103,9 @@ def test_in_an_outage_only_queries_at_the_start_of_a_fetch_wait(stack, monkeypat
     assert replies == [["10.0.0.6"], "NXDOMAIN", ["10.0.0.5"]]
 
 
-def test_a_slow_fetch_does_not_get_a_busy_guests_queries_refused(stack, patient, monkeypatch):
+def test_a_slow_fetch_does_not_get_a_busy_guests_queries_refused(
+    stack, long_fetch_waits, monkeypatch
+):
     monkeypatch.setattr(zone_cache, "REFETCH_SECONDS", 0)
     monkeypatch.setattr(zone_cache, "_SECONDS_PER_PORT", 0)
     host = stack.enter_context(Host([VM], [VM, WEB], open_queries=8))
@@ -112,7 +118,7 @@ def test_a_slow_fetch_does_not_get_a_busy_guests_queries_refused(stack, patient,
         assert [outcome(client.recv(512)) for _ in range(16)] == [["10.0.0.6"]] * 16
 
 
-def test_after_a_failed_fetch_nothing_waits_for_the_next(stack, patient, monkeypatch):
+def test_after_a_failed_fetch_nothing_waits_for_the_next(stack, long_fetch_waits, monkeypatch):
     monkeypatch.setattr(zone_cache, "REFETCH_SECONDS", 0)
     host = stack.enter_context(Host([VM], [VM, WEB]))
     assert host.ask("web") == ["10.0.0.6"]
@@ -132,14 +138,16 @@ def test_without_neutron_outside_names_and_search_lists_still_work(stack, upstre
 
 
 @BOTH
-def test_routed_forwards_only_for_guests_on_a_routed_subnet(stack, patient, upstream, over):
+def test_routed_forwards_only_for_guests_on_a_routed_subnet(
+    stack, long_fetch_waits, upstream, over
+):
     dual = port(7, "dual", subnets=(V4, V6))
     host = forwarding_host(stack, upstream, bound=[VM, dual], routed_only=True)
     host.bind([VM, dual], routed=[V6.id])
     asked = ["www.example.org", "secret.openstacklocal", "a.b.openstacklocal", "openstacklocal"]
     assert [host.ask(each, over=over) for each in asked] == ["REFUSED", "NXDOMAIN", "NXDOMAIN", []]
     assert (host.ask("web", over=over), host.ask("web", "TXT", over)) == (["10.0.0.6"], [])
-    assert not upstream.heard
+    assert not upstream.received
     assert host.ask("www.example.org", over=over, guest=7) == [OUTSIDE]
     host.bind([VM, dual])
     assert host.ask("www.example.org", over=over, guest=7) == "REFUSED"
@@ -167,7 +175,7 @@ def test_late_reply_is_accepted_after_the_next_forwarder_was_asked(stack, upstre
     with host.connect(over) as client:
         sent = query("held.example.org")
         client.sendall(sent if over == "udp" else framed(sent))
-        wait.until(lambda: silent.heard, what="the second forwarder to be asked")
+        wait.until(lambda: silent.received, what="the second forwarder to be asked")
         upstream.release()
         assert outcome(client.recv(512) if over == "udp" else read_frame(client)) == [OUTSIDE]
 
@@ -200,5 +208,5 @@ def test_forwarded_queries_get_random_ids_and_source_ports(stack, upstream):
     host, sent = forwarding_host(stack, upstream), query("www.example.org", id=7)
     for _ in range(200):
         assert dns.message.from_wire(exchange(host.address, sent, source="127.0.0.5")).id == 7
-    assert len({each.data[:2] for each in upstream.heard}) > 150
-    assert len({each.port for each in upstream.heard}) > 4
+    assert len({each.data[:2] for each in upstream.received}) > 150
+    assert len({each.port for each in upstream.received}) > 4

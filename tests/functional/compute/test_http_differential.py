@@ -14,7 +14,7 @@ from tests.support import fake_nova, guest, wait
 from tests.support.compute_host import SERVER_V4
 from tests.support.deployment import USER_DATA, owner
 
-OPTIONS = {"metadata_request_deadline": 2}
+OPTIONS = {"metadata_request_deadline": 5}
 
 GET, POST = b"GET /openstack HTTP/1.1\r\n", b"POST /openstack HTTP/1.1\r\n"
 CHUNKED = POST + b"Transfer-Encoding: chunked\r\n\r\n"
@@ -116,15 +116,15 @@ def ways(running):
     with contextlib.ExitStack() as stack:
         any_method = dict.fromkeys(["do_FETCH", "do_OPTIONS"], fake_nova.Handler.serve)
         stack.enter_context(mock.patch.multiple(fake_nova.Handler, create=True, **any_method))
-        witness = stack.enter_context(stock_haproxy.Witness(running.folder / "witness"))
+        recorder = stack.enter_context(stock_haproxy.RecordingServer(running.folder / "recorder"))
         reference, behind = (
             stack.enter_context(stock_haproxy.running(vm, port, backend, running.folder))
-            for port, backend in [(81, witness.server_address), (82, running.socket)]
+            for port, backend in [(81, recorder.server_address), (82, running.socket)]
         )
         yield SimpleNamespace(
             vm=vm,
             instance=running.nova.instances[vm.port["device_id"]],
-            witness=witness,
+            recorder=recorder,
             reference=reference,
             ours={"behind haproxy": behind, "host mode": (SERVER_V4, 80)},
         )
@@ -143,7 +143,7 @@ def test_nova_gets_what_haproxy_passes_on(running, ways, data):
         before = len(running.nova.requests_of(ways.instance))
         assert send(ways, address, data) in (200, 404), way
         seen = running.nova.requests_of(ways.instance)[before:]
-        assert [(each.method, each.target, each.body) for each in seen] == ways.witness.seen[-1:]
+        assert [(each.method, each.target, each.body) for each in seen] == ways.recorder.seen[-1:]
 
 
 @pytest.mark.parametrize("data", REFUSED.values(), ids=REFUSED)

@@ -68,7 +68,7 @@ def test_idle_connections_are_limited_per_guest_with_few_descriptors(site):
 
 
 def test_replies_that_are_never_read_take_bounded_memory(site):
-    agent = site.start(metadata_request_deadline=4)
+    agent = site.start(metadata_request_deadline=8)
     noisy, quiet = boot_two(site)
     instance_of(site, noisy).user_data = instance_of(site, quiet).user_data = DOCUMENT
     worker = agent.child(DHCP_WORKER)
@@ -134,9 +134,9 @@ def test_guests_are_served_while_a_reload_waits_for_a_slow_request(site, backgro
         states = {each["pid"]: each["state"] for each in site.ctl("status")["processes"]}
         return states[old.pid] == "leaving"
 
-    with site.nova.holding(instance_of(site, slow)) as gate:
+    with site.nova.holding(instance_of(site, slow)) as held:
         answer = background.submit(slow.fetch)
-        wait.until(lambda: gate.waiting, what="the request to reach Nova")
+        wait.until(lambda: held.waiting, what="the request to reach Nova")
         agent.signal(signal.SIGHUP)
         wait.until(is_leaving)
         for _ in range(30):

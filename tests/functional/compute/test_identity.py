@@ -8,7 +8,6 @@ import pytest
 from metadata_proxy.privileged import CONTEXT, links, pins
 from tests.functional.compute import persistent_tap
 from tests.functional.compute.persistent_tap import TapVm
-from tests.functional.compute.test_switch import switch  # noqa: F401
 from tests.support import wait
 from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import ComputeHost, tap_name
@@ -22,10 +21,10 @@ def new_port(site):
     return site.port(site.network("10.0.0.0/24"), "10.0.0.5")
 
 
-def give_away(site, port):
-    heir = site.nova.add_instance("heir")
-    site.neutron.change_port(port, device_id=heir.id, project_id=heir.project_id)
-    return heir
+def reassign(site, port):
+    new_owner = site.nova.add_instance("new_owner")
+    site.neutron.change_port(port, device_id=new_owner.id, project_id=new_owner.project_id)
+    return new_owner
 
 
 def answer(vm, *, other_than=503):
@@ -70,13 +69,13 @@ def test_pin_survives_a_lost_state_file_and_a_link_flap(running):
     moved, kept = (running.plug(new_port(running)).configure() for _ in range(2))
     assert owner(answer(moved)) == moved.port["device_id"]
     with without_a_worker(running):
-        heir = give_away(running, moved.port)
+        new_owner = reassign(running, moved.port)
         running.saved.write_text("")
         moved.ip(f"link set {DEVICE} down", f"link set {DEVICE} up")
     assert owner(answer(kept)) == kept.port["device_id"]
     assert answer(moved.configure()).status == 404
     assert moved.wire.offered(moved.mac, seconds=0.3) is None
-    assert running.nova.requests_of(heir) == []
+    assert running.nova.requests_of(new_owner) == []
 
 
 def test_pin_shares_the_alias_and_is_restored_when_overwritten(running):
@@ -92,9 +91,9 @@ def test_pin_shares_the_alias_and_is_restored_when_overwritten(running):
 def test_next_guest_on_a_persistent_tap_gets_its_own_data_without_a_fanout(running):
     first, second = on_persistent_tap(running)
     with running.neutron.quiet():
-        heir = give_away(running, first.port)
+        new_owner = reassign(running, first.port)
     first.stop()
-    assert owner(answer(second.start())) == heir.id
+    assert owner(answer(second.start())) == new_owner.id
 
 
 def test_persistent_tap_reused_while_no_worker_ran_gets_the_new_identity(running):
@@ -103,11 +102,11 @@ def test_persistent_tap_reused_while_no_worker_ran_gets_the_new_identity(running
     with running.neutron.failing():
         with without_a_worker(running):
             first.stop()
-            heir = give_away(running, first.port)
+            new_owner = reassign(running, first.port)
             second.start()
         assert_try_again(answer(second, other_than=None))
     running.ctl("resync")
-    assert owner(answer(second)) == heir.id
+    assert owner(answer(second)) == new_owner.id
 
 
 def test_saved_claims_without_pins_stay_valid_and_become_pins(running):
@@ -124,8 +123,8 @@ def test_saved_claims_without_pins_stay_valid_and_become_pins(running):
                 with running.host.inside():
                     links.set_alias(claim["index"], b"")
             running.saved.write_text(json.dumps(saved))
-            give_away(running, moved.port)
-            give_away(running, first.port)
+            reassign(running, moved.port)
+            reassign(running, first.port)
             first.stop()
             second.start()
         assert owner(answer(kept)) == kept.port["device_id"]
@@ -162,7 +161,7 @@ def test_the_helper_pins_only_the_present_guest_and_only_once(monkeypatch):
                 pins.pin_taps([wrong])
 
 
-def test_metadata_is_refused_if_open_vswitch_names_another_instance(site, switch):  # noqa: F811
+def test_metadata_is_refused_if_open_vswitch_names_another_instance(site, switch):
     def name_instance(interface, key, instance_id):
         add = "--may-exist", "add-port", "br-int", interface
         name = "set", "Interface", interface, f"external_ids:{key}={instance_id}"
@@ -174,14 +173,14 @@ def test_metadata_is_refused_if_open_vswitch_names_another_instance(site, switch
     name_instance(f"qvo{hybrid['id'][:11]}", "vm-uuid", hybrid["device_id"])
     name_instance(tap_name(agreed), "vm-uuid", agreed["device_id"])
     *disputed, served = (site.host.plug(port, bridged=False).configure() for port in ports)
-    heirs = [give_away(site, vm.port) for vm in disputed]
+    new_owners = [reassign(site, vm.port) for vm in disputed]
 
     site.start(**OPTIONS)
     site.wait_synced()
     assert owner(answer(served)) == agreed["device_id"]
-    for vm, heir in zip(disputed, heirs, strict=True):
+    for vm, new_owner in zip(disputed, new_owners, strict=True):
         assert_try_again(answer(vm, other_than=None))
-        assert site.nova.requests_of(heir) == []
+        assert site.nova.requests_of(new_owner) == []
     wait.until(lambda: "Open vSwitch names another instance" in site.agent.output)
 
     site.neutron.change_port(direct, **{key: direct[key] for key in ("device_id", "project_id")})

@@ -7,6 +7,7 @@ import pytest
 
 from metadata_proxy.privileged.nft_rules import TABLE
 from tests.support import wait
+from tests.support.agent import DHCP_WORKER
 from tests.support.deployment import past_503
 
 ADDRESS = "10.0.0.5"
@@ -17,12 +18,13 @@ def vm(running):
     return running.boot(running.network("10.0.0.0/24"), ADDRESS).configure()
 
 
-def wait_named(site, part, text, meanwhile=lambda: None):
-    def is_named():
+def wait_reported(site, part, text, meanwhile=lambda: None):
+    def is_reported():
         meanwhile()
-        return text in json.loads(site.health("/readyz")[1])["failing"].get(part, "")
+        status, body = site.health("/readyz")
+        return status == 503 and text in json.loads(body)["failing"].get(part, "")
 
-    wait.until(is_named, 60, f"{part}: {text}", interval=0.1)
+    wait.until(is_reported, 60, f"{part}: {text}", interval=0.1)
 
 
 def assert_leases(vm):
@@ -34,7 +36,7 @@ def test_readiness_covers_the_dhcp_workers_own_connection_to_nova(running, vm):
     running.wait_synced()
     with mock.patch.object(running.nova, "secret", "changed"):
         assert vm.fetch().status == 403
-        wait_named(running, "nova", "shared secret")
+        wait_reported(running, "nova", "shared secret")
     running.wait_synced()
 
 
@@ -44,7 +46,7 @@ def test_foreign_chain_that_takes_guest_frames_is_reported(running, vm):
         "nft", f"table netdev theirs {{ chain early {{ {hook}; udp dport 67 drop; }}; }}"
     )
     try:
-        wait_named(running, "rules", "netdev theirs early")
+        wait_reported(running, "rules", "netdev theirs early")
     finally:
         running.host.run("nft", "delete table netdev theirs")
     running.wait_synced()
@@ -56,7 +58,7 @@ def test_tc_filter_that_takes_guest_frames_is_reported(running, vm):
     try:
         rule = f"filter add dev {vm.outer} ingress u32 match u32 0 0 action mirred egress redirect"
         running.host.run("tc", *rule.split(), "dev", "lo")
-        wait_named(running, "rules", f"a tc filter on {vm.outer}")
+        wait_reported(running, "rules", f"a tc filter on {vm.outer}")
     finally:
         running.host.run("tc", "qdisc", "del", "dev", vm.outer, "ingress")
     running.wait_synced()
@@ -69,16 +71,23 @@ def test_damaged_nftables_table_is_repaired_and_reported_when_repeated(running, 
         "flush ruleset",
     ):
         whole = running.host.rules()
-        running.host.run("nft", command)
-        damaged = running.host.rules()
+        # A running worker could repair the table before the test has read the damage.
+        (worker := running.agent.child(DHCP_WORKER)).suspend()
+        try:
+            running.host.run("nft", command)
+            damaged = running.host.rules()
+        finally:
+            worker.resume()
         assert damaged != whole
         wait.until(lambda old=damaged: running.health("/readyz") and running.host.rules() != old)
         assert_leases(vm)
-    wait_named(running, "rules", "keeps removing")
+    wait_reported(running, "rules", "keeps removing")
 
 
 def test_service_device_set_down_is_restored_and_reported_when_repeated(running, vm):
-    wait_named(running, "gate", "keeps setting", lambda: running.host.ip("link set mp-stack down"))
+    wait_reported(
+        running, "gate", "keeps setting", lambda: running.host.ip("link set mp-stack down")
+    )
     running.host.ip("link set mp-frames down")
     assert_leases(vm)
     assert past_503(vm.fetch).status == 200
@@ -88,6 +97,6 @@ def test_service_device_set_down_is_restored_and_reported_when_repeated(running,
 def test_the_host_is_ready_again_once_the_interference_stops(site):
     site.start()
     site.boot(site.network("10.0.0.0/24"), ADDRESS)
-    wait_named(site, "gate", "keeps setting", lambda: site.host.ip("link set mp-stack down"))
-    wait_named(site, "rules", "keeps removing", lambda: site.host.run("nft", "flush ruleset"))
+    wait_reported(site, "gate", "keeps setting", lambda: site.host.ip("link set mp-stack down"))
+    wait_reported(site, "rules", "keeps removing", lambda: site.host.run("nft", "flush ruleset"))
     site.wait_synced()

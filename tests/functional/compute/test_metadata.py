@@ -20,10 +20,10 @@ def boot(site, **fields):
     return site.boot(network, "10.0.0.5", "2001:db8::5", **fields).configure()
 
 
-def give_away(site, vm):
-    heir = site.nova.add_instance("heir")
-    site.neutron.change_port(vm.port, device_id=heir.id, project_id=heir.project_id)
-    return heir
+def reassign(site, vm):
+    new_owner = site.nova.add_instance("new_owner")
+    site.neutron.change_port(vm.port, device_id=new_owner.id, project_id=new_owner.project_id)
+    return new_owner
 
 
 def private_addresses(site, vm):
@@ -107,40 +107,40 @@ def test_a_moved_ports_new_tap_waits_for_a_lookup_that_began_after_it(running):
         running.neutron.change_port(old.port, name="causes a lookup")
         wait.until(lambda: earlier.waiting)
         with running.neutron.quiet():
-            heir = give_away(running, old)
+            new_owner = reassign(running, old)
         old.unplug()
         new = running.plug(old.port).configure()
         with running.neutron.holding("binding:host_id") as later:
-            earlier.open()  # Its reply still names the old instance.
+            earlier.release()  # Its reply still names the old instance.
             wait.until(lambda: later.waiting)
             assert_try_again(new.fetch())
             assert new.wire.offered(new.mac) == "10.0.0.5"
     wait.until(lambda: new.fetch().status != 503)
-    assert owner(new.fetch()) == owner(new.fetch(server=METADATA_V6)) == heir.id
+    assert owner(new.fetch()) == owner(new.fetch(server=METADATA_V6)) == new_owner.id
 
 
 def test_the_old_tap_never_gets_the_new_instances_data(running):
     old = boot(running)
     assert owner(old.fetch()) == old.port["device_id"]
-    heir = give_away(running, old)
+    new_owner = reassign(running, old)
     wait.until(lambda: old.fetch().status == 404, interval=0.05)
     running.host.ip(f"link set {old.outer} nomaster", f"link set {old.outer} down")
     running.host.ip(f"link set {old.outer} up")
     boot(running)  # This forces a lookup that starts after the changes above.
     assert old.fetch().status == old.fetch(server=METADATA_V6).status == 404
-    assert running.nova.requests_of(heir) == []
+    assert running.nova.requests_of(new_owner) == []
     assert old.wire.offered(old.mac, seconds=0.5) is None
 
 
 def test_pending_reply_is_not_given_to_the_next_guest_on_the_tap(running):
     old = boot(running)
     instance, used = running.nova.instances[old.port["device_id"]], private_addresses(running, old)
-    with old.connect(SERVER_V4, 80) as connection, running.nova.holding(instance) as gate:
+    with old.connect(SERVER_V4, 80) as connection, running.nova.holding(instance) as held:
         source = connection.getsockname()
         connection.sendall(guest.request(None))
-        wait.until(lambda: gate.waiting)
+        wait.until(lambda: held.waiting)
         old.unplug()
-        heir = give_away(running, old)
+        new_owner = reassign(running, old)
         new = running.plug(old.port).configure()
         assert len(used) == 3  # For its two fixed addresses, and its link-local ones.
         assert not used & private_addresses(running, new)
@@ -148,7 +148,7 @@ def test_pending_reply_is_not_given_to_the_next_guest_on_the_tap(running):
             same = socket.create_connection((SERVER_V4, 80), 10, source)
     with same:
         same.sendall(guest.request(None))
-        assert owner(guest.read(same)) == heir.id
+        assert owner(guest.read(same)) == new_owner.id
 
 
 def test_nothing_on_the_host_is_reachable_and_the_host_cannot_reach_the_listener(running, twins):

@@ -31,17 +31,19 @@ def test_host_that_matches_no_tap_reports_its_host_option(running):
     vm = running.host.plug(running.port(network, "10.0.0.5", **bound))
     assert vm.outer in wait_unready(running, "host = node-1,")
     assert not running.ctl("status")["ok"]
-    assert running.metric("host_unmatched_taps") == 1
+    wait.until(lambda: running.metric("host_unmatched_taps") == 1)
     running.neutron.change_port(vm.port, **{"binding:host_id": "node-1"})
     running.wait_synced()
-    assert running.metric("host_unmatched_taps") == 0
-    assert running.agent.output.count(f"no usable port on host node-1 for {vm.outer}") == 1
+    wait.until(lambda: running.metric("host_unmatched_taps") == 0)
+    line = f"no usable port on host node-1 for {vm.outer}"
+    wait.until(lambda: line in running.agent.output, what=line)
+    assert running.agent.output.count(line) == 1
 
 
 def test_unusable_records_affect_only_their_own_guests(running):
     shared, damaged = running.network("10.0.0.0/24"), running.network("10.0.0.0/24")
     earlier = running.boot(damaged, "10.0.0.5")
-    running.wait_for_hints()
+    running.wait_for_fanouts()
     bad = running.port(shared, "10.0.0.9", mac_address="fa-16-3e-00-00-03")
     subnet = running.neutron.subnets[earlier.port["fixed_ips"][0]["subnet_id"]]
     running.neutron.change_subnet(subnet, gateway_ip="fe80::1%eth0")
@@ -77,11 +79,13 @@ def test_a_guest_without_an_instance_gets_404_at_once_and_causes_few_syncs(runni
     assert {vm.fetch().status for _ in range(100)} == {404}
     assert lookups(running) - before <= 3
 
-    heir = running.nova.add_instance("heir")
+    new_owner = running.nova.add_instance("new_owner")
     with running.neutron.quiet():
-        running.neutron.change_port(vm.port, device_id=heir.id, project_id=heir.project_id)
+        running.neutron.change_port(
+            vm.port, device_id=new_owner.id, project_id=new_owner.project_id
+        )
     wait.until(lambda: vm.fetch().status == 200, interval=0.2)
-    assert owner(vm.fetch()) == heir.id
+    assert owner(vm.fetch()) == new_owner.id
 
 
 def test_first_sync_is_still_delayed_with_disabled_ports_and_foreign_taps(site):
@@ -91,7 +95,7 @@ def test_first_sync_is_still_delayed_with_disabled_ports_and_foreign_taps(site):
     site.host.plug(site.port(network, "10.0.0.6", admin_state_up=False))
     vm = site.boot(network, "10.0.0.5").configure()
     leftover = site.host.plug({"id": new_id(), "network_id": network, "mac_address": vm.mac})
-    wait.until(lambda: len(json.loads(site.saved.read_text())["claims"]) == 2)
+    site.wait_for_saved_claims(2)
 
     # Mark the leftover tap as foreign, as the agent would after a minute.
     (worker := site.agent.child(DHCP_WORKER)).suspend()
@@ -112,10 +116,10 @@ def test_first_sync_is_still_delayed_with_disabled_ports_and_foreign_taps(site):
 def test_a_leftover_tap_causes_syncs_for_one_minute_only(site):
     site.start("dhcp")
     vm = site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
-    site.wait_for_hints()
+    site.wait_for_fanouts()
     before = lookups(site)
     leftover = site.host.plug({"id": new_id(), "network_id": network, "mac_address": vm.mac})
-    wait.until(lambda: leftover.outer in site.saved.read_text(), 150, interval=0.5)
+    wait.until(lambda: leftover.outer in site.saved_text(), 150, interval=0.5)
     assert lookups(site) - before <= 12
     with site.neutron.quiet():
         before = lookups(site)

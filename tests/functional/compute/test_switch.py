@@ -1,13 +1,12 @@
-"""Real Open vSwitch, whose userspace datapath reads a tap before nftables and so needs drop flows."""
+"""Real Open vSwitch. Its userspace datapath sees frames before nftables, so flows drop them."""
 
-import os
 import re
 
 import pytest
 
 from metadata_proxy.privileged.drop_flows import COOKIE
 from tests.functional.compute import wire
-from tests.lab import install
+from tests.functional.compute.open_vswitch import add_bridge
 from tests.support import ctl, units, wait
 from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import METADATA_V6, SERVER_V4
@@ -15,29 +14,6 @@ from tests.support.deployment import owner
 from tests.support.dhcp_clients import Guest
 
 ADDRESS = "10.0.0.5"
-
-
-@pytest.fixture
-def switch(site, monkeypatch):
-    """Start Open vSwitch, and return a function that runs its commands.
-
-    The daemons end with the host's namespace.
-    """
-    install.apt("openvswitch-switch")
-    (folder := site.folder / "ovs").mkdir()
-    for name in "RUN", "LOG", "DB", "SYSCONF":
-        monkeypatch.setitem(os.environ, f"OVS_{name}DIR", str(folder))
-    run = site.host.run
-    run("ovsdb-tool", "create", folder / "conf.db")
-    run("ovsdb-server", f"--remote=punix:{folder}/db.sock", "--detach", "--pidfile")
-    run("ovs-vsctl", "--no-wait", "init")
-    run("ovs-vswitchd", "--disable-system", "--detach", "--pidfile")
-    add_bridge(run, "br-int")
-    return run
-
-
-def add_bridge(switch, name):
-    switch("ovs-vsctl", "add-br", name, "--", "set", "Bridge", name, "datapath_type=netdev")
 
 
 def plug(site, switch, bridge):

@@ -42,10 +42,10 @@ def test_a_tap_is_served_and_its_tagged_frames_pass(running):
     tap = Tap(running, running.port(network, "10.0.0.5"))
     wait.until(tap.is_served)
     neighbour = Guest("02:00:00:00:00:01", running.host, running.host.bridge(network))
-    with neighbour, wire.raw(neighbour) as heard:
+    with neighbour, wire.raw(neighbour) as received:
         tap.file.write(wire.discover(tap.mac))
         tap.file.write(wire.tagged(last := wire.to_dhcp(tap.mac, b"tagged")))
-        while (got := heard.recv(2048))[6:12] != wire.packed(tap.mac):
+        while (got := received.recv(2048))[6:12] != wire.packed(tap.mac):
             pass
     assert got == last
 

@@ -60,7 +60,7 @@ def guests(site, earlier):
         lease = running.leases()[0]
         assert (lease.server, lease.resolvers) == (SERVER_V4, [SERVER_V4])
         assert_served(running)
-    wait.until(lambda: len(json.loads(site.saved.read_text())["claims"]) == 2)
+    site.wait_for_saved_claims(2)
     assert json.loads(site.saved.read_text())["version"] == 1
     return agent, guests
 

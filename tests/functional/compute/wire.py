@@ -9,7 +9,7 @@ from tests.support.compute_host import METADATA_V6, SERVER_MAC, SERVER_V4, SERVE
 from tests.support.dhcp_clients import DEVICE
 
 EVERYONE = "ff:ff:ff:ff:ff:ff"
-STRANGER = "02:00:00:00:00:99"
+OTHER_MAC = "02:00:00:00:00:99"
 _EVERY_PROTOCOL, _EXPERIMENTAL = 3, 0x88B5
 
 
@@ -100,7 +100,7 @@ def ours(mac, address):
 
 def not_ours(mac, address):
     offer = bytes(dpkt.dhcp.DHCP(op=2, opts=[(53, b"\2")]))
-    nested = {f"{name} of another MAC": each for name, each in ours(STRANGER, address).items()}
+    nested = {f"{name} of another MAC": each for name, each in ours(OTHER_MAC, address).items()}
     return nested | {
         "802.1Q": tagged(discover(mac)),
         "802.1ad": tagged(discover(mac), 0x88A8),
@@ -131,11 +131,11 @@ def passing(sender, neighbour, frames):
     A marker frame follows each one, so a redirected frame needs no timeout.
     """
     found = set()
-    with raw(sender) as out, raw(neighbour) as heard:
+    with raw(sender) as out, raw(neighbour) as received:
         for name, each in frames.items():
             out.send(each)
             out.send(last := frame(sender.mac, _EXPERIMENTAL, secrets.token_bytes(50)))
-            while (got := heard.recv(2048)) != last:
+            while (got := received.recv(2048)) != last:
                 # The kernel strips a VLAN tag.
                 found |= {name} if got in (each, each[:12] + each[16:]) else set()
     return found

@@ -22,7 +22,7 @@ ADDRESS, CIDR = "10.0.0.5", "10.0.0.0/24"
 SECONDS = 2
 
 
-class Deployment(contextlib.ExitStack):
+class Scenario(contextlib.ExitStack):
     """One way to run the agent, with a guest.
 
     `site` holds the fake Neutron and Nova. The agent and its commands run in `namespace`.
@@ -53,7 +53,7 @@ class Deployment(contextlib.ExitStack):
         return answer.status == 200 and self.instance_id.encode() in answer.body
 
 
-class MetadataService(Deployment):
+class MetadataService(Scenario):
     services = "metadata"
 
     def __init__(self):
@@ -69,7 +69,7 @@ class MetadataService(Deployment):
         return self._is_own(self.vm.fetch(timeout=2 * SECONDS))
 
 
-class DnsmasqMode(Deployment):
+class DnsmasqMode(Scenario):
     services = "metadata,dhcp"
 
     def __init__(self):
@@ -112,7 +112,7 @@ def _fetch():
         return guest.read(connection)
 
 
-class HostMode(Deployment):
+class HostMode(Scenario):
     services = "metadata,dhcp"
 
     def __init__(self):

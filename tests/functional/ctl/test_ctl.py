@@ -10,6 +10,7 @@ from tests.support.deployment import new_id
 
 def test_status_lists_every_process_and_upstream(shared):
     shared.heartbeats(2)
+    wait.until(lambda: shared.health("/readyz")[0] == 200, what="/readyz to pass")
     found = ctl.data("--config-file", shared.config, "status")
     assert found["peers"] == {"broker": "ok", "neutron": "ok", "nova": "ok"}
     assert {each["pid"] for each in found["processes"]} == {p.pid for p in shared.agent.session()}

@@ -110,9 +110,9 @@ def test_it_starts_while_the_broker_is_down(site):
 def test_sigterm_drains_requests_in_flight(site, background):
     agent = site.start()
     vm = site.boot()
-    with site.nova.holding(vm.instance) as gate:
+    with site.nova.holding(vm.instance) as held:
         answer = background.submit(vm.fetch)
-        wait.until(lambda: gate.waiting, what="the request to reach Nova")
+        wait.until(lambda: held.waiting, what="the request to reach Nova")
         agent.signal(signal.SIGTERM)
         time.sleep(1)
         assert not answer.done()
@@ -124,9 +124,9 @@ def test_sigterm_drains_requests_in_flight(site, background):
 def test_sigterm_ends_everything_within_10_seconds(site, background):
     agent = site.start(metadata_request_deadline=60, child_timeout=60)
     vm = site.boot()
-    with site.nova.holding(vm.instance) as gate, guest.connect(site.socket):
+    with site.nova.holding(vm.instance) as held, guest.connect(site.socket):
         background.submit(vm.fetch)
-        wait.until(lambda: gate.waiting, what="the request to reach Nova")
+        wait.until(lambda: held.waiting, what="the request to reach Nova")
         for role in REPORTER, LOG_WRITER:
             agent.child(role).suspend()
         assert agent.stop(timeout=10) == 0

@@ -123,12 +123,12 @@ def test_clients_that_never_read_or_close_do_not_delay_a_healthy_one(shared):
 def test_a_noisy_guest_cannot_take_every_thread(shared, background):
     noisy = shared.boot()
     quiet = shared.boot("10.0.0.6", noisy.network)
-    with shared.nova.holding(noisy.instance) as gate:
+    with shared.nova.holding(noisy.instance) as held:
         flood = [background.submit(noisy.fetch) for _ in range(40)]
-        wait.until(lambda: len(gate.waiting) >= 8, what="the noisy guest's share of threads")
+        wait.until(lambda: len(held.waiting) >= 8, what="the noisy guest's share of threads")
         quiet.assert_served()
         assert shared.health("/livez")[0] == 200
-        assert len(gate.waiting) == 8
+        assert len(held.waiting) == 8
     assert [each.result().status for each in flood] == [200] * 40
 
 

@@ -147,8 +147,8 @@ def test_reassigned_port_gets_the_new_instances_data_at_once(shared):
     vm = shared.boot()
     vm.assert_served()
     for _ in range(10):
-        heir = shared.give_port(vm)
-        assert owner(vm.fetch()) == heir.id
+        new_owner = shared.give_port(vm)
+        assert owner(vm.fetch()) == new_owner.id
 
 
 def test_reassigned_address_gets_the_new_ports_data_at_once(shared):
@@ -163,9 +163,9 @@ def test_reassigned_address_gets_the_new_ports_data_at_once(shared):
 def test_a_post_goes_only_to_the_ports_present_owner(shared):
     vm = shared.boot()
     vm.assert_served()
-    heir = shared.give_port(vm)
+    new_owner = shared.give_port(vm)
     assert vm.fetch(PASSWORD, method="POST", body=b"sealed").status == 200
-    assert (vm.instance.password, heir.password) == (b"", b"sealed")
+    assert (vm.instance.password, new_owner.password) == (b"", b"sealed")
 
 
 def send_all(site, requests):
@@ -180,13 +180,13 @@ def send_all(site, requests):
 
 def test_a_lookup_already_under_way_is_not_shared(shared, background):
     vm = shared.boot()
-    with shared.neutron.holding(vm.network) as gate:
+    with shared.neutron.holding(vm.network) as held:
         early = background.submit(vm.fetch)
-        wait.until(lambda: gate.waiting, what="the first lookup")
-        heir = shared.give_port(vm)
+        wait.until(lambda: held.waiting, what="the first lookup")
+        new_owner = shared.give_port(vm)
         late = send_all(shared, [vm.request()] * 4)
-    assert owner(early.result()) in (vm.instance.id, heir.id)
-    assert [owner(guest.read(connection)) for connection in late] == [heir.id] * 4
+    assert owner(early.result()) in (vm.instance.id, new_owner.id)
+    assert [owner(guest.read(connection)) for connection in late] == [new_owner.id] * 4
 
 
 def test_waiting_guests_share_lookups(shared):

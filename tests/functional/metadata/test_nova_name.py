@@ -48,7 +48,7 @@ def test_silent_resolver_gives_503_and_does_not_stall_the_worker(site, dns):
     vm, worker = site.boot(), agent.child(WORKER)
     for _ in range(4):  # Together they outlast the deadline and child_timeout.
         assert_try_again(vm.fetch())
-    assert "cannot resolve the name" in failing(site)["nova"]
+    wait.until(lambda: "cannot resolve the name" in failing(site).get("nova", ""))
     assert agent.children(WORKER) == [worker]
     assert "Replacing" not in agent.output
     dns.write_text("127.0.0.1")

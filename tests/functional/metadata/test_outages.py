@@ -61,14 +61,14 @@ def test_one_guests_failing_request_does_not_make_the_agent_unready(shared):
     shared.nova.faults[vm.instance.id] = lambda _: b""
     with guest.Load(vm.fetch, threads=1) as load:
         wait.until(lambda: load.outcomes, what="a failed request")
-    wait.until(lambda: not failing(shared, "/readyz"), 3, "the probe to see for itself")
+    wait.until(lambda: not failing(shared, "/readyz"), 3, "the probe's own request to succeed")
 
 
 def test_slow_reply_from_nova_gives_503_at_the_deadline(shared):
     vm = shared.boot()
 
-    def drip(_):
-        peer = shared.nova.seen[-1][0]
+    def drip(request):
+        peer = next(peer for peer, seen in list(shared.nova.seen) if seen is request)
         (connection,) = (c for c in list(shared.nova.connections) if c.getpeername() == peer)
         for byte in raw_reply(200, b"x" * 40):
             connection.sendall(bytes([byte]))
@@ -117,9 +117,9 @@ def test_health_routes_are_read_only_and_not_for_guests(shared):
 def test_slow_nova_gets_503_within_10_seconds_by_default(site, background):
     site.start()
     slow, other = site.boot(), site.boot()
-    with site.nova.holding(slow.instance) as gate:
+    with site.nova.holding(slow.instance) as held:
         answer = background.submit(slow.fetch)
-        wait.until(lambda: gate.waiting, what="the request to reach Nova")
+        wait.until(lambda: held.waiting, what="the request to reach Nova")
         other.assert_served()
         assert not answer.done()
         assert_503_at_deadline(answer.result(), deadline=8)

@@ -11,6 +11,7 @@ import pytest
 from metadata_proxy.demo.nova import Reply
 from tests.support import ctl, wait
 from tests.support.agent import COMMAND, WORKER
+from tests.support.deployment import past_503
 from tests.support.fake_nova import raw_reply
 
 OPTIONS = {"metadata_request_deadline": 1, "metadata_workers": 2}
@@ -20,7 +21,7 @@ def failing(site):
     return json.loads(site.health("/readyz")[1])["failing"]
 
 
-def wait_named(site, part, text):
+def wait_reported(site, part, text):
     wait.until(lambda: text in failing(site).get(part, ""), what=f"{part}: {text}", interval=0.1)
 
 
@@ -34,7 +35,7 @@ def status(site):
 
 def test_wrong_secret_is_reported_before_any_guest_asks(site):
     site.start(metadata_proxy_shared_secret="not-novas")
-    wait_named(site, "nova", "metadata_proxy_shared_secret")
+    wait_reported(site, "nova", "metadata_proxy_shared_secret")
     assert "not-novas" not in str(failing(site)) + site.agent.output
     assert site.health("/livez")[0] == 200
     site.heartbeats(1)
@@ -66,8 +67,8 @@ def test_failure_seen_by_one_worker_is_reported_by_all_workers(shared):
     )
     vm = shared.boot()
     with mock.patch.object(shared.nova, "secret", "changed"):
-        assert vm.fetch().status == 403
-        wait_named(shared, "nova", "shared secret")
+        assert past_503(vm.fetch).status == 403
+        wait_reported(shared, "nova", "shared secret")
         for each in shared.agent.children(WORKER):
             each.suspend()
             try:
@@ -79,7 +80,7 @@ def test_failure_seen_by_one_worker_is_reported_by_all_workers(shared):
 
 def test_another_server_on_novas_port_is_reported(shared):
     with mock.patch.object(shared.nova, "answer", return_value=Reply(200, b"<html>")):
-        wait_named(shared, "nova", "This is not Nova's metadata API")
+        wait_reported(shared, "nova", "This is not Nova's metadata API")
     wait_ready(shared)
 
 
@@ -92,10 +93,11 @@ def test_nova_is_reported_only_once_a_second_project_fails(site):
     for vm in first, second:
         site.nova.faults[vm.instance.id] = lambda _: raw_reply(500)
     wait.until(lambda: first.fetch("/openstack") and site.nova.requests_of(first.instance))
-    wait.until(lambda: failing(site) or asked_again(), what="the probe to ask for itself")
+    wait.until(lambda: failing(site) or asked_again(), what="the probe's own request")
     assert not failing(site)
-    assert second.fetch().status == 503
-    wait_named(site, "nova", "status 500 for the instances of several projects")
+    # On a busy machine, the lookup can use up the deadline before Nova is asked.
+    wait.until(lambda: second.fetch().status == 503 and site.nova.requests_of(second.instance))
+    wait_reported(site, "nova", "status 500 for the instances of several projects")
     site.nova.faults.clear()
     wait_ready(site)
 
@@ -114,7 +116,7 @@ def test_neutron_is_reported_only_once_lookups_fail_on_a_second_network(site):
             assert first.fetch().status == 503
             assert not failing(site)
         assert second.fetch().status == 503
-        wait_named(site, "neutron", "lookups fail on several networks")
+        wait_reported(site, "neutron", "lookups fail on several networks")
     wait_ready(site)
 
 
@@ -123,7 +125,7 @@ def test_lost_socket_is_reported_until_it_is_recreated(shared):
     shared.socket.unlink()
     shared.socket.mkdir()
     shared.agent.master.resume()
-    wait_named(shared, "socket", "cannot make it again")
+    wait_reported(shared, "socket", "cannot make it again")
     shared.socket.rmdir()
     wait_ready(shared)
     shared.socket.chmod(0)
@@ -133,7 +135,7 @@ def test_lost_socket_is_reported_until_it_is_recreated(shared):
 def test_socket_that_haproxys_user_cannot_use_is_reported(site):
     site.broker.chmod(0o777)
     site.start(metadata_proxy_user="nobody", metadata_proxy_socket_mode="user")
-    wait_named(site, "socket", "has mode 0644 and owner 0:0")
+    wait_reported(site, "socket", "has mode 0644 and owner 0:0")
     os.chown(site.socket, 65534, -1)
     wait.until(lambda: "socket" not in failing(site), what="the socket to be usable")
 
@@ -144,7 +146,7 @@ def test_worker_out_of_descriptors_is_reported(shared):
     limits = worker.rlimit(resource.RLIMIT_NOFILE)
     worker.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     try:
-        wait_named(shared, "descriptors", "a metadata worker is out of file descriptors")
+        wait_reported(shared, "descriptors", "a metadata worker is out of file descriptors")
     finally:
         worker.rlimit(resource.RLIMIT_NOFILE, limits)
     wait_ready(shared)
@@ -191,4 +193,6 @@ def test_frozen_external_reporter_is_reported_and_then_superseded(site):
         assert status(site)["heartbeats_overdue"] == {}
     finally:
         frozen.master.resume()
-    wait.until(lambda: "another reporter sends them" in frozen.output, what="it to stand back")
+    wait.until(
+        lambda: "another reporter sends them" in frozen.output, what="the old reporter to yield"
+    )

@@ -5,6 +5,7 @@ import ssl
 import pytest
 import trustme
 
+from tests.support import wait
 from tests.support.deployment import assert_try_again
 
 CA, OTHER_CA = trustme.CA(), trustme.CA()
@@ -39,7 +40,7 @@ def test_only_the_right_ca_and_name_are_trusted(site, options):
         vm = site.boot()
         assert_try_again(vm.fetch())
         assert not site.nova.requests_of(vm.instance)
-    assert "certificate verify failed" in site.agent.output
+    wait.until(lambda: "certificate verify failed" in site.agent.output)
 
 
 def test_client_certificate_is_presented_to_nova(site, options):

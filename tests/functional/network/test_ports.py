@@ -9,7 +9,7 @@ from tests.support import ctl, wait
 from tests.support.agent import running as is_running
 from tests.support.deployment import new_id
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER, HOST
-from tests.support.gate import Gate
+from tests.support.held_replies import HeldReplies
 from tests.support.network_node import address, option
 
 V4 = "10.0.0.0/24"
@@ -146,17 +146,17 @@ def test_new_ports_are_reported_ahead_of_a_restarts_batches(node, count):
     with node.neutron.quiet():
         network, first = node.network("10.0.0.0/16"), ipaddress.ip_address("10.0.1.0")
         old = [node.neutron.create_port(network, str(first + n)) for n in range(count)]
-    old_ids, gate = {port["id"] for port in old}, Gate()
-    node.callback(gate.open)
+    old_ids, held = {port["id"] for port in old}, HeldReplies()
+    node.callback(held.release)
     node.neutron.hooks["dhcp_ready_on_ports"] = lambda port_ids: (
-        old_ids & set(port_ids) and gate.hold(port_ids)
+        old_ids & set(port_ids) and held.hold(port_ids)
     )
     node.start()
-    wait.until(lambda: gate.waiting, 90)
+    wait.until(lambda: held.waiting, 90)
     node.assert_offered(node.port(network, "10.0.0.5"))
     assert not old_ids & set(node.neutron.ready)
     wait.until(lambda: node.metric("dhcp_queue_depth", "ready") >= count)
-    gate.open()
+    held.release()
     node.wait_ready(*old, timeout=90)
     assert max(len(given.get("port_ids", ())) for _, given in node.neutron.calls) == 64
 

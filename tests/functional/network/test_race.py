@@ -72,9 +72,9 @@ def test_a_port_on_an_unknown_subnet_waits_for_a_refetch(running):
     running.port(network, "10.0.0.5")
     with running.neutron.quiet():
         running.neutron.add_subnet(network, "10.0.1.0/24")
-    with running.neutron.delaying("get_network_info") as gate:
+    with running.neutron.delaying("get_network_info") as held:
         port = running.neutron.create_port(network, "10.0.1.5")
-        wait.until(lambda: gate.waiting)
+        wait.until(lambda: held.waiting)
         running.heartbeats(2)
         assert port["id"] not in running.neutron.ready
     running.wait_ready(port)

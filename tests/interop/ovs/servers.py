@@ -62,18 +62,18 @@ class Server:
         return count
 
     def assert_one_offer(self):
-        """Check for exactly one offer. Retry after none, since a busy machine can delay them all."""
+        """Check for exactly one offer. Retry after none, since a busy machine can delay all."""
         assert wait.until(self.offers, 60, "an offer") == 1
 
     def assert_served(self):
-        """Get a new lease, check the guest's name and metadata with it, and return the lease."""
+        """Get a new lease, use it to check DNS and metadata, and return it."""
         self.vm.use()
         with RunningGuest(self.vm) as running:
             self.assert_answered(running)
             return running.leases()[-1]
 
     def assert_answered(self, running):
-        """Wait for DNS and metadata. Tunnel flows and haproxy may come after a port is ACTIVE."""
+        """Wait for DNS and metadata. Tunnel flows and haproxy may lag the ACTIVE status."""
         seen = []
 
         def answered():

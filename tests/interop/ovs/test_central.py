@@ -46,7 +46,12 @@ def test_isolated_network_gets_dhcp_dns_and_metadata_from_its_dhcp_port(nova, se
     server = servers["isolated"]
     lease, address = server.assert_served(), nova.dhcp_address(server.guest)
     assert (lease.server, lease.resolvers, next_hop(server)) == (address, [address], address)
-    assert [port["status"] for port in nova.dhcp_ports(server.guest)] == ["ACTIVE"]
+    wait.until(
+        lambda: [port["status"] for port in nova.dhcp_ports(server.guest)] == ["ACTIVE"],
+        PATIENCE,
+        "the DHCP port to be ACTIVE",
+        interval=0.5,
+    )
     assert server.vm.lease("dhclient", 6).address == server.guest.ipv6
     assert instance_of(server.vm.fetch(server=METADATA_V6)) == server.guest.instance_id
 

@@ -22,7 +22,7 @@ CLEANED = "Cleaning stale br-tun flows"
 
 @pytest.fixture(scope="module")
 def servers(cloud, nodes, nova):
-    """Boot the guests. Without port security, frames that host mode misses reach the central agent."""
+    """Boot the guests. Without port security, any leaked frame reaches the central agent."""
     for compute in nodes.computes:
         start_host_mode(compute, child_timeout=300)  # One test pauses the worker.
     host = nodes.computes[0].host

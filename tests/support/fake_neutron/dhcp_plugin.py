@@ -10,7 +10,7 @@ import oslo_messaging
 
 from tests.support.deployment import new_id
 from tests.support.fake_neutron import get_ports
-from tests.support.gate import Gate
+from tests.support.held_replies import HeldReplies
 
 HOST = "node-1"
 DHCP_OWNER = "network:dhcp"
@@ -54,12 +54,12 @@ class Neutron(get_ports.Neutron):
 
     @contextlib.contextmanager
     def delaying(self, method):
-        gate = Gate()
+        held = HeldReplies()
         try:
-            with self.hook(method, lambda **arguments: gate.hold(arguments)):
-                yield gate
+            with self.hook(method, lambda **arguments: held.hold(arguments)):
+                yield held
         finally:
-            gate.open()
+            held.release()
 
     def count(self, method):
         return sum(name == method for name, _ in self.calls)

@@ -3,7 +3,7 @@
 import contextlib
 
 from metadata_proxy.demo import neutron
-from tests.support.gate import Gate
+from tests.support.held_replies import HeldReplies
 
 
 class Neutron(neutron.Neutron):
@@ -36,9 +36,9 @@ class Neutron(neutron.Neutron):
     @contextlib.contextmanager
     def holding(self, text=""):
         """Delay the replies to lookups that name `text` until the block ends."""
-        gate = Gate()
+        held = HeldReplies()
         try:
-            with self.fault(lambda filters: text in str(filters) and gate.hold(filters)):
-                yield gate
+            with self.fault(lambda filters: text in str(filters) and held.hold(filters)):
+                yield held
         finally:
-            gate.open()
+            held.release()

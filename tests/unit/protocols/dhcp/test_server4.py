@@ -17,9 +17,9 @@ from tests.support.host_packets import (
     MAC,
     OWN_SERVER,
     SERVER_V4,
-    desk_of,
     frame4,
     handler,
+    handler_of,
     ip,
     message4,
 )
@@ -334,7 +334,7 @@ def test_a_remembered_reply_is_the_one_that_a_new_desk_would_give(messages, data
         message = bytearray(data.draw(st.sampled_from(messages)))
         message[4:10] = data.draw(st.binary(min_size=6, max_size=6))
         frame = frame4(bytes(message))
-        assert used.respond(frame) == desk_of(used.guest).respond(frame)
+        assert used.respond(frame) == handler_of(used.guest).respond(frame)
 
 
 def test_no_byte_of_a_request_is_overlooked_by_the_memory_of_replies():
@@ -348,4 +348,4 @@ def test_no_byte_of_a_request_is_overlooked_by_the_memory_of_replies():
     for at in range(len(message)):
         used.respond(frame4(message))
         frame = frame4(message[:at] + bytes([message[at] ^ 0x81]) + message[at + 1 :])
-        assert outcome(used, frame) == outcome(desk_of(used.guest), frame), at
+        assert outcome(used, frame) == outcome(handler_of(used.guest), frame), at

@@ -29,7 +29,7 @@ DHCP_PORTS = [
 def handler(dhcp_ports=(), subnet=V4, options=(), local_metadata=True, **dhcp_settings):
     port = samples.port((subnet, MINE), options=options)
     network = samples.network(subnet)
-    return packets.desk_for(
+    return packets.handler_for(
         port, network, DhcpSettings(**dhcp_settings), dhcp_ports, local_metadata
     )
 

@@ -3,16 +3,16 @@
 import threading
 
 
-class Gate:
+class HeldReplies:
     """A barrier: threads that call `hold` wait until the test calls `release`."""
 
     def __init__(self):
         self.waiting = []
-        self._open = threading.Event()
+        self._released = threading.Event()
 
     def hold(self, item):
         self.waiting.append(item)
-        self._open.wait(60)
+        self._released.wait(60)
 
-    def open(self):
-        self._open.set()
+    def release(self):
+        self._released.set()
