@@ -1,1 +1,5 @@
-"""The stand-in cloud and the demo that runs against it. The product never imports this."""
+"""`metadata-proxy-demo`, with its stand-ins for Neutron, Nova and the message broker.
+
+The tests build on these stand-ins, and the agent never imports them. This package is in the top
+layer: it may import every other package except `ctl`.
+"""

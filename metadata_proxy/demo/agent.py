@@ -1,4 +1,4 @@
-"""The real master, run as a separate process and watched from outside."""
+"""Run the real agent as a subprocess of the demo, and observe it from outside."""
 
 import contextlib
 import http.client
@@ -31,8 +31,8 @@ heartbeat_timeout_threshold = 0
 WORKERS = 2
 
 
-class Agent:
-    """Starts a master whose config, socket and log are in `folder`. `close` ends all of it."""
+class DemoAgent:
+    """An agent whose config, socket and log are in `folder`. `close` kills all its processes."""
 
     def __init__(self, folder: Path, transport_url: str, nova_port: int, secret: str) -> None:
         self.socket_path = folder / "metadata_proxy"
@@ -66,7 +66,7 @@ class Agent:
         return pids
 
     def get(self, path: str, headers: dict[str, str]) -> tuple[int, bytes]:
-        """Ask over the unix socket, as haproxy does for a guest."""
+        """Send a GET over the unix socket, as haproxy does for a guest."""
         with contextlib.closing(http.client.HTTPConnection("metadata")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(10)

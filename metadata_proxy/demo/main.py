@@ -23,9 +23,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metadata_proxy.demo import transport
-from metadata_proxy.demo.agent import WORKERS, Agent
-from metadata_proxy.demo.neutron import Neutron
-from metadata_proxy.demo.nova import Instance, Nova
+from metadata_proxy.demo.agent import WORKERS, DemoAgent
+from metadata_proxy.demo.neutron import DemoNeutron
+from metadata_proxy.demo.nova import DemoInstance, DemoNova
 
 _ADDRESS = "10.0.0.5"
 _META_DATA = "/openstack/latest/meta_data.json"
@@ -38,8 +38,8 @@ class StepFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Guest:
-    instance: Instance
+class DemoGuest:
+    instance: DemoInstance
     network_id: str
 
     def headers(self, address: str = _ADDRESS) -> dict[str, str]:
@@ -51,14 +51,14 @@ def _say(line: str) -> None:
     print(line, flush=True)
 
 
-def _boot(neutron: Neutron, nova: Nova, name: str) -> Guest:
+def _boot(neutron: DemoNeutron, nova: DemoNova, name: str) -> DemoGuest:
     instance = nova.add_instance(name, f"#cloud-config\nhostname: {name}\n".encode())
     network_id = str(uuid.uuid4())
     neutron.add_port(network_id, _ADDRESS, device_id=instance.id, project_id=instance.project_id)
-    return Guest(instance, network_id)
+    return DemoGuest(instance, network_id)
 
 
-def _wait(agent: Agent, condition: Callable[[], object], what: str) -> None:
+def _wait(agent: DemoAgent, condition: Callable[[], object], what: str) -> None:
     end = time.monotonic() + _STEP_SECONDS
     while not condition():
         if agent.process.poll() is not None:
@@ -68,14 +68,14 @@ def _wait(agent: Agent, condition: Callable[[], object], what: str) -> None:
         time.sleep(0.05)
 
 
-def _read_own_data(agent: Agent, guest: Guest) -> str:
+def _read_own_data(agent: DemoAgent, guest: DemoGuest) -> str:
     status, body = agent.get(_META_DATA, guest.headers())
     if status != 200 or json.loads(body)["uuid"] != guest.instance.id:
         raise StepFailed(f"{guest.instance.name} asked for its data and got {status} {body!r}")
     return f"name={json.loads(body)['name']} uuid={guest.instance.id}"
 
 
-def _show_start(agent: Agent, neutron: Neutron) -> None:
+def _show_start(agent: DemoAgent, neutron: DemoNeutron) -> None:
     _wait(agent, lambda: neutron.reports, "the first heartbeat")
     _wait(agent, lambda: len(agent.workers()) == WORKERS, "the workers")
     state = neutron.reports[0].state
@@ -83,7 +83,7 @@ def _show_start(agent: Agent, neutron: Neutron) -> None:
     _say(f"Neutron has a heartbeat from {state['agent_type']!r} on host {state['host']!r}.")
 
 
-def _show_guests(agent: Agent, guests: list[Guest]) -> None:
+def _show_guests(agent: DemoAgent, guests: list[DemoGuest]) -> None:
     _say(f"Two guests on different networks both have the address {_ADDRESS}:")
     for guest in guests:
         _say(f"  network {guest.network_id[:8]} reads {_read_own_data(agent, guest)}")
@@ -93,7 +93,7 @@ def _show_guests(agent: Agent, guests: list[Guest]) -> None:
     _say("An address without a port gets 404.")
 
 
-def _show_recovery(agent: Agent, neutron: Neutron, guests: list[Guest]) -> None:
+def _show_recovery(agent: DemoAgent, neutron: DemoNeutron, guests: list[DemoGuest]) -> None:
     before = agent.workers()
     victim = min(before)
     os.kill(victim, signal.SIGKILL)
@@ -106,7 +106,7 @@ def _show_recovery(agent: Agent, neutron: Neutron, guests: list[Guest]) -> None:
     _say("Both guests still read their own data, and heartbeats continue.")
 
 
-def _keep_running(agent: Agent, guests: list[Guest]) -> None:
+def _keep_running(agent: DemoAgent, guests: list[DemoGuest]) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         _say(f"\nStill running; the log is {agent.log_path}. In another terminal, try:")
         for guest in guests:
@@ -123,15 +123,15 @@ def _run(keep: bool) -> int:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mp-demo-")))
         (folder / "broker").mkdir()
         transport_url = transport.url(folder / "broker")
-        neutron = Neutron(transport_url)
+        neutron = DemoNeutron(transport_url)
         neutron.start()
         cleanup.callback(neutron.stop)
-        nova = Nova(secrets.token_hex())
+        nova = DemoNova(secrets.token_hex())
         nova.start()
         cleanup.callback(nova.stop)
         guests = [_boot(neutron, nova, name) for name in ("alice-vm", "bob-vm")]
         _say("Started a stand-in Neutron and Nova.")
-        agent = Agent(folder, transport_url, nova.server_port, nova.secret)
+        agent = DemoAgent(folder, transport_url, nova.server_port, nova.secret)
         cleanup.callback(agent.close)
         try:
             _show_start(agent, neutron)
@@ -162,10 +162,10 @@ def main() -> int:
         description="Run the metadata agent against a stand-in cloud, without root or OpenStack.",
     )
     parser.add_argument(
-        "--keep", action="store_true", help="leave it running and print curl commands to try"
+        "--keep", action="store_true", help="leave the agent running, and print curl commands to try"
     )
     keep = parser.parse_args().keep
-    # The stand-in's oslo.messaging warns about RabbitMQ features that a folder lacks.
+    # oslo.messaging warns about RabbitMQ features that the folder transport lacks.
     logging.basicConfig(level=logging.ERROR)
     for number in _STOP_SIGNALS:
         signal.signal(number, _interrupt)

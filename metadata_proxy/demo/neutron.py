@@ -13,19 +13,22 @@ from typing import Any
 import oslo_messaging
 from oslo_config import cfg
 
-Port = dict[str, Any]
+PortDict = dict[str, Any]
 
 _COLUMNS = ("id", "network_id", "project_id", "device_id", "device_owner", "status")
 
 
 @dataclass(frozen=True)
-class Report:
+class AgentReport:
     sent: datetime
     state: Mapping[str, Any]
 
 
-def matches(port: Port, filters: Mapping[str, Any]) -> bool:
-    """An empty list matches nothing on a plain column. Elsewhere it is ignored, as are odd keys."""
+def matches(port: PortDict, filters: Mapping[str, Any]) -> bool:
+    """Whether the port passes the filters. Unknown keys are ignored, as Neutron ignores them.
+
+    An empty list matches nothing on a plain column, but is ignored for MACs and fixed IPs.
+    """
     if any(
         port[column] not in _values(filters[column]) for column in _COLUMNS if column in filters
     ):
@@ -47,19 +50,19 @@ def _values(values: object) -> list[Any]:
     return values
 
 
-class Neutron:
+class DemoNeutron:
     """Ports and agents' reports, in memory. `start` serves them on the real server's topics."""
 
     def __init__(self, transport_url: str) -> None:
-        self.reports: list[Report] = []
-        self._ports: dict[str, Port] = {}
+        self.reports: list[AgentReport] = []
+        self._ports: dict[str, PortDict] = {}
         self._lock = threading.Lock()
         self._transport = oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), transport_url)
         self._servers = [
             oslo_messaging.get_rpc_server(
                 self._transport,
                 oslo_messaging.Target(exchange="neutron", topic=topic, server="stand-in"),
-                [_Endpoint(self)],
+                [_RpcEndpoint(self)],
             )
             for topic in ("q-plugin", "q-reports-plugin")
         ]
@@ -75,7 +78,7 @@ class Neutron:
             server.wait()
         self._transport.cleanup()
 
-    def add_port(self, network_id: str, *addresses: str, **fields: Any) -> Port:
+    def add_port(self, network_id: str, *addresses: str, **fields: Any) -> PortDict:
         port_id = uuid.uuid4()
         port = {
             "id": str(port_id),
@@ -101,11 +104,11 @@ class Neutron:
         with self._lock:
             del self._ports[port_id]
 
-    def get_ports(self, filters: Mapping[str, Any]) -> list[Port]:
+    def get_ports(self, filters: Mapping[str, Any]) -> list[PortDict]:
         with self._lock:
             return [port for port in self._ports.values() if matches(port, filters)]
 
-    def report_state(self, report: Report) -> str:
+    def report_state(self, report: AgentReport) -> str:
         with self._lock:
             known = any(
                 all(earlier.state[key] == report.state[key] for key in ("agent_type", "host"))
@@ -115,17 +118,17 @@ class Neutron:
         return "alive" if known else "new"
 
 
-class _Endpoint:
+class _RpcEndpoint:
     """The methods that RPC clients may call, with Neutron's argument names."""
 
     target = oslo_messaging.Target(version="1.3")
 
-    def __init__(self, neutron: Neutron) -> None:
+    def __init__(self, neutron: DemoNeutron) -> None:
         self._neutron = neutron
 
-    def get_ports(self, context: Mapping[str, Any], filters: Mapping[str, Any]) -> list[Port]:
+    def get_ports(self, context: Mapping[str, Any], filters: Mapping[str, Any]) -> list[PortDict]:
         return self._neutron.get_ports(filters) if context.get("is_admin") else []
 
     def report_state(self, context: object, agent_state: Mapping[str, Any], time: str) -> str:
         sent = datetime.strptime(time, "%Y-%m-%dT%H:%M:%S.%f")
-        return self._neutron.report_state(Report(sent, agent_state["agent_state"]))
+        return self._neutron.report_state(AgentReport(sent, agent_state["agent_state"]))

@@ -19,7 +19,7 @@ _MAX_PASSWORD_BYTES = 1020
 
 
 @dataclass
-class Instance:
+class DemoInstance:
     name: str
     user_data: bytes | None = None
     password: bytes = b""
@@ -28,7 +28,7 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class Request:
+class DemoRequest:
     method: str
     target: str
     headers: Message
@@ -36,49 +36,49 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reply:
+class DemoReply:
     status: int
     body: bytes = b""
     content_type: str = "text/plain; charset=UTF-8"
 
 
-def _document(instance: Instance, request: Request) -> Reply:
+def _document(instance: DemoInstance, request: DemoRequest) -> DemoReply:
     match request.target.partition("?")[0].strip("/").split("/"):
         case ["openstack"]:
-            return Reply(200, b"2018-08-27\nlatest")
+            return DemoReply(200, b"2018-08-27\nlatest")
         case ["openstack", _, "meta_data.json"]:
             data = {"uuid": instance.id, "name": instance.name, "project_id": instance.project_id}
-            return Reply(200, json.dumps(data).encode(), "application/json")
+            return DemoReply(200, json.dumps(data).encode(), "application/json")
         case ["openstack", _, "user_data"] if instance.user_data is not None:
-            return Reply(200, instance.user_data)
+            return DemoReply(200, instance.user_data)
         case ["openstack", _, "password"]:
             return _password(instance, request)
-    return Reply(404, b"Not Found")
+    return DemoReply(404, b"Not Found")
 
 
-def _password(instance: Instance, request: Request) -> Reply:
+def _password(instance: DemoInstance, request: DemoRequest) -> DemoReply:
     if request.method == "GET":
-        return Reply(200, instance.password)
+        return DemoReply(200, instance.password)
     if request.method != "POST" or len(request.body) > _MAX_PASSWORD_BYTES:
-        return Reply(400, b"Bad Request")
+        return DemoReply(400, b"Bad Request")
     if instance.password:
-        return Reply(409, b"Conflict")
+        return DemoReply(409, b"Conflict")
     instance.password = request.body
-    return Reply(200)
+    return DemoReply(200)
 
 
-class Handler(BaseHTTPRequestHandler):
+class DemoNovaHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: "Nova"
+    server: "DemoNova"
 
     def serve(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.respond(Request(self.command, self.path, self.headers, body))
+        self.respond(DemoRequest(self.command, self.path, self.headers, body))
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
 
-    def respond(self, request: Request) -> None:
+    def respond(self, request: DemoRequest) -> None:
         reply = self.server.answer(request)
         self.send_response(reply.status)
         self.send_header("Content-Type", reply.content_type)
@@ -96,13 +96,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Nova(ThreadingHTTPServer):
+class DemoNova(ThreadingHTTPServer):
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, secret: str, handler: type[Handler] = Handler) -> None:
+    def __init__(self, secret: str, handler: type[DemoNovaHandler] = DemoNovaHandler) -> None:
         super().__init__(("127.0.0.1", 0), handler)
         self.secret = secret
-        self.instances: dict[str, Instance] = {}
+        self.instances: dict[str, DemoInstance] = {}
 
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -111,23 +111,23 @@ class Nova(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def add_instance(self, name: str, user_data: bytes | None = None) -> Instance:
-        instance = Instance(name, user_data)
+    def add_instance(self, name: str, user_data: bytes | None = None) -> DemoInstance:
+        instance = DemoInstance(name, user_data)
         self.instances[instance.id] = instance
         return instance
 
     def signature(self, instance_id: str) -> str:
         return hmac.new(self.secret.encode(), instance_id.encode(), "sha256").hexdigest()
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: DemoRequest) -> DemoReply:
         if request.target == "/":
-            return Reply(200, b"2009-04-04\nlatest")
+            return DemoReply(200, b"2009-04-04\nlatest")
         instance_id, project_id, signature = (request.headers[name] for name in _IDENTITY_HEADERS)
         if instance_id is None or project_id is None or signature is None:
-            return Reply(400, b"Bad Request")
+            return DemoReply(400, b"Bad Request")
         if not hmac.compare_digest(signature.encode(), self.signature(instance_id).encode()):
-            return Reply(403, b"Forbidden")
+            return DemoReply(403, b"Forbidden")
         instance = self.instances.get(instance_id)
         if instance is None or instance.project_id != project_id:
-            return Reply(404, b"Not Found")
+            return DemoReply(404, b"Not Found")
         return _document(instance, request)

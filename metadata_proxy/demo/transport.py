@@ -1,8 +1,8 @@
 """An oslo.messaging driver that needs no broker: messages are files in a shared folder.
 
-It is the stock RabbitMQ driver on a kombu virtual transport, so calls, casts and fanouts take
-their usual path through oslo.messaging. Select it with `transport_url = url(folder)`. Whoever can
-write to the folder can send and receive. Messages do not expire and are not redelivered.
+It is oslo.messaging's RabbitMQ driver on a kombu virtual transport, so calls, casts and fanouts
+take their usual path. Select it with `transport_url = url(folder)`. Whoever can write to the folder
+can send and receive. Messages do not expire and are not redelivered.
 """
 
 import json
@@ -31,8 +31,8 @@ def _prefix(*parts: str) -> str:
     return "".join(f"{quote(part, safe='')}," for part in parts)
 
 
-class Channel(virtual.Channel):
-    """Keeps one file per message and one per binding. Renames stand in for locks."""
+class FolderChannel(virtual.Channel):
+    """Stores one file per message and one per binding. Atomic renames make locks unnecessary."""
 
     # Makes kombu share bindings through `_queue_bind`, for every type of exchange.
     supports_fanout = True
@@ -98,8 +98,8 @@ class Channel(virtual.Channel):
         return len(messages)
 
 
-class Transport(virtual.Transport):
-    Channel = Channel
+class FolderTransport(virtual.Transport):
+    Channel = FolderChannel
     driver_type = driver_name = SCHEME
     polling_interval = 0.01
     implements = virtual.Transport.implements.extend(
@@ -107,11 +107,11 @@ class Transport(virtual.Transport):
     )
 
     def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
-        # oslo.messaging sees an order to stop only between two of these calls.
+        # oslo.messaging notices a request to stop only between these calls, so keep them short.
         super().drain_events(connection, min(timeout or 0.1, 0.1))  # type: ignore[no-untyped-call]
 
 
-kombu.transport.TRANSPORT_ALIASES[SCHEME] = f"{__name__}:Transport"
+kombu.transport.TRANSPORT_ALIASES[SCHEME] = f"{__name__}:FolderTransport"
 
 
 class Driver(RabbitDriver):  # type: ignore[misc]

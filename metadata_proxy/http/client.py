@@ -1,6 +1,6 @@
-"""One HTTP exchange on a connected socket, under a deadline for the whole of it.
+"""Send one HTTP request on a connected socket and read the reply, all within one deadline.
 
-http.client's timeout is per read, so a peer that drips its reply could hold a thread for ever.
+http.client's timeout is per read, so a peer that replies very slowly could block a thread for ever.
 """
 
 import io
@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import httptools
 
 MAX_REPLY = 16 * 2**20
-# A body of up to this size needs no room in a budget. Nova's user-data is always smaller.
+# A body of up to this size needs no reservation. Nova's user-data is always smaller.
 SMALL_REPLY = 64 * 1024
-# For the head, and the sizes of chunks.
+# The most bytes that a reply's headers and chunk-size lines may take.
 _MAX_FRAMING = 2**20
 
-# Told how many bytes a large body needs; returns whether they may be kept in memory.
+# Called with the size of a large body; returns whether the memory could be reserved.
 Reserve = Callable[[int], bool]
 
 
@@ -38,15 +38,15 @@ class NotHttp(BadReply):
 
 
 class NoReply(BadReply):
-    """The peer closed the connection without a byte, as it may after an idle spell."""
+    """The peer closed the connection without replying, as it may if the connection was idle."""
 
 
 class ReplyDeclined(BadReply):
-    """The peer answered, but we chose not to read on."""
+    """The peer answered, but the client stopped reading the reply because of its size."""
 
 
 class ReplyTooLarge(ReplyDeclined):
-    """Asking again would not help."""
+    """The reply exceeds MAX_REPLY, so a retry would not help."""
 
 
 class NoReplyMemory(ReplyDeclined):
@@ -63,8 +63,8 @@ def remaining(deadline: float) -> float:
     return seconds
 
 
-def _limit(connection: socket.socket, deadline: float) -> None:
-    """Setting a timeout hands the interpreter to another thread, so a near one is kept."""
+def _set_timeout(connection: socket.socket, deadline: float) -> None:
+    """Set the socket's timeout. That releases the GIL, so skip changes of under 1%."""
     if abs((seconds := remaining(deadline)) - (connection.gettimeout() or 0)) > seconds / 100:
         connection.settimeout(seconds)
 
@@ -83,7 +83,7 @@ class _ReplyParser:
         self.parser = httptools.HttpResponseParser(self)
         self.reply: HttpReply | None = None
         self._headers: dict[str, str] = {}
-        self.body = io.BytesIO()  # It gives up its bytes without a copy.
+        self.body = io.BytesIO()  # BytesIO.getvalue() makes no copy.
         self._status = 0
 
     def on_message_begin(self) -> None:
@@ -105,8 +105,8 @@ class _ReplyParser:
             reusable = self.parser.should_keep_alive()
             self.reply = HttpReply(self._status, self._headers, self.body.getvalue(), reusable)
 
-    def room_needed(self) -> int:
-        """As far as is known yet. A large body of unknown length may be the largest allowed."""
+    def bytes_needed(self) -> int:
+        """The body's size as known so far. A large body of unknown length counts as MAX_REPLY."""
         size = len(self.reply.body) if self.reply else self.body.tell()
         if self.reply or not self._status:
             return size
@@ -123,13 +123,13 @@ class _ReplyParser:
 def exchange(
     connection: socket.socket, request: bytes, deadline: float, reserve: Reserve | None = None
 ) -> HttpReply:
-    """Raises OSError. The request must not be a HEAD."""
+    """Send the request, which must not be a HEAD, and return the reply. Raises OSError."""
     reading, received, reserved = _ReplyParser(), 0, SMALL_REPLY
     try:
-        _limit(connection, deadline)
+        _set_timeout(connection, deadline)
         connection.sendall(request)
         while reading.reply is None:
-            _limit(connection, deadline)
+            _set_timeout(connection, deadline)
             data = connection.recv(2**16)
             if not data:
                 if not received:
@@ -137,7 +137,7 @@ def exchange(
                 return reading.at_end_of_file()
             received += len(data)
             reading.parser.feed_data(data)
-            needed = reading.room_needed()
+            needed = reading.bytes_needed()
             if needed > MAX_REPLY or received > reading.body.tell() + _MAX_FRAMING:
                 raise ReplyTooLarge(f"the reply exceeds {MAX_REPLY} bytes")
             if reserve and needed > reserved:
@@ -151,6 +151,6 @@ def exchange(
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
         raise NotHttp("the reply is not valid HTTP") from None
     finally:
-        del reading.parser  # The two hold each other, and with them the body, until a collection.
+        del reading.parser  # Break the reference cycle, which would keep the body in memory.
         reading.body.close()  # An error's traceback would keep a partial body.
     return reading.reply

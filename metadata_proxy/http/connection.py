@@ -17,9 +17,9 @@ from metadata_proxy.http.fair_queue import QueueKey
 from metadata_proxy.http.parsing import HttpRequest, RequestError, RequestParser
 from metadata_proxy.http.wsgi import HttpResponse, RequestState
 
-# How long a client may take none of its answer. The stock agents' haproxy allows as much.
+# How long a client may read nothing of its response. The stock agents' haproxy allows as long.
 STALL_SECONDS = 32
-# How long, and how much, a client may go on sending after its answer.
+# How long, and how many bytes, a client may keep sending after it has its response.
 _LINGER_SECONDS, _LINGER_BYTES = 5, 2**20
 _CHECK_SECONDS = 0.5
 _READ_BYTES = 2**16
@@ -33,7 +33,7 @@ class ConnectionState(enum.Enum):
 
 
 class ConnectionOwner(Protocol):
-    """Hears of each step that a connection takes."""
+    """The server's callbacks for each step of a connection."""
 
     loop: asyncio.AbstractEventLoop
 
@@ -47,17 +47,17 @@ class ConnectionOwner(Protocol):
 
 
 class HttpConnection:
-    """`since` is when it entered its state."""
+    """The state machine of one connection. `since` is when it entered its current state."""
 
     def __init__(
         self,
         owner: ConnectionOwner,
-        end: socket.socket,
+        sock: socket.socket,
         peer: str,
         queue_key: QueueKey,
         seconds: float,
     ) -> None:
-        self._owner, self._loop, self._socket, self.peer = owner, owner.loop, end, peer
+        self._owner, self._loop, self._socket, self.peer = owner, owner.loop, sock, peer
         self.state, self.since = ConnectionState.READING, time.monotonic()
         self.request_state = RequestState(self.since + seconds, queue_key)
         self._timer = self._loop.call_at(self.request_state.deadline, self.expire)
@@ -67,7 +67,7 @@ class HttpConnection:
         self._undelivered, self._progress_at, self._discarded = 0, 0.0, 0
 
     def start(self) -> None:
-        """The request has often arrived already, which saves registering the socket."""
+        """Read at once: the request has often arrived, so the socket need not be registered."""
         self._read()
         if self.state is ConnectionState.READING:
             self._watch_reads(self._read)
@@ -105,6 +105,7 @@ class HttpConnection:
             self.answer(wsgi.plain(408, "The request did not arrive in time."))
 
     def turn_away(self, reason: str) -> None:
+        """Answer 503, unless a response is already being sent."""
         if self.state in (ConnectionState.READING, ConnectionState.WORKING):
             self.request_state.notes.setdefault("why", f'"{reason}"')
             self.answer(wsgi.plain(503, f"{reason}; try again."))
@@ -160,11 +161,8 @@ class HttpConnection:
                 self.close()
 
     def _check(self) -> None:
-        now, left, reservation = (
-            time.monotonic(),
-            self.undelivered(),
-            self.request_state.reservation,
-        )
+        now, left = time.monotonic(), self.undelivered()
+        reservation = self.request_state.reservation
         if left != self._undelivered:
             self._undelivered, self._progress_at = left, now
         if left:
@@ -180,7 +178,7 @@ class HttpConnection:
             self._set_timer(_CHECK_SECONDS, self._check)
 
     def undelivered(self) -> int:
-        """The bytes of the answer that the client's kernel has yet to take."""
+        """The number of response bytes that have not reached the client's kernel yet."""
         in_kernel = max(0, tcp.unacknowledged(self._socket) - 1) if self.peer else 0
         return in_kernel + sum(map(len, self._unsent))
 
@@ -197,7 +195,7 @@ class HttpConnection:
         self._owner.on_close(self)
 
     def _receive(self) -> bytes | None:
-        """None if there is nothing yet, and no bytes if there will be no more."""
+        """The bytes received: empty at end of file, None if there are none yet or on an error."""
         try:
             return self._socket.recv(_READ_BYTES)
         except BlockingIOError:

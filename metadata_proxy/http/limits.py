@@ -1,4 +1,4 @@
-"""How many connections a listener may hold, and which to close when there are too many. No I/O."""
+"""Limit a listener's open connections, and choose which to close when it has too many. No I/O."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -24,7 +24,10 @@ class ConnectionLimits:
 
     @classmethod
     def within(cls, descriptors: int, threads: int) -> "ConnectionLimits":
-        """Requests can take only three quarters of the connections, so one can always be closed."""
+        """Limits that fit the descriptors. Requests fill at most 3/4 of the connections.
+
+        So when the table is full, it always has an idle connection that can be closed.
+        """
         connections = max(16, min(MAX_CONNECTIONS, descriptors))
         return cls(
             connections=connections,
@@ -67,11 +70,11 @@ class ConnectionTable(Generic[Connection]):
         if queue_key == UNKNOWN or self._open_in[queue_key] <= self._limits.connections_per_client:
             if len(self.queue_keys) <= self._limits.connections or not self._idle:
                 return None
-            queue_key = self._idlest()
+            queue_key = self._key_with_most_idle()
         return next(iter(self._idle.get(queue_key, ())), None)
 
-    def _idlest(self) -> QueueKey:
-        """The group comes first, because a guest may be able to invent clients."""
+    def _key_with_most_idle(self) -> QueueKey:
+        """Compares groups before clients, because a guest may be able to forge client addresses."""
         groups: Counter[str] = Counter()
         for queue_key, idle in self._idle.items():
             groups[queue_key.group] += len(idle)

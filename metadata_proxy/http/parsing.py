@@ -1,9 +1,9 @@
-"""Bytes in, one complete request or a refusal out. No I/O.
+"""Parse bytes into one complete HTTP request, or raise RequestError. No I/O.
 
-In host mode nothing stands between a guest and this parser, so it accepts what haproxy accepts.
-httptools and h11 do not: the first knows a fixed list of methods, the second insists on a Host
-header, and both refuse a tab in the request line. Leniency cannot smuggle a request, because a
-connection carries only one and Nova is sent a request that we write afresh.
+In host mode guests reach this parser with no haproxy in between, so it accepts what haproxy
+accepts. httptools and h11 do not: the first knows a fixed list of methods, the second requires a
+Host header, and both refuse a tab in the request line. Leniency cannot enable request smuggling,
+because a connection carries only one request, and the request to Nova is built from scratch.
 """
 
 import re
@@ -45,18 +45,18 @@ class RequestError(Exception):
 
 
 class RequestParser:
-    """`head` is the request without its body, from the moment that much has arrived."""
+    """An incremental parser. `head` is the request without its body, once that has arrived."""
 
     def __init__(self) -> None:
         self.head: HttpRequest | None = None
         self.expects_continue = False
         self._buffer = bytearray()
-        self._head_room = MAX_HEAD
+        self._head_bytes_left = MAX_HEAD
         self._length = 0
         self._chunks: _ChunkedBody | None = None
 
     def feed(self, data: bytes) -> HttpRequest | None:
-        """The request once it is complete. Raises Refusal. Call it no more after either."""
+        """Return the request once it is complete, or raise RequestError. Either ends parsing."""
         head = self.head
         if head:
             self._buffer += data
@@ -76,15 +76,15 @@ class RequestParser:
         buffer = self._buffer
         if not buffer:  # Empty lines may come first (RFC 9112, section 2.2).
             stripped = data.lstrip(b"\r\n")
-            self._head_room -= len(data) - len(stripped)
+            self._head_bytes_left -= len(data) - len(stripped)
             data = stripped
         searched = max(0, len(buffer) - 2)
         buffer += data
-        if not (end := _EMPTY_LINE.search(buffer, searched, max(0, self._head_room))):
-            if len(buffer) >= self._head_room:
+        if not (end := _EMPTY_LINE.search(buffer, searched, max(0, self._head_bytes_left))):
+            if len(buffer) >= self._head_bytes_left:
                 raise RequestError(431, f"The request's head exceeds {MAX_HEAD} bytes.")
             if (newline := buffer.find(b"\n", searched)) >= 0 and buffer.find(b"\n") == newline:
-                # A client that speaks something else may never send an empty line.
+                # Fail early: a client that does not speak HTTP may never send an empty line.
                 _request_line(buffer[:newline].decode("latin-1").removesuffix("\r"))
             return None
         text = buffer[: end.start() + 1].decode("latin-1").replace("\r\n", "\n")
@@ -131,7 +131,7 @@ def _headers(fields: str) -> dict[str, str]:
 
 
 def _content_length(headers: Mapping[str, str]) -> int:
-    """It may be repeated, if the values agree (RFC 9110, section 8.6)."""
+    """The Content-Length, which may be repeated if the values agree (RFC 9110, section 8.6)."""
     if "content-length" not in headers:
         return 0
     values = {each.strip(" \t") for each in headers["content-length"].split(",", MAX_HEADERS)}
@@ -142,14 +142,14 @@ def _content_length(headers: Mapping[str, str]) -> int:
 
 
 class _ChunkedBody:
-    """Trailers are dropped: they come after haproxy's headers, and must not pass for those."""
+    """Decodes a chunked body. Trailers are dropped, so that they cannot forge haproxy's headers."""
 
     def __init__(self) -> None:
         self._body = bytearray()
-        self._size: int | None = None  # The current chunk's, once its first line has been read.
+        self._size: int | None = None  # The current chunk's size, once it is known.
         self._in_trailers = False
         self._chunks = 0
-        self._framing_room = MAX_BODY
+        self._framing_bytes_left = MAX_BODY
 
     def read(self, buffer: bytearray) -> bytearray | None:
         """Consume what can be used of the buffer. Returns the body once it is complete."""
@@ -181,12 +181,12 @@ class _ChunkedBody:
     def _line(self, buffer: bytearray) -> bytes | None:
         """The next line after the current chunk's data, which goes to the body."""
         start = self._size or 0
-        end = buffer.find(b"\n", start, start + self._framing_room)
+        end = buffer.find(b"\n", start, start + self._framing_bytes_left)
         if end < 0:
-            if len(buffer) >= start + self._framing_room:
+            if len(buffer) >= start + self._framing_bytes_left:
                 raise RequestError(413, f"The chunks' sizes and trailers exceed {MAX_BODY} bytes.")
             return None
-        self._framing_room -= end + 1 - start
+        self._framing_bytes_left -= end + 1 - start
         self._body += buffer[:start]
         line = bytes(buffer[start:end]).removesuffix(b"\r")
         del buffer[: end + 1]

@@ -1,8 +1,8 @@
-"""Bound the memory of large replies, for each guest and in all.
+"""Limit the memory that large replies use, per guest and in total.
 
 A request's thread reserves the bytes before it reads them from Nova, and the server releases them
-once the guest has them. When all memory is taken, the guest that holds least is served first, at
-the cost of a slow reply to the guest that holds most.
+once the guest has received them. When the budget is exhausted, the guest with the fewest reserved
+bytes is served first, and a slow reply to the guest with the most is aborted to free memory.
 """
 
 import threading
@@ -12,15 +12,15 @@ from dataclasses import dataclass
 
 BYTES_PER_GUEST = 32 * 2**20
 BYTES_IN_ALL = 128 * 2**20
-# A reply that has been on its way for less than this is never revoked.
+# A reply is never aborted (revoked) during its first seconds of sending.
 GRACE_SECONDS = 2.0
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 @dataclass(eq=False)
 class Reservation:
-    """One reply's bytes. The server sets `sending_since`, and gives up if it sees `revoked`."""
+    """The memory reserved for one reply. The server aborts the reply if `revoked` is set."""
 
     budget: "ReplyBudget"
     guest: str
@@ -29,7 +29,7 @@ class Reservation:
     revoked: bool = False
 
     def resize(self, size: int, deadline: float = 0) -> bool:
-        """Whether there was room for `size` bytes, now or by the deadline."""
+        """Reserve `size` bytes in all, waiting until the deadline. Returns whether it worked."""
         return self.budget.resize(self, size, deadline)
 
     def release(self) -> None:
@@ -38,13 +38,13 @@ class Reservation:
 
 
 class ReplyBudget:
-    """Any thread may use it."""
+    """The reservations of one worker. Thread-safe."""
 
     def __init__(self, per_guest: int = BYTES_PER_GUEST, in_all: int = BYTES_IN_ALL) -> None:
         self._per_guest, self._in_all = per_guest, in_all
         self._held: set[Reservation] = set()
         self._held_by: Counter[str] = Counter()
-        self._waiting: dict[Reservation, int] = {}  # With the bytes that each lacks; oldest first.
+        self._waiting: dict[Reservation, int] = {}  # Oldest first, with the bytes each needs.
         self._changed = threading.Condition()
 
     def resize(self, reservation: Reservation, size: int, deadline: float) -> bool:
@@ -72,8 +72,8 @@ class ReplyBudget:
                 if (seconds := deadline - time.monotonic()) <= 0:
                     break
                 if is_next:
-                    self._make_room(reservation.guest, lacking)
-                self._changed.wait(min(seconds, _LOOK_SECONDS))
+                    self._revoke_slow_reply(reservation.guest, lacking)
+                self._changed.wait(min(seconds, _POLL_SECONDS))
             return False
         finally:
             del self._waiting[reservation]
@@ -86,7 +86,7 @@ class ReplyBudget:
         )
         return min(within_their_share, key=lambda each: self._held_by[each.guest], default=None)
 
-    def _make_room(self, guest: str, lacking: int) -> None:
+    def _revoke_slow_reply(self, guest: str, lacking: int) -> None:
         staying = [each for each in self._held if not each.revoked]
         if sum(each.size for each in staying) + lacking <= self._in_all:
             return
@@ -98,6 +98,6 @@ class ReplyBudget:
         ]
         if slow:
             victim = max(slow, key=lambda each: (self._held_by[each.guest], each.size))
-            # Its guest's waiting requests are older than ours, and would take the room back.
+            # Also revoke that guest's waiting requests, which are older and would take the memory.
             for each in victim, *self._waiting:
                 each.revoked |= each.guest == victim.guest

@@ -13,7 +13,7 @@ def json_reply(content: object, status: int = 200) -> webob.Response:
 
 
 class Routes:
-    """Keys are a method and a path, as in "GET /livez". GET includes HEAD."""
+    """Dispatches on keys such as "GET /livez". A GET handler also serves HEAD."""
 
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         self._handlers = handlers
@@ -28,6 +28,6 @@ class Routes:
             response.allow = allowed
         else:
             response = json_reply({"error": "no such route"}, 404)
-        # The server drops the body of a HEAD itself, and needs it to state the length.
+        # Return the body even for HEAD: the server needs it for Content-Length, and then drops it.
         start(response.status, response.headerlist)
         return [response.body]

@@ -1,8 +1,8 @@
 """Serve WSGI apps from threads, while one event loop does all the waiting for clients.
 
-A thread sees only complete requests, and never touches a socket, so no slow client can hold
-one. The loop answers a request itself when its deadline passes. A connection carries one
-request: haproxy opens a new one each time, and a second could only have been smuggled.
+A thread sees only complete requests and never touches a socket, so a slow client cannot block one.
+The loop answers a request itself when its deadline passes. A connection carries one request:
+haproxy opens a new connection each time, so a second request could only be a smuggled one.
 """
 
 import asyncio
@@ -27,26 +27,30 @@ from metadata_proxy.http.wsgi import HttpResponse, RequestState
 
 LOG = logging.getLogger(__name__)
 
-# Connections that are open get a turn of the loop after this many new ones.
+# After accepting this many connections, let the loop serve the open ones.
 _ACCEPTS_AT_ONCE = 32
 _ACCEPT_AGAIN_SECONDS = 0.1
 
 
+def _key_by_path(request: HttpRequest) -> QueueKey:
+    return QueueKey(request.target.partition("?")[0], "")
+
+
 @dataclass(frozen=True)
 class DirectAccess:
-    """For TCP listeners that clients reach with no proxy between, and that end with the process."""
+    """Settings for TCP listeners that guests reach without haproxy, as in host mode."""
 
-    # Who is at a peer's address.
+    # Identifies the client from its source address.
     queue_key: Callable[[str], QueueKey]
-    # Amends a request, given the address that it came from.
+    # Returns the request with the identity headers of its source address.
     set_identity_headers: Callable[[HttpRequest, str], HttpRequest]
-    # The time to send a request's head. The door's deadline counts from then.
+    # The time allowed for a request's headers. The listener's deadline starts when they arrive.
     head_seconds: float
 
 
 @dataclass(frozen=True)
 class HttpListener:
-    """Listeners with their own app, threads and limits, so that one busy door holds up no other."""
+    """Listening sockets with their own app, threads and limits, isolated from other listeners."""
 
     listeners: Sequence[socket.socket]
     app: wsgi.WsgiApp
@@ -55,16 +59,14 @@ class HttpListener:
     backlog: int = 128
     # The part of the process's limit on descriptors that its connections may use.
     descriptor_share: float = 1 / 16
-    queue_key: Callable[[HttpRequest], QueueKey] = lambda request: QueueKey(
-        request.target.partition("?")[0], ""
-    )
+    queue_key: Callable[[HttpRequest], QueueKey] = _key_by_path
     record: Callable[[RequestState, HttpResponse], None] = lambda request_state, answer: None
     direct: DirectAccess | None = None
 
 
 @dataclass(frozen=True)
 class WorkerApp:
-    """What a WSGI worker runs. `liveness_error` gives a reason to replace the process, if there is one."""
+    """What a worker serves. `liveness_error` returns a reason to replace the process, or None."""
 
     http_listeners: Sequence[HttpListener]
     liveness_error: Callable[[], str | None] = lambda: None
@@ -72,7 +74,7 @@ class WorkerApp:
 
 
 class _ListenerState:
-    """Everything that is going on behind one door."""
+    """The connections, request queue and threads of one HttpListener."""
 
     def __init__(self, http_listener: HttpListener) -> None:
         self.http_listener = http_listener
@@ -82,21 +84,21 @@ class _ListenerState:
             int(descriptors * http_listener.descriptor_share), http_listener.threads
         )
         self.connections: ConnectionTable[HttpConnection] = ConnectionTable(limits)
-        self.running: dict[HttpConnection, float] = {}  # With the time its thread should be done.
+        self.running: dict[HttpConnection, float] = {}  # With each request's deadline.
         self._fair_queue: FairQueue[HttpConnection] = FairQueue(limits.threads, limits.waiting)
         self._threads = 0
         self._to_do: queue.SimpleQueue[HttpConnection] = queue.SimpleQueue()
         self._done: collections.deque[tuple[HttpConnection, HttpResponse]] = collections.deque()
-        self._called = self._leaving = False
+        self._loop_notified = self._draining = False
 
     def listen(self, listener: socket.socket) -> None:
-        if self.http_listener.direct or not self._leaving:
+        if self.http_listener.direct or not self._draining:
             self.loop.add_reader(listener.fileno(), self._accept, listener)
 
     def stop_accepting(self) -> None:
-        self._leaving = True
+        self._draining = True
         for listener in self.http_listener.listeners:
-            if self.http_listener.direct:  # No other process will take what is in its backlog.
+            if self.http_listener.direct:  # No other process would accept its backlog.
                 tcp.drop_incoming(listener, True)
             else:
                 self.loop.remove_reader(listener.fileno())
@@ -104,7 +106,7 @@ class _ListenerState:
     def _accept(self, listener: socket.socket) -> None:
         for _ in range(_ACCEPTS_AT_ONCE):
             try:
-                end, address = listener.accept()
+                sock, address = listener.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
@@ -112,20 +114,20 @@ class _ListenerState:
                 self.loop.remove_reader(listener.fileno())
                 self.loop.call_later(_ACCEPT_AGAIN_SECONDS, self.listen, listener)
                 return
-            self._open(end, address[0] if isinstance(address, tuple) else "")
+            self._open(sock, address[0] if isinstance(address, tuple) else "")
 
-    def _open(self, end: socket.socket, peer: str) -> None:
-        end.setblocking(False)
+    def _open(self, sock: socket.socket, peer: str) -> None:
+        sock.setblocking(False)
         queue_key, seconds = UNKNOWN, self.http_listener.deadline
         if direct := self.http_listener.direct:
             queue_key, seconds = direct.queue_key(peer), direct.head_seconds
-            if self._leaving:
-                tcp.drop_incoming(end, False)
-        connection = HttpConnection(self, end, peer, queue_key, seconds)
-        self._count(connection)
+            if self._draining:
+                tcp.drop_incoming(sock, False)
+        connection = HttpConnection(self, sock, peer, queue_key, seconds)
+        self._track(connection)
         connection.start()
 
-    def _count(self, connection: HttpConnection) -> None:
+    def _track(self, connection: HttpConnection) -> None:
         self.connections.put(connection, connection.request_state.queue_key, idle=True)
         if surplus := self.connections.surplus(connection.request_state.queue_key):
             surplus.turn_away("Too many connections are open")
@@ -136,7 +138,7 @@ class _ListenerState:
             connection.restart_deadline(self.http_listener.deadline)
         else:
             connection.request_state.queue_key = self.http_listener.queue_key(head)
-            self._count(connection)
+            self._track(connection)
 
     def on_request(self, connection: HttpConnection, request: HttpRequest) -> None:
         request_state, direct = connection.request_state, self.http_listener.direct
@@ -168,29 +170,27 @@ class _ListenerState:
             if self._threads < len(self.running):
                 # If no new thread can be started, the work stays queued for an existing one.
                 with contextlib.suppress(RuntimeError):
-                    threading.Thread(target=self._keep_working, name="request", daemon=True).start()
+                    threading.Thread(target=self._run_thread, name="request", daemon=True).start()
                     self._threads += 1
 
-    def _keep_working(self) -> None:
+    def _run_thread(self) -> None:
         while True:
             self._work(self._to_do.get())
 
     def _work(self, connection: HttpConnection) -> None:
-        request_state = connection.request_state
+        state = connection.request_state
         try:
-            answer = wsgi.call(
-                self.http_listener.app, cast(HttpRequest, request_state.request), request_state
-            )
+            answer = wsgi.call(self.http_listener.app, cast(HttpRequest, state.request), state)
         except Exception:
-            LOG.exception("A request failed", extra={"request_id": request_state.id})
+            LOG.exception("A request failed", extra={"request_id": state.id})
             answer = wsgi.plain(503, "The request failed; try again.")
         self._done.append((connection, answer))
-        if not self._called:  # Waking the loop takes system calls, so answers share one.
-            self._called = True
+        if not self._loop_notified:  # Waking the loop takes system calls, so answers share one.
+            self._loop_notified = True
             self.loop.call_soon_threadsafe(self._finish)
 
     def _finish(self) -> None:
-        self._called = False
+        self._loop_notified = False
         while self._done:
             connection, answer = self._done.popleft()
             del self.running[connection]
@@ -203,38 +203,38 @@ class _ListenerState:
 
 
 class HttpServer:
-    """Use it inside a running event loop."""
+    """Serves several HttpListeners. Create it inside a running event loop."""
 
     def __init__(self, http_listeners: Sequence[HttpListener]) -> None:
-        self._listener_states = [_ListenerState(http_listener) for http_listener in http_listeners]
+        self._states = [_ListenerState(http_listener) for http_listener in http_listeners]
 
     async def open(self) -> None:
-        for listener_state in self._listener_states:
-            for listener in listener_state.http_listener.listeners:
+        for state in self._states:
+            for listener in state.http_listener.listeners:
                 listener.setblocking(False)
                 if listener.family != socket.AF_UNIX:  # Its connections inherit this.
                     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                listener.listen(listener_state.http_listener.backlog)
-                listener_state.listen(listener)
+                listener.listen(state.http_listener.backlog)
+                state.listen(listener)
 
     def stop_accepting(self) -> None:
-        """Other processes' copies of the listeners stay open."""
-        for listener_state in self._listener_states:
-            listener_state.stop_accepting()
+        """Accept no more connections in this process. Other workers keep accepting."""
+        for state in self._states:
+            state.stop_accepting()
 
     def http_listeners(self) -> list[HttpListener]:
-        return [listener_state.http_listener for listener_state in self._listener_states]
+        return [state.http_listener for state in self._states]
 
     def connections(self) -> list[tuple[HttpListener, HttpConnection]]:
         return [
-            (listener_state.http_listener, each)
-            for listener_state in self._listener_states
-            for each in listener_state.connections.queue_keys
+            (state.http_listener, each)
+            for state in self._states
+            for each in state.connections.queue_keys
         ]
 
     def overdue_seconds(self) -> float:
         """How far the slowest thread is past its request's deadline."""
         now = time.monotonic()
         return max(
-            (now - due for h in self._listener_states for due in h.running.values()), default=0
+            (now - due for state in self._states for due in state.running.values()), default=0
         )

@@ -10,17 +10,17 @@ _IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 _TCP_CLOSE = 7
 
 
-def drop_incoming(end: socket.socket, dropping: bool) -> None:
-    """On a listener this drops SYNs without a reset, so clients send them again later.
+def drop_incoming(sock: socket.socket, dropping: bool) -> None:
+    """Turn on or off the silent dropping of incoming packets. Clients resend dropped SYNs.
 
     Handshakes that have begun still complete, and their sockets inherit the setting. It works by
-    demanding a TTL that ordinary clients do not use. Newer kernels allow a socket filter on TCP
-    only with CAP_NET_ADMIN, which a worker has given up.
+    requiring a TTL of 255, which ordinary clients do not use. A socket filter would do too, but on
+    newer kernels that needs CAP_NET_ADMIN, which a worker has dropped.
     """
-    least = 255 if dropping else 0
-    end.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, least)
-    if end.family == socket.AF_INET6:
-        end.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, least)
+    min_ttl = 255 if dropping else 0
+    sock.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, min_ttl)
+    if sock.family == socket.AF_INET6:
+        sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, min_ttl)
 
 
 def unacknowledged(connection: socket.socket) -> int:
@@ -33,6 +33,6 @@ def unacknowledged(connection: socket.socket) -> int:
 
 
 def reset_on_close(connection: socket.socket) -> None:
-    """Otherwise the kernel keeps the port and unsent bytes for minutes, outside our limits."""
+    """Make close() send a reset, or the kernel would keep the port and unsent data for minutes."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

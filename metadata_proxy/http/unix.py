@@ -1,4 +1,4 @@
-"""Unix sockets by paths of any length, and JSON routes behind them."""
+"""Use unix sockets whose paths may exceed the kernel's limit, and call JSON routes on them."""
 
 import contextlib
 import json

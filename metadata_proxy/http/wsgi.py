@@ -1,4 +1,4 @@
-"""Between a parsed request, a WSGI app and the bytes of its answer."""
+"""Call a WSGI app with a parsed request, and encode its response."""
 
 import io
 import random
@@ -17,18 +17,18 @@ from metadata_proxy.http.reply_budget import Reservation
 
 WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 
-# Where an app finds the Exchange in its environ.
+# The key of the RequestState in the WSGI environ.
 REQUEST_STATE = "metadata_proxy.exchange"
 
 
 def _request_id() -> str:
-    """No secret, so it needs no system call. Python seeds each forked process afresh."""
+    """A request ID. It is not secret, so `random` will do; Python reseeds that after a fork."""
     return f"req-{uuid.UUID(int=random.getrandbits(128), version=4)}"
 
 
 @dataclass
 class RequestState:
-    """One request's passage. Times are by time.monotonic(); `notes` are for the access line."""
+    """The state of one request. Times are time.monotonic(); `notes` go to the access log."""
 
     deadline: float
     queue_key: QueueKey
@@ -36,7 +36,7 @@ class RequestState:
     id: str = field(default_factory=_request_id)
     request: HttpRequest | None = None
     notes: dict[str, str] = field(default_factory=dict)
-    # The app sets these once it knows who is asking. The server releases the reservation.
+    # The app sets these once it has identified the guest. The server releases the reservation.
     port_id: str = ""
     reservation: Reservation | None = None
 
@@ -48,7 +48,7 @@ class HttpResponse:
     body: bytes
 
     def encode(self, method: str) -> list[bytes]:
-        """In pieces, because joining them would copy the body."""
+        """The head and the body, as separate buffers because joining them would copy the body."""
         head = f"{self.head}Content-Length: {len(self.body)}\r\nConnection: close\r\n\r\n"
         return [head.encode("latin-1"), b"" if method == "HEAD" else self.body]
 
@@ -62,7 +62,7 @@ def _answer(status: str, headers: Iterable[tuple[str, str]], body: bytes) -> Htt
 
 
 def plain(status: int, text: str) -> HttpResponse:
-    """An answer of the server's own."""
+    """A plain-text response that the server generates itself, without the app."""
     headers = [("Content-Type", "text/plain; charset=UTF-8")]
     if status == HTTPStatus.SERVICE_UNAVAILABLE:
         headers.append(("Retry-After", "1"))

@@ -1,7 +1,9 @@
 """Everything that needs root. It runs in oslo.privsep's helper, one for each DHCP worker.
 
-Entry points take and return only plain values. Keep the imports light: under sudo, the helper
-loads them afresh.
+`helper` starts that process. The entry points of host mode are in `service_namespace` and `pins`,
+and those of dnsmasq mode in `interface_config` and `daemons`. They take and return only plain
+values. This package may import `monitoring` and the layers below it, but keep the imports light:
+under sudo, the helper loads them again at each start.
 """
 
 from oslo_privsep import capabilities, priv_context

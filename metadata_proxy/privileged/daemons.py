@@ -1,6 +1,7 @@
-"""dnsmasq and haproxy in a namespace: start them, find them, signal them and talk to them.
+"""Start, find, signal and probe the dnsmasq and haproxy processes of a DHCP namespace.
 
-A process is ours only if one of its arguments is its `cmdline_marker`, a path that names its network.
+A process belongs to this agent only if its arguments include its `cmdline_marker`, a path that
+names its network.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _PROGRAMS = ("dnsmasq", "haproxy")
 
 def _program(name: str) -> str:
     if name not in _PROGRAMS:
-        raise OSError(f"{name!r} is not a program of ours")
+        raise OSError(f"{name!r} is neither dnsmasq nor haproxy")
     return name
 
 
@@ -35,13 +36,13 @@ def _arguments(pid: int | str) -> list[str]:
 
 
 def _is_ours(words: Sequence[str], program: str, cmdline_marker: str) -> bool:
-    """A wrapper, or the command that is still starting it, counts too."""
+    """Whether a command line is the daemon's, or that of a wrapper that is starting it."""
     return cmdline_marker in words and any(Path(word).name == program for word in words[:5])
 
 
 @CONTEXT.entrypoint
 def start(namespace: str, program: str, arguments: Sequence[str], tag: str) -> None:
-    """Returns when the command does, which may be before the daemon exists."""
+    """Start a daemon. Returns when its command exits, which may be before the daemon is running."""
     command = ("ip", "netns", "exec", checked(namespace), _program(program), *arguments)
     try:
         system.run("setsid", "--wait", *command, environment={"PROCESS_TAG": f"{program}-{tag}"})
@@ -51,13 +52,13 @@ def start(namespace: str, program: str, arguments: Sequence[str], tag: str) -> N
 
 @CONTEXT.entrypoint
 def test_dnsmasq(arguments: Sequence[str]) -> None:
-    """For a config that only root can read."""
+    """Run `dnsmasq --test` as root, for a config file that only root can read."""
     system.run("dnsmasq", "--test", *arguments)
 
 
 @CONTEXT.entrypoint
 def started_at(pid: int) -> float:
-    """As a time.time(). The kernel counts in ticks, so this is the end of the tick."""
+    """When the process started, as a time.time(), rounded up to the kernel's next tick."""
     ticks = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
     booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return booted_at + (ticks + 1) / os.sysconf("SC_CLK_TCK")
@@ -65,7 +66,7 @@ def started_at(pid: int) -> float:
 
 @CONTEXT.entrypoint
 def is_superseded(pid: int, program: str) -> bool:
-    """Whether its executable has been replaced, or a start would now run another."""
+    """Whether the process's executable has been replaced, or a restart would run another one."""
     running = f"/proc/{pid}/exe"
     installed = shutil.which(_program(program), path=system.search_path())
     try:
@@ -81,7 +82,7 @@ def is_superseded(pid: int, program: str) -> bool:
 
 @CONTEXT.entrypoint
 def inspect(pid: int, namespace: str, program: str, cmdline_marker: str) -> list[str] | None:
-    """The process's arguments, if it is ours and in the namespace that has this name now."""
+    """The process's arguments if it is this agent's daemon in this namespace, or else None."""
     words = _arguments(pid)
     if not words or Path(words[0]).name != program or cmdline_marker not in words:
         return None
@@ -94,7 +95,7 @@ def inspect(pid: int, namespace: str, program: str, cmdline_marker: str) -> list
 
 @CONTEXT.entrypoint
 def search(program: str, cmdline_marker: str) -> list[int]:
-    """Every such process, whatever the pid file says."""
+    """The pids of all processes with this marker, regardless of the pid file."""
     pids = filter(str.isdecimal, os.listdir("/proc"))
     return [
         int(pid) for pid in pids if _is_ours(_arguments(pid), _program(program), cmdline_marker)
@@ -103,7 +104,7 @@ def search(program: str, cmdline_marker: str) -> list[int]:
 
 @CONTEXT.entrypoint
 def orphans(namespace: str, cmdline_markers: Sequence[str]) -> list[tuple[int, str, str]]:
-    """The namespace's daemons that have none of these marks: each one's pid, program and mark."""
+    """The namespace's daemons with none of these markers, each as (pid, program, marker)."""
     found = []
     for pid in map(int, system.run("ip", "netns", "pids", checked(namespace)).split()):
         words = _arguments(pid)
@@ -118,7 +119,7 @@ def orphans(namespace: str, cmdline_markers: Sequence[str]) -> list[tuple[int, s
 
 @CONTEXT.entrypoint
 def send(pid: int, program: str, cmdline_marker: str, number: int, kill_scripts: str) -> None:
-    """Where the daemon runs in a container of its own, the deployer's script does this."""
+    """Signal a daemon, through the deployer's kill script if there is one (for containers)."""
     with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
         stack.callback(os.close, pidfd := kernel.open_process(pid))
         if not _is_ours(_arguments(pid), _program(program), cmdline_marker):
@@ -134,7 +135,10 @@ def send(pid: int, program: str, cmdline_marker: str, number: int, kill_scripts:
 def exchange(
     namespace: str, address: str, port: int, from_port: int, datagram: bytes, seconds: float
 ) -> bytes | None:
-    """The reply, or None after `seconds`. Raises ConnectionRefusedError if nothing listens."""
+    """Send a UDP datagram from inside the namespace. Returns the reply, or None on a timeout.
+
+    Raises ConnectionRefusedError if nothing listens.
+    """
     with inside(namespace):
         family, *_, target = socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0]
         client = socket.socket(family, socket.SOCK_DGRAM)
@@ -152,7 +156,7 @@ def exchange(
 
 @CONTEXT.entrypoint
 def answers_http(namespace: str, address: str, port: int, path: str, seconds: float) -> bool:
-    """The kernel accepts connections even for a frozen process, so this waits for a reply."""
+    """Whether a GET gets a reply. Connecting is not enough: that works with a frozen process."""
     with inside(namespace), socket.socket() as client, contextlib.suppress(OSError):
         client.settimeout(seconds)
         client.connect((address, port))

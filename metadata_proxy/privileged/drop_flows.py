@@ -1,5 +1,7 @@
-"""Open vSwitch's userspace datapath reads a tap before nftables does, so it too sees the frames
-that we answer. These flows drop them there, or a second server would answer as well.
+"""OpenFlow rules that drop the requests that host mode answers, for the userspace datapath.
+
+Open vSwitch's userspace datapath reads a tap before nftables does, so it also sees the redirected
+frames. Without these flows it would forward them, and a second server could answer too.
 """
 
 import contextlib
@@ -19,12 +21,12 @@ _OFCTL = ("ovs-ofctl", "--timeout=10")
 _VERSIONS = "OpenFlow10,OpenFlow13,OpenFlow14"
 _TRUNK_PREFIX = "tbr-"
 _TABLES = {"Bridge": "name,ports", "Port": "_uuid,name", "Interface": "name,ofport"}
-# A monitor ends by itself, so none is left for long by a helper that was killed.
+# `ovs-ofctl monitor` gets a time limit, so that a killed helper does not leave it running.
 _MONITOR_SECONDS, _RETRY_SECONDS = 60, 0.5
 
 
 def matches(each: TapRedirect) -> Iterator[str]:
-    """The same frames that `capture` takes, as OpenFlow matches."""
+    """The frames that `nft_rules` redirects from this tap, as OpenFlow matches."""
     for mac in each.macs():
         for address in each.neighbours():
             asks = "icmp6,icmp_type=135,nd_target" if ":" in address else "arp,arp_op=1,arp_tpa"
@@ -50,8 +52,8 @@ def _members(value: list[Any]) -> list[str]:
 def _switch_ports() -> dict[str, dict[str, int]]:
     """For each bridge, the OpenFlow numbers of its ports. A trunk's parent has its own bridge."""
     lists = [word for t, c in _TABLES.items() for word in ("--", f"--columns={c}", "list", t)]
-    said = system.run("ovs-vsctl", "--timeout=10", "--format=json", *lists)
-    bridges, ports, interfaces = (json.loads(line)["data"] for line in said.splitlines())
+    output = system.run("ovs-vsctl", "--timeout=10", "--format=json", *lists)
+    bridges, ports, interfaces = (json.loads(line)["data"] for line in output.splitlines())
     names = {uuid[1]: name for uuid, name in ports}
     numbers = {name: number for name, number in interfaces if type(number) is int and number > 0}
     return {
@@ -62,8 +64,8 @@ def _switch_ports() -> dict[str, dict[str, int]]:
 
 
 def _count(bridge: str) -> int:
-    said = system.run(*_OFCTL, "-O", "OpenFlow14", "dump-aggregate", bridge, f"cookie={COOKIE}/-1")
-    found = re.search(r"flow_count=(\d+)", said)
+    output = system.run(*_OFCTL, "-O", "OpenFlow14", "dump-aggregate", bridge, f"cookie={COOKIE}/-1")
+    found = re.search(r"flow_count=(\d+)", output)
     return int(found[1]) if found else -1
 
 
@@ -74,7 +76,7 @@ def _replace(bridge: str, flows: Collection[str]) -> None:
 
 
 def remove_leftovers(keep: Collection[str] = ()) -> None:
-    """Delete our flows from every other bridge, as far as there is a switch that answers."""
+    """Delete the drop flows from all bridges except `keep`. Errors are ignored."""
     with contextlib.suppress(OSError):
         for bridge in {*system.run("ovs-vsctl", "--timeout=2", "list-br").split()} - {*keep}:
             with contextlib.suppress(OSError):
@@ -83,21 +85,22 @@ def remove_leftovers(keep: Collection[str] = ()) -> None:
 
 
 class DropFlows:
-    """Neutron's L2 agent deletes all flows but its own from the integration bridge when it starts.
+    """Keeps the drop flows in step with the redirects.
 
-    So a thread watches that bridge, and puts ours back as soon as they go.
+    When Neutron's L2 agent starts, it deletes all flows but its own from the integration bridge. So
+    a thread watches that bridge, and restores the drop flows as soon as they are deleted.
     """
 
     def __init__(self, integration_bridge: str) -> None:
         self._bridge = system.checked(integration_bridge)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._written: dict[str, frozenset[str]] = {}
-        self._has_swept = False
+        self._removed_leftovers = False
         self._monitor: subprocess.Popen[str] | None = None
         threading.Thread(target=self._watch, name="flow monitor", daemon=True).start()
 
     def sync(self, redirects: Collection[TapRedirect]) -> list[str]:
-        """Returns the taps that are on no bridge yet."""
+        """Write the flows for these redirects. Returns the taps that are on no bridge yet."""
         bridges = _switch_ports()
         if self._bridge not in bridges:
             raise OSError(f"Open vSwitch has no bridge {self._bridge}")
@@ -106,8 +109,8 @@ class DropFlows:
             self._written = {name: self._written[name] for name in self._written.keys() & bridges}
             for bridge, numbers in bridges.items():
                 self._sync_bridge(bridge, numbers, redirects)
-            if not self._has_swept:  # An earlier run may have had another integration bridge.
-                self._has_swept = True
+            if not self._removed_leftovers:  # An earlier run may have had another integration bridge.
+                self._removed_leftovers = True
                 remove_leftovers(keep=self._written)
         return [d.tap for d in redirects if not any(d.tap in each for each in bridges.values())]
 
@@ -130,7 +133,11 @@ class DropFlows:
             self._written[bridge] = flows
 
     def admit_udp(self) -> None:
-        """Before a stop. Two answers to a datagram do no harm, but two to a SYN bring a reset."""
+        """Remove the UDP drop flows, as the first step of stopping.
+
+        The TCP flows stay until the redirects are gone: two answers to a datagram do no harm, but
+        two answers to a SYN cause a reset.
+        """
         with self._lock, contextlib.suppress(OSError):  # `close` reports a lasting fault.
             self._closed.set()
             lines = "".join(f"delete cookie={COOKIE}/-1,{each}\n" for each in ("udp", "udp6"))
@@ -148,8 +155,8 @@ class DropFlows:
         argv += [self._bridge, "watch:!initial,!add,!modify,!actions,table=0"]
         while not self._closed.is_set():
             with contextlib.suppress(OSError), system.start(*argv) as self._monitor:
-                # Each of the switch's messages tells of deleted flows, except for the first, which
-                # confirms the monitor. Ours may have gone before that one too.
+                # The first reply confirms the monitor, and each later one reports deleted flows.
+                # Check after the first too, since flows may have been deleted before it.
                 for line in self._monitor.stdout or ():
                     if "FLOW_MONITOR reply" in line:
                         self._restore()

@@ -1,7 +1,7 @@
 """Start the privileged helper, from the worker's side.
 
-oslo.privsep's own ways to start it also start threads, which would keep the privileges that the
-worker is about to give up. So `launch` only makes the process, and `attach` comes afterwards.
+oslo.privsep's own start methods also start threads, which would keep the privileges that the worker
+is about to drop. So `launch` only creates the process, and `attach` starts the threads afterwards.
 """
 
 import contextlib
@@ -34,30 +34,30 @@ class HelperStartError(Exception):
 
 
 def command(root_helper: str, socket_path: str) -> list[str]:
-    """What etc/rootwrap.d/metadata-proxy.filters must admit."""
+    """The command that starts the helper. etc/rootwrap.d/metadata-proxy.filters must allow it."""
     program = Path(sys.executable).with_name("metadata-proxy-privsep")
     return [*shlex.split(root_helper), str(program), "--socket", socket_path]
 
 
-def launch(root_helper: str, not_for_it: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
-    """Call this before any thread or connection exists. The helper ends when the socket closes."""
-    return _fork(not_for_it) if os.geteuid() == 0 else _through(root_helper)
+def launch(root_helper: str, close_in_helper: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
+    """Start the helper, before any thread or connection exists. Closing the socket ends it."""
+    return _fork(close_in_helper) if os.geteuid() == 0 else _launch_with_root_helper(root_helper)
 
 
-def _fork(not_for_it: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
-    ours, theirs = socket.socketpair()
+def _fork(close_in_helper: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
+    worker_end, helper_end = socket.socketpair()
     if os.fork():
-        theirs.close()
-        return ours
+        helper_end.close()
+        return worker_end
     try:
-        for each in ours, *not_for_it:
+        for each in worker_end, *close_in_helper:
             each.close()
-        _serve(theirs)
+        _serve(helper_end)
     finally:
         os._exit(0)
 
 
-def _through(root_helper: str) -> socket.socket:
+def _launch_with_root_helper(root_helper: str) -> socket.socket:
     with (
         tempfile.TemporaryDirectory(prefix="metadata-proxy-") as folder,
         tempfile.TemporaryFile("w+") as output,
@@ -77,7 +77,7 @@ def _through(root_helper: str) -> socket.socket:
 
 
 def _run(argv: list[str], output: IO[str]) -> None:
-    """On a timeout, subprocess.run would wait for ever for a sudo that it may not kill."""
+    """Run root_helper. subprocess.run would hang on a timeout, since it may not kill sudo."""
     process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
         if status := process.wait(_START_SECONDS):
@@ -101,7 +101,7 @@ def main() -> None:
 
 def _serve(connection: socket.socket) -> None:
     setproctitle(helper_lock.TITLE)
-    # It must outlast a signal to the whole group: the worker still needs it in order to stop.
+    # Survive signals to the process group, since the worker needs the helper to shut down.
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda *_: None)
     logging.disable()  # Failures travel back as exceptions.
@@ -110,14 +110,14 @@ def _serve(connection: socket.socket) -> None:
     try:
         server.run()
     finally:
-        # Commands that we left behind would have no time limit, and race our successor's.
+        # Wait for running commands: orphaned, they would have no timeout and race the next helper.
         server.thread_pool.shutdown(cancel_futures=True)
 
 
 def attach(connection: socket.socket, lock: Path) -> None:
-    """Returns once no earlier helper that was given this lock is left."""
+    """Connect oslo.privsep to the helper, and wait until any earlier helper has ended."""
     CONTEXT.channel = daemon._ClientChannel(connection, CONTEXT)
-    # Left to itself the library would start another helper, by its own means, on the next call.
+    # Otherwise oslo.privsep would start another helper on the next call if this one died.
     CONTEXT.start = _refuse  # type: ignore[method-assign]
     for pid in helper_lock.take_over(str(lock)):
         LOG.warning("Killed the helper %d, which had outlived its worker", pid)

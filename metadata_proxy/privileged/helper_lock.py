@@ -1,4 +1,4 @@
-"""One helper at a time: the last one may still be finishing its commands, or be frozen."""
+"""A lock that allows one helper at a time. The previous one may still be busy, or frozen."""
 
 import contextlib
 import fcntl
@@ -11,14 +11,14 @@ from metadata_proxy.privileged import CONTEXT
 
 TITLE = "metadata-proxy: privileged helper"
 
-_PATIENCE_SECONDS = 3
+_WAIT_SECONDS = 3
 
 
 @CONTEXT.entrypoint
 def take_over(path: str) -> list[int]:
-    """Lock this file for the rest of our life. Returns the helpers that had to be killed."""
+    """Lock this file until the process exits. Returns the pids of helpers that had to be killed."""
     lock = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _WAIT_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -36,7 +36,7 @@ def take_over(path: str) -> list[int]:
 
 
 def _kill_with_its_commands(helper: psutil.Process) -> None:
-    """A daemon that has started is no longer its child."""
+    """Kill a helper and its children. dnsmasq and haproxy have daemonised, so they survive."""
     helper.suspend()
     for process in *helper.children(), helper:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""A DHCP namespace and its devices. Each entry point can be repeated, or resumed after a crash."""
+"""Configure a DHCP namespace and its devices. Each entry point is safe to repeat after a crash."""
 
 import errno
 import ipaddress
@@ -12,23 +12,26 @@ from metadata_proxy.privileged import CONTEXT, interface_drivers, links, system
 from metadata_proxy.privileged.interface_drivers import InterfaceDriver
 from metadata_proxy.privileged.system import checked, inside, ip, ip_show
 
-_SETTINGS = {
+_SYSCTLS = {
     # Removing one subnet's address must not take the others with it.
     "ipv4/conf/all/promote_secondaries": 1,
     "ipv4/ip_nonlocal_bind": 1,
     "ipv4/ip_forward": 0,
     "ipv6/conf/default/accept_ra": 0,
-    # Neutron has made the port's addresses unique, so they need not wait to be proved so.
+    # Neutron guarantees that the port's addresses are unique, so skip duplicate address detection.
     "ipv6/conf/default/accept_dad": 0,
 }
-_DETECTION_SECONDS = 4
+_DAD_SECONDS = 4
 # An L2 agent may take a veth's outer end down for a moment while it attaches it.
 _CARRIER_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class InterfaceConfig:
-    """`gateways` give the default routes; None leaves those to another of the `siblings`."""
+    """The desired state of a DHCP port's device. `siblings` are the namespace's other devices.
+
+    `gateways` are the next hops of the default routes. None means that a sibling sets those routes.
+    """
 
     namespace: str
     device: str
@@ -41,36 +44,36 @@ class InterfaceConfig:
 
 
 @CONTEXT.entrypoint
-def configure(driver_fields: Mapping[str, Any], wiring_fields: Mapping[str, Any]) -> bool:
-    """Make the namespace and device match. Returns whether the device is new."""
-    driver, wiring = InterfaceDriver(**driver_fields), InterfaceConfig(**wiring_fields)
-    namespace, device = checked(wiring.namespace), checked(wiring.device)
+def configure(driver_fields: Mapping[str, Any], config_fields: Mapping[str, Any]) -> bool:
+    """Bring the namespace and device to the desired state. Returns whether the device is new."""
+    driver, config = InterfaceDriver(**driver_fields), InterfaceConfig(**config_fields)
+    namespace, device = checked(config.namespace), checked(config.device)
     _make_namespace(namespace)
     present = _devices(namespace)
     if driver.kind != interface_drivers.NULL:
-        for stale in present - {device, *wiring.siblings}:
+        for stale in present - {device, *config.siblings}:
             _remove(driver, namespace, stale)
     if device in present:
-        if not (fault := _apply(driver, wiring)):
+        if not (fault := _apply(driver, config)):
             return False
         if driver.kind == interface_drivers.NULL:
             raise OSError(f"{fault}, and interface_driver is null")
         _remove(driver, namespace, device)
-    interface_drivers.plug(driver, namespace, device, wiring.port_id, wiring.mac)
-    if fault := _apply(driver, wiring):
+    interface_drivers.plug(driver, namespace, device, config.port_id, config.mac)
+    if fault := _apply(driver, config):
         raise OSError(fault)
     return True
 
 
-def _apply(driver: InterfaceDriver, wiring: InterfaceConfig) -> str:
-    """Returns what still keeps guests from reaching the device, if anything."""
-    namespace, device = wiring.namespace, wiring.device
-    interface_drivers.finish(driver, device, wiring.port_id, wiring.mac, wiring.mtu)
+def _apply(driver: InterfaceDriver, config: InterfaceConfig) -> str:
+    """Configure the device. Returns why guests still cannot reach it, or "" if they can."""
+    namespace, device = config.namespace, config.device
+    interface_drivers.finish(driver, device, config.port_id, config.mac, config.mtu)
     with inside(namespace):
         if driver.kind != interface_drivers.NULL:
             system.fill_checksums(device)
-        ip(link_commands(wiring, ip_show("address", "show", "dev", device)[0]))
-        _route(wiring)
+        ip(link_commands(config, ip_show("address", "show", "dev", device)[0]))
+        _route(config)
     deadline = time.monotonic() + (_CARRIER_SECONDS if driver.veth else 0.1)
     while _link_fault(namespace, device) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -88,11 +91,8 @@ def faults(
 def _faults(
     driver: InterfaceDriver, places: Sequence[Sequence[str]], *, ask_switch: bool
 ) -> list[str]:
-    off = (
-        interface_drivers.off_switch(driver, [device for _, device in places])
-        if ask_switch
-        else set()
-    )
+    devices = [device for _, device in places]
+    off = interface_drivers.off_switch(driver, devices) if ask_switch else set()
     bridge = driver.bridge or "its bridge"
     return [
         _link_fault(namespace, device)
@@ -108,7 +108,7 @@ def _link_fault(namespace: str, device: str) -> str:
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.EINVAL):
             return f"the namespace {namespace} is gone"
-        if error.errno in (None, errno.ENODEV):  # Python gives an unknown name no number.
+        if error.errno in (None, errno.ENODEV):  # if_nametoindex sets no errno.
             return f"{device} is gone"
         raise
     return "" if has_carrier else f"{device} has no carrier"
@@ -120,7 +120,7 @@ def _make_namespace(namespace: str) -> None:
     if not interface_drivers.exists(namespace):
         system.run("ip", "netns", "add", namespace)
     with inside(namespace):
-        system.sysctl(_SETTINGS)
+        system.sysctl(_SYSCTLS)
 
 
 def _is_mounted(namespace: str) -> bool:
@@ -139,32 +139,32 @@ def _devices(namespace: str) -> set[str]:
         return {name for _, name in socket.if_nameindex() if name.startswith(("tap", "ns-"))}
 
 
-def link_commands(wiring: InterfaceConfig, link: Mapping[str, Any]) -> list[str]:
-    """From what `ip -json address show` says of the device to what is wanted."""
-    device = wiring.device
+def link_commands(config: InterfaceConfig, link: Mapping[str, Any]) -> list[str]:
+    """The `ip` commands that bring the device from `link` (`ip -json address show`) to `config`."""
+    device = config.device
     commands = ["link set lo up"]
-    if link["address"] != wiring.mac:
-        commands.append(f"link set {device} address {wiring.mac}")
-    if wiring.mtu and link["mtu"] != wiring.mtu:
-        commands.append(f"link set {device} mtu {wiring.mtu}")
+    if link["address"] != config.mac:
+        commands.append(f"link set {device} address {config.mac}")
+    if config.mtu and link["mtu"] != config.mtu:
+        commands.append(f"link set {device} mtu {config.mtu}")
     commands.append(f"link set {device} up")
     present = {
         f"{each['local']}/{each['prefixlen']}"
         for each in link["addr_info"]
         if not each["local"].startswith("fe80:")
     }
-    commands += [f"address delete {old} dev {device}" for old in present - {*wiring.addresses}]
-    for address in map(ipaddress.ip_interface, wiring.addresses):
+    commands += [f"address delete {old} dev {device}" for old in present - {*config.addresses}]
+    for address in map(ipaddress.ip_interface, config.addresses):
         if str(address) not in present:
             flag = "nodad" if address.version == 6 else "broadcast +"
             commands.append(f"address replace {address} dev {device} {flag}")
     return commands
 
 
-def _route(wiring: InterfaceConfig) -> None:
-    if wiring.gateways is None:
+def _route(config: InterfaceConfig) -> None:
+    if config.gateways is None:
         return
-    wanted = {ipaddress.ip_address(gateway).version: gateway for gateway in wiring.gateways}
+    wanted = {ipaddress.ip_address(gateway).version: gateway for gateway in config.gateways}
     for version in 4, 6:
         family = f"-{version}"
         present = [r.get("gateway") for r in ip_show(family, "route", "show", "default")]
@@ -172,7 +172,7 @@ def _route(wiring: InterfaceConfig) -> None:
             system.run("ip", family, "route", "flush", "default")
         elif version in wanted and present != [wanted[version]]:
             # `onlink` admits a gateway outside the subnet.
-            via = ("via", wanted[version], "dev", wiring.device, "onlink")
+            via = ("via", wanted[version], "dev", config.device, "onlink")
             try:
                 system.run("ip", family, "route", "replace", "default", *via)
             except OSError:
@@ -182,7 +182,7 @@ def _route(wiring: InterfaceConfig) -> None:
 
 @CONTEXT.entrypoint
 def claim_address(namespace: str, device: str, address: str) -> bool:
-    """Take a link-local IPv6 address, unless duplicate detection finds that another has it."""
+    """Add a link-local IPv6 address. False if duplicate address detection finds it in use."""
     address = str(ipaddress.IPv6Address(address))
 
     def state() -> Mapping[str, Any] | None:
@@ -193,7 +193,7 @@ def claim_address(namespace: str, device: str, address: str) -> bool:
         if state() is None:
             system.sysctl({f"ipv6/conf/{device}/accept_dad": 1})
             ip([f"address add {address}/64 dev {device}"])
-        deadline = time.monotonic() + _DETECTION_SECONDS
+        deadline = time.monotonic() + _DAD_SECONDS
         while (found := state()) and found.get("tentative"):
             if found.get("dadfailed") or time.monotonic() > deadline:
                 ip([f"address delete {address}/64 dev {device}"])

@@ -1,4 +1,4 @@
-"""The interface drivers: how a DHCP port's device comes to be in its namespace."""
+"""The interface drivers, which plug a DHCP port's device into its namespace and its bridge."""
 
 import os
 import socket
@@ -14,13 +14,13 @@ OPENVSWITCH, LINUXBRIDGE, NULL = "openvswitch", "linuxbridge", "null"
 _DEAD_VLAN = 4095
 _APPEAR_SECONDS = 5
 
-# The index of each outer end that has been seen on a Linux bridge, by its name.
+# The name and index of each veth's host-side (outer) end that has been seen on a Linux bridge.
 _bridged: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
 class InterfaceDriver:
-    """`vsctl` holds the arguments with which ovs-vsctl reaches the database."""
+    """The interface driver's settings. `vsctl` has ovs-vsctl's arguments for reaching OVSDB."""
 
     kind: str
     veth: bool = False
@@ -36,7 +36,7 @@ def _outer(device: str) -> str:
 
 
 def plug(driver: InterfaceDriver, namespace: str, device: str, port_id: str, mac: str) -> None:
-    """For a device that is not in the namespace. Whatever is left of an earlier try is removed."""
+    """Create the device in the namespace, after removing any remains of an earlier attempt."""
     if driver.kind == NULL:
         raise OSError(f"interface_driver is null, and nothing has put {device} in {namespace}")
     unplug(driver, device)
@@ -52,7 +52,7 @@ def plug(driver: InterfaceDriver, namespace: str, device: str, port_id: str, mac
 
 
 def finish(driver: InterfaceDriver, device: str, port_id: str, mac: str, mtu: int) -> None:
-    """Set up a veth's outer end, unless the L2 agent has moved it out of sight."""
+    """Configure a veth's outer end, unless the L2 agent has moved it to another namespace."""
     outer = _outer(device)
     if not (driver.veth and has_device(outer)):
         return
@@ -70,9 +70,9 @@ def finish(driver: InterfaceDriver, device: str, port_id: str, mac: str, mtu: in
 
 
 def off_switch(driver: InterfaceDriver, devices: Sequence[str]) -> set[str]:
-    """The veths that have no working port. An internal port shows that by its carrier instead.
+    """The veths whose bridge port is missing or broken. Internal ports lose carrier instead.
 
-    The switch goes on forwarding without its database, so no answer from that counts as none.
+    Open vSwitch keeps forwarding without its database, so if OVSDB is down no veth is reported.
     """
     if driver.kind == LINUXBRIDGE:
         return {device for device in devices if _has_left_bridge(_outer(device))}
@@ -87,18 +87,18 @@ def off_switch(driver: InterfaceDriver, devices: Sequence[str]) -> set[str]:
 
 
 def _has_left_bridge(outer: str) -> bool:
-    """The L2 agent attaches only new devices. One that it has yet to attach has not left."""
+    """Whether the device was on a bridge and no longer is. The L2 agent will not reattach it."""
     try:
         if links.has_master(index := socket.if_nametoindex(outer)):
             _bridged[outer] = index
             return False
-    except OSError:  # It is gone or out of sight, so only the carrier can tell.
+    except OSError:  # It is gone or in another namespace, so only the carrier can tell.
         return False
     return _bridged.get(outer) == index
 
 
 def unplug(driver: InterfaceDriver, device: str) -> None:
-    """Remove what lies outside the namespace."""
+    """Remove the device's switch port and veth pair."""
     outer = _outer(device)
     if driver.kind == OPENVSWITCH:
         _vsctl(driver, "--if-exists", "del-port", outer)
@@ -112,20 +112,20 @@ def delete_device(name: str) -> None:
         if has_device(name):
             ip([f"link delete {checked(name)}"])
     except OSError:
-        if has_device(name):  # Otherwise it went with its peer meanwhile.
+        if has_device(name):  # Otherwise it was deleted together with its veth peer.
             raise
 
 
 def _add_to_switch(driver: InterfaceDriver, name: str, port_id: str, mac: str) -> None:
-    """In one transaction, on a VLAN that reaches nothing until the L2 agent sets the real one."""
-    marks = {"iface-id": port_id, "iface-status": "active", "attached-mac": mac}
+    """Add the port on the dead VLAN, which isolates it until the L2 agent sets the real one."""
+    external_ids = {"iface-id": port_id, "iface-status": "active", "attached-mac": mac}
     _vsctl(
         driver,
         *("add-port", driver.bridge, name),
         *(f"tag={_DEAD_VLAN}", "vlan_mode=trunk", f"trunks={_DEAD_VLAN}"),
         *("--", "set", "Interface", name),
         *([] if driver.veth else ["type=internal"]),
-        *(f'external_ids:{key}="{value}"' for key, value in marks.items()),
+        *(f'external_ids:{key}="{value}"' for key, value in external_ids.items()),
     )
 
 

@@ -1,6 +1,6 @@
-"""Read a network device and set its alias, by rtnetlink. Only the second needs a privilege.
+"""Read a network device, and set its alias, over rtnetlink. Only setting needs privileges.
 
-`ip` does not show the carrier's count, and /sys may describe another namespace than ours.
+`ip` does not show carrier_up_count, and /sys may describe a different network namespace.
 """
 
 import errno
@@ -24,7 +24,9 @@ _IFF_LOWER_UP = 0x10000
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """`carrier_up_count` rises when a process opens a tap that nobody held. It is None for other
+    """A network device.
+
+    `carrier_up_count` rises when a process opens a tap that was not open. It is None for other
     kinds of device, such as a veth, whose carrier the guest itself can turn off and on.
     """
 
@@ -53,7 +55,7 @@ def read(index: int) -> Link | None:
 
 
 def has_carrier(index: int) -> bool:
-    """False for a device that is down. Unlike the operational state, this flag never lags."""
+    """Whether the device is up with carrier. Unlike the operational state, this never lags."""
     return bool(_INFO.unpack_from(_request(_RTM_GETLINK, 0, index))[3] & _IFF_LOWER_UP)
 
 

@@ -1,9 +1,10 @@
-"""The nftables rules that lead a guest's frames to the gate and back. No I/O.
+"""Generate the nftables rules that redirect guests' requests to the service namespace. No I/O.
 
-A rule, never the guest, says which tap a frame came from: it writes a `redirect_id` into the frame, as a
-MAC for the responder, or as a private source address for the gate's own IP stack. Beside the slot
-goes the number of the server address that the guest asked, so that the reply comes from that
-address without any connection tracking.
+A rule, never the guest, records which tap a frame came from, by writing a redirect ID into it. In
+frames for the worker's packet socket (ARP, NDP, DHCP), the ID is part of the destination MAC. In
+packets for the namespace's IP stack (DNS, metadata), it is part of a private source address. That
+address also encodes which server address the guest used, so that the reply can come from there
+without connection tracking.
 """
 
 import functools
@@ -23,21 +24,20 @@ from metadata_proxy.model.constants import (
 from metadata_proxy.privileged.system import checked
 
 TABLE = "netdev metadata_proxy"
-FRAMES, STACK = "mp-frames", "mp-stack"
-
+FRAMES, STACK = "mp-frames", "mp-stack"  # The veths to the packet socket and to the IP stack.
 
 TAP_PRIORITY = -500
 MAX_REDIRECT_ID = 2**24 - 2
-# For each tap.
+# Limits per tap.
 MAX_SERVERS, MAX_SOURCES = 64, 256
-# For each tap: a second's worth, with bursts of twice that.
+# Rate limits per tap. Bursts may be twice as large.
 FRAMES_PER_SECOND = 100
 CONNECTIONS_PER_SECOND = 200
 PACKETS_PER_SECOND = 10_000
 
 _REDIRECT_ID_BITS = 2**24 - 1
-# The answer to a SYN when nobody listens. The gate can outlive its worker, and without this
-# answer a guest sends its SYN again until the next worker takes it.
+# Matches the reset that answers a SYN when nothing listens. The namespace can outlive its worker;
+# with the reset dropped, a guest repeats its SYN until the next worker accepts it.
 _REFUSAL = "tcp flags rst tcp sequence 0"
 _INTERFACE_ID = "::ffff:ffff:ffff:ffff"
 # The parts of a private address that do not depend on the server's number.
@@ -45,7 +45,7 @@ _SOURCE_V4, _SOURCE_V6 = "0.255.255.255", "ff00:ffff:ffff:ffff:ffff:ffff:ffff:ff
 
 
 class ServerAddress(NamedTuple):
-    """An address at which a tap is answered. Its `number` is unique on that tap."""
+    """A server address that a tap's guest may use. Its `number` is unique on that tap."""
 
     address: str
     mac: str
@@ -62,10 +62,10 @@ class AllowedSource(NamedTuple):
 
 @dataclass(frozen=True)
 class TapRedirect:
-    """DHCP is taken only from the `dhcp_macs`; all else from the MACs of the `sources`.
+    """What to redirect from one tap: DHCP from `dhcp_macs`, the rest from the `sources`' MACs.
 
-    DNS over IPv4 comes with `dhcp4`. Over IPv6 it may come without DHCP, on a SLAAC subnet.
-    The helper receives servers and sources as plain tuples, so they are read by position.
+    `dhcp4` also enables DNS over IPv4. `dns6` is separate, since a SLAAC subnet has no DHCP. The
+    helper receives servers and sources as plain tuples, so they are read by position.
     """
 
     redirect_id: int
@@ -93,7 +93,7 @@ class TapRedirect:
             and all(type(number) is int for number in numbers)
             and all(ipaddress.ip_network(each) and "%" not in each for each in addresses)
         ):
-            raise ValueError("not a diversion")
+            raise ValueError("not a valid tap redirect")
 
     def macs(self) -> list[str]:
         return list(dict.fromkeys(mac for mac, _, _ in self.sources))
@@ -113,7 +113,7 @@ class TapRedirect:
         return ["255.255.255.255", *in_v4] if self.dhcp4 else []
 
     def services(self) -> list[tuple[str, str, int]]:
-        """The address, protocol and port of everything that the gate's IP stack answers."""
+        """The address, protocol and port of each service on the namespace's IP stack."""
         has_dns = {"ip": self.dhcp4, "ip6": self.dns6}
         found = [
             (address, protocol, 53)
@@ -125,18 +125,18 @@ class TapRedirect:
 
 
 def family(address: str) -> str:
-    """As nftables names it."""
+    """The address's family as nftables names it."""
     return "ip6" if ":" in address else "ip"
 
 
 def redirect_mac(redirect_id: int, server: int = 0) -> bytes:
-    """The MAC that stands for a tap. In a reply it also says which server's MAC to show."""
+    """The MAC that encodes a redirect ID. In a reply, `server` selects the source MAC."""
     return bytes([6, 0, server]) + redirect_id.to_bytes(3)
 
 
-@functools.lru_cache(4096)  # Each request asks three times.
+@functools.lru_cache(4096)  # Called three times for each request.
 def redirect_id_of(peer: str) -> int:
-    """The slot that a private address stands for."""
+    """The redirect ID encoded in a private source address."""
     address = ipaddress.ip_address(peer)
     return int(address) >> (64 if address.version == 6 else 0) & _REDIRECT_ID_BITS
 
@@ -171,7 +171,7 @@ def new_table() -> str:
 
 
 def sign(ruleset_id: str) -> str:
-    """Ends each transaction, so that one short chain tells whether the table is current."""
+    """Commands that stamp the ruleset ID on one short chain, where it is cheap to verify."""
     chain = f"{TABLE} from_frames"
     rule = f'ether saddr & ff:ff:00:ff:ff:ff vmap @by_mark comment "{ruleset_id}"'
     return f"flush chain {chain}\nadd rule {chain} {rule}\n"
@@ -187,7 +187,7 @@ def _keys(each: TapRedirect) -> list[tuple[str, str]]:
 
 
 def show(each: TapRedirect, serial: int) -> list[str]:
-    """Commands that list this tap's first chain, then the gate's, then its keys in the maps."""
+    """nft commands that list the tap's ingress chain, `from_stack` and the tap's map entries."""
     keys = [f"get element {TABLE} {name} {{ {key} }}" for name, key in dict(_keys(each)).items()]
     return [f"list chain {TABLE} tap_{serial}", f"list chain {TABLE} from_stack", "; ".join(keys)]
 
@@ -197,19 +197,19 @@ def _limit(rate: int) -> str:
 
 
 def _any_of(values: Sequence[str]) -> str:
-    """Linux allows a rule 128 expressions, so there is no room to compare with each in turn."""
+    """A set of the values. Comparing each in turn could exceed a rule's 128 expressions."""
     return values[0] if len(values) == 1 else f"{{ {', '.join(values)} }}"
 
 
 def add(each: TapRedirect, serial: int, frames_index: int, stack_index: int) -> str:
-    """`serial` names the chains, and is never used again."""
+    """The commands that add a tap's rules. `serial` names its chains, and is never reused."""
     chains = {
         "frames": [
             _limit(FRAMES_PER_SECOND),
             f"ether daddr set {redirect_mac(each.redirect_id).hex(':')} fwd to {frames_index}",
         ],
         "server": [
-            f"{_to_service_namespace(address, number)} ether daddr set {SERVER_MAC} fwd to {stack_index}"
+            f"{_to_namespace(address, number)} ether daddr set {SERVER_MAC} fwd to {stack_index}"
             for address, _, number in each.servers
         ],
         "stack": [
@@ -265,16 +265,17 @@ def _matches(each: TapRedirect) -> list[tuple[str, str]]:
 def _from_guest(address: str, redirect_id: int) -> str:
     if ":" not in address:
         return f"ip saddr {address} ip saddr set {_private_v4(redirect_id)}"
-    return f"ip6 saddr {address} ip6 saddr set ip6 saddr & {_INTERFACE_ID} | {_private_v6(redirect_id)}"
+    private = f"ip6 saddr & {_INTERFACE_ID} | {_private_v6(redirect_id)}"
+    return f"ip6 saddr {address} ip6 saddr set {private}"
 
 
-def _to_service_namespace(server: str, number: int) -> str:
+def _to_namespace(server: str, number: int) -> str:
     if ":" not in server:
         numbered = f"ip saddr & {_SOURCE_V4} | {_private_v4(0, number)}"
         return f"ip daddr {server} ip saddr set {numbered} ip daddr set {SERVER_V4}"
-    gate = server if server == METADATA_V6 else SERVER_V6
+    destination = server if server == METADATA_V6 else SERVER_V6
     numbered = f"ip6 saddr & {_SOURCE_V6} | {_private_v6(0, number)}"
-    return f"ip6 daddr {server} ip6 saddr set {numbered} ip6 daddr set {gate}"
+    return f"ip6 daddr {server} ip6 saddr set {numbered} ip6 daddr set {destination}"
 
 
 def _replies(each: TapRedirect, frames_index: int) -> list[str]:

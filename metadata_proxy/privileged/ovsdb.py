@@ -1,6 +1,7 @@
-"""Ask Open vSwitch's database which Interfaces work. Every port event may ask, so it is cheap.
+"""Ask Open vSwitch's database (OVSDB) which interfaces work.
 
-A plain socket is spoken to directly (RFC 7047), which costs far less than starting ovs-vsctl.
+This may run on every port event, so it uses the OVSDB protocol (RFC 7047) directly where it can,
+which costs far less than starting ovs-vsctl.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ _TCP = re.compile(r"--db=tcp:\[?([^,]+?)\]?:(\d+)")
 
 
 def working_interfaces(vsctl: Sequence[str], name: str | None) -> set[str]:
-    """Those with an OpenFlow port and a Neutron port's id, or only `name`. Raises OSError."""
+    """The interfaces with an OpenFlow port and an iface-id; `name` narrows it. Raises OSError."""
     if not (connection := _connect(vsctl)):
         query = ["find", "Interface", "ofport>0", 'external_ids:iface-id!=""']
         query += [f"name={name}"] if name else []
@@ -32,7 +33,7 @@ def working_interfaces(vsctl: Sequence[str], name: str | None) -> set[str]:
 
 
 def _connect(vsctl: Sequence[str]) -> socket.socket | None:
-    """None for an address that only ovs-vsctl can use, such as one with TLS."""
+    """Connect to the database. None if only ovs-vsctl can use its address, as with TLS."""
     for word in vsctl:
         if tcp := _TCP.fullmatch(word):
             return socket.create_connection((tcp[1], int(tcp[2])), _SECONDS)
@@ -58,7 +59,7 @@ def _select(connection: socket.socket, name: str | None) -> list[dict[str, Any]]
     reply = b""
     while data := connection.recv(2**20):
         reply += data
-        with contextlib.suppress(ValueError):  # Nothing but its syntax marks a reply's end.
+        with contextlib.suppress(ValueError):  # A reply is complete when it parses as JSON.
             return list(json.loads(reply)["result"][0]["rows"])
     raise OSError("Open vSwitch's database closed the connection")
 

@@ -1,9 +1,10 @@
-"""What host mode asks of the helper in order to know which instance holds a tap.
+"""The helper's entry points with which host mode records and checks which instance uses a tap.
 
-A pin is a digest of the port and its instance. It is kept in the tap's alias, so it outlives our
-processes and our disk, and ends with the device. Format 1 is one word, after any text that the
-alias already had: `metadata-proxy/1/NAME/CARRIER_UP_COUNT/DIGEST`. It holds only while the device
-has that name and that count.
+A pin is a digest of a port and its instance. It is stored in the tap's interface alias, so it
+survives agent restarts and the loss of the state file, and disappears with the device. Format 1 is
+one word, after any text that the alias already had:
+`metadata-proxy/1/NAME/CARRIER_UP_COUNT/DIGEST`. A pin is valid only while the device has that name
+and that count.
 """
 
 import json
@@ -27,26 +28,27 @@ _lock = threading.Lock()
 
 
 def pin_of(link: Link) -> str:
-    """Empty if the device has none, or has only that of an earlier guest."""
+    """The device's valid pin. Empty if it has none, or only an earlier guest's."""
     holder = link.name.encode(errors="replace"), b"%d" % (link.carrier_up_count or 0)
     found = (word[3] for word in _WORD.finditer(link.alias) if word.group(1, 2) == holder)
     return next(found, b"").decode()
 
 
 def alias_with(link: Link, pin: str) -> bytes:
-    """The alias that pins the device. A live pin is never replaced."""
+    """The device's alias with this pin added. A valid pin is never replaced."""
     if pin_of(link):
         return link.alias
     word = f"metadata-proxy/1/{link.name}/{link.carrier_up_count or 0}/{pin}".encode()
-    theirs = _WORD.sub(b"", link.alias)[: links.MAX_ALIAS_BYTES - len(word) - 1]
-    return theirs + b" " + word if theirs else word
+    other_text = _WORD.sub(b"", link.alias)[: links.MAX_ALIAS_BYTES - len(word) - 1]
+    return other_text + b" " + word if other_text else word
 
 
 @CONTEXT.entrypoint
 def pin_taps(wanted: Sequence[tuple[str, int, int | None, str]]) -> None:
-    """Each is a tap's name, index and carrier_up_count, and its pin.
+    """Pin taps. Each item is a tap's name, index and carrier_up_count, and its pin.
 
-    The worker reads guests' packets, so it can neither change a live pin nor pin a later guest.
+    The worker parses guests' packets and is not trusted, so it can neither change a valid pin nor
+    pin a tap that another guest has opened since.
     """
     for name, index, count, pin in wanted:
         if not (TAP_NAME.fullmatch(name) and DIGEST.fullmatch(pin)):
@@ -64,7 +66,7 @@ def pin_taps(wanted: Sequence[tuple[str, int, int | None, str]]) -> None:
 
 @CONTEXT.entrypoint
 def switch_instances() -> dict[str, list[str]] | None:
-    """The instances that Open vSwitch names, by tap. None if it is not installed or not running."""
+    """The instance IDs that Open vSwitch records, by tap. None if it is absent or not running."""
     if not shutil.which("ovs-vsctl", path=system.search_path()):
         return None
     options = f"--timeout={_OVSDB_SECONDS}", "--format=json", "--columns=name,external_ids"

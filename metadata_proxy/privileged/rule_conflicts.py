@@ -1,7 +1,7 @@
-"""Read other programs' nftables chains and tc filters for ones that take our frames. No I/O.
+"""Find other programs' nftables chains and tc filters that intercept host mode's frames. No I/O.
 
-Only what plainly stops every guest counts. A rule with any other condition, such as a source
-address, may be someone's guard against spoofing.
+Only rules that clearly block every guest count. A rule with any other condition, such as a source
+address, may be a legitimate anti-spoofing rule.
 """
 
 import re
@@ -25,12 +25,12 @@ _MAY_PASS = re.compile(r"\b(accept|return|jump|goto|vmap)\b")
 _SERVER_PORTS = {"udp": {53, 67, 547}, "tcp": {53, 80}, "th": {53, 67, 80, 547}}
 _CLIENT_PORTS = {68, 546}
 _OUR_PROTOCOLS = ("all", "ip", "arp")
-_GATE = (nft_rules.FRAMES, nft_rules.STACK)
+_SERVICE_VETHS = (nft_rules.FRAMES, nft_rules.STACK)
 
 
 @dataclass(frozen=True)
 class NftChain:
-    """`name` includes the family and table. It sees guests' requests, or else our replies."""
+    """A chain, named with its family and table, that sees either requests or replies."""
 
     name: str
     devices: frozenset[str]
@@ -38,7 +38,7 @@ class NftChain:
 
 
 def chains_in_the_way(listing: str) -> Iterator[NftChain]:
-    """From `nft -y list chains netdev`, the chains of others that our frames must pass."""
+    """Parse `nft -y list chains netdev` for other programs' chains that our frames must pass."""
     table = ""
     for found in _TABLE_OR_CHAIN.finditer(listing):
         table = found["table"] or table
@@ -46,11 +46,11 @@ def chains_in_the_way(listing: str) -> Iterator[NftChain]:
             continue
         name, is_ingress = f"{table} {found['chain']}", found["hook"] == "ingress"
         devices = frozenset(re.findall(r"[\w.-]+", found["devices"]))
-        gate, priority = devices & {*_GATE}, int(found["priority"])
-        if gate and (not is_ingress or priority <= 0):
-            yield NftChain(name, gate, not is_ingress)
-        if devices - gate and (not is_ingress or priority <= nft_rules.TAP_PRIORITY):
-            yield NftChain(name, devices - gate, is_ingress)
+        veths, priority = devices & {*_SERVICE_VETHS}, int(found["priority"])
+        if veths and (not is_ingress or priority <= 0):
+            yield NftChain(name, veths, not is_ingress)
+        if devices - veths and (not is_ingress or priority <= nft_rules.TAP_PRIORITY):
+            yield NftChain(name, devices - veths, is_ingress)
 
 
 def chain_takes_frames(listing: str, *, sees_requests: bool) -> bool:
@@ -76,7 +76,7 @@ def filter_takes_frames(filters: Sequence[Mapping[str, Any]]) -> bool:
     for each in filters:
         options = each.get("options", {})
         if each.get("kind") == "u32" and "match" not in options:
-            continue  # A hash table, which the filters proper follow.
+            continue  # A u32 hash table; the actual filters follow it.
         # Frames reach any chain but 0 only by way of another filter.
         if options and not each.get("chain") and each.get("protocol") in _OUR_PROTOCOLS:
             matches_all = each["kind"] == "matchall" or options.get("match", {}).get("mask") == "0"
@@ -85,7 +85,7 @@ def filter_takes_frames(filters: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def _always_takes(action: Mapping[str, Any]) -> bool:
-    """A policer shows `drop` too, but that is only for what exceeds its rate."""
+    """Whether a tc action takes every frame. A policer drops only those above its rate."""
     return (
         action.get("kind") in ("gact", "mirred")
         and action.get("prob", {}).get("random_type", "none") == "none"
@@ -94,5 +94,5 @@ def _always_takes(action: Mapping[str, Any]) -> bool:
 
 
 def stops_every_guest(devices: Collection[str], taps: Collection[str]) -> bool:
-    """Whether something that takes the frames of these devices leaves no tap served."""
-    return bool(taps) and (any(each in devices for each in _GATE) or {*taps} <= {*devices})
+    """Whether blocking these devices would cut off every tap."""
+    return bool(taps) and (any(each in devices for each in _SERVICE_VETHS) or {*taps} <= {*devices})

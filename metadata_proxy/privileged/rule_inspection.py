@@ -1,4 +1,5 @@
-"""Look for damage to host mode's rules, and for others' rules that take frames before ours do."""
+"""Check that host mode's nftables rules are intact, and that no other rule intercepts its frames.
+"""
 
 import contextlib
 import json
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from metadata_proxy.privileged import links, nft_rules, rule_conflicts, system
 from metadata_proxy.privileged.nft_rules import TapRedirect
 
-# What stops every guest shows on any tap, so a few are enough to rule it out.
+# A rule that blocks every guest shows on any tap, so sampling a few taps can rule it out.
 _SAMPLED_TAPS = 3
 _NETLINK_NETFILTER, _NFPROTO_NETDEV, _NFT_MSG_GETTABLE, _NLM_F_REQUEST = 12, 5, 0xA01, 1
 _NLMSG_ERROR, _NFTA_TABLE_NAME, _NFTA_TABLE_FLAGS, _NFT_TABLE_F_DORMANT = 2, 1, 2, 1
@@ -18,7 +19,7 @@ _HEADERS = struct.Struct("=IHHIIB3x")
 
 
 def is_table_active() -> bool:
-    """False if it is gone or dormant. nft shows that flag only along with every tap's rules."""
+    """Whether the table exists and is not dormant. Uses netlink, as nft would list every rule."""
     name = nft_rules.TABLE.split()[1].encode() + b"\0"
     attribute = struct.pack("=HH", 4 + len(name), _NFTA_TABLE_NAME) + name + bytes(-len(name) % 4)
     size = _HEADERS.size + len(attribute)
@@ -33,21 +34,21 @@ def is_table_active() -> bool:
 
 
 def has_rules(redirect: TapRedirect, serial: int) -> bool:
-    """Whether this tap's way in and its ways back are still in our table."""
+    """Whether this tap's rules for requests and for replies are still in the table."""
     try:
-        said = [system.run("nft", command) for command in nft_rules.show(redirect, serial)]
+        output = [system.run("nft", command) for command in nft_rules.show(redirect, serial)]
     except OSError:
-        said = []
-    if said and "iif !=" in said[0] and "vmap" in said[1]:
+        output = []
+    if output and "iif !=" in output[0] and "vmap" in output[1]:
         return True
-    return not links.read(redirect.index)  # Older kernels delete the chain of a tap that goes.
+    return not links.read(redirect.index)  # Older kernels delete a removed tap's chain.
 
 
 def obstacle(taps: Sequence[str]) -> str:
-    """Names what keeps every guest's frames from us, or ours from them. Empty if nothing does."""
+    """Name the chain or tc filter that blocks all guests' requests or replies; "" if none does."""
     sample = random.sample(taps, min(len(taps), _SAMPLED_TAPS))
     for find in _nftables_chain, _tc_filter:
-        # A chain or tap may go while we look, and tc need not be installed.
+        # A chain or tap may disappear meanwhile, and tc may not be installed.
         with contextlib.suppress(OSError, ValueError):
             if find(sample) and (found := find(taps)):
                 return found
@@ -67,8 +68,8 @@ def _nftables_chain(taps: Sequence[str]) -> str:
 
 def _tc_filter(taps: Sequence[str]) -> str:
     def is_taken(device: str) -> bool:
-        said = system.run("tc", "-json", "filter", "show", "dev", device, "ingress")
-        return rule_conflicts.filter_takes_frames(json.loads(said or "[]"))
+        output = system.run("tc", "-json", "filter", "show", "dev", device, "ingress")
+        return rule_conflicts.filter_takes_frames(json.loads(output or "[]"))
 
     taken = [*filter(is_taken, (nft_rules.FRAMES, nft_rules.STACK))]
     if not taken and all(map(is_taken, taps)):

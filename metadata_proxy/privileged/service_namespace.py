@@ -1,7 +1,7 @@
-"""Host mode's gate: a nameless network namespace that holds the worker's sockets and nothing else.
+"""Host mode's service namespace: an unnamed network namespace that holds the worker's sockets.
 
-Two veth pairs join it to the host, and only `capture`'s rules put anything on them. It lives as
-long as the worker holds the sockets, so a new worker inherits no connection.
+Two veth pairs join it to the host, and only the rules in `nft_rules` send frames to them. It exists
+as long as the worker holds the sockets, so a new worker inherits no connection.
 """
 
 import contextlib
@@ -25,27 +25,27 @@ from metadata_proxy.privileged import (
 from metadata_proxy.privileged.drop_flows import DropFlows
 from metadata_proxy.privileged.nft_rules import FRAMES, STACK, TapRedirect
 
-# In the order in which they are sent.
+# The sockets that `create` sends to the worker, in order.
 SOCKETS = ("frames", "dns-udp4", "dns-tcp4", "http4", "dns-udp6", "dns-tcp6", "http6")
 
 _ETH_P_ALL = 3
 _SOL_PACKET, _PACKET_IGNORE_OUTGOING, _SO_RCVBUFFORCE = 263, 23, 33
 _BUFFER_BYTES = 8 * 2**20
-# Nobody has these. Without a next hop, every address that a guest uses would take an entry in
-# the neighbour table, which all namespaces share.
+# Dummy next hops. Without them, every address that a guest uses would take an entry in the
+# neighbour table, which all namespaces share.
 _HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
 
 _serials = itertools.count()
 _redirects: dict[int, tuple[TapRedirect, int]] = {}
 _ruleset_id = ""
-_transactions = 0  # Odd while one is under way.
+_transactions = 0  # Incremented before and after each nft transaction, so odd during one.
 _flows: DropFlows | None = None
 
 
 @CONTEXT.entrypoint
 def create(address: str) -> None:
-    """Send the sockets to whoever listens on this abstract unix address."""
-    # The worker is about to read guests' packets, so from now on it may ask only for these.
+    """Create the namespace, and send its sockets to the worker at this abstract unix address."""
+    # The worker is about to parse guests' packets, so from now on allow only these entry points.
     allowed: tuple[object, ...]
     allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
     allowed += pins.ENTRY_POINTS
@@ -98,20 +98,20 @@ def _set_up() -> list[socket.socket]:
 
 def _bound(address: str, port: int, kind: int) -> socket.socket:
     family, *_, where = socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0]
-    made = socket.socket(family, kind)
-    made.bind(where)
+    sock = socket.socket(family, kind)
+    sock.bind(where)
     if kind == socket.SOCK_STREAM:
-        made.listen(4096)
+        sock.listen(4096)
     else:
-        made.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
-    return made
+        sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+    return sock
 
 
 @CONTEXT.entrypoint
 def apply_redirects(
     added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool
 ) -> None:
-    """One transaction: all of it takes effect, or none. `removed` are slots."""
+    """Add and remove taps' rules atomically. `removed` has redirect IDs; `afresh` removes all."""
     global _transactions
     _transactions += 1
     try:
@@ -153,18 +153,18 @@ def _has_last_ruleset() -> bool:
 
 @CONTEXT.entrypoint
 def inspect() -> tuple[bool, str]:
-    """Whether our rules seem whole, and what else, if anything, takes every guest's frames."""
+    """Whether the rules seem intact, and which other rule, if any, blocks every guest."""
     transactions, redirects = _transactions, list(_redirects.values())
     if not redirects:
         return True, ""
-    is_whole = (
+    are_intact = (
         rule_inspection.is_table_active()
         and _has_last_ruleset()
         and rule_inspection.has_rules(*secrets.choice(redirects))
     )
-    # What changed while we looked may have been our own doing.
-    is_whole |= bool(transactions % 2) or transactions != _transactions or not _redirects
-    return is_whole, rule_inspection.obstacle([each.tap for each, _ in redirects])
+    # A transaction of this helper during the inspection may explain any difference.
+    are_intact |= bool(transactions % 2) or transactions != _transactions or not _redirects
+    return are_intact, rule_inspection.obstacle([each.tap for each, _ in redirects])
 
 
 @CONTEXT.entrypoint
@@ -174,9 +174,9 @@ def raise_devices() -> None:
 
 @CONTEXT.entrypoint
 def sync_drop_flows(bridge: str) -> list[str]:
-    """Make our drop flows match the diversions. Returns the taps that are on no bridge yet.
+    """Make the drop flows match the redirects. Returns the taps that are on no bridge yet.
 
-    Without a bridge none are wanted, but an earlier run with another config may have left some.
+    An empty `bridge` means that no flows are wanted, and removes any that an earlier run left.
     """
     if not bridge:
         drop_flows.remove_leftovers()

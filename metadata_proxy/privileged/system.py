@@ -1,4 +1,4 @@
-"""Commands, namespaces and kernel settings, for the entry points. Every failure is an OSError."""
+"""Run commands, enter network namespaces and set sysctls. Every failure is an OSError."""
 
 import array
 import contextlib
@@ -47,15 +47,16 @@ def _environment() -> dict[str, str]:
 
 
 def start(*argv: str) -> subprocess.Popen[str]:
-    """For a command that keeps running. Its output and its errors both come on `stdout`."""
+    """Start a long-running command, with its standard error merged into `stdout`."""
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen(argv, env=_environment(), text=True, errors="replace", **pipes)
 
 
 def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None) -> str:
-    """Output goes to a file, since a daemon that the command starts would hold a pipe open.
+    """Run a command and return its output.
 
-    The file is in memory, so that commands still run when the disk is full or read-only.
+    The output goes to a file, since a daemon that the command starts would hold a pipe open. The
+    file is in memory, so that commands still run when the disk is full or read-only.
     """
     with (
         open(kernel.memory_file("output"), "w+b") as output,
@@ -79,14 +80,14 @@ def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None
             raise OSError(f"{argv[0]} cannot be run: {error.strerror}") from None
         stream = errors if status else output
         stream.seek(0)
-        said = stream.read().decode(errors="replace")
+        result = stream.read().decode(errors="replace")
     if status:
-        raise OSError(f"`{' '.join(argv)[:120]}` failed: {' '.join(said.split())[:400] or status}")
-    return said
+        raise OSError(f"`{' '.join(argv)[:120]}` failed: {' '.join(result.split())[:400] or status}")
+    return result
 
 
 def complaint(error: OSError) -> str:
-    """An error of `run` without the command line, which says little if it is long."""
+    """The message of an error from `run`, without the command line."""
     return str(error).rpartition("` failed: ")[2]
 
 
@@ -107,8 +108,8 @@ def has_device(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _naming_files() -> Iterator[None]:
-    """oslo.privsep carries only an exception's arguments, and a file's name is not among them."""
+def _file_name_in_errors() -> Iterator[None]:
+    """Put an OSError's file name into its arguments, which are all that oslo.privsep passes on."""
     try:
         yield
     except OSError as error:
@@ -119,12 +120,12 @@ def _naming_files() -> Iterator[None]:
 
 @contextlib.contextmanager
 def inside(namespace: str | None) -> Iterator[None]:
-    """Move this thread, and what it starts, into a named namespace or else a new, nameless one."""
+    """Run this thread in a named network namespace or, given None, in a new unnamed one."""
     with open("/proc/thread-self/ns/net") as home:
         if namespace is None:
             kernel.checked(kernel.libc.unshare(_CLONE_NEWNET))
         else:
-            with _naming_files(), open(NAMESPACES / checked(namespace)) as there:
+            with _file_name_in_errors(), open(NAMESPACES / checked(namespace)) as there:
                 kernel.checked(kernel.libc.setns(there.fileno(), _CLONE_NEWNET))
         try:
             yield
@@ -134,16 +135,16 @@ def inside(namespace: str | None) -> Iterator[None]:
 
 
 def sysctl(settings: Mapping[str, int]) -> None:
-    """Paths below /proc/sys/net. Those of IPv6 are missing where the kernel has it turned off."""
+    """Set sysctls, named by path below /proc/sys/net. IPv6 ones are skipped if IPv6 is off."""
     for name, value in settings.items():
         path = Path("/proc/sys/net", name)
         if path.exists() or not name.startswith("ipv6/"):
-            with _naming_files():
+            with _file_name_in_errors():
                 path.write_text(str(value))
 
 
 def fill_checksums(device: str) -> None:
-    """Turn off offloading: some DHCP clients and switches drop what it leaves unfinished."""
+    """Turn off checksum offload: some DHCP clients and switches drop unfinished checksums."""
     request = array.array("I", [_ETHTOOL_STXCSUM, 0])
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
         pointer = struct.pack("16sP16x", device.encode(), request.buffer_info()[0])

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from metadata_proxy.http.client import remaining
 
-# For each address.
+# The connect timeout for each of the host's addresses.
 _CONNECT_SECONDS = 3
 _FRESH_SECONDS = 1
 # How long a lookup is awaited when there are older addresses to fall back on.
-_PATIENCE_SECONDS = 0.25
+_RESOLVE_WAIT_SECONDS = 0.25
 
 
 class _Address(NamedTuple):
@@ -24,7 +24,7 @@ class _Address(NamedTuple):
 
 
 class Connector:
-    """Any thread may use it."""
+    """Opens TCP connections to one host and port. Thread-safe."""
 
     def __init__(self, host: str, port: int) -> None:
         self._host, self._port = host, port
@@ -36,7 +36,7 @@ class Connector:
         self._changed = threading.Condition()
 
     def connect(self, deadline: float) -> socket.socket:
-        """Raises OSError. An address that has failed is tried after the others."""
+        """Connect, trying addresses that failed earlier last. Raises OSError."""
         *others, last = sorted(self._resolve(deadline), key=lambda a: self._unreachable.get(a, 0))
         for address in others:
             try:
@@ -64,9 +64,9 @@ class Connector:
                 try:
                     threading.Thread(target=self._look_up, name="resolve", daemon=True).start()
                     self._resolving, self._began = True, now
-                except RuntimeError as error:  # A limit on tasks, which may pass.
+                except RuntimeError as error:  # The thread limit was reached, perhaps briefly.
                     self._error = str(error)
-            until = min(deadline, self._began + _PATIENCE_SECONDS) if self._addresses else deadline
+            until = min(deadline, self._began + _RESOLVE_WAIT_SECONDS) if self._addresses else deadline
             in_time = self._changed.wait_for(lambda: not self._resolving, until - now)
             if not self._addresses:
                 reason = self._error if in_time else "no answer in time"

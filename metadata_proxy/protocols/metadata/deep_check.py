@@ -14,7 +14,7 @@ _FIRST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 2, 16
 
 
 class DeepCheck:
-    """Runs `check`, which raises Unavailable, when there is a reason to and it is not too soon."""
+    """Runs `check`, which raises Unavailable, after a suspected failure and at a limited rate."""
 
     def __init__(self, check: Callable[[], None], served_at: Callable[[], float]) -> None:
         self._check, self._served_at = check, served_at
@@ -31,7 +31,7 @@ class DeepCheck:
         return bool(self._fault) or self._suspected_at > max(self._began, self._served_at())
 
     def restart(self) -> None:
-        """After an outage, when what was found before it no longer counts."""
+        """Discard the last result and require a new check. Call this after an outage."""
         with self._lock:
             self._fault, self._ended, self.required = None, float("-inf"), True
 
@@ -39,18 +39,21 @@ class DeepCheck:
         with self._lock:
             waited = time.monotonic() - self._ended
             if (self.required or self.suspects()) and (waited > self._gap or self._is_disproved()):
-                self._run(after_a_rest=waited > 2 * _LONGEST_GAP_SECONDS)
+                self._run(after_long_pause=waited > 2 * _LONGEST_GAP_SECONDS)
             return {self._fault.peer: self._fault.reason} if self._fault else {}
 
     def _is_disproved(self) -> bool:
-        """A server that checks no signature may well answer guests, so that proves nothing."""
+        """Whether a guest has been served since the failed check, so that it is worth repeating.
+
+        That proves nothing if the server is not Nova or ignores signatures: both may answer guests.
+        """
         fault = self._fault
         if isinstance(fault, nova_check.NovaMisconfigured) and fault.cause != "wrong secret":
             return False
-        is_rested = time.monotonic() - self._ended > _FIRST_GAP_SECONDS
-        return bool(fault) and is_rested and self._served_at() > self._ended
+        has_waited = time.monotonic() - self._ended > _FIRST_GAP_SECONDS
+        return bool(fault) and has_waited and self._served_at() > self._ended
 
-    def _run(self, *, after_a_rest: bool) -> None:
+    def _run(self, *, after_long_pause: bool) -> None:
         self._began, before = time.monotonic(), self._fault
         try:
             self._check()
@@ -60,7 +63,7 @@ class DeepCheck:
         self._ended, self.required = time.monotonic(), False
         changed = bool(before) != bool(self._fault)
         longer = min(2 * self._gap, _LONGEST_GAP_SECONDS)
-        self._gap = _FIRST_GAP_SECONDS if changed or after_a_rest else longer
+        self._gap = _FIRST_GAP_SECONDS if changed or after_long_pause else longer
         if self._fault and changed:
             LOG.error("Guests cannot be served: %s", self._fault)
         elif before and changed:

@@ -13,16 +13,16 @@ from metadata_proxy.protocols.metadata.settings import MetadataSettings
 def guest_listener(
     listeners: Sequence[socket.socket],
     app: MetadataApp,
-    own: MetadataSettings,
+    settings: MetadataSettings,
     direct: DirectAccess | None = None,
 ) -> HttpListener:
     return HttpListener(
         listeners,
         app,
-        threads=own.threads,
-        deadline=own.deadline,
-        backlog=own.backlog,
-        # In host mode the same process holds the sockets of DNS.
+        threads=settings.threads,
+        deadline=settings.deadline,
+        backlog=settings.backlog,
+        # In host mode the same process also needs descriptors for DNS.
         descriptor_share=1 / 4 if direct else 1 / 2,
         queue_key=lambda request: proxy_headers.queue_key(request.headers),
         record=AccessLog(keys_are_ports=bool(direct)).record,

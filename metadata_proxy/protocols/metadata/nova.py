@@ -1,4 +1,4 @@
-"""Ask Nova on a guest's behalf, over kept-alive connections."""
+"""The client that forwards guests' requests to Nova's metadata API, over keep-alive connections."""
 
 import collections
 import functools
@@ -17,7 +17,7 @@ from metadata_proxy.protocols.metadata.connector import Connector
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 
 TEMPORARY = frozenset({429, 500, 502, 503, 504})
-# Firewalls and balancers forget an idle connection without a word; its next request would hang.
+# Firewalls and load balancers silently drop idle connections, on which a request would hang.
 _IDLE_SECONDS = 15
 _HANDSHAKE_SECONDS = 3
 
@@ -62,15 +62,15 @@ class NovaClient:
         self._idle: collections.deque[tuple[float, socket.socket]] = collections.deque()
 
     def ask(
-        self, question: NovaRequest, deadline: float, reserve: Reserve | None = None
+        self, nova_request: NovaRequest, deadline: float, reserve: Reserve | None = None
     ) -> HttpReply:
         """Retry temporary failures until the deadline. Raises Unavailable or ReplyDeclined."""
-        method = "GET" if question.method == "HEAD" else question.method
-        # A body left unread on a shared connection would pass for the next guest's request.
-        body = b"" if method == "GET" else question.body
-        request = client.encode(method, question.target, self._headers(question), body)
+        method = "GET" if nova_request.method == "HEAD" else nova_request.method
+        # If Nova left a GET's body unread, it would parse that as the next guest's request.
+        body = b"" if method == "GET" else nova_request.body
+        request = client.encode(method, nova_request.target, self._headers(nova_request), body)
         try:
-            # Setting up for retries takes longer than most requests do.
+            # Make the first attempt without tenacity, whose setup takes longer than most requests.
             return self._attempt(request, deadline, reserve, repeatable=method == "GET")
         except Unavailable as error:
             if type(error) is not Unavailable or deadline - time.monotonic() < 0.2:
@@ -84,7 +84,7 @@ class NovaClient:
         return retrying(self._attempt, request, deadline, reserve, repeatable=method == "GET")
 
     def ping(self, timeout: float) -> HttpReply | None:
-        """Nova lists its versions without asking who we are. None if the reply cannot be read."""
+        """Get Nova's version list, which needs no identity. None if the reply cannot be read."""
         request = client.encode("GET", "/", {"Host": self.authority})
         started = time.monotonic()
         try:
@@ -98,27 +98,27 @@ class NovaClient:
         self.peer.answered()
         return reply
 
-    def ask_once(self, question: NovaRequest, timeout: float, *, forged: bool = False) -> HttpReply:
-        """A GET for a probe, which judges the status itself. Raises Unavailable."""
-        headers = self._headers(question)
+    def ask_once(self, nova_request: NovaRequest, timeout: float, *, forged: bool = False) -> HttpReply:
+        """Send one GET for a probe, and return any status without retrying. Raises Unavailable."""
+        headers = self._headers(nova_request)
         if forged:
             headers["X-Instance-ID-Signature"] = "0" * 64
-        request = client.encode("GET", question.target, headers)
+        request = client.encode("GET", nova_request.target, headers)
         try:
             return self._send(request, time.monotonic() + timeout, None, repeatable=True)
         except OSError as error:
             reason = f"{self.authority} gives no answer about an instance: {error}"
             raise Unavailable("nova", reason) from None
 
-    def _headers(self, question: NovaRequest) -> dict[str, str]:
+    def _headers(self, nova_request: NovaRequest) -> dict[str, str]:
         return {
             "Host": self._endpoint.authority,
             "Accept-Encoding": "identity",
-            "X-Instance-ID": question.instance_id,
-            "X-Tenant-ID": question.project_id,
-            "X-Instance-ID-Signature": _signature(self._endpoint.secret, question.instance_id),
-            "X-Forwarded-For": question.address,
-            "X-OpenStack-Request-ID": question.request_id,
+            "X-Instance-ID": nova_request.instance_id,
+            "X-Tenant-ID": nova_request.project_id,
+            "X-Instance-ID-Signature": _signature(self._endpoint.secret, nova_request.instance_id),
+            "X-Forwarded-For": nova_request.address,
+            "X-OpenStack-Request-ID": nova_request.request_id,
         }
 
     def _attempt(
@@ -131,7 +131,7 @@ class NovaClient:
             raise
         except OSError as error:
             raise self._failed(error, started) from None
-        # A 500 can be one instance's trouble. It shows that Nova itself is there.
+        # A 500 may concern only one instance, and shows that Nova itself is up.
         if reply.status not in TEMPORARY or reply.status == 500:
             self.peer.answered()
         else:
@@ -181,7 +181,7 @@ class NovaClient:
         return reply
 
     def _take_idle(self) -> socket.socket | None:
-        """The connection used last. Those that have lain too long are closed from the far end."""
+        """Take the most recently used connection, after closing those idle for too long."""
         try:
             while time.monotonic() - self._idle[0][0] > _IDLE_SECONDS:
                 self._idle.popleft()[1].close()

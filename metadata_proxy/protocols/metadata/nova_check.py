@@ -1,7 +1,7 @@
-"""Whether the server that we are given is Nova's metadata API, and shares our secret.
+"""Check that the configured server is Nova's metadata API, and has the same shared secret.
 
-`check` and readiness both judge Nova here. Asking for the version list leaves nothing in Nova's
-own log. `check_secret` leaves up to two lines there, so it should not be repeated often.
+Both `metadata-proxy-ctl check` and /readyz use these checks. `check_api` leaves nothing in Nova's
+log. `check_secret` leaves up to two lines there, so it should not be repeated often.
 """
 
 import uuid
@@ -27,19 +27,22 @@ class NovaMisconfigured(UpstreamUnusable):
 
 
 def check_api(nova: NovaClient, timeout: float) -> None:
-    """Raises Misconfigured, or Unavailable if the server is away or failing."""
+    """Raises NovaMisconfigured, or Unavailable if the server is unreachable or failing."""
     reply = nova.ping(timeout)
     if fault := judge_versions(reply, nova.authority):
         raise fault
 
 
 def check_secret(nova: NovaClient, timeout: float) -> None:
-    """Raises as `check_api` does. Nova checks a signature before it looks for the instance."""
-    nobody = str(uuid.uuid4())
-    question = NovaRequest("GET", "/openstack", b"", nobody, nobody, "192.0.2.1", f"req-{nobody}")
-    signed = nova.ask_once(question, timeout).status
+    """Ask for a made-up instance, with a valid and a forged signature. Raises as `check_api`.
+
+    This works because Nova checks the signature before it looks for the instance.
+    """
+    fake_id = str(uuid.uuid4())
+    probe = NovaRequest("GET", "/openstack", b"", fake_id, fake_id, "192.0.2.1", f"req-{fake_id}")
+    signed = nova.ask_once(probe, timeout).status
     # A refusal already shows that signatures are checked.
-    forged = signed if signed == 403 else nova.ask_once(question, timeout, forged=True).status
+    forged = signed if signed == 403 else nova.ask_once(probe, timeout, forged=True).status
     if fault := judge_signatures(signed, forged):
         raise fault
 
@@ -57,7 +60,7 @@ def judge_versions(reply: HttpReply | None, authority: str) -> NovaMisconfigured
 
 
 def judge_signatures(signed: int, forged: int) -> Unavailable | None:
-    """Takes Nova's statuses for an unknown instance, with our signature and with a false one."""
+    """The fault, if any, shown by Nova's statuses for a valid and for a forged signature."""
     if signed == 403:
         return NovaMisconfigured(
             "wrong secret",

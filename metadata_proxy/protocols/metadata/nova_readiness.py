@@ -1,7 +1,7 @@
-"""Whether Nova and Neutron can serve this node's guests, beyond answering a ping.
+"""The Nova part of /readyz: whether Nova can serve this node's guests, beyond answering a ping.
 
-The deeper checks cost the peer work and lines in its log. So they run when guests have failed, and
-otherwise hardly ever.
+The deep check costs Nova work and log lines, so it runs at startup and after guests' requests have
+failed, and otherwise rarely.
 """
 
 import dataclasses
@@ -21,29 +21,29 @@ LOG = logging.getLogger(__name__)
 
 # How often the secret is checked on a node where no guest is served.
 _IDLE_SECONDS = 600
-_WITNESS_TARGET = "/openstack/latest/meta_data.json"
-# Every instance has these, so a 404 for one is worth a look.
-_ALWAYS_THERE = re.compile(r"/(openstack|meta_data\.json|meta-data|instance-id)/?$")
+_SAMPLE_TARGET = "/openstack/latest/meta_data.json"
+# Every instance has these documents, so a 404 for one triggers the deep check.
+_ALWAYS_PRESENT = re.compile(r"/(openstack|meta_data\.json|meta-data|instance-id)/?$")
 
 
 class NovaReadiness:
     def __init__(self, nova: NovaClient) -> None:
         self._nova = nova
-        self._witnesses = RequestSamples[NovaRequest]("nova")
+        self._samples = RequestSamples[NovaRequest]("nova")
         self._probe = UpstreamProbe([nova.peer], self._ping)
-        self._deep = DeepCheck(self._check, lambda: self._witnesses.served_at)
+        self._deep = DeepCheck(self._check, lambda: self._samples.served_at)
         self._deep.required = True
 
-    def saw(self, question: NovaRequest, status: int | None) -> None:
-        """Note Nova's status for a guest, or None if it failed for the whole of the deadline."""
-        if question.body:
-            question = dataclasses.replace(question, body=b"")
+    def saw(self, request: NovaRequest, status: int | None) -> None:
+        """Record Nova's status for a guest's request; None if Nova failed until the deadline."""
+        if request.body:
+            request = dataclasses.replace(request, body=b"")
         if status == 200:
-            self._witnesses.served(question.project_id, question)
+            self._samples.served(request.project_id, request)
         elif status is None:
-            self._witnesses.failed(question.project_id, question)
+            self._samples.failed(request.project_id, request)
             self._deep.suspect()
-        elif status != 404 or _ALWAYS_THERE.search(question.target):
+        elif status != 404 or _ALWAYS_PRESENT.search(request.target):
             self._deep.suspect()
 
     def suspects(self) -> bool:
@@ -53,8 +53,8 @@ class NovaReadiness:
         if found := self._probe.problems():
             self._deep.restart()  # Nova may come back with another config.
             return found
-        proven_at = max(metrics.SECRET_ACCEPTED.read(), metrics.GUEST_SERVED.read("nova"))
-        self._deep.required |= time.monotonic() - proven_at > _IDLE_SECONDS
+        last_success = max(metrics.SECRET_ACCEPTED.read(), metrics.GUEST_SERVED.read("nova"))
+        self._deep.required |= time.monotonic() - last_success > _IDLE_SECONDS
         return self._deep.problems()
 
     def _ping(self) -> None:
@@ -67,15 +67,15 @@ class NovaReadiness:
         except nova_check.NovaMisconfigured:
             raise
         except Unavailable:
-            # Nova may be slower than a probe waits, or fail only on an instance that is in no cell.
-            if self._witnesses.vouch(self._ask_again):
+            # Nova may just be slow, or fail only for the made-up instance, which is in no cell.
+            if self._samples.has_recent_success(self._ask_again):
                 return
             raise
         metrics.SECRET_ACCEPTED.set(time.monotonic())
-        self._witnesses.confirm(self._ask_again)
+        self._samples.confirm(self._ask_again)
 
-    def _ask_again(self, question: NovaRequest) -> bool:
-        again = dataclasses.replace(question, target=_WITNESS_TARGET)
+    def _ask_again(self, request: NovaRequest) -> bool:
+        again = dataclasses.replace(request, target=_SAMPLE_TARGET)
         status = self._nova.ask_once(again, PROBE_SECONDS).status
         if status in TEMPORARY or status in (401, 403):
             reason = (

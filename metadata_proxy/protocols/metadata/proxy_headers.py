@@ -1,4 +1,4 @@
-"""Who is asking, according to the headers that haproxy adds. No I/O."""
+"""Identify a request's client from the headers that haproxy adds. No I/O."""
 
 import functools
 import ipaddress
@@ -17,11 +17,11 @@ _MAX_ID = 64
 
 
 class MalformedRequest(Exception):
-    """The request cannot be served as it is. The message is fit for the guest."""
+    """The request's headers are invalid. The message may be sent to the guest."""
 
 
 def parse(headers: Mapping[str, str]) -> MetadataClient:
-    """Raises Malformed, or Unknown where no lookup could succeed."""
+    """Raises MalformedRequest, or InstanceNotFound if no port could match the headers."""
     return _parse(headers.get(NETWORK), headers.get(ROUTER), last_forwarded(headers))
 
 
@@ -48,7 +48,7 @@ def _parse(network: str | None, router: str | None, text: str) -> MetadataClient
 
 
 def queue_key(headers: Mapping[str, str]) -> QueueKey:
-    """A port's link-local addresses share a lane, and so do all that no port could have."""
+    """The fair queue's key: one for each address or MAC, and one for all invalid requests."""
     via_id = headers.get(NETWORK) or headers.get(ROUTER) or ""
     try:
         return QueueKey(via_id, parse(headers).ip_or_mac)
@@ -57,7 +57,7 @@ def queue_key(headers: Mapping[str, str]) -> QueueKey:
 
 
 def last_forwarded(headers: Mapping[str, str]) -> str:
-    """haproxy appends its value; any before it are the guest's own."""
+    """The last X-Forwarded-For value, which is haproxy's. Earlier ones come from the guest."""
     return headers.get(FORWARDED, "").rpartition(",")[2].strip(" \t")
 
 

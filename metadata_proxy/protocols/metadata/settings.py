@@ -1,4 +1,4 @@
-"""The metadata service's settings."""
+"""The metadata service's settings, as `agents.metadata_settings` parses them from the config."""
 
 from dataclasses import dataclass
 from pathlib import Path

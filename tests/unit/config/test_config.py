@@ -55,7 +55,7 @@ HABITS = {
 
 
 @pytest.mark.parametrize("content", HABITS.values(), ids=HABITS)
-def test_same_result_as_a_clean_file(read, content):
+def test_untidy_file_parses_like_a_clean_one(read, content):
     settings, own = read(content)
     found = (settings.host, own.nova.secret, own.workers, settings.report_interval)
     assert found == ("node-1", "s3cr\u00e9t", 3, 7)
@@ -150,7 +150,7 @@ def test_reading_leaks_no_descriptor(read):
         (Account(8, 9, ()), True, "all"),
     ],
 )
-def test_the_deduced_socket_mode(haproxy, group_named, mode):
+def test_socket_mode_is_deduced_from_haproxys_account(haproxy, group_named, mode):
     assert metadata.deduce_mode(haproxy, group_named=group_named, uid=7, gid=7) == mode
 
 

@@ -46,13 +46,13 @@ def read(tmp_path):
         ("logging_exception_prefix = %(when)s", "exception_prefix"),
     ],
 )
-def test_refused(read, text, complaint):
+def test_invalid_library_option_is_refused_at_startup(read, text, complaint):
     with pytest.raises(ConfigError, match=complaint) as refusal:
         read(text)
     assert "pa55" not in str(refusal.value)
 
 
-def test_what_deployers_write_is_accepted(read):
+def test_typical_deployment_config_is_accepted(read):
     conf = read(
         "logging_context_format_string = %(color)s%(levelname)s [%(global_request_id)s "
         "%(request_id)s %(project_name)s %(user_name)s] %(instance)s%(message)s\n"

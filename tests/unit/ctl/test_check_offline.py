@@ -14,13 +14,13 @@ LIMITS = "[metadata_rate_limiting]\nrate_limit_enabled = true\n"
 
 
 @pytest.fixture
-def said(tmp_path, monkeypatch):
+def findings(tmp_path, monkeypatch):
     """Checks these files where no program is installed, and no socket can be made."""
     monkeypatch.setattr(system, "search_path", lambda: str(tmp_path))
     monkeypatch.setattr(socket, "socket", None)
     monkeypatch.chdir(tmp_path)
 
-    def said(*texts, services="metadata,dhcp", flags=(), names="abc", base=True):
+    def findings(*texts, services="metadata,dhcp", flags=(), names="abc", base=True):
         secret = "metadata_proxy_shared_secret = s3cr" * ("metadata" in services)
         (tmp_path / "base").write_text(f"[DEFAULT]\ntransport_url = rabbit://u:s3cr@h\n{secret}")
         argv = ["--config-dir=/dev/null", f"--services={services}", *flags]
@@ -36,7 +36,7 @@ def said(tmp_path, monkeypatch):
         assert "s3cr" not in str(found)
         return found
 
-    return said
+    return findings
 
 
 def assert_one_each(messages, *parts):
@@ -44,8 +44,8 @@ def assert_one_each(messages, *parts):
     assert len(messages) == len(parts), messages
 
 
-def test_every_error_of_every_file_and_service_comes_in_one_run(said):
-    found = said(
+def test_every_error_of_every_file_and_service_comes_in_one_run(findings):
+    found = findings(
         "metadata_workers = many\ndebug = maybe\nnova_metadata_port = 99999\nhost = a # mine\n"
         "transport_url = rabit://u:s3cr@h\nno equals sign\nmetadata_threads =\n"
         "default_log_levels = amqp=LOUD\nmetadata_proxy_shared_secret = $s3cr\n"
@@ -84,12 +84,12 @@ def test_every_error_of_every_file_and_service_comes_in_one_run(said):
         ),
     ],
 )
-def test_an_error_is_named_and_hides_no_other(said, text, complaint):
-    assert_one_each(said(text, "metadata_threads =")["error"], complaint, "metadata_threads")
+def test_an_error_is_named_and_hides_no_other(findings, text, complaint):
+    assert_one_each(findings(text, "metadata_threads =")["error"], complaint, "metadata_threads")
 
 
-def test_values_that_are_seldom_meant_are_warned_of(said):
-    found = said(
+def test_suspicious_values_cause_warnings(findings):
+    found = findings(
         f"{DNS}nova_metadata_protocol = https\nnova_client_cert = a\ndhcp_lease_duration = 60\n"
         "dhcp_renewal_time = 60\ndhcp_rebinding_time = 59\n[agent]\nreport_interval = 0",
         base=False,
@@ -98,14 +98,14 @@ def test_values_that_are_seldom_meant_are_warned_of(said):
     assert_one_each(found["warning"], *doubts)
 
 
-def test_files_that_cannot_be_read_hide_no_error_in_the_others(said):
+def test_files_that_cannot_be_read_hide_no_error_in_the_others(findings):
     flags = ["--config-file=missing", "--config-dir=absent"]
-    found = said("metadata_workers = -1", "[agent\nreport_interval = 1", flags=flags)
+    found = findings("metadata_workers = -1", "[agent\nreport_interval = 1", flags=flags)
     assert_one_each(found["error"], "read missing", "--config-dir absent", "a, line 2", "b, line 1")
 
 
-def test_a_bad_value_that_a_later_file_overrides_is_a_warning(said):
-    found = said("metadata_workers = many", "metadata_workers = 2", services="metadata")
+def test_a_bad_value_that_a_later_file_overrides_is_a_warning(findings):
+    found = findings("metadata_workers = many", "metadata_workers = 2", services="metadata")
     assert (found["error"], found["warning"]) == (
         [],
         ["a, line 2: metadata_workers is not valid, but b, line 2 overrides it"],
@@ -113,8 +113,8 @@ def test_a_bad_value_that_a_later_file_overrides_is_a_warning(said):
 
 
 @pytest.mark.parametrize("separator", [": ", " "])
-def test_a_secret_that_the_line_above_swallows_is_not_quoted(said, separator):
-    found = said(f"nova_metadata_host = a\n  metadata_proxy_shared_secret{separator}s3cr")
+def test_secret_on_a_continuation_line_is_not_quoted(findings, separator):
+    found = findings(f"nova_metadata_host = a\n  metadata_proxy_shared_secret{separator}s3cr")
     assert_one_each(found["error"], "runs on into the indented metadata_proxy_shared_secret")
 
 
@@ -138,12 +138,12 @@ def test_a_secret_that_the_line_above_swallows_is_not_quoted(said, separator):
         ("datapath_type = netdev", "move it to [ovs]"),
     ],
 )
-def test_the_name_that_was_meant_is_suggested(said, text, advice):
-    assert_one_each(said(text, services="metadata")["warning"], advice)
+def test_the_name_that_was_meant_is_suggested(findings, text, advice):
+    assert_one_each(findings(text, services="metadata")["warning"], advice)
 
 
-def test_other_programs_options_and_the_libraries_older_names_draw_no_warning(said):
-    found = said(
+def test_other_programs_options_and_the_libraries_older_names_draw_no_warning(findings):
+    found = findings(
         "core_plugin = ml2\nbind_host = a\nagent_down_time = 75\nrpc_conn_pool_size = 30\n"
         "dhcp_agents_per_network = 2\ndhcp_agent_notification = true\napi_workers = 2\n"
         "[nova]\nhost = a\n[ovn]\novn_nb_connection = a\novsdb_connection_timeout = 1\n"
@@ -176,28 +176,28 @@ def test_every_option_has_a_scope():
         ("metadata", "nova_metadata_insecure = true\nauth_ca_cert =", ["nova_metadata_insecure"]),
     ],
 )
-def test_each_setting_without_effect_is_warned_of(said, services, text, ignored):
-    warnings = said(text, services=services)["warning"]
+def test_each_setting_without_effect_is_warned_of(findings, services, text, ignored):
+    warnings = findings(text, services=services)["warning"]
     assert_one_each(warnings, *(f": {name} is ignored" for name in ignored))
 
 
-def test_neutron_conf_may_hold_another_services_options(said):
-    found = said("dns_domain = a", services="metadata", names=["neutron.conf"])
+def test_neutron_conf_may_hold_another_services_options(findings):
+    found = findings("dns_domain = a", services="metadata", names=["neutron.conf"])
     assert found["warning"] == []
     assert "dns_domain is ignored" in found["note"][0]
 
 
-def test_having_no_forwarders_is_a_warning(said, tmp_path):
-    assert_one_each(said("dhcp_mode = host")["warning"], "no DNS forwarders")
-    (own := tmp_path / "dnsmasq.conf").write_text("# server=192.0.2.53\n")
-    assert_one_each(said(f"dnsmasq_config_file = {own}")["warning"], "no DNS forwarders")
-    own.write_text("server=192.0.2.53\n")
-    assert said(f"dnsmasq_config_file = {own}")["warning"] == []
+def test_having_no_forwarders_is_a_warning(findings, tmp_path):
+    assert_one_each(findings("dhcp_mode = host")["warning"], "no DNS forwarders")
+    (dnsmasq_conf := tmp_path / "dnsmasq.conf").write_text("# server=192.0.2.53\n")
+    assert_one_each(findings(f"dnsmasq_config_file = {dnsmasq_conf}")["warning"], "no DNS forwarders")
+    dnsmasq_conf.write_text("server=192.0.2.53\n")
+    assert findings(f"dnsmasq_config_file = {dnsmasq_conf}")["warning"] == []
 
 
-def test_what_only_the_node_has_is_no_error_but_a_missing_file_is(said):
+def test_node_specific_problem_is_no_error_offline_but_missing_file_is(findings):
     text = f"{DNS}force_metadata = true\nmetadata_proxy_user = nobody-here\nstate_path = /dev/null"
-    found = said(text, flags=["--log-file=/no/folder/agent.log"])
+    found = findings(text, flags=["--log-file=/no/folder/agent.log"])
     assert (found["error"], found["warning"]) == ([], [])
     assert_one_each(found["note"], "nobody-here", "dnsmasq, haproxy, ovs-vsctl", "not checked")
-    assert_one_each(said("dnsmasq_config_file = /none")["error"], "/none does not exist")
+    assert_one_each(findings("dnsmasq_config_file = /none")["error"], "/none does not exist")

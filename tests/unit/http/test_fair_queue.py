@@ -14,7 +14,7 @@ def start_all(queue):
 
 
 @given(st.integers(2, 24), st.lists(LANES | st.integers(0, 50), max_size=60))
-def test_shares_hold_and_every_job_runs_once(threads, events):
+def test_thread_limits_hold_and_every_job_runs_once(threads, events):
     queue, running, added, ran = FairQueue(threads), [], [], []
     for number, event in enumerate([*events, *[0] * len(events)]):
         if isinstance(event, QueueKey):
@@ -33,7 +33,7 @@ def test_shares_hold_and_every_job_runs_once(threads, events):
     assert sorted(ran) == added
 
 
-def test_a_newcomer_does_not_wait_behind_a_crowd_from_one_network():
+def test_new_client_does_not_wait_behind_a_busy_network():
     queue = FairQueue(4)
     for number in range(300):
         queue.add(number, QueueKey(f"crowd{number % 2}", str(number)))

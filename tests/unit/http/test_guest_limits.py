@@ -33,7 +33,7 @@ def test_requests_leave_a_connection_that_can_be_closed(descriptors, threads):
     assert limits.threads + limits.waiting < limits.connections
 
 
-def test_invented_clients_push_out_only_their_own_group():
+def test_forged_clients_evict_only_their_own_group():
     quiet, invented = QueueKey("a", "x"), [QueueKey("b", str(n)) for n in range(500)]
     counts = open_all(
         ConnectionTable(ConnectionLimits.within(64, 8)), [quiet] * 10 + [UNKNOWN] + invented
@@ -41,14 +41,14 @@ def test_invented_clients_push_out_only_their_own_group():
     assert (counts[quiet], counts[UNKNOWN], counts.total()) == (10, 1, 64)
 
 
-def test_a_connection_with_a_request_under_way_is_never_pushed_out():
+def test_connection_with_a_request_in_progress_is_never_evicted():
     table, queue_key = ConnectionTable(ConnectionLimits.within(64, 8)), QueueKey("a", "x")
     table.put("working", queue_key, idle=False)
     assert open_all(table, [queue_key] * 100) == {queue_key: 32}
     assert "working" in table.queue_keys
 
 
-def test_addresses_that_cost_a_guest_nothing_share_a_lane():
+def test_freely_forgeable_addresses_share_a_queue_key():
     def queue_keys(*addresses):
         return {
             proxy_headers.queue_key({proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: a})
@@ -96,7 +96,7 @@ def test_a_line_limit_refills_and_counts_what_it_left_out():
     assert [limit.admit("a", 1000) for _ in range(3)] == [3, 0, None]
 
 
-def test_invented_addresses_do_not_multiply_a_guests_lines(caplog):
+def test_forged_addresses_do_not_raise_a_guests_log_limit(caplog):
     caplog.set_level(logging.INFO, access_log.LOG.name)
     log, answer = access_log.AccessLog(keys_are_ports=False), wsgi.plain(404, "No.")
     for number in range(5000):

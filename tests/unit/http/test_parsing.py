@@ -16,7 +16,7 @@ CUTS = st.lists(st.integers(0, 400), max_size=8)
 
 
 def parse(data, cuts=()):
-    """A Request, a refusal's status, or None while it is incomplete."""
+    """The HttpRequest, the status of a RequestError, or None if the request is incomplete."""
     parser, edges = RequestParser(), [0, *sorted(cuts), len(data)]
     try:
         for start, end in itertools.pairwise(edges):
@@ -116,7 +116,7 @@ def test_the_limits_are_exact(cuts):
     ],
     ids=range(18),
 )
-def test_refusals(data, status):
+def test_invalid_request_gets_its_error_status(data, status):
     assert parse(data) == status
 
 
@@ -129,7 +129,7 @@ def test_refusals(data, status):
         b"1 ;x=y z\nh\n001\r\ni\n0\nA: d\n\n",
     ],
 )
-def test_loose_forms_mean_the_same_wherever_they_are_cut(data):
+def test_lenient_syntax_parses_the_same_wherever_it_is_split(data):
     for cuts in [range(len(data)), *([at] for at in range(len(data)))]:
         request = parse(data, cuts)
         meaning = request.method, request.target, request.headers["a"], request.body
@@ -140,6 +140,6 @@ def test_only_the_path_of_an_absolute_target_counts():
     assert parse(b"GET http://169.254.169.254/a?b HTTP/1.1\r\n\r\n").target == "/a?b"
 
 
-def test_an_offer_to_upgrade_is_ignored():
+def test_upgrade_header_is_ignored():
     request = parse(b"GET /a HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n")
     assert request.target == "/a"

@@ -18,7 +18,7 @@ def no_collector():
     gc.enable()
 
 
-def test_a_request():
+def test_request_body_is_freed_without_garbage_collection():
     parser = RequestParser()
     assert parser.feed(b"POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi").body == b"hi"
     left = weakref.ref(parser)
@@ -26,7 +26,7 @@ def test_a_request():
     assert left() is None
 
 
-def test_a_reply():
+def test_reply_body_is_freed_without_garbage_collection():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi")

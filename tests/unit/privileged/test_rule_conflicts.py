@@ -1,4 +1,4 @@
-"""Which of other programs' rules count as stopping every guest."""
+"""Which of other programs' rules count as blocking every guest."""
 
 import json
 
@@ -26,7 +26,7 @@ def test_only_a_chain_that_takes_a_whole_kind_of_request_counts(policy, rules, t
     assert rule_conflicts.chain_takes_frames(listing, sees_requests=True) == takes
 
 
-def test_chains_that_come_after_ours_and_our_own_are_not_in_the_way():
+def test_later_chains_and_the_agents_own_are_not_conflicts():
     listing = "".join(
         f'table netdev {table} {{\n\tchain {name} {{\n\t\ttype filter hook ingress device "tap1" '
         f"priority {priority}; policy drop;\n\t}}\n}}\n"
@@ -67,7 +67,7 @@ def test_only_a_tc_filter_that_takes_every_frame_counts(filters, takes):
     assert rule_conflicts.filter_takes_frames(filters) == takes
 
 
-def test_blocked_taps_in_the_sample_do_not_speak_for_the_others(monkeypatch):
+def test_blocked_sample_is_confirmed_against_all_taps(monkeypatch):
     def run(program, *words):
         is_blocked = program == "tc" and words[-2] in blocked
         return json.dumps([tc_filter("gact", "drop")] * is_blocked)

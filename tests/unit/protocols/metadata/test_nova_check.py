@@ -1,4 +1,4 @@
-"""The verdicts on Nova that `check` and readiness share."""
+"""The checks of Nova that `check` and /readyz share."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def test_each_fault_with_signatures_is_named(signed, forged, text):
     assert text in nova_check.judge_signatures(signed, forged).reason
 
 
-def test_a_nova_that_refuses_only_the_false_signature_is_right():
+def test_nova_passes_if_it_refuses_only_the_forged_signature():
     assert nova_check.judge_signatures(404, 403) is None
 
 

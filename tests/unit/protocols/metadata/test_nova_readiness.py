@@ -1,4 +1,4 @@
-"""What readiness makes of probes that fail while guests are served."""
+"""How /readyz treats Nova probes that fail while guests are being served."""
 
 import pytest
 
@@ -38,27 +38,27 @@ def _no_history(monkeypatch):
 
 @pytest.mark.parametrize(("known", "unknown"), [(200, 500), (None, None)])
 def test_a_served_guest_outweighs_a_failure_on_the_made_up_instance(known, unknown):
-    judge = nova_readiness.NovaReadiness(Nova(known=known, unknown=unknown))
-    assert "nova" in judge.problems()
-    judge.saw(GUEST, 200)
-    assert judge.problems() == {}
+    readiness = nova_readiness.NovaReadiness(Nova(known=known, unknown=unknown))
+    assert "nova" in readiness.problems()
+    readiness.saw(GUEST, 200)
+    assert readiness.problems() == {}
 
 
 @pytest.mark.parametrize(("known", "is_named"), [(200, False), (500, True)])
 def test_after_a_guests_failure_a_real_instance_decides(known, is_named):
-    judge = nova_readiness.NovaReadiness(Nova(known=known, unknown=500))
-    judge.saw(GUEST, 200)
-    judge.saw(GUEST, None)
-    assert ("nova" in judge.problems()) == is_named
+    readiness = nova_readiness.NovaReadiness(Nova(known=known, unknown=500))
+    readiness.saw(GUEST, 200)
+    readiness.saw(GUEST, None)
+    assert ("nova" in readiness.problems()) == is_named
 
 
-def test_a_served_guest_does_not_excuse_a_wrong_secret():
-    judge = nova_readiness.NovaReadiness(Nova(known=403, unknown=403))
-    judge.saw(GUEST, 200)
-    assert "shared secret" in judge.problems()["nova"]
+def test_wrong_secret_is_reported_even_after_a_guest_was_served():
+    readiness = nova_readiness.NovaReadiness(Nova(known=403, unknown=403))
+    readiness.saw(GUEST, 200)
+    assert "shared secret" in readiness.problems()["nova"]
 
 
-def test_a_guest_whom_another_worker_has_served_since_clears_the_peer():
+def test_later_success_in_another_worker_clears_the_failure():
     def fail(question):
         raise Unavailable("nova", "status 500")
 

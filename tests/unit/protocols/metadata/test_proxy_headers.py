@@ -37,7 +37,7 @@ def test_a_link_local_address_gives_back_its_mac(mac):
 
 
 @given(st.dictionaries(st.sampled_from([NETWORK, ROUTER, FORWARDED]), st.text() | st.just(ID)))
-def test_any_headers_give_an_asker_or_a_known_refusal(headers):
+def test_any_headers_give_a_client_or_an_expected_error(headers):
     try:
         found = proxy_headers.parse(headers)
     except (MalformedRequest, InstanceNotFound):
@@ -56,7 +56,7 @@ def test_any_headers_give_an_asker_or_a_known_refusal(headers):
         {NETWORK: ID, FORWARDED: "10.0.0.5,"},
     ],
 )
-def test_malformed(headers):
+def test_malformed_headers_are_refused(headers):
     with pytest.raises(MalformedRequest):
         proxy_headers.parse(headers)
 
@@ -72,7 +72,7 @@ def test_malformed(headers):
         max_size=64,
     )
 )
-def test_a_shared_call_cannot_match_too_many_ports(searches):
+def test_batched_lookup_cannot_match_too_many_ports(searches):
     taken = searches[: port_lookup.room(searches)]
     networks = frozenset().union(*(search.networks for search in taken))
     assert taken
