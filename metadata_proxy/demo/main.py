@@ -162,7 +162,9 @@ def main() -> int:
         description="Run the metadata agent against a stand-in cloud, without root or OpenStack.",
     )
     parser.add_argument(
-        "--keep", action="store_true", help="leave the agent running, and print curl commands to try"
+        "--keep",
+        action="store_true",
+        help="leave the agent running, and print curl commands to try",
     )
     keep = parser.parse_args().keep
     # oslo.messaging warns about RabbitMQ features that the folder transport lacks.

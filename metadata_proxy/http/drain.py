@@ -37,18 +37,13 @@ async def drain(
             stop_by = min(stop_by, time.monotonic() + DRAIN_SECONDS)
         return stop_by - time.monotonic()
 
-    if direct := [
-        listener for listener in server.http_listeners() if listener.direct
-    ]:
+    if direct := [listener for listener in server.http_listeners() if listener.direct]:
         end = time.monotonic() + max(listener.deadline for listener in direct)
         while time.monotonic() < end and until_stop() > _DIRECT_SECONDS and _is_serving(server):
             await pause(_TICK_SECONDS)
         seconds = _DIRECT_SECONDS
     else:
-        seconds = (
-            max(listener.deadline for listener in server.http_listeners())
-            + _FLUSH_SECONDS
-        )
+        seconds = max(listener.deadline for listener in server.http_listeners()) + _FLUSH_SECONDS
     server.stop_accepting()
     end = time.monotonic() + seconds
     if direct:

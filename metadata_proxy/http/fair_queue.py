@@ -39,8 +39,7 @@ class FairQueue(Generic[Job]):
     def add(self, job: Job, key: QueueKey) -> bool:
         """Queue the job, unless its share of the queue is full."""
         if (
-            len(self._waiting.get(key.group, {}).get(key, ()))
-            >= self._max_waiting_per_client
+            len(self._waiting.get(key.group, {}).get(key, ())) >= self._max_waiting_per_client
             or self._waiting_in[key.group] >= self._max_waiting_per_group
             or self._waiting_in[None] >= self._max_waiting
         ):

@@ -18,7 +18,7 @@ from metadata_proxy.http.reply_budget import Reservation
 WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 
 # The key of the RequestState in the WSGI environ.
-REQUEST_STATE = "metadata_proxy.exchange"
+REQUEST_STATE = "metadata_proxy.request_state"
 
 
 def _request_id() -> str:

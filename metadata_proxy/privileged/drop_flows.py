@@ -64,7 +64,9 @@ def _switch_ports() -> dict[str, dict[str, int]]:
 
 
 def _count(bridge: str) -> int:
-    output = system.run(*_OFCTL, "-O", "OpenFlow14", "dump-aggregate", bridge, f"cookie={COOKIE}/-1")
+    output = system.run(
+        *_OFCTL, "-O", "OpenFlow14", "dump-aggregate", bridge, f"cookie={COOKIE}/-1"
+    )
     found = re.search(r"flow_count=(\d+)", output)
     return int(found[1]) if found else -1
 
@@ -109,7 +111,9 @@ class DropFlows:
             self._written = {name: self._written[name] for name in self._written.keys() & bridges}
             for bridge, numbers in bridges.items():
                 self._sync_bridge(bridge, numbers, redirects)
-            if not self._removed_leftovers:  # An earlier run may have had another integration bridge.
+            if (
+                not self._removed_leftovers
+            ):  # An earlier run may have had another integration bridge.
                 self._removed_leftovers = True
                 remove_leftovers(keep=self._written)
         return [d.tap for d in redirects if not any(d.tap in each for each in bridges.values())]

@@ -1,5 +1,4 @@
-"""Check that host mode's nftables rules are intact, and that no other rule intercepts its frames.
-"""
+"""Check that host mode's nftables rules are intact, and that no other rule takes its frames."""
 
 import contextlib
 import json

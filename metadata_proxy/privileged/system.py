@@ -82,7 +82,9 @@ def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None
         stream.seek(0)
         result = stream.read().decode(errors="replace")
     if status:
-        raise OSError(f"`{' '.join(argv)[:120]}` failed: {' '.join(result.split())[:400] or status}")
+        raise OSError(
+            f"`{' '.join(argv)[:120]}` failed: {' '.join(result.split())[:400] or status}"
+        )
     return result
 
 

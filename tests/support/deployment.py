@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metadata_proxy.demo import transport
-from metadata_proxy.demo.nova import Instance
+from metadata_proxy.demo.nova import DemoInstance
 from tests.support import guest, wait
 from tests.support.agent import COMMAND, Agent
 from tests.support.fake_neutron.get_ports import Neutron
@@ -46,7 +46,7 @@ def past_503(fetch):
 @dataclass
 class Vm:
     socket: Path
-    instance: Instance
+    instance: DemoInstance
     port: dict
     address: str
     network: str

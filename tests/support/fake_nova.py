@@ -7,7 +7,7 @@ from metadata_proxy.demo import nova
 from tests.support.held_replies import HeldReplies
 
 
-class Handler(nova.Handler):
+class Handler(nova.DemoNovaHandler):
     def setup(self):
         if tls := self.server.tls:
             self.request = tls.wrap_socket(self.request, server_side=True)
@@ -30,7 +30,7 @@ class Handler(nova.Handler):
             self.close_connection = True
 
 
-class Nova(nova.Nova):
+class Nova(nova.DemoNova):
     """`faults[instance id](request)` returns None to carry on, or bytes to send before closing."""
 
     def __init__(self, secret):

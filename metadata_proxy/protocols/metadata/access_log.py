@@ -56,16 +56,15 @@ class AccessLog:
     def record(self, state: RequestState, answer: HttpResponse) -> None:
         status, now = str(answer.status), time.monotonic()
         metrics.REQUESTS.add(status if status in metrics.REQUESTS.columns else "other")
-        if (
-            not LOG.isEnabledFor(logging.INFO)
-            or (skipped := self._admit(state, now)) is None
-        ):
+        if not LOG.isEnabledFor(logging.INFO) or (skipped := self._admit(state, now)) is None:
             return
         text = line(state, answer, now - state.arrived)
         if skipped:
             text += f" suppressed={skipped}"
         # LOG.info would waste time walking the stack to find its caller.
-        log_record = logging.LogRecord(LOG.name, logging.INFO, __file__, 0, text, None, None, "record")
+        log_record = logging.LogRecord(
+            LOG.name, logging.INFO, __file__, 0, text, None, None, "record"
+        )
         log_record.request_id = state.id
         LOG.handle(log_record)
 

@@ -66,7 +66,9 @@ class Connector:
                     self._resolving, self._began = True, now
                 except RuntimeError as error:  # The thread limit was reached, perhaps briefly.
                     self._error = str(error)
-            until = min(deadline, self._began + _RESOLVE_WAIT_SECONDS) if self._addresses else deadline
+            until = (
+                min(deadline, self._began + _RESOLVE_WAIT_SECONDS) if self._addresses else deadline
+            )
             in_time = self._changed.wait_for(lambda: not self._resolving, until - now)
             if not self._addresses:
                 reason = self._error if in_time else "no answer in time"

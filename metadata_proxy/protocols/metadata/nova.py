@@ -98,7 +98,9 @@ class NovaClient:
         self.peer.answered()
         return reply
 
-    def ask_once(self, nova_request: NovaRequest, timeout: float, *, forged: bool = False) -> HttpReply:
+    def ask_once(
+        self, nova_request: NovaRequest, timeout: float, *, forged: bool = False
+    ) -> HttpReply:
         """Send one GET for a probe, and return any status without retrying. Raises Unavailable."""
         headers = self._headers(nova_request)
         if forged:

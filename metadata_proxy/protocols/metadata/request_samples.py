@@ -47,8 +47,7 @@ class RequestSamples(Generic[Sample]):
         metrics.FAILING_TENANT.set(_tenant_hash(tenant), self._peer)
 
     def has_recent_success(self, ask: Callable[[Sample], bool]) -> bool:
-        """Whether a guest was served since the last failure, or the last good sample still works.
-        """
+        """Whether a guest was served since the last failure, or the last good sample works now."""
         since = max(self.failed_at, time.monotonic() - _RECENT_SECONDS)
         if metrics.GUEST_SERVED.read(self._peer) > since:
             return True
@@ -73,9 +72,7 @@ class RequestSamples(Generic[Sample]):
         if not samples or metrics.GUEST_SERVED.read(self._peer) > self.failed_at:
             return
         with ThreadPoolExecutor(len(samples), "resend sample") as pool:
-            asked = [
-                (tenant, sample, pool.submit(ask, sample)) for tenant, sample in samples
-            ]
+            asked = [(tenant, sample, pool.submit(ask, sample)) for tenant, sample in samples]
         errors: dict[float, BaseException] = {}
         for tenant, sample, outcome in asked:
             if isinstance(error := outcome.exception(), Unavailable):

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from metadata_proxy.demo.nova import Reply
+from metadata_proxy.demo.nova import DemoReply
 from tests.support import ctl, wait
 from tests.support.agent import COMMAND, WORKER
 from tests.support.deployment import past_503
@@ -79,7 +79,7 @@ def test_failure_seen_by_one_worker_is_reported_by_all_workers(shared):
 
 
 def test_another_server_on_novas_port_is_reported(shared):
-    with mock.patch.object(shared.nova, "answer", return_value=Reply(200, b"<html>")):
+    with mock.patch.object(shared.nova, "answer", return_value=DemoReply(200, b"<html>")):
         wait_reported(shared, "nova", "This is not Nova's metadata API")
     wait_ready(shared)
 

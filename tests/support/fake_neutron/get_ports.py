@@ -6,7 +6,7 @@ from metadata_proxy.demo import neutron
 from tests.support.held_replies import HeldReplies
 
 
-class Neutron(neutron.Neutron):
+class Neutron(neutron.DemoNeutron):
     def __init__(self, transport_url):
         super().__init__(transport_url)
         self.lookups = []

@@ -190,7 +190,9 @@ def test_neutron_conf_may_hold_another_services_options(findings):
 def test_having_no_forwarders_is_a_warning(findings, tmp_path):
     assert_one_each(findings("dhcp_mode = host")["warning"], "no DNS forwarders")
     (dnsmasq_conf := tmp_path / "dnsmasq.conf").write_text("# server=192.0.2.53\n")
-    assert_one_each(findings(f"dnsmasq_config_file = {dnsmasq_conf}")["warning"], "no DNS forwarders")
+    assert_one_each(
+        findings(f"dnsmasq_config_file = {dnsmasq_conf}")["warning"], "no DNS forwarders"
+    )
     dnsmasq_conf.write_text("server=192.0.2.53\n")
     assert findings(f"dnsmasq_config_file = {dnsmasq_conf}")["warning"] == []
 

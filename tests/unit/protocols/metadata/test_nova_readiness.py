@@ -4,7 +4,7 @@ import pytest
 
 from metadata_proxy.http.client import HttpReply
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.metadata import nova_readiness
+from metadata_proxy.protocols.metadata import deep_check, nova_readiness
 from metadata_proxy.protocols.metadata.nova import NovaRequest
 from metadata_proxy.protocols.metadata.request_samples import RequestSamples
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
@@ -32,7 +32,7 @@ class Nova:
 
 @pytest.fixture(autouse=True)
 def _no_history(monkeypatch):
-    monkeypatch.setattr(nova_readiness, "_FIRST_GAP_SECONDS", 0)
+    monkeypatch.setattr(deep_check, "_FIRST_GAP_SECONDS", 0)
     metrics.GUEST_SERVED.set(float("-inf"), "nova")
 
 
