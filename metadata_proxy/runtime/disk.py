@@ -17,6 +17,15 @@ def read(path: Path) -> str:
         return ""
 
 
+def is_missing(path: str) -> bool:
+    """Return whether a path is known not to exist. One that we may not inspect may well exist."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
 def write(path: Path, text: str, *, mode: int = 0o644, durable: bool = False) -> None:
     draft = path.with_name(f".{path.name}.new")
     draft.unlink(missing_ok=True)

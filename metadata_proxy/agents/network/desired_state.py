@@ -15,12 +15,12 @@ from metadata_proxy.monitoring import metrics
 
 @dataclass(frozen=True)
 class NetworkView:
-    """A copy that nothing changes. `stale` asks for a fetch; `doubtful` forbids reports too."""
+    """A copy that nothing changes. `stale` asks for a fetch; `invalidated` forbids reports too."""
 
     network: Network | None
     ports: Mapping[str, Port]
     stale: bool
-    doubtful: bool = False
+    invalidated: bool = False
 
 
 class DesiredState:
@@ -29,37 +29,37 @@ class DesiredState:
     def __init__(
         self,
         found: Mapping[str, set[int]],
-        reports: ReadyPortQueue,
+        ready_ports: ReadyPortQueue,
         changed: Callable[[str, Priority], None],
         want_sync: Callable[[], None],
     ) -> None:
-        self._reports, self._changed, self._want_sync = reports, changed, want_sync
+        self._ready_ports, self._changed, self._want_sync = ready_ports, changed, want_sync
         self._lock = threading.RLock()
-        self._known = NetworkCache()
+        self._cache = NetworkCache()
         # Found on disk, and left running until Neutron says whose they are.
-        self._unclaimed = dict(found)
-        self._any_claimed = False
+        self._on_disk = dict(found)
+        self._host_confirmed = False
         self._leaving: dict[str, set[int] | None] = {}  # None once the ports are released.
         self._reported: dict[str, dict[str, Port]] = {}
         self._cast_at: dict[str, dict[str, float]] = {}
 
     def begin(self) -> int:
         with self._lock:
-            return self._known.tick()
+            return self._cache.tick()
 
     def view(self, network_id: str) -> NetworkView | None:
         with self._lock:
-            if not (entry := self._known.networks.get(network_id)):
+            if not (entry := self._cache.networks.get(network_id)):
                 return None
             return NetworkView(entry.network, dict(entry.ports), entry.needs_fetch, entry.stale)
 
     def networks(self) -> list[str]:
         with self._lock:
-            return [*self._known.networks]
+            return [*self._cache.networks]
 
-    def unclaimed(self) -> list[str]:
+    def found_on_disk(self) -> list[str]:
         with self._lock:
-            return [key for key in self._unclaimed if key not in self._known.networks]
+            return [key for key in self._on_disk if key not in self._cache.networks]
 
     def leaving(self) -> list[str]:
         with self._lock:
@@ -68,72 +68,72 @@ class DesiredState:
     def counts(self) -> dict[str, int]:
         """Neutron schedules by these, so networks count from before the first sync."""
         with self._lock:
-            entries = self._known.networks.values()
+            entries = self._cache.networks.values()
             return {
-                "networks": len(self._known.networks.keys() | self._unclaimed.keys()),
+                "networks": len(self._cache.networks.keys() | self._on_disk.keys()),
                 "subnets": sum(len(e.network.subnets) for e in entries if e.network),
                 "ports": sum(len(entry.ports) for entry in entries),
             }
 
     def network_scheduled(self, network_id: str) -> None:
         with self._lock:
-            self._known.network_scheduled(network_id)
-            self._touch(network_id, Priority.NEW_PORT)
+            self._cache.network_scheduled(network_id)
+            self._mark_changed(network_id, Priority.NEW_PORT)
 
     def network_changed(self, network_id: str) -> None:
         with self._lock:
             self._check_if_ours(network_id)
-            if self._known.network_changed(network_id):
-                self._touch(network_id, Priority.EVENT)
+            if self._cache.network_changed(network_id):
+                self._mark_changed(network_id, Priority.EVENT)
 
     def _check_if_ours(self, network_id: str) -> None:
         """A cast may be older than the network's move elsewhere, and only a sync would say so."""
-        if network_id not in self._known.networks:
+        if network_id not in self._cache.networks:
             self._want_sync()
 
     def network_left(self, network_id: str) -> None:
         with self._lock:
-            entry = self._known.networks.get(network_id)
-            self._known.network_left(network_id)
-            if entry or network_id in self._unclaimed:
-                self._dismiss(network_id, entry.network if entry else None)
+            entry = self._cache.networks.get(network_id)
+            self._cache.network_left(network_id)
+            if entry or network_id in self._on_disk:
+                self._start_removal(network_id, entry.network if entry else None)
 
-    def doubt(self, network_id: str) -> None:
+    def request_refetch(self, network_id: str) -> None:
         """A call about our own ports failed. Guests' ports that are served are still reported."""
         with self._lock:
-            self._known.doubt_partly(network_id)
+            self._cache.request_refetch(network_id)
 
     def port_changed(self, port: Port, *, cast: bool) -> None:
         with self._lock:
-            entry = self._known.networks.get(port.network_id)
+            entry = self._cache.networks.get(port.network_id)
             if not (entry or cast):  # Our own port, made just as the network left.
-                self._dismiss(port.network_id, None)
+                self._start_removal(port.network_id, None)
                 return
             is_new = not entry or port.id not in entry.ports
             self._check_if_ours(port.network_id)
-            if not self._known.port_changed(port):
+            if not self._cache.port_changed(port):
                 return
             # Neutron may have blocked the port again, and only the new entry may unblock it.
-            self._reports.withdraw(port.id)
+            self._ready_ports.withdraw(port.id)
             self._reported.get(port.network_id, {}).pop(port.id, None)
             self._cast_at.setdefault(port.network_id, {}).setdefault(port.id, time.monotonic())
-            self._touch(port.network_id, Priority.NEW_PORT if is_new else Priority.EVENT)
+            self._mark_changed(port.network_id, Priority.NEW_PORT if is_new else Priority.EVENT)
 
     def port_deleted(self, network_id: str, port_id: str) -> None:
         with self._lock:
-            self._known.port_deleted(network_id, port_id)
-            self._reports.withdraw(port_id)
-            if network_id in self._known.networks:
-                self._touch(network_id, Priority.EVENT)
+            self._cache.port_deleted(network_id, port_id)
+            self._ready_ports.withdraw(port_id)
+            if network_id in self._cache.networks:
+                self._mark_changed(network_id, Priority.EVENT)
 
     def fetched(self, network_id: str, snapshot: NetworkSnapshot | None, began: int) -> None:
         with self._lock:
             if snapshot is None:
                 self.network_left(network_id)
-            elif network_id in self._known.networks:
-                self._known.fetched(network_id, snapshot, began)
+            elif network_id in self._cache.networks:
+                self._cache.fetched(network_id, snapshot, began)
                 self._withdraw_outdated(network_id)
-                self._touch(network_id, Priority.EVENT)
+                self._mark_changed(network_id, Priority.EVENT)
 
     def synced(
         self,
@@ -145,45 +145,45 @@ class DesiredState:
     ) -> bool:
         """Returns whether there was something to remove that had to stay."""
         with self._lock:
-            gone = self._known.synced(snapshots, began, unusable)
-            for network_id in self._known.networks.keys() - gone:
+            gone = self._cache.synced(snapshots, began, unusable)
+            for network_id in self._cache.networks.keys() - gone:
                 self._withdraw_outdated(network_id, also_inactive=True)
-                self._touch(network_id, Priority.SYNC)
+                self._mark_changed(network_id, Priority.SYNC)
             # These left while the list was on its way. The first sync waits to hear of each.
             listed = {*(each.network.id for each in snapshots), *unusable}
-            for network_id in listed - self._known.networks.keys():
+            for network_id in listed - self._cache.networks.keys():
                 self._changed(network_id, Priority.SYNC)
-            self._any_claimed |= not listed.isdisjoint(self._unclaimed)
-            if self._any_claimed:
-                gone |= set(self.unclaimed())
+            self._host_confirmed |= not listed.isdisjoint(self._on_disk)
+            if self._host_confirmed:
+                gone |= set(self.found_on_disk())
             for network_id in gone if may_remove else ():
                 self.network_left(network_id)
-            return bool(gone or self.unclaimed()) and not may_remove
+            return bool(gone or self.found_on_disk()) and not may_remove
 
     def segments_on_disk(self, network_id: str) -> set[int]:
         with self._lock:
-            return set(self._unclaimed.get(network_id, ()))
+            return set(self._on_disk.get(network_id, ()))
 
     def abandon(self, network_id: str) -> None:
         """Remove a network that was found on disk, unless it has been scheduled here since."""
         with self._lock:
-            if network_id not in self._known.networks:
+            if network_id not in self._cache.networks:
                 self.network_left(network_id)
 
     def confirm_removal(self) -> None:
         """`host` is right, so a sync may remove the networks on disk that it does not list."""
         with self._lock:
-            self._any_claimed = True
+            self._host_confirmed = True
 
-    def _touch(self, network_id: str, urgency: Priority) -> None:
+    def _mark_changed(self, network_id: str, priority: Priority) -> None:
         self._leaving.pop(network_id, None)
-        self._changed(network_id, urgency)
+        self._changed(network_id, priority)
 
-    def _dismiss(self, network_id: str, network: Network | None) -> None:
-        numbers = self._unclaimed.pop(network_id, set()) | (self._leaving.get(network_id) or set())
+    def _start_removal(self, network_id: str, network: Network | None) -> None:
+        numbers = self._on_disk.pop(network_id, set()) | (self._leaving.get(network_id) or set())
         self._leaving[network_id] = numbers | {n for _, n in (network.segments if network else ())}
         for port_id in self._reported.pop(network_id, ()):
-            self._reports.withdraw(port_id)
+            self._ready_ports.withdraw(port_id)
         self._cast_at.pop(network_id, None)
         self._changed(network_id, Priority.EVENT)
 
@@ -198,7 +198,7 @@ class DesiredState:
         with self._lock:
             if network_id in self._leaving:
                 self._leaving[network_id] = None
-            self._known.doubt(network_id)  # If it has come back, its port is gone.
+            self._cache.invalidate(network_id)  # If it has come back, its port is gone.
             self._changed(network_id, Priority.EVENT)
 
     def erased(self, network_id: str) -> None:
@@ -207,19 +207,19 @@ class DesiredState:
                 del self._leaving[network_id]
 
     def _withdraw_outdated(self, network_id: str, *, also_inactive: bool = False) -> None:
-        ports = self._known.networks[network_id].ports
+        ports = self._cache.networks[network_id].ports
         reported = self._reported.get(network_id, {})
         for key, port in list(reported.items()):
             if not _same_entry(port, ports.get(key)) or (also_inactive and not ports[key].active):
-                self._reports.withdraw(key)
+                self._ready_ports.withdraw(key)
                 del reported[key]
 
     def device_changed(self, network_id: str) -> None:
         """Reports that still wait for Neutron are taken back, until the network is served again."""
         with self._lock:
             reported = self._reported.get(network_id, {})
-            for port_id in list(filter(self._reports.is_waiting, reported)):
-                self._reports.withdraw(port_id)
+            for port_id in list(filter(self._ready_ports.is_waiting, reported)):
+                self._ready_ports.withdraw(port_id)
                 del reported[port_id]
             self._changed(network_id, Priority.EVENT)
 
@@ -231,10 +231,10 @@ class DesiredState:
     def served(self, view: NetworkView, ports: Iterable[Port]) -> None:
         """Report these ports, unless anything that is offered to them has changed meanwhile."""
         # A doubtful copy may hold a deleted port, which keeps its address from the next owner.
-        if view.doubtful or not (network := view.network):
+        if view.invalidated or not (network := view.network):
             return
         with self._lock:
-            entry = self._known.networks.get(network.id)
+            entry = self._cache.networks.get(network.id)
             if not entry or entry.stale or entry.network != network:
                 return
             servers = (port for port in view.ports.values() if port.owner == DHCP_OWNER)
@@ -248,7 +248,7 @@ class DesiredState:
                     reported[port.id] = port
                     if when := cast_at.pop(port.id, None):
                         metrics.SERVED_SECONDS.observe(time.monotonic() - when)
-                    self._reports.add(port.id, urgent=bool(when))
+                    self._ready_ports.add(port.id, urgent=bool(when))
             self._reported[network.id] = reported
             self._cast_at[network.id] = {k: v for k, v in cast_at.items() if k in entry.ports}
 

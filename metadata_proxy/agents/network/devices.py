@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
+from metadata_proxy.model.network_backend import NetworkBackend
 from metadata_proxy.privileged import interface_config
 from metadata_proxy.privileged.interface_config import InterfaceConfig
 from metadata_proxy.privileged.interface_drivers import InterfaceDriver
@@ -39,7 +40,7 @@ class NetworkDevices:
             self._faults.setdefault(number, fault)
         return number in self._faults or number not in self.watched
 
-    def wire(self, number: int, wanted: InterfaceConfig, *, watch: bool) -> bool:
+    def configure(self, number: int, wanted: InterfaceConfig, *, watch: bool) -> bool:
         """Returns whether the device may have been replaced since the last success."""
         try:
             is_new = (
@@ -71,11 +72,10 @@ class NetworkDevices:
         self._interrupted.discard(number)
 
     def _fault(self, number: int, *, ask_switch: bool) -> str:
-        if not (wired := self.watched.get(number)):
+        if not (config := self.watched.get(number)):
             return ""
-        return interface_config.faults(self._driver, [(wired.namespace, wired.device)], ask_switch)[
-            0
-        ]
+        places = [(config.namespace, config.device)]
+        return interface_config.faults(self._driver, places, ask_switch)[0]
 
 
 class DeviceMonitor:
@@ -84,7 +84,7 @@ class DeviceMonitor:
     def __init__(
         self,
         driver: InterfaceDriver,
-        networks: Callable[[], Mapping[str, NetworkDevices]],
+        networks: Callable[[], Mapping[str, NetworkBackend]],
         repair: Callable[[str], None],
     ) -> None:
         self._driver, self._networks, self._repair = asdict(driver), networks, repair
@@ -101,9 +101,9 @@ class DeviceMonitor:
 
     def _check(self) -> int:
         watched = [
-            (network_id, (wired.namespace, wired.device))
-            for network_id, devices in self._networks().items()
-            for wired in devices.watched.copy().values()
+            (network_id, place)
+            for network_id, backend in self._networks().items()
+            for place in backend.watched_devices()
         ]
         places = [place for _, place in watched]
         faults = interface_config.faults(self._driver, places, True) if places else []

@@ -11,7 +11,7 @@ from metadata_proxy.sources.neutron.client import Rejected
 from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
 
 
-def are_needed(view: NetworkView, host: str) -> bool:
+def needs_neutron(view: NetworkView, host: str) -> bool:
     if view.stale or not view.network:
         return True
     ports = view.ports.values()
@@ -22,36 +22,36 @@ def are_needed(view: NetworkView, host: str) -> bool:
 
 
 class DhcpPortManager:
-    def __init__(self, state: DesiredState, calls: DhcpPluginApi, host: str) -> None:
-        self._state, self._calls, self._host = state, calls, host
+    def __init__(self, state: DesiredState, plugin_api: DhcpPluginApi, host: str) -> None:
+        self._state, self._plugin_api, self._host = state, plugin_api, host
 
-    def settle(self, network_id: str) -> None:
+    def reconcile(self, network_id: str) -> None:
         state = self._state
         if (numbers := state.unreleased(network_id)) is not None:
             for device_id in {
                 network_plan.device_id(self._host, network_id, n) for n in numbers | {0}
             }:
-                self._calls.release_port(network_id, device_id)
+                self._plugin_api.release_port(network_id, device_id)
             state.released(network_id)
         if (view := state.view(network_id)) and view.stale:
             began = state.begin()
-            state.fetched(network_id, self._calls.network(network_id), began)
+            state.fetched(network_id, self._plugin_api.network(network_id), began)
             view = state.view(network_id)
         if not view or not view.network:
             return
         try:
-            self._settle_ports(view.network, list(view.ports.values()))
+            self._reconcile_ports(view.network, list(view.ports.values()))
         except BaseException:
             # A call that failed may still have run, and a port must not be made twice.
-            state.doubt(network_id)
+            state.request_refetch(network_id)
             raise
 
-    def _settle_ports(self, network: Network, ports: list[Port]) -> None:
+    def _reconcile_ports(self, network: Network, ports: list[Port]) -> None:
         needed = network_plan.segments(network, ports, self._host)
         kept = {segment.device_id for segment in needed}
         for spare in network_plan.spare_ports(network.id, ports, self._host, needed):
             if spare.device_id in kept:  # A release would take its twin as well.
-                renamed = self._calls.update_port(spare, device_id=f"{spare.device_id}-spare")
+                renamed = self._plugin_api.update_port(spare, device_id=f"{spare.device_id}-spare")
                 spare = renamed or spare
             self._release(spare, [p for p in ports if p.device_id == spare.device_id] or [spare])
         for segment in needed:
@@ -63,24 +63,26 @@ class DhcpPortManager:
                 if network_plan.new_addresses(replace(segment, port=port), network) is not None:
                     raise Rejected("the DHCP port did not get the addresses asked for")
 
-    def _release(self, port: Port, with_that_id: list[Port]) -> None:
-        self._calls.release_port(port.network_id, port.device_id)
-        for gone in with_that_id:
+    def _release(self, port: Port, same_device_id: list[Port]) -> None:
+        self._plugin_api.release_port(port.network_id, port.device_id)
+        for gone in same_device_id:
             self._state.port_deleted(gone.network_id, gone.id)
 
     def _acquire(
         self, network: Network, segment: Segment, wanted: list[dict[str, str]], ports: list[Port]
     ) -> Port | None:
         if segment.port:
-            port = self._calls.update_port(segment.port, fixed_ips=wanted)
+            port = self._plugin_api.update_port(segment.port, fixed_ips=wanted)
             if port or segment.number in (0, network_plan.FLAT):
                 return port
             # Neutron refuses to update a segment's port, so it is replaced, with its addresses.
             self._release(segment.port, [segment.port])
-            return self._calls.create_port(network, segment.device_id, wanted)
+            return self._plugin_api.create_port(network, segment.device_id, wanted)
         for reserved in network_plan.reserved_ports(ports, segment, network):
             addresses = network_plan.new_addresses(replace(segment, port=reserved), network)
             changes = {"fixed_ips": addresses} if addresses else {}
-            if port := self._calls.update_port(reserved, device_id=segment.device_id, **changes):
+            if port := self._plugin_api.update_port(
+                reserved, device_id=segment.device_id, **changes
+            ):
                 return port
-        return self._calls.create_port(network, segment.device_id, wanted)
+        return self._plugin_api.create_port(network, segment.device_id, wanted)

@@ -16,9 +16,9 @@ MAX_TOMBSTONES = 100_000
 
 @dataclass
 class NetworkEntry:
-    """`network` is None until the first fetch. `doubted` is the tick that asked for another.
+    """`network` is None until the first fetch. `invalidated` is the tick that asked for another.
 
-    `partly_doubted` asks for one too, but only for the sake of our own ports, or of those that
+    `refetch_requested` asks for one too, but only for the sake of our own ports, or of those that
     are `unconfirmed`: new on a subnet whose DHCP may have been turned on since the last fetch.
     `holders` counts the ports that have each MAC and each address.
     """
@@ -26,20 +26,20 @@ class NetworkEntry:
     network: Network | None = None
     ports: dict[str, Port] = field(default_factory=dict)
     holders: Counter[str] = field(default_factory=Counter)
-    heard: dict[str, int] = field(default_factory=dict)
+    notified_at: dict[str, int] = field(default_factory=dict)
     unconfirmed: set[str] = field(default_factory=set)
     joined: int = 0
     fetched: int = -1
-    doubted: int = 0
-    partly_doubted: int = -1
+    invalidated: int = 0
+    refetch_requested: int = -1
 
     @property
     def stale(self) -> bool:
-        return self.doubted > self.fetched
+        return self.invalidated > self.fetched
 
     @property
     def needs_fetch(self) -> bool:
-        return self.stale or self.partly_doubted > self.fetched
+        return self.stale or self.refetch_requested > self.fetched
 
     def put(self, port: Port) -> None:
         self.drop(port.id)
@@ -68,15 +68,15 @@ class NetworkCache:
         self.clock += 1
         return self.clock
 
-    def _bury(self, graves: OrderedDict[str, int], key: str, tick: int) -> None:
-        graves[key] = max(tick, graves.pop(key, 0))
-        if len(graves) > MAX_TOMBSTONES:
-            graves.popitem(last=False)
+    def _add_tombstone(self, tombstones: OrderedDict[str, int], key: str, tick: int) -> None:
+        tombstones[key] = max(tick, tombstones.pop(key, 0))
+        if len(tombstones) > MAX_TOMBSTONES:
+            tombstones.popitem(last=False)
 
     def network_scheduled(self, network_id: str) -> None:
         self._left.pop(network_id, None)
         self.networks.setdefault(network_id, NetworkEntry()).joined = self.tick()
-        self.doubt(network_id)
+        self.invalidate(network_id)
 
     def network_changed(self, network_id: str) -> bool:
         """False if the network has left. Only a sync can tell a late cast from its return."""
@@ -84,20 +84,20 @@ class NetworkCache:
             return False
         if network_id not in self.networks:
             self.network_scheduled(network_id)
-        self.doubt(network_id)
+        self.invalidate(network_id)
         return True
 
     def network_left(self, network_id: str) -> None:
-        self._bury(self._left, network_id, self.tick())
+        self._add_tombstone(self._left, network_id, self.tick())
         self.networks.pop(network_id, None)
 
-    def doubt(self, network_id: str) -> None:
+    def invalidate(self, network_id: str) -> None:
         if entry := self.networks.get(network_id):
-            entry.doubted = self.tick()
+            entry.invalidated = self.tick()
 
-    def doubt_partly(self, network_id: str) -> None:
+    def request_refetch(self, network_id: str) -> None:
         if entry := self.networks.get(network_id):
-            entry.partly_doubted = self.tick()
+            entry.refetch_requested = self.tick()
 
     def port_changed(self, port: Port) -> bool:
         """Returns as `network_changed` does."""
@@ -109,18 +109,18 @@ class NetworkCache:
         if (old := entry.ports.get(port.id)) and port.revision < old.revision:
             return True
         entry.put(port)
-        entry.heard[port.id] = self.tick()
+        entry.notified_at[port.id] = self.tick()
         if entry.network and not entry.is_consistent(port, entry.network):
-            self.doubt(port.network_id)
+            self.invalidate(port.network_id)
         elif not (old and old.fixed_ips == port.fixed_ips):
             _hold_back_if_without_dhcp(entry, port)
         return True
 
     def port_deleted(self, network_id: str, port_id: str) -> None:
-        self._bury(self._tombstones, port_id, self.tick())
+        self._add_tombstone(self._tombstones, port_id, self.tick())
         if entry := self.networks.get(network_id):
             entry.drop(port_id)
-            entry.heard.pop(port_id, None)
+            entry.notified_at.pop(port_id, None)
 
     def fetched(self, network_id: str, snapshot: NetworkSnapshot | None, began: int) -> None:
         """None means that the network does not exist."""
@@ -137,22 +137,24 @@ class NetworkCache:
                 # Keeping an equal record lets others see at a glance that nothing changed.
                 ports[port.id] = old if (old := entry.ports.get(port.id)) == port else port
         for old in entry.ports.values():
-            newer = entry.heard.get(old.id, 0) > began
+            newer = entry.notified_at.get(old.id, 0) > began
             if old.id not in ports and not newer:
-                self._bury(self._tombstones, old.id, began)
+                self._add_tombstone(self._tombstones, old.id, began)
             elif newer and old.revision >= ports.get(old.id, old).revision:
                 ports[old.id] = old
-        entry.heard = {key: tick for key, tick in entry.heard.items() if tick > began}
+        entry.notified_at = {key: tick for key, tick in entry.notified_at.items() if tick > began}
         entry.network, entry.ports, entry.fetched = snapshot.network, ports, began
         entry.holders = Counter(key for port in ports.values() for key in _held_by(port))
-        late = [ports[key] for key in entry.heard if key in ports]
+        late = [ports[key] for key in entry.notified_at if key in ports]
         entry.unconfirmed = set()
         for port in late:
             _hold_back_if_without_dhcp(entry, port)
         if not all(entry.is_consistent(port, snapshot.network) for port in late):
-            self.doubt(network_id)
+            self.invalidate(network_id)
         elif not all(on_known_subnets(port, snapshot.network) for port in ports.values()):
-            self.doubt(network_id)  # Neutron reads the subnets and the ports at different times.
+            self.invalidate(
+                network_id
+            )  # Neutron reads the subnets and the ports at different times.
 
     def synced(
         self, snapshots: Sequence[NetworkSnapshot], began: int, unusable: Sequence[str] = ()
@@ -173,7 +175,7 @@ class NetworkCache:
         return {
             network_id
             for network_id, entry in self.networks.items()
-            if network_id not in listed and max(entry.joined, entry.doubted) < began
+            if network_id not in listed and max(entry.joined, entry.invalidated) < began
         }
 
 
@@ -185,7 +187,7 @@ def _hold_back_if_without_dhcp(entry: NetworkEntry, port: Port) -> None:
     without = {each.id for each in entry.network.subnets if not each.dhcp} if entry.network else ()
     if any(ip.subnet_id in without for ip in port.fixed_ips):
         entry.unconfirmed.add(port.id)
-        entry.partly_doubted = max(entry.partly_doubted, entry.heard[port.id])
+        entry.refetch_requested = max(entry.refetch_requested, entry.notified_at[port.id])
 
 
 def _held_by(port: Port) -> set[str]:

@@ -34,6 +34,10 @@ class Segment:
         """The subnets in which the port has an address."""
         return tuple(subnet for subnet in self.subnets if self.address_in(subnet))
 
+    @property
+    def is_enabled(self) -> bool:
+        return bool(self.port and self.port.admin_state_up)
+
     def address_in(self, subnet: Subnet) -> str | None:
         held = self.port.fixed_ips if self.port else ()
         return next((ip.address for ip in held if ip.subnet_id == subnet.id), None)
@@ -126,7 +130,7 @@ def new_addresses(segment: Segment, network: Network) -> list[dict[str, str]] | 
     ]
 
 
-def wirings(
+def interface_configs(
     network: Network,
     plugged: Sequence[Segment],
     driver: InterfaceDriver,

@@ -35,15 +35,20 @@ class NetworkSync:
     def __init__(
         self,
         state: DesiredState,
-        calls: DhcpPluginApi,
-        own: DnsmasqSettings,
+        plugin_api: DhcpPluginApi,
+        settings: DnsmasqSettings,
         host: str,
         record: HostRecord,
         wanted: threading.Event,
         registered: Callable[[], bool],
         synced: Callable[[Sequence[str]], None],
     ) -> None:
-        self._state, self._calls, self._own, self._host = state, calls, own, host
+        self._state, self._plugin_api, self._settings, self._host = (
+            state,
+            plugin_api,
+            settings,
+            host,
+        )
         self._wanted, self._registered, self._synced = wanted, registered, synced
         self._again_once_registered = False
         self.held = False
@@ -65,10 +70,12 @@ class NetworkSync:
             self._wanted.wait(_HELD_SECONDS if self.held else None)
             self._wanted.clear()
             self._record.save()
-            own = self._own
+            settings = self._settings
             try:
-                self._once(
-                    backoff.call_timeout(failures, own.call_seconds, own.longest_call_seconds)
+                self._sync_once(
+                    backoff.call_timeout(
+                        failures, settings.call_seconds, settings.longest_call_seconds
+                    )
                 )
             except Unavailable as error:
                 metrics.SYNCS.add("failed")
@@ -78,16 +85,18 @@ class NetworkSync:
                 if failures >= _FAILURES_UNTIL_UNREADY:
                     self.problem = f"syncs keep failing: {error}"
                 # A reconnect or an operator ends the wait.
-                self._wanted.wait(backoff.back_off(failures, own.retry_seconds, _LONGEST_RETRY))
+                self._wanted.wait(
+                    backoff.back_off(failures, settings.retry_seconds, _LONGEST_RETRY)
+                )
                 self._wanted.set()
             else:
                 metrics.SYNCS.add("done")
                 failures, self.problem = 0, None
             time.sleep(_SPACING_SECONDS)
 
-    def _once(self, seconds: float) -> None:
+    def _sync_once(self, seconds: float) -> None:
         began, registered = self._state.begin(), self._registered()
-        snapshots, unusable = self._calls.active_networks(seconds)
+        snapshots, unusable = self._plugin_api.active_networks(seconds)
         self._synced(listed := [*(snapshot.network.id for snapshot in snapshots), *unusable])
         self._again_once_registered = self._state.synced(
             snapshots, began, may_remove=registered, unusable=unusable
@@ -96,19 +105,19 @@ class NetworkSync:
             self._wanted.set()
         if registered and not self._record.confirmed:
             self._ask_about_unlisted()
-        if not (unclaimed := self._state.unclaimed()):
+        if not (found_on_disk := self._state.found_on_disk()):
             self._record.confirm()
         self._record.save()
-        self.held = registered and bool(unclaimed)
+        self.held = registered and bool(found_on_disk)
         LOG.info("Synced: Neutron lists %d networks", len(listed))
         if self.held:
-            LOG.error("%s", HELD.format(count=len(unclaimed), host=self._host))
+            LOG.error("%s", HELD.format(count=len(found_on_disk), host=self._host))
 
     def _ask_about_unlisted(self) -> None:
         """Without a saved name, only the DHCP ports can show that these networks have left."""
-        unlisted = self._state.unclaimed()
+        unlisted = self._state.found_on_disk()
         for network_id in unlisted:
-            verdict = self._judge(network_id)
+            verdict = self._check_dhcp_ports(network_id)
             if verdict is HostVerdict.HOST_IS_RIGHT:
                 self._state.confirm_removal()
                 for each in unlisted:
@@ -117,12 +126,14 @@ class NetworkSync:
             if verdict is HostVerdict.NETWORK_HAS_LEFT:
                 self._state.abandon(network_id)
 
-    def _judge(self, network_id: str) -> HostVerdict:
+    def _check_dhcp_ports(self, network_id: str) -> HostVerdict:
         numbers = self._state.segments_on_disk(network_id)
-        folders = [network_plan.folder(self._own.folder, network_id, number) for number in numbers]
+        folders = [
+            network_plan.folder(self._settings.folder, network_id, number) for number in numbers
+        ]
         try:
             devices = [disk.read(folder / "interface").strip() for folder in folders]
-            ports = self._calls.dhcp_ports(network_id)
+            ports = self._plugin_api.dhcp_ports(network_id)
         except (OSError, Rejected) as error:
             LOG.warning("Network %s: cannot tell whether it has left: %s", network_id, error)
             return HostVerdict.UNKNOWN

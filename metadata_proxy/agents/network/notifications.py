@@ -27,12 +27,12 @@ class NotificationEndpoint:
     target = oslo_messaging.Target(version="1.0")
 
     def __init__(
-        self, state: DesiredState, want_sync: Callable[[], None], heard: Callable[[], None]
+        self, state: DesiredState, want_sync: Callable[[], None], received: Callable[[], None]
     ) -> None:
-        self._state, self._want_sync, self._heard = state, want_sync, heard
+        self._state, self._want_sync, self._received = state, want_sync, received
 
     def _apply(self, change: Callable[[], None]) -> None:
-        self._heard()
+        self._received()
         try:
             with parsing("a cast"):
                 change()
@@ -75,7 +75,7 @@ class NotificationEndpoint:
         self._apply(self._want_sync)
 
     def metadata_proxy_ping(self, context: object) -> None:
-        self._heard()
+        self._received()
 
 
 class NotificationListener:
@@ -91,35 +91,35 @@ class NotificationListener:
     ) -> None:
         self._client, self._want_sync, self._period = client, want_sync, period
         self._ping = RpcMethod(_PING, TOPIC, server=host, cast=True)
-        self._heard = threading.Event()
-        self._unheard_since: float | None = None
+        self._received = threading.Event()
+        self._silent_since: float | None = None
         self.listener = RpcListener(
-            client, TOPIC, host, NotificationEndpoint(state, want_sync, self._heard.set)
+            client, TOPIC, host, NotificationEndpoint(state, want_sync, self._received.set)
         )
 
     def run(self) -> None:
         self.listener.start()
-        self._unheard_since = None
+        self._silent_since = None
         while True:
             if self.listener.wait_for_reconnect(self._period):
                 LOG.info("Reconnected to the broker; syncing")
-                self._unheard_since = None
+                self._silent_since = None
                 self._want_sync()
-            if self._heard.is_set():
-                self._heard.clear()
-                self._unheard_since = None
+            if self._received.is_set():
+                self._received.clear()
+                self._silent_since = None
             try:
                 self._client.call(self._ping, {}, self._period)
-                self._unheard_since = self._unheard_since or time.monotonic()
+                self._silent_since = self._silent_since or time.monotonic()
             except Unavailable:
-                self._unheard_since = None  # Silence in an outage is not our fault.
+                self._silent_since = None  # Silence in an outage is not our fault.
 
     def broker_works(self) -> None:
         """A heartbeat got through, so a listener that has still not started is stuck."""
         if not self.listener.listening.is_set():
-            self._unheard_since = self._unheard_since or time.monotonic()
+            self._silent_since = self._silent_since or time.monotonic()
 
-    def deaf_seconds(self) -> float:
+    def silent_seconds(self) -> float:
         """How long the broker has taken our casts without our hearing any."""
-        since = self._unheard_since
-        return time.monotonic() - since if since and not self._heard.is_set() else 0
+        since = self._silent_since
+        return time.monotonic() - since if since and not self._received.is_set() else 0

@@ -35,11 +35,11 @@ class FailingNetwork:
 
 def is_impossible(network: Network) -> bool:
     """Whether no host could serve it. Neutron accepts some such networks."""
-    blocks = [subnet.cidr for subnet in network.subnets if subnet.dhcp]
-    least = _LEAST_MTU_V6 if any(block.version == 6 for block in blocks) else _LEAST_MTU
+    cidrs = [subnet.cidr for subnet in network.subnets if subnet.dhcp]
+    least = _LEAST_MTU_V6 if any(block.version == 6 for block in cidrs) else _LEAST_MTU
     if network.mtu and not least <= network.mtu <= _MOST_MTU:
         return True
-    return any(b.version == bad.version and b.overlaps(bad) for b in blocks for bad in _UNUSABLE)
+    return any(b.version == bad.version and b.overlaps(bad) for b in cidrs for bad in _UNUSABLE)
 
 
 def host_problem(failing: Sequence[FailingNetwork]) -> str | None:

@@ -32,11 +32,11 @@ class ReadyPortQueue:
 
     def withdraw(self, port_id: str) -> None:
         with self._changed:
-            for lane in self._waiting.values():
-                lane.pop(port_id, None)
+            for queue in self._waiting.values():
+                queue.pop(port_id, None)
 
     def is_waiting(self, port_id: str) -> bool:
-        return any(port_id in lane for lane in self._waiting.values())
+        return any(port_id in queue for queue in self._waiting.values())
 
     def depth(self) -> int:
         return sum(map(len, self._waiting.values()))
@@ -49,13 +49,13 @@ class ReadyPortQueue:
         return next((f"cannot report ports as ready: {error}" for error in failing), None)
 
     def run(self, *, urgent: bool) -> None:
-        lane, failures = self._waiting[urgent], 0
+        queue, failures = self._waiting[urgent], 0
         failed_alone: set[str] = set()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: lane)
+                self._changed.wait_for(lambda: queue)
                 # Neutron can spend seconds on one port, so a batch that timed out is made smaller.
-                batch = dict(itertools.islice(lane.items(), max(1, MAX_BATCH >> failures)))
+                batch = dict(itertools.islice(queue.items(), max(1, MAX_BATCH >> failures)))
             try:
                 self._send([*batch])
                 failures, self._errors[urgent], failed_alone = 0, "", set()
@@ -65,18 +65,18 @@ class ReadyPortQueue:
                     failed_alone.update(batch)
                 if failures >= _FAILURES_UNTIL_UNREADY:
                     # One port that Neutron trips over is no fault of the whole node.
-                    is_general = len(failed_alone) > 1 or not self._takes_any_report()
+                    is_general = len(failed_alone) > 1 or not self._accepts_empty_report()
                     self._errors[urgent] = str(error) if is_general else ""
             with self._changed:
                 for port_id, added in batch.items():
-                    if lane.get(port_id) is added:
-                        del lane[port_id]
+                    if queue.get(port_id) is added:
+                        del queue[port_id]
                         if failures:  # To the back, in case it is this port that Neutron fails on.
-                            lane[port_id] = added
+                            queue[port_id] = added
             if failures:
                 time.sleep(backoff.back_off(failures, 0.5, 5))
 
-    def _takes_any_report(self) -> bool:
+    def _accepts_empty_report(self) -> bool:
         try:
             self._send([_NO_PORT])
         except Unavailable:

@@ -1,20 +1,14 @@
 """Make the host match the wanted state, one network per job."""
 
-import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from metadata_proxy.agents.network import dhcp_port_manager, network_plan
 from metadata_proxy.agents.network.desired_state import DesiredState
-from metadata_proxy.agents.network.dnsmasq.daemon import ExitWatcher
-from metadata_proxy.agents.network.dnsmasq.dnsmasq_process import DnsmasqProcess
-from metadata_proxy.agents.network.dnsmasq.haproxy import HaproxyProcess
-from metadata_proxy.agents.network.dnsmasq.rollout import Rollout
-from metadata_proxy.agents.network.namespace import DhcpNamespace
 from metadata_proxy.agents.network.restart_requests import RestartRequests
-from metadata_proxy.agents.network.settings import DnsmasqSettings
+from metadata_proxy.model.network_backend import NetworkBackend
 
 LOG = logging.getLogger(__name__)
 
@@ -61,19 +55,15 @@ class Reconciler:
     def __init__(
         self,
         state: DesiredState,
-        own: DnsmasqSettings,
         host: str,
         found: Mapping[str, set[int]],
-        watch: ExitWatcher,
-        rollout: Rollout,
+        create_backend: Callable[[str, Iterable[int]], NetworkBackend],
         ask_neutron: Callable[[str], None],
     ) -> None:
         self._state, self._host = state, host
-        self._station = functools.partial(
-            DhcpNamespace, host=host, own=own, watch=watch, rollout=rollout
-        )
+        self._create_backend = create_backend
         self._ask_neutron = ask_neutron
-        self.stations = {key: self._station(key, some) for key, some in found.items()}
+        self.backends = {key: self._create_backend(key, some) for key, some in found.items()}
         self.first_sync = FirstSync()
         self.to_verify: set[str] = set()
         self.to_audit: set[str] = set()
@@ -82,10 +72,8 @@ class Reconciler:
 
     def reconcile(self, network_id: str) -> None:
         force, review = self.restarts.begin(network_id), _take(self.to_review, network_id)
-        for daemon in self._daemons(network_id):
-            daemon.restarter.is_waiting = False
-            if force or review:
-                daemon.restarter.ask(force=force)
+        if backend := self.backends.get(network_id):
+            backend.begin_pass(review=review, force_restart=force)
         try:
             is_done = self._reconcile(network_id)
         except BaseException as error:
@@ -93,24 +81,19 @@ class Reconciler:
             self.first_sync.tried(network_id)
             self._end_restart(network_id, str(error))
             raise
-        if not any(daemon.restarter.is_waiting for daemon in self._daemons(network_id)):
+        backend = self.backends.get(network_id)
+        if not (backend and backend.is_restart_deferred()):
             self._end_restart(network_id, "")
             if is_done:
                 self.first_sync.tried(network_id)
 
-    def _daemons(self, network_id: str) -> list[DnsmasqProcess | HaproxyProcess]:
-        return station.daemons() if (station := self.stations.get(network_id)) else []
-
     def _end_restart(self, network_id: str, error: str) -> None:
         if not self.restarts.has_begun(network_id):
             return
-        restarters = [daemon.restarter for daemon in self._daemons(network_id)]
-        error = error or next((each.refusal for each in restarters if each.refusal), "")
-        if not error and (not restarters or any(each.is_forced for each in restarters)):
-            error = "Neutron has not confirmed that this agent serves it"
-        for restarter in restarters:
-            restarter.is_forced = False
-        self.restarts.end(network_id, error)
+        backend = self.backends.get(network_id)
+        if (refusal := backend.finish_restart() if backend else None) is None:
+            refusal = "Neutron has not confirmed that this agent serves it"
+        self.restarts.end(network_id, error or refusal)
 
     def _reconcile(self, network_id: str) -> bool:
         """Returns whether nothing is left to do."""
@@ -119,26 +102,26 @@ class Reconciler:
             self._remove(network_id)
             return True
         view = state.view(network_id)
-        if lacking := view and dhcp_port_manager.are_needed(view, self._host):
+        if lacking := view and dhcp_port_manager.needs_neutron(view, self._host):
             self._ask_neutron(network_id)
-        if station := self.stations.get(network_id):
+        if backend := self.backends.get(network_id):
             try:
-                station.revive()
+                backend.revive()
             except OSError:
                 if not (view and view.network):
                     raise
                 self.to_verify.add(network_id)  # The cause may be one that serving it repairs.
         if not (view and view.network):
             # One that is on disk comes back here if Neutron lists it.
-            return not (view or station)
-        if network_id not in self.stations:
-            self.stations[network_id] = self._station(network_id, ())
-        station = self.stations[network_id]
+            return not (view or backend)
+        if network_id not in self.backends:
+            self.backends[network_id] = self._create_backend(network_id, ())
+        backend = self.backends[network_id]
         verify = _take(self.to_verify, network_id)
-        if _take(self.to_audit, network_id) and not station.answers():
+        if _take(self.to_audit, network_id) and not backend.is_healthy():
             LOG.warning("The dnsmasq of network %s does not answer; repairing it", network_id)
             verify = True
-        served = station.serve(view.network, view.ports, verify=verify)
+        served = backend.apply(view.network, view.ports, verify=verify)
         waiting = state.unreported(network_id, view.ports.values())
         state.served(view, [p for p in waiting if network_plan.is_served(p, view.network, served)])
         return not lacking
@@ -146,13 +129,13 @@ class Reconciler:
     def _remove(self, network_id: str) -> None:
         if unreleased := self._state.unreleased(network_id) is not None:
             self._ask_neutron(network_id)
-        if station := self.stations.get(network_id):
-            station.close()
+        if backend := self.backends.get(network_id):
+            backend.stop()
         if unreleased:
             return
-        if station:
-            station.erase()
-            del self.stations[network_id]
+        if backend:
+            backend.remove()
+            del self.backends[network_id]
             LOG.info("Network %s is no longer served here", network_id)
         self.to_verify.discard(network_id)
         self.to_audit.discard(network_id)

@@ -28,10 +28,10 @@ class Priority(enum.IntEnum):
 
 @dataclass
 class _JobState:
-    urgency: Priority | None = None  # None unless a run is wanted.
-    ticket: int = -1
+    priority: Priority | None = None  # None unless a run is wanted.
+    sequence: int = -1
     running_since: float | None = None
-    rest: float = 0
+    debounce: float = 0
     not_before: float = 0
     failures: int = 0
     error: str = ""
@@ -46,19 +46,19 @@ class WorkQueue:
     ) -> None:
         self._name, self._job, self._threads = name, job, threads
         self._records: dict[str, _JobState] = {}
-        self._resting: list[tuple[float, int, str]] = []
+        self._delayed: list[tuple[float, int, str]] = []
         self._due: list[tuple[Priority, int, str]] = []
-        self._tickets = itertools.count()
+        self._sequences = itertools.count()
         self._running: dict[str, Priority] = {}
         self._changed = threading.Condition()
         for _ in range(threads):
             thread_group.start(name, self._work)
 
-    def add(self, key: str, urgency: Priority) -> None:
+    def add(self, key: str, priority: Priority) -> None:
         with self._changed:
             record = self._records.setdefault(key, _JobState())
-            if record.urgency is None or urgency < record.urgency:
-                record.urgency = urgency
+            if record.priority is None or priority < record.priority:
+                record.priority = priority
                 if record.running_since is None:
                     self._enqueue(key, record, record.not_before)
 
@@ -69,7 +69,7 @@ class WorkQueue:
 
     def is_busy(self, key: str) -> bool:
         record = self._records.get(key)
-        return bool(record and (record.urgency is not None or record.running_since is not None))
+        return bool(record and (record.priority is not None or record.running_since is not None))
 
     def error(self, key: str) -> str:
         return record.error if (record := self._records.get(key)) else ""
@@ -82,7 +82,7 @@ class WorkQueue:
 
     def depth(self) -> int:
         with self._changed:
-            return sum(record.urgency is not None for record in self._records.values())
+            return sum(record.priority is not None for record in self._records.values())
 
     def longest_run(self) -> float:
         now = time.monotonic()
@@ -92,37 +92,37 @@ class WorkQueue:
             )
 
     def _enqueue(self, key: str, record: _JobState, when: float) -> None:
-        record.ticket = next(self._tickets)
-        heapq.heappush(self._resting, (when, record.ticket, key))
+        record.sequence = next(self._sequences)
+        heapq.heappush(self._delayed, (when, record.sequence, key))
         self._changed.notify()
 
     def _take(self) -> str:
         while True:
             now = time.monotonic()
-            while self._resting and self._resting[0][0] <= now:
-                _, ticket, key = heapq.heappop(self._resting)
-                if (record := self._records.get(key)) and record.urgency is not None:
-                    is_retry = record.failures and record.urgency is not Priority.CRASH
-                    urgency = Priority.RETRY if is_retry else record.urgency
-                    heapq.heappush(self._due, (urgency, ticket, key))
-            while self._due and self._has_room(self._due[0][0]):
-                urgency, ticket, key = heapq.heappop(self._due)
+            while self._delayed and self._delayed[0][0] <= now:
+                _, sequence, key = heapq.heappop(self._delayed)
+                if (record := self._records.get(key)) and record.priority is not None:
+                    is_retry = record.failures and record.priority is not Priority.CRASH
+                    priority = Priority.RETRY if is_retry else record.priority
+                    heapq.heappush(self._due, (priority, sequence, key))
+            while self._due and self._has_capacity(self._due[0][0]):
+                priority, sequence, key = heapq.heappop(self._due)
                 record = self._records.get(key)
-                if record and record.ticket == ticket:
-                    record.urgency, record.running_since = None, now
-                    self._running[key] = urgency
-                    if self._due or self._resting:
+                if record and record.sequence == sequence:
+                    record.priority, record.running_since = None, now
+                    self._running[key] = priority
+                    if self._due or self._delayed:
                         self._changed.notify()
                     return key
-            self._changed.wait(self._resting[0][0] - now if self._resting else None)
+            self._changed.wait(self._delayed[0][0] - now if self._delayed else None)
 
-    def _has_room(self, urgency: Priority) -> bool:
+    def _has_capacity(self, priority: Priority) -> bool:
         """Syncs and retries leave threads free for guests that are booting now."""
-        patient = sum(each >= Priority.SYNC for each in self._running.values())
+        background = sum(each >= Priority.SYNC for each in self._running.values())
         retrying = sum(each is Priority.RETRY for each in self._running.values())
-        if urgency is Priority.RETRY and retrying >= max(1, self._threads // 2):
+        if priority is Priority.RETRY and retrying >= max(1, self._threads // 2):
             return False
-        return urgency < Priority.SYNC or patient < max(1, self._threads * 3 // 4)
+        return priority < Priority.SYNC or background < max(1, self._threads * 3 // 4)
 
     def _work(self) -> None:
         while True:
@@ -150,13 +150,13 @@ class WorkQueue:
     def _finish(self, key: str, error: str) -> None:
         record, now = self._records[key], time.monotonic()
         began = record.running_since or now
-        record.rest = backoff.debounce(record.rest, began - record.not_before)
-        record.not_before, record.running_since = now + record.rest, None
+        record.debounce = backoff.debounce(record.debounce, began - record.not_before)
+        record.not_before, record.running_since = now + record.debounce, None
         record.error, record.failures = error, record.failures + 1 if error else 0
         del self._running[key]
-        if error and record.urgency in (None, Priority.RETRY):
-            record.urgency = Priority.RETRY
+        if error and record.priority in (None, Priority.RETRY):
+            record.priority = Priority.RETRY
             wait = backoff.back_off(record.failures, _FIRST_RETRY, _LONGEST_RETRY)
             self._enqueue(key, record, now + wait)
-        elif record.urgency is not None:
+        elif record.priority is not None:
             self._enqueue(key, record, record.not_before)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from metadata_proxy.agents import metadata_settings
 from metadata_proxy.agents.compute import settings as host_settings
 from metadata_proxy.agents.network import settings as dnsmasq_settings
-from metadata_proxy.agents.network.dnsmasq.preflight import is_missing
 from metadata_proxy.config import accounts, scopes, survey
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.scopes import Scope
@@ -16,6 +15,7 @@ from metadata_proxy.config.survey import Survey
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.master.listeners import parse_health_bind
 from metadata_proxy.monitoring.logs import senders, writer
+from metadata_proxy.runtime.disk import is_missing
 
 # These errors depend on the node's users and /etc/resolv.conf, so --offline makes them notes.
 _NODE_SPECIFIC_ERRORS = (

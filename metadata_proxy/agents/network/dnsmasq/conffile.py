@@ -51,7 +51,7 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _include(config: DnsmasqConfig, path: str, seen: set[tuple[int, int]]) -> None:
-    mark = path
+    description = path
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode) or (status.st_dev, status.st_ino) in seen:
@@ -59,11 +59,11 @@ def _include(config: DnsmasqConfig, path: str, seen: set[tuple[int, int]]) -> No
         seen.add((status.st_dev, status.st_ino))
         # A file that is moved into place keeps its old time of modification.
         config.changed_at = max(config.changed_at, status.st_ctime)
-        mark = f"{path} {status.st_size} {status.st_mtime_ns}"
+        description = f"{path} {status.st_size} {status.st_mtime_ns}"
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
             lines = list(map(_without_comment, file))
     except OSError as error:
-        _note(config, mark, error)
+        _record_unread(config, description, error)
         return
     for line in filter(None, lines):
         match _split(line):
@@ -81,8 +81,8 @@ def _without_comment(line: str) -> str:
     return match[0].strip() if match else ""
 
 
-def _note(config: DnsmasqConfig, mark: str, error: OSError) -> None:
-    config.unread.append(mark)
+def _record_unread(config: DnsmasqConfig, description: str, error: OSError) -> None:
+    config.unread.append(description)
     config.is_private |= isinstance(error, PermissionError)
 
 
@@ -92,7 +92,7 @@ def _listed(config: DnsmasqConfig, folder: str, *suffixes: str) -> Iterator[str]
         # Only the folder shows that a file has been removed.
         config.changed_at = max(config.changed_at, os.stat(folder).st_ctime)
     except OSError as error:
-        _note(config, folder, error)
+        _record_unread(config, folder, error)
         return
     yield from (os.path.join(folder, name) for name in names if _is_included(name, suffixes))
 

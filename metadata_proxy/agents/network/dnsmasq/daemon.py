@@ -72,9 +72,9 @@ def is_diskless(arguments: Sequence[str]) -> bool:
 class Daemon:
     """`should_run` holds from a start or an adoption until a stop."""
 
-    def __init__(self, identity: DaemonSpec, kill_scripts: str, watch: ExitWatcher) -> None:
-        self._who, self._kill_scripts, self._watch = identity, kill_scripts, watch
-        self.cmdline_marker = identity.cmdline_marker
+    def __init__(self, spec: DaemonSpec, kill_scripts: str, exit_watcher: ExitWatcher) -> None:
+        self._spec, self._kill_scripts, self._exit_watcher = spec, kill_scripts, exit_watcher
+        self.cmdline_marker = spec.cmdline_marker
         self.pid: int | None = None
         self.arguments: Sequence[str] = ()
         self.should_run = False
@@ -86,108 +86,108 @@ class Daemon:
         return self._pidfd is not None and not _has_ended(self._pidfd)
 
     def is_superseded(self) -> bool:
-        return bool(self.pid and daemons.is_superseded(self.pid, self._who.program))
+        return bool(self.pid and daemons.is_superseded(self.pid, self._spec.program))
 
     def adopt(self, *, expected: bool) -> bool:
         """Look for what an earlier worker left. One that is `expected` and missing has ended."""
         if not (found := self.find() or (expected and self._find_diskless())) and expected:
-            who, self.should_run = self._who, True
-            LOG.warning("Network %s: %s ended while no worker ran", who.network_id, who.program)
+            spec, self.should_run = self._spec, True
+            LOG.warning("Network %s: %s ended while no worker ran", spec.network_id, spec.program)
         return found
 
     def find(self) -> bool:
         """Take hold of the process that the pid file names, if it is the right one."""
         held = self.pid if self.runs() else None
-        self._let_go()
+        self._release_pidfd()
         # The one that we hold may have had no disk for its pid file.
-        return self._hold(self._named()) or self._hold(held)
+        return self._attach(self._pid_from_file()) or self._attach(held)
 
-    def _named(self) -> int | None:
+    def _pid_from_file(self) -> int | None:
         try:
-            return int(self._who.pid_file.read_text())
+            return int(self._spec.pid_file.read_text())
         except (OSError, ValueError):
             return None
 
     def _find_diskless(self) -> bool:
-        who = self._who
-        for pid in sorted(daemons.search(who.program, who.cmdline_marker)):
-            if self._hold(pid) and is_diskless(self.arguments):
+        spec = self._spec
+        for pid in sorted(daemons.search(spec.program, spec.cmdline_marker)):
+            if self._attach(pid) and is_diskless(self.arguments):
                 return True
-            self._let_go()
+            self._release_pidfd()
         return False
 
-    def _hold(self, pid: int | None) -> bool:
-        who = self._who
+    def _attach(self, pid: int | None) -> bool:
+        spec = self._spec
         if pid is None:
             return False
         try:
             self._pidfd = kernel.open_process(pid)
         except (OSError, OverflowError):
             return False
-        self._watch.add(self._pidfd, who.network_id)
-        words = daemons.inspect(pid, who.namespace, who.program, who.cmdline_marker)
+        self._exit_watcher.add(self._pidfd, spec.network_id)
+        words = daemons.inspect(pid, spec.namespace, spec.program, spec.cmdline_marker)
         if words is None or not self.runs():
-            self._let_go()
+            self._release_pidfd()
             return False
         self.pid, self.arguments, self.should_run = pid, [word for word in words if word], True
         return True
 
-    def _let_go(self) -> None:
+    def _release_pidfd(self) -> None:
         if self.pid and not self.runs():
-            self._note_end(self.pid)
+            self._record_exit(self.pid)
         if self._pidfd is not None:
-            self._watch.remove(self._pidfd)
+            self._exit_watcher.remove(self._pidfd)
             os.close(self._pidfd)
         self.pid = self._pidfd = None
 
-    def _note_end(self, pid: int | None) -> None:
-        who, self._ended_at = self._who, time.monotonic()
+    def _record_exit(self, pid: int | None) -> None:
+        spec, self._ended_at = self._spec, time.monotonic()
         was_short = self._ended_at < self._started_at + _SHORT_LIFE_SECONDS
         self._short_lives = self._short_lives + 1 if was_short else 0
-        name = f"{who.program} {pid}" if pid else who.program
-        LOG.warning("Network %s: %s ended unexpectedly", who.network_id, name)
+        name = f"{spec.program} {pid}" if pid else spec.program
+        LOG.warning("Network %s: %s ended unexpectedly", spec.network_id, name)
 
-    def excuse(self) -> None:
+    def reset_crash_count(self) -> None:
         """It ended for a reason that a new process does not share, so its start need not wait."""
-        self._let_go()
+        self._release_pidfd()
         self._short_lives = 0
 
     def start(self, arguments: Sequence[str]) -> None:
         """Returns once the process can be found. Stop any earlier one first."""
-        who, self.should_run = self._who, True
+        spec, self.should_run = self._spec, True
         for attempt in range(_START_ATTEMPTS):
             is_looping = self._short_lives >= _MOST_SHORT_LIVES
             if is_looping and time.monotonic() < self._ended_at + _PAUSE_SECONDS:
                 raise OSError(
-                    f"{who.program} keeps ending, so its starts are {_PAUSE_SECONDS} s apart; "
+                    f"{spec.program} keeps ending, so its starts are {_PAUSE_SECONDS} s apart; "
                     "see its log in syslog"
                 )
             if attempt:
                 self.clear()
             self._started_at = time.monotonic()
-            daemons.start(who.namespace, who.program, arguments, who.tag)
-            if self._appears(diskless=is_diskless(arguments)):
+            daemons.start(spec.namespace, spec.program, arguments, spec.tag)
+            if self._wait_until_started(diskless=is_diskless(arguments)):
                 return
-            self._note_end(self._named())
-        raise OSError(f"{who.program} ends as soon as it has started; see its log in syslog")
+            self._record_exit(self._pid_from_file())
+        raise OSError(f"{spec.program} ends as soon as it has started; see its log in syslog")
 
-    def _appears(self, *, diskless: bool) -> bool:
+    def _wait_until_started(self, *, diskless: bool) -> bool:
         """False if it has come and gone."""
-        who = self._who
+        spec = self._spec
         deadline, pause = time.monotonic() + START_SECONDS, 0.002
-        has_existed = not programs.is_wrapper(who.program)
+        has_existed = not programs.is_wrapper(spec.program)
         find = self._find_diskless if diskless else self.find
         while not find():
-            has_existed |= not diskless and self._named() is not None
-            if daemons.search(who.program, who.cmdline_marker):
-                if has_existed and self._is_gone(self._named()) and not diskless:
+            has_existed |= not diskless and self._pid_from_file() is not None
+            if daemons.search(spec.program, spec.cmdline_marker):
+                if has_existed and self._is_gone(self._pid_from_file()) and not diskless:
                     return False  # Only its children are left.
                 has_existed = True
             elif has_existed:
                 # A search misses a daemon that forks and leaves its parent while it is under way.
                 return find()
             if time.monotonic() > deadline:
-                raise OSError(f"{who.program} wrote no {who.pid_file}; see its log in syslog")
+                raise OSError(f"{spec.program} wrote no {spec.pid_file}; see its log in syslog")
             time.sleep(pause := min(0.1, 2 * pause))
         return True
 
@@ -204,7 +204,7 @@ class Daemon:
     def signal(self, number: int) -> None:
         if self.pid:
             daemons.send(
-                self.pid, self._who.program, self.cmdline_marker, int(number), self._kill_scripts
+                self.pid, self._spec.program, self.cmdline_marker, int(number), self._kill_scripts
             )
 
     def stop(self) -> None:
@@ -213,14 +213,14 @@ class Daemon:
 
     def clear(self) -> None:
         """Returns once it has exited, and so has any stray twin or unfinished start."""
-        who = self._who
-        self._let_go()
-        while pids := daemons.search(who.program, who.cmdline_marker):
+        spec = self._spec
+        self._release_pidfd()
+        while pids := daemons.search(spec.program, spec.cmdline_marker):
             for pid in pids:
-                end(pid, who.program, who.cmdline_marker, self._kill_scripts)
+                end(pid, spec.program, spec.cmdline_marker, self._kill_scripts)
         # On a read-only disk it stays, and names no process of ours.
         with contextlib.suppress(OSError):
-            who.pid_file.unlink()
+            spec.pid_file.unlink()
 
 
 def end(pid: int, program: str, cmdline_marker: str, kill_scripts: str) -> None:

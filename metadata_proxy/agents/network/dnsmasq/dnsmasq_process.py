@@ -40,17 +40,17 @@ class DnsmasqSpec:
     arguments: Sequence[list[str]]
     files: render.DnsmasqFiles
     owners: Mapping[str, LeaseOwner]
-    contact: probe.ProbeTarget
-    blocks: Sequence[Cidr]
+    probe_target: probe.ProbeTarget
+    cidrs: Sequence[Cidr]
 
     def hands_out(self, address: str) -> bool:
         """A lease of another segment could not be released here, and would count to the limit."""
-        return _is_in(address, self.blocks)
+        return _is_in(address, self.cidrs)
 
 
-def _is_in(address: str, blocks: Sequence[Cidr]) -> bool:
+def _is_in(address: str, cidrs: Sequence[Cidr]) -> bool:
     parsed = ipaddress.ip_address(address)
-    return any(parsed in block for block in blocks)
+    return any(parsed in block for block in cidrs)
 
 
 class DnsmasqProcess:
@@ -58,7 +58,7 @@ class DnsmasqProcess:
         self.folder, self.process, self.restarter = folder, process, restarter
         self._launch: LaunchRecord | None = None
         self._launch_pid: int | None = None
-        self._proved: bytes | None = None
+        self._loaded_generation: bytes | None = None
         self._owners: Mapping[str, LeaseOwner] | None = None
 
     def adopt(self) -> None:
@@ -97,38 +97,42 @@ class DnsmasqProcess:
         """Returns only when `wanted` is being served. Raises OSError."""
         process = self.process
         if verify or not process.runs():
-            self._proved = None
+            self._loaded_generation = None
             process.find()
             self._learn_launch()
-        is_due = process.runs() and self._is_due(wanted)
-        if process.runs() and not is_due and self._proved == wanted.files.generation:
+        needs_restart = process.runs() and self._needs_restart(wanted)
+        if (
+            process.runs()
+            and not needs_restart
+            and self._loaded_generation == wanted.files.generation
+        ):
             return
-        self._proved = None
+        self._loaded_generation = None
         changed = self._write(wanted.files)
-        if not (is_due and self._replace(wanted)):
+        if not (needs_restart and self._replace(wanted)):
             if not (process.runs() and self._reload(wanted, changed=changed)):
                 self._recover(wanted)
             elif not self._release(wanted):
                 self._restart_without_stale_leases(wanted)
         if (earlier := self.folder / "host.earlier").exists():
             earlier.unlink()
-        self._proved, self._owners = wanted.files.generation, wanted.owners
+        self._loaded_generation, self._owners = wanted.files.generation, wanted.owners
         if not self._serves(wanted):
             raise OSError(f"dnsmasq needs a restart for a change: {self.restarter.refusal}")
 
     def _serves(self, wanted: DnsmasqSpec) -> bool:
         return any(self._launch and self._launch.serves_as(each) for each in wanted.arguments)
 
-    def _is_due(self, wanted: DnsmasqSpec) -> bool:
+    def _needs_restart(self, wanted: DnsmasqSpec) -> bool:
         """Whether the running process should make way for a new one."""
         old, restarter = self._launch, self.restarter
         if not old or old.arguments not in wanted.arguments or restarter.is_forced:
             return True
-        if restarter.in_review and (
+        if restarter.needs_review and (
             old != launch.now(old.arguments) or self.process.is_superseded()
         ):
             return True
-        restarter.settle()
+        restarter.clear_request()
         # Its leases are in memory, where we cannot see them.
         return is_diskless(self.process.arguments) and not self._disk_problem(old)
 
@@ -143,18 +147,18 @@ class DnsmasqProcess:
         )
 
     def _restart_without_stale_leases(self, wanted: DnsmasqSpec) -> None:
-        if self.process.runs() and (why := self.restarter.objection()):
+        if self.process.runs() and (why := self.restarter.preflight_problem()):
             raise OSError(f"dnsmasq needs a restart to drop stale leases: {why}")
         self._recover(wanted)
 
     def _recover(self, wanted: DnsmasqSpec) -> None:
         """Start it with the settings that last worked or the present ones, whichever answers."""
         restarter, old, new = self.restarter, self._launch, launch.now(wanted.arguments[0])
-        error = restarter.objection()
+        error = restarter.preflight_problem()
         choices = [] if error else [new]
         if old and old != new:
             # An edit takes effect only when the operator asks for it.
-            keeps_old = old.arguments in wanted.arguments and not restarter.in_review
+            keeps_old = old.arguments in wanted.arguments and not restarter.needs_review
             choices.insert(0 if keeps_old or restarter.has_failed(new) else len(choices), old)
         for choice in choices or ([old] if old else []):
             try:
@@ -165,7 +169,7 @@ class DnsmasqProcess:
             if choice is not new:
                 restarter.refusal = restarter.refusal or error
                 LOG.warning("The dnsmasq of %s runs with its earlier settings", self.folder)
-            restarter.settle()
+            restarter.clear_request()
             return
         raise OSError(error)
 
@@ -177,10 +181,11 @@ class DnsmasqProcess:
                 return
             if self.process.runs():
                 break
-        fate = "does not answer" if self.process.runs() else "ended"
+        outcome = "does not answer" if self.process.runs() else "ended"
         self.process.clear()
         raise OSError(
-            f"dnsmasq was started but {fate}; see its log in syslog, and check dnsmasq_config_file"
+            f"dnsmasq was started but {outcome}; "
+            "see its log in syslog, and check dnsmasq_config_file"
         )
 
     @staticmethod
@@ -192,11 +197,11 @@ class DnsmasqProcess:
         return replace(chosen, program_digest=present.program_digest)
 
     def _start(self, chosen: LaunchRecord, owners: Mapping[str, LeaseOwner]) -> None:
-        self._proved = None
+        self._loaded_generation = None
         if (self.folder / "leases").exists() or self.process.should_run:
             self.process.clear()
-        blocks = chosen.blocks()
-        owners = {key: owner for key, owner in owners.items() if _is_in(key, blocks)}
+        cidrs = chosen.cidrs()
+        owners = {key: owner for key, owner in owners.items() if _is_in(key, cidrs)}
         seeds = leases.seeded(self._leases(), owners, self._earlier_owners())
         with contextlib.suppress(OSError):
             disk.write(self.folder / "leases", seeds)
@@ -222,10 +227,13 @@ class DnsmasqProcess:
             self._owners = leases.owners_in(text)
         return self._owners
 
-    def answers(self, contact: probe.ProbeTarget) -> bool:
+    def answers(self, probe_target: probe.ProbeTarget) -> bool:
         """Whether it still serves what it last proved."""
         try:
-            return bool(self._proved and probe.has_loaded(contact, self._proved, 2))
+            return bool(
+                self._loaded_generation
+                and probe.has_loaded(probe_target, self._loaded_generation, 2)
+            )
         except OSError:
             return False
 
@@ -243,23 +251,24 @@ class DnsmasqProcess:
 
     def _reload(self, wanted: DnsmasqSpec, *, changed: bool) -> bool:
         # A signal that comes before dnsmasq has its handlers kills it; then it is started afresh.
-        if not changed and probe.has_loaded(wanted.contact, wanted.files.generation, 1):
+        if not changed and probe.has_loaded(wanted.probe_target, wanted.files.generation, 1):
             return True
         self.process.signal(signal.SIGHUP)
         metrics.DNSMASQ.add("reload")
         if self._await_reload_check(wanted):
             return True
-        fate = "does not answer" if self.process.runs() else "ended"
-        LOG.warning("The dnsmasq of %s %s after a reload; starting it again", self.folder, fate)
+        outcome = "does not answer" if self.process.runs() else "ended"
+        LOG.warning("The dnsmasq of %s %s after a reload; starting it again", self.folder, outcome)
         if changed:
-            self.process.excuse()  # Some builds crash at a reload, and ports may change often.
+            # Some builds crash at a reload, and ports may change often.
+            self.process.reset_crash_count()
         return False
 
     def _await_reload_check(self, wanted: DnsmasqSpec) -> bool:
         allowed = _ANSWER_SECONDS + _ANSWER_SECONDS_PER_HOST * len(wanted.owners)
         deadline, pause = time.monotonic() + allowed, 0.002
         while self.process.runs() and time.monotonic() < deadline:
-            if probe.has_loaded(wanted.contact, wanted.files.generation, 0.25):
+            if probe.has_loaded(wanted.probe_target, wanted.files.generation, 0.25):
                 return self.process.runs()
             time.sleep(pause := min(0.1, 2 * pause))
         return False
@@ -268,10 +277,10 @@ class DnsmasqProcess:
         return leases.parse(disk.read(self.folder / "leases"))
 
     def _release(self, wanted: DnsmasqSpec) -> bool:
-        """A stale lease keeps its address from the next owner. Returns whether none is left."""
+        """Release the stale leases, which block their addresses. Return whether none is left."""
         before = self._owners or {}
         for attempt in range(_RELEASE_ATTEMPTS + 1):
-            held = self._settled_leases(wanted)
+            held = self._stable_leases(wanted)
             stale = [
                 each
                 for each in held.leases
@@ -284,18 +293,18 @@ class DnsmasqProcess:
                 break
             time.sleep(_RELEASE_SECONDS * bool(attempt))
             for lease in stale:
-                probe.release(wanted.contact, lease, held.server_id)
+                probe.release(wanted.probe_target, lease, held.server_id)
             # It takes one packet from each socket in turn, so this waits for as many releases.
             for _ in stale:
-                probe.has_loaded(wanted.contact, wanted.files.generation, 2)
+                probe.has_loaded(wanted.probe_target, wanted.files.generation, 2)
         return not stale
 
-    def _settled_leases(self, wanted: DnsmasqSpec) -> leases.LeaseFile:
+    def _stable_leases(self, wanted: DnsmasqSpec) -> leases.LeaseFile:
         """dnsmasq empties the file before it writes, and answers nothing until it has finished."""
         text, again = None, disk.read(self.folder / "leases")
         for _ in range(5):
             if text == again:
                 break
-            probe.has_loaded(wanted.contact, wanted.files.generation, 2)
+            probe.has_loaded(wanted.probe_target, wanted.files.generation, 2)
             text, again = again, disk.read(self.folder / "leases")
         return leases.parse(again)

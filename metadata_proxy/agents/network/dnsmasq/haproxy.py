@@ -31,7 +31,7 @@ _PROBE = "/metadata-proxy-probe"
 
 
 def config(
-    own: HaproxyOptions,
+    options: HaproxyOptions,
     network_id: str,
     identity_header: tuple[str, str],
     pid_file: Path,
@@ -43,8 +43,8 @@ def config(
         "global": [
             "daemon",
             f"pidfile {shlex.quote(str(pid_file))}",
-            f"{'uid' if own.user.isdecimal() else 'user'} {own.user}",
-            f"{'gid' if own.group.isdecimal() else 'group'} {own.group}",
+            f"{'uid' if options.user.isdecimal() else 'user'} {options.user}",
+            f"{'gid' if options.group.isdecimal() else 'group'} {options.group}",
             "log /dev/log local0 info",
             f"log-tag haproxy-metadata-proxy-{network_id}",
             "maxconn 1024",
@@ -55,19 +55,19 @@ def config(
             "log global",
             *(f"option {n}" for n in ("httplog", "dontlognull", "http-server-close", "forwardfor")),
             "retries 3",
-            *(f"timeout {name} {seconds}s" for name, seconds in own.timeouts),
+            *(f"timeout {name} {seconds}s" for name, seconds in options.timeouts),
         ],
         "listen guests": [
             f"bind {METADATA_V4}:{_PORT}",
             *([f"bind {METADATA_V6}:{_PORT} interface {v6_device}"] if v6_device else []),
             f"monitor-uri {_PROBE}",
-            *(_limit_rules(own.rate_limit) if own.rate_limit else []),
+            *(_limit_rules(options.rate_limit) if options.rate_limit else []),
             f"http-request del-header X-Neutron-{other}-ID",
             f"http-request set-header X-Neutron-{kind}-ID {value}",
-            f"server metadata {shlex.quote(own.socket)}",
+            f"server metadata {shlex.quote(options.socket)}",
         ],
     }
-    if limit := own.rate_limit:
+    if limit := options.rate_limit:
         keep = max(limit.base[0], limit.burst[0])
         table = f"stick-table type {'ip' if limit.version == 4 else 'ipv6'} size 10k expire {keep}s"
         for name, (seconds, _) in ("base", limit.base), ("burst", limit.burst):
@@ -108,19 +108,21 @@ class HaproxyProcess:
 
     def __init__(
         self,
-        own: HaproxyOptions,
+        options: HaproxyOptions,
         network_id: str,
         kill_scripts: str,
-        watch: ExitWatcher,
+        exit_watcher: ExitWatcher,
         rollout: Rollout,
     ) -> None:
-        self._own, self._network_id = own, network_id
+        self._options, self._network_id = options, network_id
         self._namespace = network_plan.namespace(network_id)
-        self._file = own.folder / f"{network_id}.conf"
-        self._pid_file = own.pid_folder / f"{network_id}.pid.haproxy"
-        who = (network_id, self._namespace, "haproxy", str(self._file), self._pid_file, network_id)
-        self.process = Daemon(DaemonSpec(*who), kill_scripts, watch)
-        self.restarter = Restarter(rollout, network_id, "haproxy", (own.folder, own.pid_folder))
+        self._file = options.folder / f"{network_id}.conf"
+        self._pid_file = options.pid_folder / f"{network_id}.pid.haproxy"
+        spec = (network_id, self._namespace, "haproxy", str(self._file), self._pid_file, network_id)
+        self.process = Daemon(DaemonSpec(*spec), kill_scripts, exit_watcher)
+        self.restarter = Restarter(
+            rollout, network_id, "haproxy", (options.folder, options.pid_folder)
+        )
         # The config and the program that it last worked with.
         self._text = self._program_digest = ""
 
@@ -138,12 +140,12 @@ class HaproxyProcess:
         self, identity_header: tuple[str, str], v6_device: str | None, *, restart: bool
     ) -> None:
         """`restart` says that its sockets are bound to a device that is gone. Raises OSError."""
-        text = config(self._own, self._network_id, identity_header, self._pid_file, v6_device)
+        text = config(self._options, self._network_id, identity_header, self._pid_file, v6_device)
         process, restarter = self.process, self.restarter
         if not process.runs() and process.find():
             self._text = disk.read(self._file)
         urgent = restart or not _serves(self._text, identity_header, v6_device)
-        if process.runs() and (urgent or self._is_due(text)):
+        if process.runs() and (urgent or self._needs_restart(text)):
             everywhere = not urgent or _settings_part(text) != _settings_part(self._text)
             anew = functools.partial(self._restart, text)
             if restarter.replace(anew, self._change(text), everywhere=everywhere, urgent=urgent):
@@ -162,16 +164,16 @@ class HaproxyProcess:
     def _change(text: str) -> tuple[str, str]:
         return text, programs.digest("haproxy")
 
-    def _is_due(self, text: str) -> bool:
+    def _needs_restart(self, text: str) -> bool:
         """Whether the running process should make way for a new one."""
         restarter = self.restarter
         if text != self._text or restarter.is_forced:
             return True
-        if restarter.in_review and (
+        if restarter.needs_review and (
             self._program_digest != programs.digest("haproxy") or self.process.is_superseded()
         ):
             return True
-        restarter.settle()
+        restarter.clear_request()
         # Without a pid file, the stock agent would not find it after a roll back.
         return is_diskless(self.process.arguments) and not restarter.disk_problem()
 
@@ -190,7 +192,7 @@ class HaproxyProcess:
                 error = error or str(failure)
                 continue
             restarter.refusal = restarter.refusal or error
-            restarter.settle()
+            restarter.clear_request()
             return
         raise OSError(error)
 
@@ -228,7 +230,7 @@ class HaproxyProcess:
     def remove(self) -> None:
         """The config is written before a start and removed after a stop, so it marks both."""
         self._text = ""
-        self.restarter.settle()
+        self.restarter.clear_request()
         if self._file.exists() or self.process.should_run:
             self.process.stop()
             self._file.unlink(missing_ok=True)

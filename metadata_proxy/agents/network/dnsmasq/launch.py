@@ -51,7 +51,7 @@ class LaunchRecord:
     def _lease_times(self) -> set[str]:
         return {fields[4] for fields in self._ranges()}
 
-    def blocks(self) -> list[Cidr]:
+    def cidrs(self) -> list[Cidr]:
         return [ipaddress.ip_network(f"{each[1]}/{each[3]}", False) for each in self._ranges()]
 
     def serves_as(self, arguments: Sequence[str]) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 from metadata_proxy.agents.network.dnsmasq import conffile, haproxy
 from metadata_proxy.agents.network.settings import DnsmasqSettings
 from metadata_proxy.privileged import system
+from metadata_proxy.runtime import disk
 
 OLDEST_DNSMASQ = 2, 81
 
@@ -53,7 +54,7 @@ def dnsmasq_problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = Non
             elif as_root:
                 as_root(arguments)
         except OSError as error:
-            found.append(f"dnsmasq refuses {name}: {_said(error)}")
+            found.append(f"dnsmasq refuses {name}: {_complaint(error)}")
     options, device = config.options(), settings.driver.device(_ANY_ID)
     for each in (
         *_start_problems(options),
@@ -76,21 +77,21 @@ def version_problems(output: str) -> Iterator[str]:
 
 def _arguments(settings: DnsmasqSettings) -> dict[str, list[str]]:
     """Each option is tested alone, since dnsmasq does not say which argument it refuses."""
-    own = settings.dnsmasq
+    dnsmasq = settings.dnsmasq
     options = {
-        "dnsmasq_dns_servers": [f"--server={server}" for server in own.forwarders],
-        "dnsmasq_txt_record": [f"--txt-record={own.txt_record}"] if own.txt_record else [],
+        "dnsmasq_dns_servers": [f"--server={server}" for server in dnsmasq.forwarders],
+        "dnsmasq_txt_record": [f"--txt-record={dnsmasq.txt_record}"] if dnsmasq.txt_record else [],
         "dns_domain": [f"--domain={settings.dhcp_settings.domain}"]
         if settings.dhcp_settings.domain
         else [],
     }
     found = {name: ["--conf-file=/dev/null", *words] for name, words in options.items() if words}
-    if own.config_file:
-        found["dnsmasq_config_file"] = [f"--conf-file={own.config_file}"]
+    if dnsmasq.config_file:
+        found["dnsmasq_config_file"] = [f"--conf-file={dnsmasq.config_file}"]
     return found
 
 
-def _said(error: OSError) -> str:
+def _complaint(error: OSError) -> str:
     return system.complaint(error).removeprefix("dnsmasq: ")
 
 
@@ -118,9 +119,9 @@ def _tag_problems(config: conffile.DnsmasqConfig) -> Iterator[str]:
     options = config.options()
     if config.unread or options.keys() & {"conf-script", "dhcp-hostsfile", "dhcp-hostsdir"}:
         return  # A file that we do not read may set it.
-    dhcp_settings = options.pop("dhcp-ignore", ())
+    ignore_rules = options.pop("dhcp-ignore", ())
     named = {word for each in options.values() for word in re.findall(r"[\w-]+", ",".join(each))}
-    for rule in dhcp_settings:
+    for rule in ignore_rules:
         match = re.fullmatch(r"tag:!([\w-]+)", rule)
         if match and match[1] not in named and not _USUAL_TAG.fullmatch(match[1]):
             yield f"dhcp-ignore={rule} ignores every guest, since nothing sets that tag; correct it"
@@ -138,21 +139,12 @@ def _start_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:
             except KeyError:
                 yield f"the {kind} {name} does not exist"
     for log in options.get("log-facility", ()):
-        if "/" in log and is_missing(folder := os.path.dirname(log)):
+        if "/" in log and disk.is_missing(folder := os.path.dirname(log)):
             yield f"the folder {folder} of log-facility does not exist"
     if "enable-tftp" in options and "tftp-no-fail" not in options:
         for root in (value.partition(",")[0] for value in options.get("tftp-root", ())):
-            if is_missing(root):
+            if disk.is_missing(root):
                 yield f"the tftp-root {root} does not exist"
-
-
-def is_missing(path: str) -> bool:
-    """One that we may not look at may well be there for root."""
-    try:
-        os.stat(path)
-    except OSError as error:
-        return not isinstance(error, PermissionError)
-    return False
 
 
 def _has_file_on_path(folder: Path) -> bool:
@@ -162,17 +154,21 @@ def _has_file_on_path(folder: Path) -> bool:
 def haproxy_problems(settings: DnsmasqSettings) -> list[str]:
     if not (settings.dhcp_settings.force_metadata or settings.dhcp_settings.isolated_metadata):
         return []
-    own = settings.haproxy
-    text = haproxy.config(own, _ANY_ID, ("Network", _ANY_ID), own.pid_folder / _ANY_ID, None)
+    options = settings.haproxy
+    text = haproxy.config(
+        options, _ANY_ID, ("Network", _ANY_ID), options.pid_folder / _ANY_ID, None
+    )
     try:
         system.run("haproxy", "-c", "-f", "/dev/stdin", text=text)
     except OSError as error:
-        if (said := _said(error)) == str(error):
-            return [said]
+        if (complaint := _complaint(error)) == str(error):
+            return [complaint]
         # The first alert has the cause. Notices come before it, and summaries after.
-        alert = re.search(r"\[ALERT\].*?: (?:config : )?(?:.*?stdin:\d+\] : )?(.*?)(?= \[|$)", said)
+        alert = re.search(
+            r"\[ALERT\].*?: (?:config : )?(?:.*?stdin:\d+\] : )?(.*?)(?= \[|$)", complaint
+        )
         return [
-            f"haproxy refuses its settings: {alert[1] if alert else said}; check "
+            f"haproxy refuses its settings: {alert[1] if alert else complaint}; check "
             "metadata_proxy_user, metadata_proxy_group, metadata_proxy_socket, "
             "[metadata_haproxy] and [metadata_rate_limiting]"
         ]

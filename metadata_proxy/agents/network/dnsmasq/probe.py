@@ -12,7 +12,7 @@ from metadata_proxy.privileged import daemons
 from metadata_proxy.protocols.dhcp import packet4, packet6, values
 
 _DNS_PORT, _AAAA, _INTERNET = 53, 28, 1
-_NOBODY = bytes([2, 0, 0, 0, 0, 0])
+_PROBE_MAC = bytes([2, 0, 0, 0, 0, 0])
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ProbeTarget:
     ranges: tuple[str, ...]
 
 
-def has_loaded(contact: ProbeTarget, generation: bytes, seconds: float) -> bool | None:
+def has_loaded(probe_target: ProbeTarget, generation: bytes, seconds: float) -> bool | None:
     """None if there is no answer. DHCP is asked only if nothing listens for DNS.
 
     dnsmasq rereads all its files in one step of its only thread, so one answer speaks for all.
@@ -33,23 +33,25 @@ def has_loaded(contact: ProbeTarget, generation: bytes, seconds: float) -> bool 
     question = values.domain_bytes(render.RELOAD_CHECK_NAME) + struct.pack("!HH", _AAAA, _INTERNET)
     query = os.urandom(2) + struct.pack("!5H", 0, 1, 0, 0, 0) + question
     with contextlib.suppress(ConnectionRefusedError):
-        return _holds(contact, contact.addresses[0], _DNS_PORT, 0, query, generation, seconds)
-    if not contact.ranges:
+        return _reply_has_generation(
+            probe_target, probe_target.addresses[0], _DNS_PORT, 0, query, generation, seconds
+        )
+    if not probe_target.ranges:
         return True  # With neither DNS nor a range, it serves nothing that could be out of date.
-    address = min(contact.ranges, key=lambda each: ":" in each)
+    address = min(probe_target.ranges, key=lambda each: ":" in each)
     try:
         if ":" in address:
             # dnsmasq first spends half a second looking for our MAC.
             ports, request, seconds = packet6.PORTS, _information_request(), seconds + 1
         else:
             ports, request = (packet4.SERVER_PORT, 0), _inform(address)
-        return _holds(contact, address, *ports, request, generation, seconds)
+        return _reply_has_generation(probe_target, address, *ports, request, generation, seconds)
     except ConnectionRefusedError:
         return None
 
 
-def _holds(
-    contact: ProbeTarget,
+def _reply_has_generation(
+    probe_target: ProbeTarget,
     address: str,
     port: int,
     from_port: int,
@@ -57,7 +59,7 @@ def _holds(
     generation: bytes,
     seconds: float,
 ) -> bool | None:
-    reply = daemons.exchange(contact.namespace, address, port, from_port, request, seconds)
+    reply = daemons.exchange(probe_target.namespace, address, port, from_port, request, seconds)
     return None if reply is None else generation in reply
 
 
@@ -66,7 +68,7 @@ def _inform(address: str) -> bytes:
         packet4.TYPE: bytes([packet4.INFORM]),
         packet4.WANTED: bytes([render.RELOAD_CHECK_OPTION[4]]),
     }
-    return packet4.request(_NOBODY, socket.inet_aton(address), options)
+    return packet4.request(_PROBE_MAC, socket.inet_aton(address), options)
 
 
 def _information_request() -> bytes:
@@ -74,18 +76,18 @@ def _information_request() -> bytes:
     return bytes([packet6.INFORMATION_REQUEST]) + os.urandom(3) + wanted
 
 
-def release(contact: ProbeTarget, lease: Lease, server_id: str) -> None:
+def release(probe_target: ProbeTarget, lease: Lease, server_id: str) -> None:
     """There is no reply to rely on; the lease file shows whether it worked."""
     with contextlib.suppress(ConnectionRefusedError, ValueError):
         if lease.is_v6:
-            target = f"{packet6.ALL_SERVERS}%{contact.device}"
+            target = f"{packet6.ALL_SERVERS}%{probe_target.device}"
             request = _release6(lease, server_id)
-            daemons.exchange(contact.namespace, target, packet6.SERVER_PORT, 0, request, 0)
+            daemons.exchange(probe_target.namespace, target, packet6.SERVER_PORT, 0, request, 0)
             return
         # dnsmasq heeds only the one that names its address in the lease's subnet.
-        for server in (each for each in contact.ranges if ":" not in each):
+        for server in (each for each in probe_target.ranges if ":" not in each):
             request = _release4(lease, server)
-            daemons.exchange(contact.namespace, server, packet4.SERVER_PORT, 0, request, 0)
+            daemons.exchange(probe_target.namespace, server, packet4.SERVER_PORT, 0, request, 0)
 
 
 def _bytes(text: str) -> bytes:

@@ -59,13 +59,13 @@ def arguments(
     segment: Segment,
     folder: Path,
     dhcp_settings: DhcpSettings,
-    own: DnsmasqOptions,
+    options: DnsmasqOptions,
 ) -> list[str]:
     """The same words as the stock agent's, so that either can take over the other's process."""
     lease = "infinite" if dhcp_settings.lease == policy.FOREVER else f"{dhcp_settings.lease}s"
     ranges = list(filter(policy.has_range, segment.served))
     words = ["--no-hosts"]
-    if own.forwarders or not own.local_resolv:
+    if options.forwarders or not options.local_resolv:
         words.append("--no-resolv")
     words += [pid_argument(folder), f"--dhcp-hostsfile={folder}/host"]
     words += [f"--addn-hosts={folder}/addn_hosts", f"--dhcp-optsfile={folder}/opts"]
@@ -77,21 +77,21 @@ def arguments(
         words.append(f"--dhcp-range=set:subnet-{subnet.id},{start},static,{size},{lease}")
     if network.mtu > 0:
         words.append(f"--dhcp-option-force=option:mtu,{network.mtu}")
-    room = sum(subnet.cidr.num_addresses for subnet in ranges)
-    words.append(f"--dhcp-lease-max={min(room, own.lease_max)}")
+    address_count = sum(subnet.cidr.num_addresses for subnet in ranges)
+    words.append(f"--dhcp-lease-max={min(address_count, options.lease_max)}")
     for timer, seconds in ("T1", dhcp_settings.renewal), ("T2", dhcp_settings.rebinding):
         if seconds:
             words.append(f"--dhcp-option-force=option:{timer},{seconds}s")
-    if own.txt_record:
-        words.append(f"--txt-record={own.txt_record}")
-    words.append(f"--conf-file={own.config_file or '/dev/null'}")
-    words += [f"--server={server}" for server in own.forwarders]
+    if options.txt_record:
+        words.append(f"--txt-record={options.txt_record}")
+    words.append(f"--conf-file={options.config_file or '/dev/null'}")
+    words += [f"--server={server}" for server in options.forwarders]
     if dhcp_settings.domain:
         words.append(f"--domain={dhcp_settings.domain}")
     if dhcp_settings.broadcast:
         words.append("--dhcp-broadcast")
-    if own.log_folder:
-        log = Path(own.log_folder, network.id, "dhcp_dns_log")
+    if options.log_folder:
+        log = Path(options.log_folder, network.id, "dhcp_dns_log")
         words += ["--log-queries", "--log-dhcp", f"--log-facility={log}"]
     return words
 
@@ -110,7 +110,7 @@ def subnet_options(
 ) -> dict[str, tuple[DhcpOption, ...]]:
     found = {}
     for subnet in network.subnets:
-        own = (
+        proxy_address = (
             segment.address_in(subnet)
             if policy.proxies_metadata(subnet, service_ports, dhcp_settings)
             else None
@@ -120,7 +120,7 @@ def subnet_options(
             subnet,
             network,
             dhcp_settings,
-            hop=policy.metadata_hop(subnet, service_ports, own),
+            hop=policy.metadata_hop(subnet, service_ports, proxy_address),
             resolvers=agents if len(agents) > 1 else (),
             route_bytes=reply_size.usual_route_bytes(subnet, dhcp_settings.domain),
         )
@@ -134,12 +134,14 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], dhcp_settings: DhcpSet
     route_bytes: dict[str, int] = {}
     for key, name in leases:
         if (subnet := subnets[key]).version == 4:
-            room = reply_size.route_bytes(
+            max_bytes = reply_size.route_bytes(
                 subnet, name.hostname, dhcp_settings.domain, extras.options
             )
             most = reply_size.most_route_bytes(subnet, len(subnets))
-            if room < most and room < reply_size.usual_route_bytes(subnet, dhcp_settings.domain):
-                route_bytes[key] = min(room, route_bytes.get(key, room))
+            if max_bytes < most and max_bytes < reply_size.usual_route_bytes(
+                subnet, dhcp_settings.domain
+            ):
+                route_bytes[key] = min(max_bytes, route_bytes.get(key, max_bytes))
     tag = [f"set:port-{port.id}"] if extras.options or route_bytes else []
     # A lone byte has no colon, by which dnsmasq knows hex; it can only have been a plain word.
     spelled = extras.client_id.hex(":") if len(extras.client_id) > 1 else extras.client_id.decode()
@@ -188,9 +190,9 @@ def options_for(
     lines: PortLines, options: Mapping[str, Sequence[DhcpOption]]
 ) -> dict[str, list[DhcpOption]]:
     """Each subnet's options as this port gets them."""
-    rooms = dict(lines.route_bytes)
+    max_bytes = dict(lines.route_bytes)
     return {
-        key: [reply_size.shortened(o, rooms[key]) if key in rooms else o for o in some]
+        key: [reply_size.shortened(o, max_bytes[key]) if key in max_bytes else o for o in some]
         for key, some in options.items()
     }
 
@@ -198,9 +200,9 @@ def options_for(
 def _shortened_routes(lines: PortLines, options: Mapping[str, Sequence[DhcpOption]]) -> str:
     return _text(
         f"tag:subnet-{key},{_option_line(f'port-{lines.port.id}', fewer)}"
-        for key, room in lines.route_bytes
+        for key, max_bytes in lines.route_bytes
         for option in options.get(key, ())
-        if (fewer := reply_size.shortened(option, room)) is not option
+        if (fewer := reply_size.shortened(option, max_bytes)) is not option
     )
 
 

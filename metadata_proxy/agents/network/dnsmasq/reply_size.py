@@ -51,14 +51,18 @@ def most_route_bytes(subnet: Subnet, subnet_count: int) -> int:
 
 
 @functools.lru_cache(1024)
-def _shortened(option: DhcpOption, room: int) -> DhcpOption:
-    while len(option.value.data) > room:
+def _shortened(option: DhcpOption, max_bytes: int) -> DhcpOption:
+    while len(option.value.data) > max_bytes:
         rest = option.value.spelling.split(",", 2)[2]
         option = replace(option, value=values.read(4, option.code, rest))
     return option
 
 
-def shortened(option: DhcpOption, room: int) -> DhcpOption:
+def shortened(option: DhcpOption, max_bytes: int) -> DhcpOption:
     """Routes lose their first entries, since the metadata and default routes are the last."""
     is_routes = option.version == 4 and option.code in ROUTE_CODES
-    return _shortened(option, room) if is_routes and len(option.value.data) > room else option
+    return (
+        _shortened(option, max_bytes)
+        if is_routes and len(option.value.data) > max_bytes
+        else option
+    )

@@ -29,18 +29,18 @@ class RestartDeferred(Exception):
 
 
 class Rollout:
-    """`test` gives a program's problems. `call` queues a network whose turn has come."""
+    """`test` gives a program's problems. `wake` queues a network whose turn has come."""
 
     def __init__(
-        self, config_file: str, test: Callable[[str], list[str]], call: Callable[[str], None]
+        self, config_file: str, test: Callable[[str], list[str]], wake: Callable[[str], None]
     ) -> None:
-        self._config_file, self._test, self._call = config_file, test, call
+        self._config_file, self._test, self._wake = config_file, test, wake
         self._testing, self._changed = threading.Lock(), threading.Condition()
         self._tested: dict[str, tuple[str, float, str]] = {}
-        self._proved: set[str] = set()
+        self._working_versions: set[str] = set()
         self._halted: dict[str, str] = {}
         self._running = 0
-        self._waiting: dict[str, None] = {}
+        self._deferred: dict[str, None] = {}
 
     @property
     def problem(self) -> str | None:
@@ -51,13 +51,13 @@ class Rollout:
     def resume(self) -> None:
         """The operator asks for another attempt."""
         with self._changed:
-            self._tested, self._proved, self._halted = {}, set(), {}
+            self._tested, self._working_versions, self._halted = {}, set(), {}
 
     def _version(self, program: str) -> str:
         config = conffile.read(self._config_file).digest if program == "dnsmasq" else ""
         return f"{program} {programs.digest(program)} {config}"
 
-    def objection(self, program: str) -> str:
+    def preflight_problem(self, program: str) -> str:
         """Why the program cannot start with the present settings, as far as a test shows."""
         version = self._version(program)
         with self._testing:
@@ -73,7 +73,7 @@ class Rollout:
         return self._version(program) in self._halted
 
     @contextlib.contextmanager
-    def turn(
+    def permit(
         self, network_id: str, program: str, *, wait: bool, forced: bool, may_halt: bool = True
     ) -> Iterator[None]:
         """Raises NotYet, or OSError if restarts have stopped. An OSError inside may stop them."""
@@ -82,10 +82,10 @@ class Rollout:
             while True:
                 if reason := self.problem if forced else self._halted.get(version):
                     raise OSError(reason)
-                if self._running < (AT_ONCE if version in self._proved else 1):
+                if self._running < (AT_ONCE if version in self._working_versions else 1):
                     break
                 if not wait:
-                    self._waiting[network_id] = None
+                    self._deferred[network_id] = None
                     raise RestartDeferred
                 self._changed.wait()
             self._running += 1
@@ -104,33 +104,35 @@ class Rollout:
             raise
         else:
             with self._changed:
-                self._proved.add(version)
-                self._halted = {k: v for k, v in self._halted.items() if self._holds(k, version)}
+                self._working_versions.add(version)
+                self._halted = {
+                    k: v for k, v in self._halted.items() if self._still_halts(k, version)
+                }
         finally:
             with self._changed:
                 self._running -= 1
                 self._changed.notify_all()
-            self.call_next()
+            self.wake_deferred()
 
     @staticmethod
-    def _holds(halted: str, proved: str) -> bool:
+    def _still_halts(halted: str, working: str) -> bool:
         """A later version of the same program has put the failure right."""
-        return halted == proved or halted.split()[0] != proved.split()[0]
+        return halted == working or halted.split()[0] != working.split()[0]
 
-    def call_next(self) -> None:
+    def wake_deferred(self) -> None:
         """Call this now and then too, since a network may no longer need the turn it was given."""
         with self._changed:
-            called = [*self._waiting][: None if self._halted else AT_ONCE - self._running]
-            for network_id in called:
-                del self._waiting[network_id]
-        for network_id in called:
-            self._call(network_id)
+            woken = [*self._deferred][: None if self._halted else AT_ONCE - self._running]
+            for network_id in woken:
+                del self._deferred[network_id]
+        for network_id in woken:
+            self._wake(network_id)
 
 
 class Restarter:
     """One daemon's part in the rollout. It is used by one thread at a time.
 
-    `in_review` asks for a restart if the program or its config has changed, and `is_forced` for
+    `needs_review` asks for a restart if the program or its config has changed, and `is_forced` for
     one in any case. `refusal` says why the last restart did not happen. `may_halt` is false while
     the network's own record would explain a failure.
     """
@@ -140,25 +142,25 @@ class Restarter:
     ) -> None:
         self._rollout, self._network_id, self._program = rollout, network_id, program
         self._folders = folders
-        self.in_review, self.is_forced, self.is_waiting = True, False, False
+        self.needs_review, self.is_forced, self.is_deferred = True, False, False
         self.refusal, self.may_halt = "", True
         self._failed: tuple[object, float, str] | None = None
 
     def ask(self, *, force: bool) -> None:
-        self.in_review, self.is_forced = True, self.is_forced or force
+        self.needs_review, self.is_forced = True, self.is_forced or force
         self.refusal, self._failed = "", None
 
-    def settle(self) -> None:
-        self.in_review = self.is_forced = self.is_waiting = False
+    def clear_request(self) -> None:
+        self.needs_review = self.is_forced = self.is_deferred = False
 
-    def objection(self) -> str:
-        return self._rollout.objection(self._program)
+    def preflight_problem(self) -> str:
+        return self._rollout.preflight_problem(self._program)
 
     def has_failed(self, change: object) -> bool:
         """Whether a start with this change has been tried, here or on another network."""
-        return bool(self._own_failure(change)) or self._rollout.has_failed(self._program)
+        return bool(self._recent_failure(change)) or self._rollout.has_failed(self._program)
 
-    def _own_failure(self, change: object) -> str:
+    def _recent_failure(self, change: object) -> str:
         failed, until, reason = self._failed or (None, 0, "")
         return reason if failed == change and time.monotonic() < until else ""
 
@@ -173,27 +175,30 @@ class Restarter:
         `everywhere` says that other networks face the same change. An `urgent` one waits for its
         turn here; any other comes back for it.
         """
-        turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        permit: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         place = self._network_id, self._program
         if everywhere or self.is_forced:
-            turn = self._rollout.turn(
+            permit = self._rollout.permit(
                 *place, wait=urgent, forced=self.is_forced, may_halt=self.may_halt
             )
-        earlier, self.refusal = self.refusal, self._own_failure(change) or self.objection()
+        earlier, self.refusal = (
+            self.refusal,
+            self._recent_failure(change) or self.preflight_problem(),
+        )
         if not self.refusal and (problem := self.disk_problem()):
             self.refusal = problem
             if problem != earlier:
                 LOG.error("Network %s: %s is not restarted: %s", *place, problem)
         try:
             if not self.refusal:
-                with turn:
+                with permit:
                     self._attempt(restart, change)
         except RestartDeferred:
-            self.is_waiting = True
+            self.is_deferred = True
             return False
         except OSError as error:
             self.refusal = str(error)
-        self.settle()
+        self.clear_request()
         return not self.refusal
 
     def _attempt(self, restart: Callable[[], None], change: object) -> None:

@@ -46,7 +46,7 @@ class Agent:
     def withdraw(self, port_id):
         self.reports.discard(port_id)
 
-    def _change(self, network_id, urgency):
+    def _change(self, network_id, priority):
         self.changed.add(network_id)
 
     def _want_sync(self):
@@ -79,7 +79,7 @@ class Cloud(RuleBasedStateMachine):
     @rule()
     def restart(self):
         self.agent, self.replies, self.views = Agent(), [], []
-        self.heard, self.heard_deleted, self.written = {}, set(), {}
+        self.notified, self.notified_deleted, self.written = {}, set(), {}
 
     @rule(network_id=NETWORKS, number=PICK)
     def create_port(self, network_id, number):
@@ -123,12 +123,12 @@ class Cloud(RuleBasedStateMachine):
             if method == "port_changed":
                 state.port_changed(new := arguments[0], cast=True)
                 if state.view(new.network_id):
-                    heard = self.heard.setdefault(new.network_id, {})
-                    heard[new.id] = max(new.revision, heard.get(new.id, 0))
+                    notified = self.notified.setdefault(new.network_id, {})
+                    notified[new.id] = max(new.revision, notified.get(new.id, 0))
                 continue
             getattr(state, method)(*arguments)
             if method == "port_deleted":
-                self.heard_deleted.add(arguments[1])
+                self.notified_deleted.add(arguments[1])
 
     @rule(network_id=st.none() | NETWORKS)
     def ask(self, network_id):
@@ -178,12 +178,12 @@ class Cloud(RuleBasedStateMachine):
         return {key: each for view in views for key, each in view.ports.items()}
 
     @invariant()
-    def nothing_heard_is_undone(self):
+    def no_notification_is_undone(self):
         held, present = self.held(), self.agent.state.networks()
-        self.heard = {key: some for key, some in self.heard.items() if key in present}
-        assert not held.keys() & self.heard_deleted
+        self.notified = {key: some for key, some in self.notified.items() if key in present}
+        assert not held.keys() & self.notified_deleted
         for key, each in held.items():
-            assert each.revision >= self.heard.get(each.network_id, {}).get(key, 0)
+            assert each.revision >= self.notified.get(each.network_id, {}).get(key, 0)
 
     @invariant()
     def only_what_is_served_and_current_awaits_a_report(self):
@@ -249,10 +249,10 @@ def test_an_address_without_dhcp_holds_back_its_own_port_until_a_later_fetch(oth
 
 
 def test_a_proof_from_before_our_port_went_earns_no_report():
-    own = replace(port(9), owner=DHCP_OWNER)
-    agent, state = serving(own, port(1))
+    dhcp_port = replace(port(9), owner=DHCP_OWNER)
+    agent, state = serving(dhcp_port, port(1))
     with_our_port = state.view("a")
-    state.port_deleted("a", own.id)
+    state.port_deleted("a", dhcp_port.id)
     agent.serve(with_our_port)
     assert agent.reports == set()
 
@@ -271,7 +271,7 @@ def test_files_that_also_hold_an_addresses_last_owner_earn_no_report():
 
 def test_a_failed_call_about_our_port_asks_for_a_fetch_but_stops_no_report():
     agent, state = serving(port(1))
-    state.doubt("a")
+    state.request_refetch("a")
     agent.serve(state.view("a"))
     assert (state.view("a").stale, agent.reports) == (True, {port(1).id})
 
@@ -297,6 +297,6 @@ def test_a_network_that_leaves_during_a_sync_stays_gone_but_is_looked_at():
 def test_networks_on_disk_are_removed_only_once_one_of_them_is_listed():
     agent = Agent(on_disk="ab")
     agent.sync(snapshot(network_id="c"))
-    assert (agent.state.unclaimed(), agent.state.leaving()) == (["a", "b"], [])
+    assert (agent.state.found_on_disk(), agent.state.leaving()) == (["a", "b"], [])
     agent.sync(snapshot(), snapshot(network_id="c"))
-    assert (agent.state.unclaimed(), agent.state.leaving()) == ([], ["b"])
+    assert (agent.state.found_on_disk(), agent.state.leaving()) == ([], ["b"])

@@ -7,21 +7,21 @@ from oslo_config import cfg
 from metadata_proxy.agents.network import notifications
 
 
-@pytest.mark.parametrize(("listens", "deaf"), [(False, 40), (True, 0)])
+@pytest.mark.parametrize(("listens", "silent"), [(False, 40), (True, 0)])
 def test_a_listener_that_never_starts_is_deaf_once_a_heartbeat_gets_through(
-    monkeypatch, listens, deaf
+    monkeypatch, listens, silent
 ):
     client = SimpleNamespace(transport=oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), "fake:/"))
-    ear, now = (
+    listener, now = (
         notifications.NotificationListener(client, "node", state=None, want_sync=None, period=1),
         1000,
     )
     monkeypatch.setattr(notifications, "time", SimpleNamespace(monotonic=lambda: now))
     if listens:
-        ear.listener.listening.set()
+        listener.listener.listening.set()
     now += 500
-    assert ear.deaf_seconds() == 0, "the broker may be down"
+    assert listener.silent_seconds() == 0, "the broker may be down"
     for _ in range(2):
-        ear.broker_works()
+        listener.broker_works()
         now += 20
-    assert ear.deaf_seconds() == deaf
+    assert listener.silent_seconds() == silent

@@ -23,8 +23,8 @@ class Jobs:
         if error := outcome.get():
             raise error
 
-    def start(self, key, urgency=Priority.EVENT):
-        self.queue.add(key, urgency)
+    def start(self, key, priority=Priority.EVENT):
+        self.queue.add(key, priority)
         assert self.next() == key
 
     def next(self):
@@ -50,8 +50,8 @@ def back_offs(monkeypatch):
 def test_the_most_urgent_goes_first_and_equals_keep_their_order():
     jobs = Jobs(1)
     jobs.start(last := "busy")
-    for key, urgency in zip("abcda", [2, 1, 1, 2, 0], strict=True):
-        jobs.queue.add(key, Priority(urgency))
+    for key, priority in zip("abcda", [2, 1, 1, 2, 0], strict=True):
+        jobs.queue.add(key, Priority(priority))
     assert jobs.queue.depth() == 4
     for expected in "abcd":
         jobs.end(last)

@@ -1,0 +1,127 @@
+"""Every NetworkBackend keeps the contract that the interface documents, with real servers."""
+
+import tempfile
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from metadata_proxy.agents.network import namespace, network_plan, settings
+from metadata_proxy.agents.network.dnsmasq.driver import DnsmasqDriver
+from metadata_proxy.config import options
+from metadata_proxy.config.settings import load
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import DHCP_OWNER, FixedIp, Port
+from metadata_proxy.privileged import CONTEXT
+from tests.lab import install
+from tests.support import wait
+from tests.support.agent import running
+from tests.support.dhcp_clients import Namespace, offered
+from tests.support.dhcp_samples import MAC, subnet
+
+HOST = "node"
+SERVED, WITHOUT_ADDRESS = subnet(1, "10.0.0.0/24"), subnet(2, "10.0.1.0/24")
+WITHOUT_DHCP = subnet(3, "10.0.2.0/24", dhcp=False)
+
+
+def dnsmasq(conf):
+    install.apt("dnsmasq-base")
+    return DnsmasqDriver(settings.parse(conf), HOST, lambda *_: None).create_backend
+
+
+class Harness:
+    """One network with a DHCP port and a guest's port, and the backend that serves it."""
+
+    def __init__(self, host, folder, create_backend):
+        self.host, self.folder = host, folder
+        self.network = Network(str(uuid.uuid4()), (SERVED, WITHOUT_ADDRESS, WITHOUT_DHCP))
+        self.namespace = Namespace(network_plan.namespace(self.network.id))
+        self.dhcp_port = replace(
+            self.port("10.0.0.2"),
+            mac="fa:16:3e:00:00:02",
+            owner=DHCP_OWNER,
+            device_id=network_plan.device_id(HOST, self.network.id),
+        )
+        self.backend = create_backend(self.network.id, ())
+
+    def port(self, address):
+        return Port(str(uuid.uuid4()), self.network.id, MAC, (FixedIp(SERVED.id, address),))
+
+    def apply(self, *ports):
+        return self.backend.apply(self.network, {each.id: each for each in ports}, verify=False)
+
+    def serve(self, address="10.0.0.5"):
+        return self.apply(self.dhcp_port, self.port(address))
+
+    def offer(self):
+        return offered(self.host.ask(f"tap{self.dhcp_port.id[:11]}", MAC))
+
+    def on_disk(self):
+        return namespace.on_disk(self.folder / "dhcp")
+
+
+@pytest.fixture(params=[dnsmasq])
+def harness(request, monkeypatch):
+    # The privileged calls run in this process, whose thread is in a sealed namespace.
+    monkeypatch.setattr(CONTEXT, "client_mode", False)
+    with tempfile.TemporaryDirectory(prefix="mp-") as name, Namespace() as host:
+        (folder := Path(name)).chmod(0o755)
+        ini = folder / "agent.ini"
+        ini.write_text(f"[DEFAULT]\nstate_path = {folder}\ninterface_driver = linuxbridge\n")
+        argv = ["--config-file", str(ini), "--services", "dhcp"]
+        conf = load(argv, "metadata-proxy", options.MASTER).conf
+        harness = Harness(host, folder, request.param(conf))
+        try:
+            with host.inside():
+                yield harness
+        finally:
+            harness.namespace.remove()
+
+
+def test_apply_returns_only_the_subnets_that_are_served(harness):
+    assert harness.apply(harness.port("10.0.0.5")) == set(), "there is no DHCP port yet"
+    assert harness.serve() == {SERVED.id}
+    assert harness.offer() == "10.0.0.5"
+
+
+def test_change_is_served_when_apply_returns(harness):
+    for address in "10.0.0.5", "10.0.0.6":
+        harness.serve(address)
+        assert harness.offer() == address
+
+
+def test_dead_server_is_unhealthy_until_it_is_revived(harness):
+    harness.serve()
+    assert harness.backend.is_healthy()
+    [server] = [p for p in harness.namespace.processes() if p.pid in harness.backend.pids()]
+    server.kill()
+    wait.until(lambda: not harness.backend.is_healthy(), what="the backend to notice")
+    harness.backend.revive()
+    assert harness.offer() == "10.0.0.5"
+
+
+def test_forced_restart_happens_at_the_next_apply(harness):
+    harness.serve()
+    backend, before = harness.backend, harness.backend.pids()
+    backend.begin_pass(review=False, force_restart=True)
+    assert backend.finish_restart() is None
+    backend.begin_pass(review=False, force_restart=True)
+    harness.serve()
+    assert (backend.is_restart_deferred(), backend.finish_restart()) == (False, "")
+    assert backend.pids() != before
+    assert harness.offer() == "10.0.0.5"
+
+
+def test_stop_leaves_only_the_record_on_disk_and_remove_leaves_nothing(harness):
+    harness.serve()
+    servers = harness.namespace.processes()
+    harness.backend.stop()
+    assert servers
+    assert not any(map(running, servers))
+    assert not harness.namespace.path.exists()
+    assert not any(name.startswith("tap") for name in harness.host.devices())
+    assert harness.on_disk() == {harness.network.id: {0}}
+    harness.backend.remove()
+    assert harness.on_disk() == {}
+    assert not harness.backend.is_present()
