@@ -28,7 +28,7 @@ from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import helper
 from metadata_proxy.runtime import disk
 from metadata_proxy.runtime.upstream_health import UpstreamProbe
-from metadata_proxy.sources.neutron import ports
+from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
 
 NAME = "dhcp"
@@ -107,7 +107,7 @@ def build(
     more_problems: Callable[[], dict[str, str]] = dict,
 ) -> WorkerApp:
     probe = UpstreamProbe(
-        [client.broker, client.server], lambda: ports.ping(client, status.PROBE_SECONDS)
+        [client.broker, client.server], lambda: port_finder.ping(client, status.PROBE_SECONDS)
     )
     wedge = status.StuckRpcDetector(NAME, client.overdue_seconds)
 

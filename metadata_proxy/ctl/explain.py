@@ -10,6 +10,7 @@ from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.model.identity import InstanceNotFound
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron.port_finder import NeutronPortFinder
 
 
 def run(settings: Settings, network: str | None, router: str | None, address: str) -> Outcome:
@@ -22,8 +23,10 @@ def run(settings: Settings, network: str | None, router: str | None, address: st
         guest = proxy_headers.parse(
             {name: value for name, value in named.items() if value is not None}
         )
-        identity = PortLookup(access.connect(settings)).identify(
-            guest, f"req-{uuid.uuid4()}", time.monotonic() + access.CALL_SECONDS
+        identity = (
+            PortLookup(NeutronPortFinder(access.connect(settings)))
+            .identify(guest, f"req-{uuid.uuid4()}", time.monotonic() + access.CALL_SECONDS)
+            .result()
         )
     except proxy_headers.MalformedRequest as error:
         return _refused(400, error)

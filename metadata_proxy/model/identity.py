@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+# Tenants can set device_id to any text, and it goes into a header of the request to Nova.
+_SAFE_ID = re.compile(r"[\x21-\x7e]{1,255}")
+
 
 class InstanceNotFound(Exception):
     """No single instance matches. The message says why, for the operator only."""
@@ -11,7 +14,10 @@ class InstanceNotFound(Exception):
 
 @dataclass(frozen=True)
 class MetadataClient:
-    """`ip_or_mac` is what the guest's port must have: an address or, for link-local IPv6, a MAC."""
+    """Where a metadata request came from: an address, on a network or behind a router.
+
+    `ip_or_mac` is what the guest's port must have. It is a MAC if the address is link-local IPv6.
+    """
 
     via: Literal["network", "router"]
     via_id: str
@@ -21,13 +27,12 @@ class MetadataClient:
     only_reads: bool = False
 
 
-# Tenants write device_id, and it goes into a header.
-_SAFE_ID = re.compile(r"[\x21-\x7e]{1,255}")
-
-
 @dataclass(frozen=True)
 class Identity:
-    """`depends_on` holds the ids of the objects whose change could make it untrue."""
+    """The instance that a request is answered as.
+
+    `depends_on` holds the ids of the Neutron objects whose change could make this identity wrong.
+    """
 
     instance_id: str
     project_id: str

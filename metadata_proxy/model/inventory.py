@@ -22,11 +22,12 @@ class UnusableRecord:
 
 @dataclass(frozen=True)
 class Inventory:
-    """`gateways` are the DHCP ports on these networks, and the router and OVN ports if needed.
+    """The guests' ports that are bound to one host, and what their answers depend on.
 
-    `routed_subnets` are the ids of those with a way out of the cloud, if DNS depends on that, and
-    `router_gateways` are then the routers' external ports. `other_ports` are the ids of the ports
-    that are bound here but are not guests'.
+    `gateways` are the DHCP ports on their networks, plus router and OVN ports where those matter.
+    With `host_dns_forwarding = routed`, `routed_subnets` are the subnets that have a route out of
+    the cloud, and `router_gateways` are the external ports of their routers. `other_ports` are
+    the ids of ports that are bound to the host but belong to no instance, such as DHCP ports.
     """
 
     ports: Mapping[str, Port] = field(default_factory=dict)

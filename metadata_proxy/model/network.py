@@ -1,4 +1,4 @@
-"""Neutron's networks, subnets and ports, as far as DHCP needs them. No I/O."""
+"""Neutron's networks and subnets, with the fields that DHCP and DNS need."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Route:
 
 @dataclass(frozen=True, slots=True)
 class Subnet:
-    """`local` is false on a routed network's segments that do not reach this host."""
+    """A subnet. `local` is false if it is on a routed segment that does not reach this host."""
 
     id: str
     cidr: Cidr
@@ -37,7 +37,7 @@ class Subnet:
 
 @dataclass(frozen=True, slots=True)
 class Network:
-    """`segments` pairs a routed network's segment ids with their VLAN or tunnel numbers."""
+    """A network. If it is routed, `segments` pairs segment ids with VLAN or tunnel numbers."""
 
     id: str
     subnets: tuple[Subnet, ...]
@@ -49,5 +49,7 @@ class Network:
 
 @dataclass(frozen=True)
 class NetworkSnapshot:
+    """A network with all its ports, as one call returned them."""
+
     network: Network
     ports: Mapping[str, Port]

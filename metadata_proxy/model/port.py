@@ -1,7 +1,7 @@
 """A Neutron port, as every source gives it."""
 
 import ipaddress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 DHCP_OWNER = "network:dhcp"
 OVN_METADATA_OWNER = "network:distributed"
@@ -26,7 +26,7 @@ class FixedIp:
 
 @dataclass(frozen=True, slots=True)
 class TenantOption:
-    """Unchecked text."""
+    """One of a port's `extra_dhcp_opts`, as the tenant wrote it. It has not been validated."""
 
     name: str
     value: str
@@ -35,7 +35,7 @@ class TenantOption:
 
 @dataclass(frozen=True, slots=True)
 class AddressPair:
-    """Another source that port security lets a port use. `address` may be a whole network."""
+    """One of a port's `allowed_address_pairs`. `address` may be a whole network."""
 
     mac: str
     address: Cidr
@@ -43,6 +43,11 @@ class AddressPair:
 
 @dataclass(frozen=True, slots=True)
 class Port:
+    """`host` is the port's binding. It changes nothing that a guest is told, so `==` ignores it.
+
+    `interface_name` is the tap's name if the source states one. Otherwise it follows from the id.
+    """
+
     id: str
     network_id: str
     mac: str
@@ -56,3 +61,5 @@ class Port:
     admin_state_up: bool = True
     port_security: bool = True
     address_pairs: tuple[AddressPair, ...] = ()
+    host: str = field(default="", compare=False)
+    interface_name: str = ""

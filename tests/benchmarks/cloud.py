@@ -19,8 +19,9 @@ from pathlib import Path
 import oslo_messaging
 
 from metadata_proxy.config.settings import load
+from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron import inventory, ports
+from metadata_proxy.sources.neutron import inventory, port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.fanout import FanoutListener
 from reporter import heartbeat
@@ -118,7 +119,7 @@ def phase(name, lab, fleet, client, done, *, judged=True):
     def lookup():
         began = time.monotonic()
         with contextlib.suppress(Unavailable):
-            ports.ping(client, 120)
+            port_finder.ping(client, 120)
         return time.monotonic() - began
 
     def dead():
@@ -158,7 +159,9 @@ def storm(lab, hosts, client, outage):
             time.sleep(outage)
         finally:
             services.start(lab, "neutron-rpc")
-        ports.ping(client, 120)  # Neutron is back once it has answered; its first call is slow.
+        port_finder.ping(
+            client, 120
+        )  # Neutron is back once it has answered; its first call is slow.
         # Long enough for every agent's next heartbeat, and for a call that was lost to time out.
         settled = after(45)
         name = f"Neutron returns from {time.monotonic() - stopped:.0f} s away"
@@ -199,11 +202,11 @@ def costs(lab, hosts, client, times=40):
         cost("A heartbeat", beat),
         cost(
             f"A sync of {GUESTS_PER_HOST} guests",
-            lambda: inventory.fetch(client, host, 30, with_gateways=False),
+            lambda: inventory.fetch(client, inventory.InventoryScope(host), 30, Inventory()),
         ),
         cost(
             f"The names of {size} ports",
-            lambda: inventory.get_ports(client, {"network_id": [port[1]]}, 30),
+            lambda: port_finder.get_ports(client, {"network_id": [port[1]]}, 30),
             10,
         ),
     ]

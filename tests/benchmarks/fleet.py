@@ -17,6 +17,7 @@ from pathlib import Path
 from metadata_proxy.agents.compute import agent, taps
 from metadata_proxy.agents.compute import settings as host_settings
 from metadata_proxy.agents.compute.guest_table import GuestTable
+from metadata_proxy.agents.compute.table_updater import TableUpdater
 from metadata_proxy.config.settings import load
 from metadata_proxy.http.routes import json_reply
 from metadata_proxy.http.server import HttpServer
@@ -28,13 +29,14 @@ from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.inventory import InventoryScope
 from metadata_proxy.sources.neutron.source import NeutronSource
 from reporter.heartbeat import Heartbeat
 
 # Each agent has at most two calls outstanding, and an RpcClient allows 48.
 AGENTS_PER_CLIENT = 20
 
-COUNTS = collections.Counter()
+COUNTS, THREADS = collections.Counter(), ThreadGroup()
 
 
 class Counting(RpcClient):
@@ -66,8 +68,9 @@ class Host:
         present = frozenset(taps.Tap(taps.name_for(key), n) for n, key in enumerate(saved, 1))
         self.guest_table.restore(present, Inventory(saved, networks), {})
         self.source = NeutronSource(
-            client, name, own, self.guest_table, lambda: None, local_metadata=True
+            client, InventoryScope(name), own.timing, THREADS, hints=own.hints
         )
+        self.updater = TableUpdater(self.source, self.guest_table, lambda: None, lambda *_: None)
         (folder := folder / name).mkdir()
         listener = socket.create_server(str(folder / status.SOCKET), family=socket.AF_UNIX)
         self.door = status.http_listener(
@@ -87,7 +90,7 @@ class Host:
     def _took(self, request):
         self._accepted_at = time.monotonic()
         COUNTS[request.json_body["reply"]] += 1
-        self.source.reported(request.json_body["reply"])
+        self.source.on_heartbeat(request.json_body["reply"])
         return json_reply({})
 
 
@@ -95,15 +98,14 @@ async def serve(hosts):
     await HttpServer([host.door for host in hosts]).open()
     print("ready", flush=True)
     await asyncio.to_thread(sys.stdin.readline)
-    thread_group = ThreadGroup()
     for host in hosts:
-        host.source.start(thread_group)
-        thread_group.start("heartbeat", functools.partial(host.heartbeat.run, threading.Event()))
+        host.updater.start()
+        THREADS.start("heartbeat", functools.partial(host.heartbeat.run, threading.Event()))
     # Ends with its parent: printing to a closed pipe raises.
-    while not (liveness_error := thread_group.liveness_error()):
+    while not (liveness_error := THREADS.liveness_error()):
         now = {
             "converged": sum(host.guest_table.is_complete() for host in hosts),
-            "failing": sum(bool(host.source.sync.error) for host in hosts),
+            "failing": sum(bool(host.source.status().last_error) for host in hosts),
         }
         print(json.dumps({**COUNTS, **now}), flush=True)
         await asyncio.sleep(1)

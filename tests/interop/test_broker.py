@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from metadata_proxy.config.settings import load
-from metadata_proxy.sources.neutron import ports
+from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
 from tests.interop.node import instance_of
 from tests.lab import broker, config, services
@@ -111,6 +111,6 @@ def test_a_dead_member_of_the_cluster_fails_no_call(lab, tmp_path):
         for _ in range(8):
             client = RpcClient(load(argv, "metadata-proxy").conf, "test")
             try:
-                assert ports.get_ports(client, {"name": ["absent"]}, 30) == []
+                assert port_finder.get_ports(client, {"name": ["absent"]}, 30) == []
             finally:
                 client.transport.cleanup()

@@ -1,10 +1,12 @@
-"""Host mode: the worker itself answers the guests whose taps are on this host.
+"""The compute agent, or host mode. The worker itself answers the guests behind this host's taps.
 
-taps, sync, hints   what is here, and what Neutron says of it: an `inventory`, kept in a `store`
-claims, pinning     which instance holds each tap
-roster, seats       join these into guests, with the `servers` and `sources` of each tap
-diverter            has their frames diverted to the gate, and the `inspector` checks that they are
-responder           DHCP, ARP and neighbour discovery, by `answer4` and `answer6`
-resolver, dns_*     DNS, from `names` or by `forwarding`
-metadata            the link-local metadata addresses
+taps, table_updater     learn which taps are here, and which ports the source has for them
+tap_state, tap_pinner   decide which instance is behind each tap, and record that on the device
+guest_table             joins taps and ports into one `guest_entry` each; `state_file` saves it
+rule_sync               redirects guests' frames to us; `rule_inspector` checks that it still works
+packet_loop             answers DHCP, ARP and neighbour discovery
+metadata_listener       serves metadata, and `tap_lookup` finds the instance
+agent, worker           start all of this, and describe the process to the master
+
+This package may import the modules in `agents` and any lower layer, but no other agent.
 """

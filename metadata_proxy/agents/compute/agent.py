@@ -1,4 +1,4 @@
-"""The DHCP worker in host mode: its parts, its threads, and what it says of itself."""
+"""The DHCP worker in host mode. It starts the parts, and reports their state and health."""
 
 import functools
 import logging
@@ -12,121 +12,136 @@ from metadata_proxy.agents.compute.packet_loop import PacketLoop
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.state_file import StateFile
 from metadata_proxy.agents.compute.state_saver import StateSaver
+from metadata_proxy.agents.compute.table_updater import TableUpdater
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
 from metadata_proxy.agents.compute.tap_pinner import TapDevices, TapPinner
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import HttpListener
+from metadata_proxy.model.port import Port
+from metadata_proxy.model.port_source import PortQuery, PortSource
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.privileged import nft_rules, system
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dns.resolver import Resolver
+from metadata_proxy.protocols.dns.zone_cache import ZoneCache
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.inventory import InventoryScope
 from metadata_proxy.sources.neutron.source import NeutronSource
 
 LOG = logging.getLogger(__name__)
 
 
-def description(guest_table: GuestTable) -> dict[str, object]:
-    """With no topic and its own agent type, Neutron lists it but schedules nothing on it."""
-    networks = guest_table.inventory.networks.values()
+def description(table: GuestTable) -> dict[str, object]:
+    """Return the heartbeat's state. It has no topic, so Neutron schedules no network here."""
+    networks = table.inventory.networks.values()
     counts = {
         "networks": len(networks),
         "subnets": sum(len(network.subnets) for network in networks),
-        "ports": len(guest_table.entries),
+        "ports": len(table.entries),
     }
     return {"topic": "N/A", "configurations": counts}
 
 
 class ComputeAgent:
-    """`local` holds the metadata service's settings, if guests get metadata from this worker."""
+    """Serves this host's guests. `metadata` is None if they get metadata from routers instead."""
 
     def __init__(
         self,
         settings: Settings,
-        own: HostSettings,
-        local: MetadataSettings | None,
+        host_settings: HostSettings,
+        metadata: MetadataSettings | None,
         client: RpcClient,
         folder: Path | None,
     ) -> None:
-        self._settings, self._thread_group = settings, ThreadGroup()
-        store, devices = StateFile(folder, settings.host, taps.epoch()), TapDevices()
+        self._settings, self._threads = settings, ThreadGroup()
+        state_file, devices = StateFile(folder, settings.host, taps.epoch()), TapDevices()
         self._taps, self._is_synced = taps.TapMonitor(), False
-        self._rule_sync = rule_sync.RuleSync(self._redirects, own)
-        guest_table = self._guest_table = GuestTable(own, self._changed, local_metadata=bool(local))
-        self._saver = StateSaver(lambda: store.save(*guest_table.snapshot()))
-        self._pinner = TapPinner(guest_table, devices)
-        present = self._taps.present()
-        saved, states = store.load(devices.pins(present))
-        self._has_saved = saved is not None
-        guest_table.restore(present, saved or guest_table.inventory, states)
-        self._pinner.update()
-        source = self._source = NeutronSource(
-            client, settings.host, own, guest_table, self._fetched, local_metadata=bool(local)
+        self._rule_sync = rule_sync.RuleSync(self._redirects, host_settings)
+        table = self._table = GuestTable(
+            host_settings, self._changed, local_metadata=bool(metadata)
         )
+        self._saver = StateSaver(lambda: state_file.save(*table.snapshot()))
+        self._pinner = TapPinner(table, devices)
+        present = self._taps.present()
+        saved, states = state_file.load(devices.pins(present))
+        self._has_saved = saved is not None
+        table.restore(present, saved or table.inventory, states)
+        self._pinner.update()
+        scope = InventoryScope(settings.host, not metadata, host_settings.dns.routed_only)
+        self._source: PortSource = NeutronSource(
+            client, scope, host_settings.timing, self._threads, hints=host_settings.hints
+        )
+        source, self._call_seconds = self._source, host_settings.timing.call
+        zones = ZoneCache(self._ports_of, host_settings.dhcp_settings.domain)
+        self._updater = TableUpdater(source, table, self._on_synced, zones.expire)
         self._skipped: set[tuple[str, str]] = set()
         self._unmatched: set[taps.Tap] = set()
         if not self._has_saved:
-            source.sync.request_urgent()
+            source.refresh()
 
         sockets = rule_sync.open_service_sockets()
         datagrams, streams, listeners = (
             [each for name, each in sockets.items() if name.startswith(kind)]
             for kind in ("dns-udp", "dns-tcp", "http")
         )
-        self._packet_loop = PacketLoop(sockets["frames"], guest_table, source.sync_pending)
+        self._packet_loop = PacketLoop(sockets["frames"], table, source.sync_pending)
         resolver = self._resolver = Resolver(
-            guest_table.guest_at, lambda: guest_table.inventory, source.names, own.dns
+            table.guest_at, lambda: table.inventory, zones, host_settings.dns
         )
-        identify = TapLookup(guest_table, devices, source.sync.for_guest).identify
         self.http_listeners: list[HttpListener] = []
         self._nova: NovaReadiness | None = None
-        if local:
+        if metadata:
+            lookup = TapLookup(table, devices, source.refresh_for_guest)
+            self._threads.start("lookups", lookup.run)
             self.http_listeners, self._nova = metadata_listener.http_listeners(
-                listeners, guest_table.entry_at, identify, local
+                listeners, table.entry_at, lookup, metadata
             )
-        self._thread_group.start("responder", self._respond)
-        self._rule_sync.start(self._thread_group)
-        self._thread_group.start("resolver", functools.partial(resolver.run, datagrams, streams))
-        self._thread_group.start("taps", self._follow_taps)
-        self._thread_group.start("pins", self._pinner.run)
-        self._thread_group.start("saver", self._saver.run)
-        source.start(self._thread_group)
+        self._threads.start("packets", self._respond)
+        self._rule_sync.start(self._threads)
+        self._threads.start("resolver", functools.partial(resolver.run, datagrams, streams))
+        self._threads.start("taps", self._follow_taps)
+        self._threads.start("pins", self._pinner.run)
+        self._threads.start("saver", self._saver.run)
+        self._updater.start()
+
+    def _ports_of(self, network_id: str) -> list[Port]:
+        query, deadline = PortQuery(frozenset([network_id])), time.monotonic() + self._call_seconds
+        return self._source.find_ports(query, deadline).result().ports
 
     def _respond(self) -> None:
         try:
             self._packet_loop.run()
         except OSError:
-            if not self._rule_sync.closed:  # Closing deletes the device that it reads.
+            if not self._rule_sync.closed:  # A stop deletes the device that the loop reads.
                 raise
 
     def _redirects(self) -> dict[int, nft_rules.TapRedirect]:
         return {
-            entry.redirect.redirect_id: entry.redirect
-            for entry in self._guest_table.entries.values()
+            entry.redirect.redirect_id: entry.redirect for entry in self._table.entries.values()
         }
 
     def _changed(self) -> None:
         self._rule_sync.changed.set()
-        guest_table = self._guest_table
-        metrics.GUESTS.set(len(guest_table.entries))
-        metrics.UNMATCHED.set(len(readiness.unmatched(guest_table.inventory, guest_table.states)))
-        metrics.UNUSABLE.set(len(guest_table.inventory.unusable) + len(guest_table.unserved))
-        if self._is_synced:  # Until then the file knows at least as much as we do.
+        table = self._table
+        metrics.GUESTS.set(len(table.entries))
+        metrics.UNMATCHED.set(len(readiness.unmatched(table.inventory, table.states)))
+        metrics.UNUSABLE.set(len(table.inventory.unusable) + len(table.unserved))
+        if self._is_synced:  # Before the first sync, memory holds nothing that the file lacks.
             self._saver.request()
 
-    def _fetched(self) -> None:
+    def _on_synced(self) -> None:
         self._has_saved = self._is_synced = True
         self._pinner.changed.set()
         self._saver.request()
-        unmatched = set(readiness.unmatched(*self._guest_table.snapshot()))
+        unmatched = set(readiness.unmatched(*self._table.snapshot()))
         if new := unmatched - self._unmatched:
             host, names = self._settings.host, readiness.names(new)
             LOG.warning("Neutron lists no usable port on host %s for %s", host, names)
         self._unmatched = unmatched
-        present = [entry.handler.guest for entry in self._guest_table.entries.values()]
+        present = [entry.handler.guest for entry in self._table.entries.values()]
         skipped = {(g.port.id, reason) for g in present for reason in g.offer.extras.skipped}
         for port_id, reason in skipped - self._skipped:
             LOG.warning("Port %s: skipped the option %s", port_id, reason)
@@ -136,68 +151,66 @@ class ComputeAgent:
         while True:
             self._taps.wait()
             time.sleep(0.005)  # Making a device takes several events.
-            self._source.taps_changed(self._taps.present())
-            # A tap's joining the switch shows only as a change of its flags.
+            self._updater.taps_changed(self._taps.present())
+            # When a tap joins the switch, the only event is a change of its flags.
             self._pinner.changed.set()
             self._rule_sync.devices_changed()
 
     def stop(self, final: bool) -> None:
-        """In a reload the rules stay, and drop what they capture, until the next worker's come."""
+        """Stop. In a reload the rules stay, so that no other DHCP server answers meanwhile."""
         if final:
             self._rule_sync.close()
         self._saver.finish()
-        self._source.hints.fanout_listener.close()
+        self._source.close()
 
     def describe(self) -> dict[str, object]:
-        return description(self._guest_table)
+        return description(self._table)
 
     def reported(self, reply: str) -> None:
-        self._source.reported(reply)
+        self._source.on_heartbeat(reply)
 
     def readiness_error(self) -> str | None:
-        sync, guest_table = self._source.sync, self._guest_table
+        sync, table = self._source.status(), self._table
         if not self._has_saved:
-            return "first sync: waiting for Neutron's list" + f"; {sync.error}" * bool(sync.error)
+            return "; ".join(
+                filter(None, ["first sync: waiting for Neutron's list", sync.last_error])
+            )
         if self._rule_sync.applied is None:
-            return self._rule_sync.error or "diverting guests' frames"
+            return self._rule_sync.error or "setting up the nftables rules for guests' taps"
         return (
             self._rule_sync.error
-            or sync.problem()
-            or readiness.serves_nobody(
-                self._settings.host, *guest_table.snapshot(), guest_table.unserved
-            )
+            or sync.outage
+            or readiness.serves_nobody(self._settings.host, *table.snapshot(), table.unserved)
             or self._pinner.error
             or None
         )
 
     def problems(self) -> dict[str, str]:
-        """What else keeps all guests from being served, by part."""
+        """Return the faults of the rules, DNS and Nova that fail all guests, by `/readyz` part."""
         checks = [self._rule_sync.problems, self._resolver.problems]
         checks += [self._nova.problems] if self._nova else []
-        # In turn, their waits could outlast the probe's deadline.
+        # The checks run in parallel, since together they could outlast the probe's deadline.
         with ThreadPoolExecutor(len(checks), "problems") as pool:
             results = [pool.submit(check) for check in checks]
         return {part: why for each in results for part, why in each.result().items()}
 
     def liveness_error(self) -> str | None:
         if time.monotonic() - self._packet_loop.turned_at > self._settings.child_timeout:
-            return "its responder is stuck"
+            return "its packet loop is stuck"
         if self._rule_sync.is_stuck():
             return "its privileged helper does not answer"
         if not system.has_device(nft_rules.STACK):
             return f"its device {nft_rules.STACK} has been deleted"
-        if self._guest_table.builder.last_redirect_id > nft_rules.MAX_REDIRECT_ID // 8 * 7:
+        if self._table.builder.last_redirect_id > nft_rules.MAX_REDIRECT_ID // 8 * 7:
             return "its private addresses are running out"
-        return self._thread_group.liveness_error()
+        return self._threads.liveness_error()
 
     def networks(self) -> list[dict[str, object]]:
-        error = self._rule_sync.error or self._source.sync.error
+        error = self._rule_sync.error or self._source.status().last_error
         applied = self._rule_sync.applied or {}
-        unusable = readiness.network_errors(
-            *self._guest_table.snapshot(), self._guest_table.unserved
-        )
+        unusable = readiness.network_errors(*self._table.snapshot(), self._table.unserved)
         found: dict[str, list[bool]] = {network_id: [] for network_id in unusable}
-        for entry in self._guest_table.entries.values():
+        for entry in self._table.entries.values():
             in_place = applied.get(entry.redirect.redirect_id) == entry.redirect
             found.setdefault(entry.handler.guest.network.id, []).append(in_place)
             if refusal := self._rule_sync.refused.get(entry.redirect.redirect_id):
@@ -220,10 +233,10 @@ class ComputeAgent:
         ]
 
     def offer(self, port_id: str) -> dict[str, object] | None:
-        for guest in (entry.handler.guest for entry in self._guest_table.entries.values()):
+        for guest in (entry.handler.guest for entry in self._table.entries.values()):
             if guest.port.id == port_id:
                 return policy.describe(guest.port, guest.offer, guest.network, guest.options)
         return None
 
     def resync(self, *, confirm_removal: bool) -> None:
-        self._source.sync.request_urgent()
+        self._source.refresh()

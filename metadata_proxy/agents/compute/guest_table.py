@@ -1,4 +1,4 @@
-"""The guests that are here now. Readers take no lock: each table is replaced whole."""
+"""The table of the guests on this host. Readers take no lock: a change replaces whole dicts."""
 
 import functools
 import logging
@@ -22,9 +22,9 @@ _NEW = TapState()
 
 
 class GuestTable:
-    """`changed` is called, with the lock held, after every change.
+    """Joins taps with their ports. `changed` is called after every change, with the lock held.
 
-    `unserved` holds, by tap, why its port could not be given an offer.
+    `unserved` gives the reason for each tap whose port has a record that allows no DHCP offer.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class GuestTable:
         self._by_redirect_id: Mapping[int, tuple[GuestEntry, PinStatus]] = {}
 
     def pin_status_at(self, peer: str) -> tuple[GuestEntry, PinStatus] | None:
-        """Both come from one table, so a verdict is never paired with an older seat."""
+        """Look up a private address. Entry and status are read together, so they always match."""
         return self._by_redirect_id.get(nft_rules.redirect_id_of(peer))
 
     def entry_at(self, peer: str) -> GuestEntry | None:
@@ -59,20 +59,20 @@ class GuestTable:
         with self._lock:
             return self.inventory, self.states
 
-    def awaited(self) -> list[TapState]:
-        """The states of the taps whose port may yet come."""
+    def awaiting_port(self) -> list[TapState]:
+        """Return the states of the taps that have no port yet, but may still get one."""
         with self._lock:
             return [state for tap in self.unmatched if not (state := self.states[tap]).foreign]
 
     def may_be_outdated(self) -> bool:
-        """Whether a guest is refused on the word of a record that may be older than its pin."""
+        """Return whether a guest is refused because its saved port disagrees with its pin."""
         inventory, states = self.snapshot()
         ports = tap_state.match([tap for tap in states if not states[tap].looked_up], inventory)
         return any(tap_state.has_moved(states[tap], port) for tap, port in ports.items())
 
     def is_complete(self) -> bool:
         known = (state.looked_up or state.foreign for state in self.states.values())
-        return all(known) and not self.awaited()
+        return all(known) and not self.awaiting_port()
 
     def restore(
         self, taps: frozenset[Tap], inventory: Inventory, states: Mapping[Tap, TapState]
@@ -104,11 +104,11 @@ class GuestTable:
 
     def _update(self, inventory: Inventory, states: Mapping[Tap, TapState]) -> None:
         ports = tap_state.match(states, inventory)
-        verdicts = {tap: tap_state.verdict(states[tap], port) for tap, port in ports.items()}
+        statuses = {tap: tap_state.verdict(states[tap], port) for tap, port in ports.items()}
         attachments = {
             tap: Attachment(
                 port,
-                port.device_id if verdicts[tap] is PinStatus.CONFIRMED else "",
+                port.device_id if statuses[tap] is PinStatus.CONFIRMED else "",
                 tap_state.is_withheld(states[tap], port),
             )
             for tap, port in ports.items()
@@ -121,7 +121,7 @@ class GuestTable:
             for entry in entries.values()
         }
         self._by_redirect_id = {
-            redirect_id: (entry, verdicts[tap])
+            redirect_id: (entry, statuses[tap])
             for tap, entry in entries.items()
             for redirect_id in entry.redirect_ids()
         }
@@ -130,7 +130,7 @@ class GuestTable:
     def _build(
         self, attachments: dict[Tap, Attachment], inventory: Inventory
     ) -> dict[Tap, GuestEntry]:
-        """A record can parse and still make no sense. That must cost only its own guest."""
+        """Build the entries. If one port makes that raise, find it and leave out only its tap."""
         unserved = {}
         try:
             entries = self.builder.build(attachments, inventory)

@@ -1,4 +1,4 @@
-"""The link-local metadata addresses. The tap says who is asking, so no request needs Neutron."""
+"""Serve metadata on the link-local addresses. The tap identifies the guest, not any header."""
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +9,12 @@ from metadata_proxy.http.limits import UNKNOWN
 from metadata_proxy.http.parsing import HttpRequest
 from metadata_proxy.http.server import DirectAccess, HttpListener
 from metadata_proxy.model.identity import MetadataClient
-from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.app import Identify, MetadataApp
+from metadata_proxy.model.instance_lookup import InstanceLookup
+from metadata_proxy.protocols.metadata.app import MetadataApp
 from metadata_proxy.protocols.metadata.listener import guest_listener
 from metadata_proxy.protocols.metadata.nova import NovaClient
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
+from metadata_proxy.protocols.metadata.proxy_headers import FORWARDED, NETWORK
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 _PEER = "x-peer"
@@ -22,20 +23,17 @@ _HEAD_SECONDS = 30
 
 
 def _parse(headers: Mapping[str, str]) -> MetadataClient:
-    network, address = (
-        headers.get(proxy_headers.NETWORK, ""),
-        headers.get(proxy_headers.FORWARDED, ""),
-    )
+    network, address = headers.get(NETWORK, ""), headers.get(FORWARDED, "")
     return MetadataClient("network", network, address, ip_or_mac=headers[_PEER], by_mac=False)
 
 
 def http_listeners(
     listeners: Sequence[socket.socket],
     entry_at: Callable[[str], GuestEntry | None],
-    identify: Identify,
-    own: MetadataSettings,
+    lookup: InstanceLookup,
+    settings: MetadataSettings,
 ) -> tuple[list[HttpListener], NovaReadiness]:
-    """All listeners share one door, so that a guest's limits hold across its addresses."""
+    """Put all sockets in one HttpListener, so that a guest's limits cover both IPv4 and IPv6."""
 
     def queue_key(peer: str) -> QueueKey:
         if not (entry := entry_at(peer)):
@@ -47,16 +45,10 @@ def http_listeners(
         headers = {_PEER: peer}
         if entry := entry_at(peer):
             network_id = entry.handler.guest.port.network_id
-            headers |= {
-                proxy_headers.NETWORK: network_id,
-                proxy_headers.FORWARDED: entry.address_at(peer),
-            }
+            headers |= {NETWORK: network_id, FORWARDED: entry.address_at(peer)}
         return HttpRequest(request.method, request.target, headers, request.body)
 
-    readiness = NovaReadiness(nova := NovaClient(own.nova))
-    app = MetadataApp(identify, nova, readiness.saw, _parse)
-    return [
-        guest_listener(
-            listeners, app, own, DirectAccess(queue_key, set_identity_headers, _HEAD_SECONDS)
-        )
-    ], readiness
+    readiness = NovaReadiness(nova := NovaClient(settings.nova))
+    app = MetadataApp(lookup, nova, readiness.saw, _parse)
+    direct = DirectAccess(queue_key, set_identity_headers, _HEAD_SECONDS)
+    return [guest_listener(listeners, app, settings, direct)], readiness

@@ -24,8 +24,7 @@ from metadata_proxy.model.network import Subnet
 from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import pins
 from metadata_proxy.runtime import disk
-from metadata_proxy.sources.neutron import inventory as inventories
-from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_subnet
+from metadata_proxy.sources.neutron.parsing import Raw, parse_network, parse_port, parse_subnet
 
 LOG = logging.getLogger(__name__)
 
@@ -116,7 +115,7 @@ class StateFile:
 
 def _inventory(raw: Raw) -> Inventory:
     networks = [
-        inventories.network(each, [parse_subnet(subnet) for subnet in each["subnets"]])
+        parse_network(each, [parse_subnet(subnet) for subnet in each["subnets"]])
         for each in raw["networks"]
     ]
     return Inventory(

@@ -1,61 +1,81 @@
-"""From a guest's connection to its instance, by the tap that the connection came through."""
+"""Find the instance behind a metadata request by the tap that its connection came through."""
 
+import queue
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.tap_pinner import TapDevices
 from metadata_proxy.agents.compute.tap_state import PinStatus
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.identity import Identity, InstanceNotFound, MetadataClient, check_ids
+from metadata_proxy.runtime import futures
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 _POLL_SECONDS = 0.02
 
 
 class TapLookup:
-    """`want_lookup` asks for a sync on a guest's behalf."""
+    """Implements InstanceLookup from the guest table. `request_sync` asks the source for a sync."""
 
     def __init__(
-        self, guest_table: GuestTable, devices: TapDevices, want_lookup: Callable[[], None]
+        self, guest_table: GuestTable, devices: TapDevices, request_sync: Callable[[], None]
     ) -> None:
-        self._guest_table, self._devices, self._want_lookup = guest_table, devices, want_lookup
+        self._guest_table, self._devices, self._request_sync = guest_table, devices, request_sync
+        self._waiting: queue.SimpleQueue[tuple[Future[Identity], str, float]] = queue.SimpleQueue()
 
     def identify(
-        self, metadata_client: MetadataClient, request_id: str, deadline: float
-    ) -> Identity:
-        while not (found := self.known(metadata_client.ip_or_mac)):
-            if time.monotonic() >= deadline:
-                raise Unavailable("neutron", "no lookup has confirmed this tap yet")
+        self, client: MetadataClient, request_id: str, deadline: float
+    ) -> Future[Identity]:
+        future: Future[Identity] = futures.uncancellable()
+        self._attempt(future, client.ip_or_mac, deadline)
+        return future
+
+    def run(self) -> None:
+        """Retry the requests whose tap is not confirmed yet. The HTTP server limits them."""
+        while True:
+            first = self._waiting.get()
             time.sleep(_POLL_SECONDS)
-        return found
+            for each in [first, *(self._waiting.get() for _ in range(self._waiting.qsize()))]:
+                self._attempt(*each)
+
+    def _attempt(self, future: Future[Identity], peer: str, deadline: float) -> None:
+        try:
+            if identity := self.known(peer):
+                future.set_result(identity)
+            elif time.monotonic() < deadline:
+                self._waiting.put((future, peer, deadline))
+            else:
+                raise Unavailable("neutron", "no lookup has confirmed this tap yet")
+        except Exception as error:
+            future.set_exception(error)
 
     def known(self, peer: str) -> Identity | None:
-        """None while the answer is on its way."""
-        if not (found := self._guest_table.pin_status_at(peer)) or not self._is_current(
-            found[0].tap
-        ):
+        """Return the identity for a private address, or None while its tap awaits confirmation."""
+        found = self._guest_table.pin_status_at(peer)
+        if not found or not self._is_current(found[0].tap):
             raise Unavailable("agent", "this tap has gone, or has a new guest")
-        entry, verdict = found
+        entry, pin_status = found
         port = entry.handler.guest.port
-        if verdict is PinStatus.CONFIRMED:
+        if pin_status is PinStatus.CONFIRMED:
             check_ids(port.id, port.device_id, port.project_id)
             return Identity(port.device_id, port.project_id, port.id, port.network_id, "tap")
-        if verdict is PinStatus.MOVED:
-            raise InstanceNotFound(f"port {port.id}: {verdict.value}")
-        # Neutron may know better by now, and its push may have been lost.
+        if pin_status is PinStatus.MOVED:
+            raise InstanceNotFound(f"port {port.id}: {pin_status.value}")
+        # The port may have changed since the last sync, and its notification may have been lost.
         state = self._guest_table.states.get(entry.tap)
         awaits_pin = state and state.looked_up and not state.contradicts(state.proposed)
-        if verdict is not PinStatus.PENDING or not awaits_pin:
-            self._want_lookup()
-        if verdict is PinStatus.NO_INSTANCE:
-            raise InstanceNotFound(f"port {port.id}: {verdict.value}")
-        if verdict is PinStatus.DISPUTED:
-            raise Unavailable("neutron", f"port {port.id}: {verdict.value}")
+        if pin_status is not PinStatus.PENDING or not awaits_pin:
+            self._request_sync()
+        if pin_status is PinStatus.NO_INSTANCE:
+            raise InstanceNotFound(f"port {port.id}: {pin_status.value}")
+        if pin_status is PinStatus.DISPUTED:
+            raise Unavailable("neutron", f"port {port.id}: {pin_status.value}")
         return None
 
     def _is_current(self, tap: Tap) -> bool:
-        """Linux can take a second to announce a new carrier, so the device itself is asked."""
+        """Check that no new guest has opened the tap. Linux can announce that a second late."""
         try:
             return tap.carrier_up_count is None or bool(self._devices.link(tap))
         except OSError as error:

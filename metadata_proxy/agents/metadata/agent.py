@@ -1,4 +1,4 @@
-"""One metadata worker, assembled after the fork."""
+"""Assemble one metadata worker. This runs after the fork."""
 
 import contextlib
 import socket
@@ -13,15 +13,16 @@ from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
-from metadata_proxy.protocols.metadata.app import Identify, MetadataApp
+from metadata_proxy.protocols.metadata.app import MetadataApp
 from metadata_proxy.protocols.metadata.listener import guest_listener
 from metadata_proxy.protocols.metadata.nova import NovaClient
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron import ports
+from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.port_finder import NeutronPortFinder
 
 NAME = "metadata"
 
@@ -29,50 +30,48 @@ NAME = "metadata"
 _CONNECT_SECONDS = 20
 
 
-def agent_state(settings: Settings, own: MetadataSettings) -> dict[str, object]:
-    """The type and host are the key of the stock agent's row, which this takes over."""
+def agent_state(settings: Settings, metadata: MetadataSettings) -> dict[str, object]:
+    """Return the heartbeat's state. The stock agent's type and host make it keep that entry."""
     return {
         "agent_type": settings.agent_type(NAME),
         "binary": STOCK_NAMES[NAME],
         "host": settings.host,
         "topic": "N/A",
         "configurations": {
-            "metadata_proxy_socket": str(own.socket),
-            "nova_metadata_host": own.nova.host,
-            "nova_metadata_port": own.nova.port,
+            "metadata_proxy_socket": str(metadata.socket),
+            "nova_metadata_host": metadata.nova.host,
+            "nova_metadata_port": metadata.nova.port,
             "log_agent_heartbeats": bool(settings.conf.agent.log_agent_heartbeats),
         },
     }
 
 
 def _connect(client: RpcClient) -> None:
-    """The first guest should not wait for the connection, and deployers' probes look for it."""
+    """Connect at once, so that the first guest does not wait, and deployers' probes pass."""
     with contextlib.suppress(Unavailable):
-        ports.ping(client, _CONNECT_SECONDS)
+        port_finder.ping(client, _CONNECT_SECONDS)
 
 
 def build(
     settings: Settings,
-    own: MetadataSettings,
+    metadata: MetadataSettings,
     listeners: Mapping[str, socket.socket],
     scoreboard_row: int,
     worker_problems: WorkerProblems,
 ) -> WorkerApp:
-    client, nova = RpcClient(settings.conf, f"{NAME}{scoreboard_row}"), NovaClient(own.nova)
+    client, nova = RpcClient(settings.conf, f"{NAME}{scoreboard_row}"), NovaClient(metadata.nova)
     threading.Thread(target=_connect, args=(client,), name="connect", daemon=True).start()
-    thread_group, port_lookup = ThreadGroup(), PortLookup(client)
-    of_neutron, of_nova = NeutronReadiness(client, port_lookup), NovaReadiness(nova)
-    identify: Identify = port_lookup.identify
+    threads, port_lookup = ThreadGroup(), PortLookup(NeutronPortFinder(client))
     cached = None
-    if own.cache_seconds:
-        cached = CachingLookup(
-            client, port_lookup, own.cache_seconds, f"{settings.host}.{NAME}{scoreboard_row}"
-        )
-        thread_group.start("pushes", cached.listen)
-        identify = cached.identify
-    identify = of_neutron.watching(identify)
-    wedge = status.StuckRpcDetector(NAME, client.overdue_seconds)
-    guests = guest_listener([listeners["guests"]], MetadataApp(identify, nova, of_nova.saw), own)
+    if metadata.cache_seconds:
+        name = f"{settings.host}.{NAME}{scoreboard_row}"
+        cached = CachingLookup(client, port_lookup, metadata.cache_seconds, name)
+        threads.start("fanouts", cached.listen)
+    of_neutron = NeutronReadiness(client, cached or port_lookup, port_lookup)
+    of_nova, stuck_rpc = NovaReadiness(nova), status.StuckRpcDetector(NAME, client.overdue_seconds)
+    guests = guest_listener(
+        [listeners["guests"]], MetadataApp(of_neutron, nova, of_nova.saw), metadata
+    )
 
     def suspects() -> bool:
         return of_neutron.suspects() or of_nova.suspects()
@@ -80,13 +79,13 @@ def build(
     def problems() -> dict[str, str]:
         return of_neutron.problems() | of_nova.problems()
 
-    if own.workers > 1:
-        thread_group.start(
-            "findings", lambda: worker_problems.publish(scoreboard_row, suspects, problems)
+    if metadata.workers > 1:
+        threads.start(
+            "problems", lambda: worker_problems.publish(scoreboard_row, suspects, problems)
         )
-    routes = status.routes(NAME, lambda: agent_state(settings, own), problems)
+    routes = status.routes(NAME, lambda: agent_state(settings, metadata), problems)
     return WorkerApp(
         http_listeners=[guests, status.http_listener(listeners["status"], routes)],
-        liveness_error=lambda: wedge.liveness_error() or thread_group.liveness_error(),
-        stop=lambda final: cached.fanout_listener.close() if cached else None,
+        liveness_error=lambda: stuck_rpc.liveness_error() or threads.liveness_error(),
+        stop=lambda final: cached.fanouts.close() if cached else None,
     )

@@ -1,17 +1,17 @@
-"""Identities that may be a few seconds old, for operators who choose that. No I/O or clocks.
+"""The store behind `identity_cache_seconds`. No I/O or clocks.
 
-An entry is good for `lifetime` from when its lookup began, and only while nothing that it rests on
-has been heard to change since then. So a reply that a change overtook is never used.
+An entry is valid for `lifetime` seconds from the start of its lookup. It becomes invalid when any
+object that it depends on changes after that start, even if the lookup was still running then.
 """
 
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from metadata_proxy.sources.neutron.fanout import DATA
+from metadata_proxy.sources.neutron.parsing import FanoutEvent
 
 Value = TypeVar("Value")
 
@@ -26,7 +26,7 @@ class _CacheEntry(Generic[Value]):
 
 
 class IdentityCache(Generic[Value]):
-    """It holds nothing until the first `flush`, which marks the start of listening for changes."""
+    """Returns nothing before the first `flush`, which is called once changes are being heard."""
 
     def __init__(self, lifetime: float) -> None:
         self._lifetime = lifetime
@@ -67,10 +67,6 @@ class IdentityCache(Generic[Value]):
         self._flushed = now
 
 
-def touched_by(kind: str, data: Mapping[str, Any]) -> list[str]:
-    """The ids, addresses and MACs that a pushed object concerns. A deleted one has only its id."""
-    if kind != "Port":
-        return [data["id"]]
-    addresses = [each[DATA]["ip_address"] for each in data.get("fixed_ips") or ()]
-    named = data["id"], data.get("device_id"), (data.get("mac_address") or "").lower()
-    return [each for each in (*named, *addresses) if each]
+def touched_by(event: FanoutEvent) -> list[str]:
+    """Return the ids, addresses and MAC whose cached identities the event makes invalid."""
+    return [each for each in (event.id, event.device_id, event.mac, *event.addresses) if each]

@@ -11,9 +11,9 @@ from metadata_proxy.ctl.checks import SECONDS, Finding
 from metadata_proxy.protocols.metadata import nova_check
 from metadata_proxy.protocols.metadata.nova import NovaClient
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron import ports
+from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod
-from metadata_proxy.sources.neutron.fanout import DATA
+from metadata_proxy.sources.neutron.parsing import DATA
 
 GET_AGENTS = RpcMethod("get_agents", topic="q-reports-plugin", version="1.4")
 
@@ -43,7 +43,7 @@ def _failed(error: Unavailable) -> Finding:
 def neutron(settings: Settings) -> Iterator[Finding]:
     client = access.connect(settings)
     try:
-        ports.ping(client, SECONDS)
+        port_finder.ping(client, SECONDS)
     except Unavailable as error:
         if error.peer == "neutron":
             yield Finding("broker", "ok", "accepts messages")

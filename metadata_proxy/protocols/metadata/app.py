@@ -4,13 +4,14 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import webob
 
 from metadata_proxy.http import client, wsgi
 from metadata_proxy.http.reply_budget import ReplyBudget, Reservation
-from metadata_proxy.model.identity import Identity, InstanceNotFound, MetadataClient
+from metadata_proxy.model.identity import InstanceNotFound, MetadataClient
+from metadata_proxy.model.instance_lookup import InstanceLookup
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.protocols.metadata.nova import NovaClient, NovaRequest
@@ -19,87 +20,81 @@ from metadata_proxy.runtime.upstream_health import Unavailable
 LOG = logging.getLogger(__name__)
 
 _RELAYED_HEADERS = ("Content-Type", "Content-Encoding")
-# Gives the app time to name the cause before the server answers in its place.
+# The app gives up this long before the HTTP server does, so that the log can name the cause.
 _MARGIN_SECONDS = 0.1
-# A request that waits for memory keeps this long for asking Nova again.
+# A request stops waiting for reply memory this long before its deadline, to ask Nova again.
 _REFETCH_SECONDS = 1
 
 
-class Identify(Protocol):
-    def __call__(
-        self, metadata_client: MetadataClient, request_id: str, deadline: float
-    ) -> Identity: ...
-
-
 class MetadataApp:
-    """`saw` is told Nova's status for each question, or None if Nova kept failing."""
+    """The WSGI app. `on_status` gets Nova's status for each request, or None if Nova failed."""
 
     def __init__(
         self,
-        identify: Identify,
+        lookup: InstanceLookup,
         nova: NovaClient,
-        saw: Callable[[NovaRequest, int | None], None],
+        on_status: Callable[[NovaRequest, int | None], None],
         parse: Callable[[Mapping[str, str]], MetadataClient] = proxy_headers.parse,
     ) -> None:
-        self._identify, self._nova, self._saw, self._parse = identify, nova, saw, parse
+        self._lookup, self._nova, self._on_status, self._parse = lookup, nova, on_status, parse
         self._budget = ReplyBudget()
         self._next_secret_warning = 0.0
 
     def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
-        request_state: wsgi.RequestState = environ[wsgi.REQUEST_STATE]
+        state: wsgi.RequestState = environ[wsgi.REQUEST_STATE]
         try:
-            response = self._relay(webob.Request(environ), request_state)
+            response = self._relay(webob.Request(environ), state)
         except proxy_headers.MalformedRequest as error:
-            response = _refuse(request_state, error, 400, f"Bad request: {error}.")
+            response = _refuse(state, error, 400, f"Bad request: {error}.")
         except InstanceNotFound as error:
-            response = _refuse(request_state, error, 404, "No instance has this address.")
+            response = _refuse(state, error, 404, "No instance has this address.")
         except client.ReplyTooLarge as error:
-            response = _refuse(request_state, error, 502, "The document is too large.")
+            response = _refuse(state, error, 502, "The document is too large.")
         except (Unavailable, client.NoReplyMemory) as error:
-            response = _refuse(request_state, error, 503, "Metadata is not available; try again.")
+            response = _refuse(state, error, 503, "Metadata is not available; try again.")
             response.headers["Retry-After"] = "1"
-        if request_state.reservation and request_state.reservation.size > len(response.body):
-            request_state.reservation.resize(len(response.body))
-        # Calling the response would empty it for a HEAD, whose length the server must state.
+        if state.reservation and state.reservation.size > len(response.body):
+            state.reservation.resize(len(response.body))
+        # WebOb would drop the body of a HEAD, but the server needs it to state Content-Length.
         start(response.status, response.headerlist)
         return [response.body]
 
-    def _relay(self, request: webob.Request, request_state: wsgi.RequestState) -> webob.Response:
-        assert request_state.request
-        guest = self._parse(request_state.request.headers)
-        if request_state.request.method in ("GET", "HEAD"):
+    def _relay(self, request: webob.Request, state: wsgi.RequestState) -> webob.Response:
+        assert state.request
+        guest = self._parse(state.request.headers)
+        if state.request.method in ("GET", "HEAD"):
             guest = dataclasses.replace(guest, only_reads=True)
         try:
-            request.path_info  # noqa: B018 - Nova does the same first, and would crash.
+            request.path_info  # noqa: B018 - Nova would answer 500 if this raises.
         except UnicodeDecodeError:
             raise proxy_headers.MalformedRequest("the path is not UTF-8") from None
-        deadline = request_state.deadline - _MARGIN_SECONDS
+        deadline = state.deadline - _MARGIN_SECONDS
         started = time.monotonic()
         try:
-            identity = self._identify(guest, request_state.id, deadline)
+            identity = self._lookup.identify(guest, state.id, deadline).result()
         finally:
             identified = time.monotonic()
             metrics.LOOKUP_SECONDS.observe(identified - started)
-        request_state.notes.update(instance=identity.instance_id, lookup=identity.lookup_id)
-        request_state.port_id = identity.port_id
-        reservation = request_state.reservation = Reservation(self._budget, identity.port_id)
-        question = NovaRequest(
+        state.notes.update(instance=identity.instance_id, lookup=identity.lookup_id)
+        state.port_id = identity.port_id
+        reservation = state.reservation = Reservation(self._budget, identity.port_id)
+        nova_request = NovaRequest(
             method=request.method,
             target=request.environ["RAW_URI"],
-            body=request_state.request.body,  # WebOb would copy a long one to a temporary file.
+            body=state.request.body,  # WebOb would copy a long one to a temporary file.
             instance_id=identity.instance_id,
             project_id=identity.project_id,
             address=guest.address,
-            request_id=request_state.id,
+            request_id=state.id,
         )
         try:
-            reply = self._ask(question, deadline, reservation)
+            reply = self._ask(nova_request, deadline, reservation)
         except Unavailable:
-            self._saw(question, None)
+            self._on_status(nova_request, None)
             raise
         finally:
             metrics.NOVA_SECONDS.observe(time.monotonic() - identified)
-        self._saw(question, reply.status)
+        self._on_status(nova_request, reply.status)
         if reply.status == 403:
             self._warn_of_secret()
         headers = [
@@ -108,17 +103,17 @@ class MetadataApp:
         return webob.Response(status=reply.status, headerlist=headers, app_iter=[reply.body])
 
     def _ask(
-        self, question: NovaRequest, deadline: float, reservation: Reservation
+        self, nova_request: NovaRequest, deadline: float, reservation: Reservation
     ) -> client.HttpReply:
         try:
-            return self._nova.ask(question, deadline, reservation.resize)
+            return self._nova.ask(nova_request, deadline, reservation.resize)
         except client.NoReplyMemory as error:
             # Waiting with the reply half read would hold one of Nova's workers.
             reservation.release()
-            is_repeatable = question.method in ("GET", "HEAD")
+            is_repeatable = nova_request.method in ("GET", "HEAD")
             if not (is_repeatable and reservation.resize(error.size, deadline - _REFETCH_SECONDS)):
                 raise
-        return self._nova.ask(question, deadline, reservation.resize)
+        return self._nova.ask(nova_request, deadline, reservation.resize)
 
     def _warn_of_secret(self) -> None:
         if time.monotonic() >= self._next_secret_warning:
@@ -126,8 +121,7 @@ class MetadataApp:
             LOG.error("Nova answers 403: check that metadata_proxy_shared_secret equals Nova's")
 
 
-def _refuse(
-    request_state: wsgi.RequestState, cause: Exception, status: int, text: str
-) -> webob.Response:
-    request_state.notes["why"] = f'"{cause}"'
+def _refuse(state: wsgi.RequestState, cause: Exception, status: int, text: str) -> webob.Response:
+    cause.__traceback__ = None  # It and its future form a cycle that would keep the request's body.
+    state.notes["why"] = f'"{cause}"'
     return webob.Response(f"{text}\n", status, content_type="text/plain")

@@ -1,1 +1,11 @@
-"""Talking to Neutron: calls with deadlines, and replies parsed into frozen records."""
+"""Read ports from Neutron, over its RPC API on RabbitMQ.
+
+source, sync_scheduler,   keep one host's inventory current: what to read, when to read it,
+inventory, change_filter  and which fanout notifications call for a sync
+port_finder, batch_*      search for single ports, with many searches in one call
+dhcp_plugin_api           the calls by which the network agent manages its DHCP ports
+parsing                   the only parser of Neutron's records
+client, listener, fanout  RPC calls, casts and fanouts
+
+This package may import monitoring, http, config, model and runtime.
+"""

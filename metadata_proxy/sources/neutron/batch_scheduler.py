@@ -1,91 +1,92 @@
-"""When to call Neutron, and for which waiting requests. No I/O, threads or clocks.
+"""Decide when to call Neutron, and for which waiting queries. No I/O, threads or clocks.
 
-A request joins only calls that start after it arrived, so what it learns is never older than
-itself. While one call is out, arrivals gather for the next: the busier, the more is shared.
+A query joins only calls that start after it arrived, so its answer is never older than the query.
+Queries that arrive while a call is running go together in the next, so load makes batches larger.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-Ask = TypeVar("Ask")
+Item = TypeVar("Item")
 
 MAX_BATCH = 64
 MAX_IN_FLIGHT = 12
-# One slow or lost call must not hold up everyone, but a slow Neutron must not be piled on either.
+# A second call may start while the first is running, so that a slow call blocks no other query.
+# The gap doubles with each running call, so that a slow Neutron does not get ever more calls.
 _FIRST_OVERLAP_SECONDS = 0.1
 _LONGEST_GAP_SECONDS = 1.0
-ASK_AGAIN_SECONDS = 2.0
+RESEND_SECONDS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class Batch(Generic[Ask]):
-    asks: tuple[Ask, ...]
+class Batch(Generic[Item]):
+    items: tuple[Item, ...]
     began: float
 
 
-class BatchScheduler(Generic[Ask]):
-    """`room` says how many of the given asks, from the front, fit in one call; at least one."""
+class BatchScheduler(Generic[Item]):
+    """Groups items into batches. `batch_size` says how many leading items fit in one call."""
 
-    def __init__(self, room: Callable[[Sequence[Ask]], int] = len) -> None:
-        self._room = room
-        self._due: dict[Ask, float] = {}  # When each open ask should next be sent.
-        self._retries: dict[Ask, int] = {}  # Asks whose call failed, with their largest batch.
-        self._batches: set[Batch[Ask]] = set()
+    def __init__(self, batch_size: Callable[[Sequence[Item]], int] = len) -> None:
+        self._batch_size = batch_size
+        self._due: dict[Item, float] = {}  # When each waiting item should next be sent.
+        self._retries: dict[Item, int] = {}  # Failed items, with their batch size limit.
+        self._batches: set[Batch[Item]] = set()
         self._last_start = self._next_retry = float("-inf")
         self._failures = 0
         self._usual_seconds = 0.0  # The longest of the recent calls.
 
-    def add(self, ask: Ask, now: float) -> None:
-        self._due[ask] = now
+    def add(self, item: Item, now: float) -> None:
+        self._due[item] = now
 
-    def remove(self, ask: Ask) -> None:
-        self._due.pop(ask, None)
-        self._retries.pop(ask, None)
+    def remove(self, item: Item) -> None:
+        self._due.pop(item, None)
+        self._retries.pop(item, None)
 
     def next_start(self) -> float | None:
-        """When `start` will have work, unless something changes first."""
+        """Return when `start` will next return a batch, or None if that needs a change first."""
         if not self._due or len(self._batches) >= MAX_IN_FLIGHT:
             return None
         first = min(map(self._when, self._due) if self._retries else self._due.values())
-        awaited = sum(any(ask in self._due for ask in batch.asks) for batch in self._batches)
+        awaited = sum(any(item in self._due for item in batch.items) for batch in self._batches)
         # A call is not late while it takes about as long as recent ones did.
         gap = max(_gap(awaited), min(_LONGEST_GAP_SECONDS, 2 * self._usual_seconds))
         return max(first, self._last_start + gap) if awaited else first
 
-    def start(self, now: float) -> Batch[Ask] | None:
+    def start(self, now: float) -> Batch[Item] | None:
         when = self.next_start()
         if when is None or when > now:
             return None
         ready = sorted((a for a in self._due if self._when(a) <= now), key=self._due.__getitem__)
-        # Retries travel apart from new asks, in case one of them is what made the call fail.
+        # Retries are not batched with new items, in case one of them made the call fail.
         limit = self._retries.get(ready[0])
-        alike = [ask for ask in ready if self._retries.get(ask) == limit][: limit or MAX_BATCH]
-        batch = Batch(tuple(alike[: self._room(alike)]), now)
-        self._due.update(dict.fromkeys(batch.asks, now + ASK_AGAIN_SECONDS))
+        alike = [item for item in ready if self._retries.get(item) == limit][: limit or MAX_BATCH]
+        batch = Batch(tuple(alike[: self._batch_size(alike)]), now)
+        self._due.update(dict.fromkeys(batch.items, now + RESEND_SECONDS))
         self._batches.add(batch)
         self._last_start = now
         return batch
 
-    def completed(self, batch: Batch[Ask], now: float) -> None:
+    def completed(self, batch: Batch[Item], now: float) -> None:
         self._batches.remove(batch)
         self._usual_seconds = max(now - batch.began, 0.9 * self._usual_seconds)
         self._failures, self._next_retry = 0, float("-inf")
-        for ask in batch.asks:
-            self.remove(ask)
+        for item in batch.items:
+            self.remove(item)
 
-    def failed(self, batch: Batch[Ask], now: float, *, split: bool = False) -> None:
-        """`split` is for a failure that the questions may have caused: halves go separately."""
+    def failed(self, batch: Batch[Item], now: float, *, split: bool = False) -> None:
+        """Schedule retries. With `split` they go in two halves, to isolate an item that fails."""
         self._batches.remove(batch)
         self._failures += 1
         self._next_retry = now + _gap(self._failures)
-        for ask in batch.asks:
-            if ask in self._due:
-                self._due[ask] = now + _FIRST_OVERLAP_SECONDS
-                self._retries[ask] = (len(batch.asks) + 1) // 2 if split else MAX_BATCH
+        for item in batch.items:
+            if item in self._due:
+                self._due[item] = now + _FIRST_OVERLAP_SECONDS
+                self._retries[item] = (len(batch.items) + 1) // 2 if split else MAX_BATCH
 
-    def _when(self, ask: Ask) -> float:
-        return max(self._due[ask], self._next_retry) if ask in self._retries else self._due[ask]
+    def _when(self, item: Item) -> float:
+        return max(self._due[item], self._next_retry) if item in self._retries else self._due[item]
 
 
 def _gap(count: int) -> float:

@@ -1,24 +1,22 @@
-"""Turn the pushes that concern this host into a sync, and drop the rest at once."""
+"""Request a sync for each fanout notification that concerns this host, and drop the others."""
 
 import collections
 import contextlib
 import enum
-import ipaddress
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import DHCP_OWNER, Port
-from metadata_proxy.protocols.dns.zone_cache import ZoneCache
+from metadata_proxy.model.port_source import InventoryObserver
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import routing
 from metadata_proxy.sources.neutron.client import RpcClient
-from metadata_proxy.sources.neutron.fanout import ASK_AGAIN_SECONDS, DATA, FanoutListener
-from metadata_proxy.sources.neutron.inventory import GUEST_OWNER
+from metadata_proxy.sources.neutron.fanout import TOPIC_CHECK_SECONDS, FanoutListener
+from metadata_proxy.sources.neutron.inventory import GUEST_OWNER, InventoryScope
+from metadata_proxy.sources.neutron.parsing import FanoutEvent
 from metadata_proxy.sources.neutron.sync_scheduler import SyncScheduler
 
 _RETRY_SECONDS = 10
@@ -30,60 +28,17 @@ class ChangeScope(enum.Enum):
     MANY_HOSTS = enum.auto()
 
 
-@dataclass(frozen=True, slots=True)
-class FanoutEvent:
-    """A pushed object. That of a deletion has only its kind and id."""
-
-    kind: str
-    id: str
-    network_id: str = ""
-    project_id: str = ""
-    owner: str = ""
-    device_id: str = ""
-    hosts: frozenset[str] = frozenset()
-    mac: str = ""
-    addresses: frozenset[str] = frozenset()
-    admin_state_up: bool = True
-
-
-def parse(kind: str, data: Mapping[str, Any]) -> FanoutEvent:
-    def each(name: str, field: str) -> Iterator[str]:
-        return (str(item[DATA].get(field)) for item in data.get(name) or ())
-
-    return FanoutEvent(
-        kind,
-        data["id"],
-        network_id=data.get("network_id") or "",
-        project_id=data.get("project_id") or "",
-        owner=data.get("device_owner") or "",
-        device_id=data.get("device_id") or "",
-        hosts=frozenset(each("bindings", "host")),
-        mac=str(data.get("mac_address")).lower(),
-        addresses=frozenset(map(_compressed, each("fixed_ips", "ip_address"))),
-        admin_state_up=data.get("admin_state_up") is not False,
-    )
-
-
-def _compressed(address: str) -> str:
-    try:
-        return str(ipaddress.ip_address(address))
-    except ValueError:
-        return address
-
-
 def change_scope(
-    event: FanoutEvent, inventory: Inventory, host: str, owners: Collection[str]
+    event: FanoutEvent, inventory: Inventory, scope: InventoryScope
 ) -> ChangeScope | None:
-    """None if the event can change nothing here. `owners` are those of the ports that a sync
-    fetches besides the guests'.
-    """
-    is_bound_here = event.owner.startswith(GUEST_OWNER) and host in event.hosts
+    """Return how many hosts the event concerns, or None if it changes nothing on this one."""
+    is_bound_here = event.owner.startswith(GUEST_OWNER) and scope.host in event.hosts
     if event.kind == "Port" and (is_bound_here or event.id in inventory.ports):
         return ChangeScope.THIS_HOST
-    return ChangeScope.MANY_HOSTS if _is_shared_change(event, inventory, owners) else None
+    return ChangeScope.MANY_HOSTS if _is_shared_change(event, inventory, scope) else None
 
 
-def _is_shared_change(event: FanoutEvent, inventory: Inventory, owners: Collection[str]) -> bool:
+def _is_shared_change(event: FanoutEvent, inventory: Inventory, scope: InventoryScope) -> bool:
     on_our_network = event.network_id in inventory.networks
     if event.kind == "Network":
         return event.id in inventory.networks
@@ -93,15 +48,13 @@ def _is_shared_change(event: FanoutEvent, inventory: Inventory, owners: Collecti
     for port in (*inventory.gateways, *inventory.router_gateways):
         if port.id == event.id:
             return _differs(event, port)
-    if event.owner not in owners:
-        return False
     if event.owner == routing.ROUTER_GATEWAY:
-        return event.device_id in routing.router_ids(inventory.gateways)
-    return on_our_network
+        return scope.routed_only and event.device_id in routing.router_ids(inventory.gateways)
+    return on_our_network and event.owner in scope.gateway_owners
 
 
 def _differs(event: FanoutEvent, port: Port) -> bool:
-    """A port's status and binding mean nothing to guests, nor does which agent has a DHCP port."""
+    """Compare only what affects guests: not status, binding or which agent holds a DHCP port."""
     addresses = frozenset(ip.address for ip in port.fixed_ips)
     known = port.owner, port.mac, addresses, port.admin_state_up
     if known != (event.owner, event.mac, event.addresses, event.admin_state_up):
@@ -119,39 +72,38 @@ def sample_ids(inventory: Inventory) -> dict[str, str]:
 
 
 class ChangeFilter:
+    """Listens to Neutron's fanouts for one host. `observer` returns the agent that is watching."""
+
     def __init__(
         self,
         client: RpcClient,
-        host: str,
-        owners: Collection[str],
-        inventory: Callable[[], Inventory],
+        scope: InventoryScope,
+        observer: Callable[[], InventoryObserver],
         sync: SyncScheduler,
-        names: ZoneCache,
     ) -> None:
-        self._host, self._owners, self._inventory = host, owners, inventory
-        self._sync, self._names = sync, names
+        self._scope, self._observer, self._sync = scope, observer, sync
         self._lock = threading.Lock()
         self._ignored: collections.deque[FanoutEvent] | None = None
-        self.fanout_listener = FanoutListener(client, f"{host}.metadata-proxy", self.on_event)
+        self.fanout_listener = FanoutListener(client, f"{scope.host}.metadata-proxy", self.on_event)
 
-    def on_event(self, kind: str, data: Mapping[str, Any]) -> None:
-        self._consider(parse(kind, data))
-        if kind != "Network":
-            self._names.expire(data.get("network_id"), data["id"])
+    def on_event(self, event: FanoutEvent) -> None:
+        self._consider(event)
+        if event.kind != "Network":
+            self._observer().on_port_event(event.network_id or None, event.id)
 
     def _consider(self, event: FanoutEvent) -> None:
         with self._lock:
-            found = change_scope(event, self._inventory(), self._host, self._owners)
+            found = change_scope(event, self._observer().inventory(), self._scope)
             if not found and self._ignored is not None:
                 self._ignored.append(event)
         if found is ChangeScope.THIS_HOST:
             self._sync.request(event.project_id)
         elif found:
-            self._sync.shared_change(event.project_id)
+            self._sync.request_for_shared_change(event.project_id)
 
     @contextlib.contextmanager
-    def fetching(self) -> Iterator[None]:
-        """An event that comes during a fetch may concern only what that fetch brings."""
+    def during_sync(self) -> Iterator[None]:
+        """Judge the events that were dropped during a sync again, against its new inventory."""
         ignored: collections.deque[FanoutEvent] = collections.deque(maxlen=_REPLAYED_EVENTS)
         with self._lock:
             self._ignored = ignored
@@ -163,24 +115,20 @@ class ChangeFilter:
         for event in ignored:
             self._consider(event)
 
-    def listening(self) -> bool:
+    def is_listening(self) -> bool:
         return len(self.fanout_listener.kinds()) == 3
 
-    def run(self, seconds: float) -> None:
-        """A host with no port listens to nothing: its first guest's tap is hint enough."""
-        asked = -math.inf
+    def run(self, timeout: float) -> None:
+        """Keep the subscriptions current. A host without ports needs none: a new tap syncs it."""
+        fanouts, checked = self.fanout_listener, -math.inf
         while True:
-            if self.fanout_listener.wait_for_reconnect(0.5):
+            if fanouts.wait_for_reconnect(0.5):
                 self._sync.request_jittered()
-            known = sample_ids(self._inventory())
-            pause = (
-                ASK_AGAIN_SECONDS
-                if self.fanout_listener.kinds() >= known.keys()
-                else _RETRY_SECONDS
-            )
-            # Only a Neutron that has just answered is asked, so an outage adds no calls.
-            if known and self._sync.fetched_at > asked and time.monotonic() > asked + pause:
+            ids = sample_ids(self._observer().inventory())
+            pause = TOPIC_CHECK_SECONDS if fanouts.kinds() >= ids.keys() else _RETRY_SECONDS
+            # Topics are checked only after a successful sync, so that an outage adds no calls.
+            if ids and self._sync.fetched_at > checked and time.monotonic() > checked + pause:
                 with contextlib.suppress(Unavailable):
-                    if self.fanout_listener.follow(known, seconds):
-                        self._sync.request()  # For whatever changed before we listened.
-                asked = time.monotonic()
+                    if fanouts.subscribe(ids, timeout):
+                        self._sync.request()  # Something may have changed before we subscribed.
+                checked = time.monotonic()

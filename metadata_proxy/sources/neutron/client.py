@@ -1,8 +1,8 @@
-"""This process's own transport, and calls that really end at their deadline.
+"""An RPC client for Neutron, with its own transport, whose calls always end at their deadline.
 
 oslo.messaging's timeout covers only the wait for a reply: while the broker is away a call can
 block without limit. So each call runs in a thread that its caller can walk away from, and the
-number of such threads is bounded. Never make a Client in a process that will fork.
+number of such threads is bounded. Never make an RpcClient in a process that will fork.
 """
 
 import concurrent.futures
@@ -24,16 +24,17 @@ from oslo_config import cfg
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 
 MAX_CALLS = 48
-# Lets the library's own timeout come first, which tells a silent Neutron from a silent broker.
+# We wait this much longer than oslo.messaging does. Its timeout then means that Neutron did not
+# reply, and ours that the broker is unreachable.
 _GRACE_SECONDS = 0.5
 _BROKER_ERRORS = (oslo_messaging.MessagingException, AMQPError, KombuError, OSError)
 
 
 @dataclass(frozen=True)
 class RpcMethod:
-    """`version` is the lowest that has the method, so that older servers accept it.
+    """A method of Neutron's. `version` is the lowest that has it, so that old servers accept it.
 
-    `refusals` name exceptions that are an answer about the arguments, and no sign of an outage.
+    `refusals` are the exceptions by which it rejects its arguments. They do not count as outages.
     """
 
     name: str
@@ -64,7 +65,7 @@ def parsing(what: str) -> Iterator[None]:
 
 
 def _own_queue_names(conf: cfg.ConfigOpts, process: str) -> None:
-    """Give this process a queue manager's counter of its own.
+    """Give this process its own counter for the names that `use_queue_manager` gives to queues.
 
     Processes that share a counter share its lock, and take each other's replies if one of them
     resets it. The counter is a file in /dev/shm that outlives us, so its name includes the user.
@@ -76,7 +77,7 @@ def _own_queue_names(conf: cfg.ConfigOpts, process: str) -> None:
 
 
 class RpcClient:
-    """`process` tells this process from all others of ours that may run on the node at once."""
+    """Calls Neutron, and tracks its health and the broker's. `process` is unique on the node."""
 
     def __init__(self, conf: cfg.ConfigOpts, process: str) -> None:
         _own_queue_names(conf, process)
@@ -149,7 +150,7 @@ class RpcClient:
     def _explain(self, error: BaseException, method: RpcMethod, started: float) -> Unavailable:
         if isinstance(error, oslo_messaging.MessagingTimeout):
             if self.broker.failed_at > started:
-                # The broker may have lost the call, so this is no news of either peer.
+                # The broker may have lost the call, so the timeout says nothing about Neutron.
                 return Unavailable("broker", f"failed during {method.name}")
             self.broker.answered()
             return self.server.failed(f"no reply to {method.name} in time", started)
@@ -158,7 +159,7 @@ class RpcClient:
         elif isinstance(error, _BROKER_ERRORS):
             return self.broker.failed(_first_line(error) or type(error).__name__, started)
         else:
-            kind, detail = type(error).__name__, error  # Remote builtins arrive as themselves.
+            kind, detail = type(error).__name__, error  # A built-in exception is not wrapped.
         self.broker.answered()
         reason = f"{method.name} raised {kind}: {_first_line(detail)}"
         if kind in method.refusals:

@@ -1,4 +1,4 @@
-"""What the DHCP agent asks of Neutron. Each raises Unavailable, or its kind Rejected."""
+"""Neutron's RPC API for DHCP agents. Each call may raise Unavailable, or its subclass Rejected."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class DhcpPluginApi:
         self._client, self._host, self._seconds = client, host, seconds
 
     def active_networks(self, seconds: float) -> tuple[list[NetworkSnapshot], list[str]]:
-        """Also the ids of the networks whose records cannot be used."""
+        """Return this agent's networks, and the ids of those whose records are unusable."""
         arguments = {"host": self._host, "enable_dhcp_filter": False}
         reply = self._client.call(_ACTIVE_NETWORKS, arguments, seconds)
         with parsing("the list of networks"):
@@ -47,12 +47,12 @@ class DhcpPluginApi:
         return snapshots, unusable
 
     def network(self, network_id: str) -> NetworkSnapshot | None:
-        """With the subnets that have no DHCP too, as a sync gives them."""
+        """Return a network with its ports. Subnets without DHCP are included, as in a sync."""
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
         return _snapshot(reply) if reply else None
 
     def dhcp_ports(self, network_id: str) -> list[DhcpPort]:
-        """Those of every agent. A network that does not exist has none."""
+        """Return the DHCP ports of all agents. A network that does not exist has none."""
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
         with parsing("the network"):
             return [

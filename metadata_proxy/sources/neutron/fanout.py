@@ -1,4 +1,4 @@
-"""Neutron's fanouts of changed objects. They can be lost or late, so they are only ever hints."""
+"""Listen to Neutron's fanouts of changed objects. They can be lost or late, so are only hints."""
 
 import threading
 import time
@@ -10,23 +10,22 @@ import oslo_messaging
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod, parsing
 from metadata_proxy.sources.neutron.listener import RpcListener
+from metadata_proxy.sources.neutron.parsing import DATA, FanoutEvent, parse_event
 
 BULK_PULL = RpcMethod("bulk_pull", version="1.1")
-DATA = "versioned_object.data"
-# An upgraded Neutron pushes on new topics, and the old ones just fall silent.
-ASK_AGAIN_SECONDS = 3600
+# An upgraded Neutron sends on new topics without notice, so the topics are checked this often.
+TOPIC_CHECK_SECONDS = 3600
 _CLOSE_SECONDS = 3
 
-# Told the kind of object and its fields. Those of a deleted one are only its id.
-OnEvent = Callable[[str, Mapping[str, Any]], None]
+OnEvent = Callable[[FanoutEvent], None]
 
 
-def topic(client: RpcClient, kind: str, example_id: str, seconds: float) -> str | None:
-    """A topic names the server's own version of the object, which only an object can show.
+def topic(client: RpcClient, kind: str, sample_id: str, seconds: float) -> str | None:
+    """Return the fanout topic for a kind of object, or None if the sample has been deleted.
 
-    None if the example has gone.
+    The topic contains the server's version of that kind, which we learn by pulling one object.
     """
-    arguments = {"resource_type": kind, "version": None, "filter_kwargs": {"id": [example_id]}}
+    arguments = {"resource_type": kind, "version": None, "filter_kwargs": {"id": [sample_id]}}
     reply = client.call(BULK_PULL, arguments, seconds)
     with parsing(f"the {kind} that was pulled"):
         return f"neutron-vo-{kind}-{reply[0]['versioned_object.version']}" if reply else None
@@ -40,21 +39,21 @@ class _FanoutEndpoint:
 
     def push(self, context: object, resource_list: Sequence[Any], event_type: str) -> None:
         for each in resource_list:
-            self._on_event(each["versioned_object.name"], each[DATA])
+            self._on_event(parse_event(each["versioned_object.name"], each[DATA]))
 
 
 class FanoutListener:
-    """`server` names our queues, and so must differ from that of any other listener of ours."""
+    """Calls `on_event` for each fanout. `server` names its queues, and so must be unique."""
 
     def __init__(self, client: RpcClient, server: str, on_event: OnEvent) -> None:
         self._client, self._server, self._endpoint = client, server, _FanoutEndpoint(on_event)
         self._listeners: dict[str, RpcListener] = {}
 
-    def follow(self, sample_ids: Mapping[str, str], seconds: float) -> bool:
-        """Listen for each kind, given an id of each. Returns whether any topic is new."""
+    def subscribe(self, sample_ids: Mapping[str, str], seconds: float) -> bool:
+        """Subscribe to each kind, given a sample id for each. Returns whether a topic is new."""
         topics = {topic(self._client, kind, each, seconds) for kind, each in sample_ids.items()}
         new = {each for each in topics if each and each not in self._listeners}
-        for name in sorted(new):  # The queue manager numbers queues in this order.
+        for name in sorted(new):  # oslo.messaging's queue manager numbers queues by order.
             listener = RpcListener(self._client, name, self._server, self._endpoint)
             listener.start()
             self._listeners[name] = listener

@@ -28,12 +28,12 @@ class RpcListener:
         self.listening.set()
 
     def close(self) -> None:
-        """Can block for as long as the broker is away."""
+        """Stop listening. This can block for as long as the broker is down."""
         self._server.stop()
-        self._server.listener.cleanup()  # As wait() would, after a second spent on idle threads.
+        self._server.listener.cleanup()  # wait() does this too, but takes a second longer.
 
     def wait_for_reconnect(self, seconds: float) -> bool:
-        """Whether we listen on a new connection since last asked, so casts may have been lost."""
+        """Return whether there was a reconnect since the last call, which may have lost casts."""
         deadline = time.monotonic() + seconds
         while (channel := self._current_channel()) in (None, self._channel):
             if time.monotonic() >= deadline:
@@ -43,7 +43,7 @@ class RpcListener:
         return True
 
     def _current_channel(self) -> Any:
-        """oslo.messaging tells nobody of a reconnect. None until the queues are consumed again."""
+        """Return the AMQP channel, or None while reconnecting. The library has no hook for that."""
         if not (connection := self._context.connection):  # Closed.
             return None
         channel = connection.channel

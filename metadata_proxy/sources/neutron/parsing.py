@@ -1,18 +1,27 @@
-"""Parse Neutron's networks, subnets and ports into the model's records. No I/O."""
+"""Parse Neutron's records into the model's. The only I/O is logging a record that is left out."""
 
+import functools
 import ipaddress
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from metadata_proxy.model.constants import MAC
 from metadata_proxy.model.ids import checked_id
+from metadata_proxy.model.inventory import UnusableRecord
 from metadata_proxy.model.network import Network, NetworkSnapshot, Route, Subnet
 from metadata_proxy.model.port import AddressPair, FixedIp, Port, TenantOption
 
 LOG = logging.getLogger(__name__)
 _Parsed = TypeVar("_Parsed")
 Raw = Mapping[str, Any]
+
+# The key under which a serialised oslo.versionedobjects object holds its fields.
+DATA = "versioned_object.data"
+
+_PARSE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+_REASON_CHARACTERS = 200
 
 
 def _address(text: str) -> str:
@@ -22,7 +31,7 @@ def _address(text: str) -> str:
 
 
 def _resolver(text: str) -> str:
-    """A scope means nothing to any other machine."""
+    """Parse a DNS server. An IPv6 zone (`%eth0`) is dropped, as it means nothing to a guest."""
     return _address(text.partition("%")[0])
 
 
@@ -36,7 +45,7 @@ def _route(raw: Raw) -> Route:
 def _usable(
     what: str, parse: Callable[[Any], _Parsed], raws: Iterable[Any], owner_id: str
 ) -> tuple[_Parsed, ...]:
-    """A sync lists all networks in one reply, which one tenant's odd record must not spoil."""
+    """Parse a list and skip its bad items, so that one tenant's record cannot fail a whole sync."""
     found = []
     for raw in raws:
         try:
@@ -85,6 +94,7 @@ def parse_port(raw: Raw) -> Port:
         admin_state_up=raw.get("admin_state_up") is not False,
         port_security=raw.get("port_security_enabled") is not False,
         address_pairs=_usable("address pair", _address_pair, pairs, raw["id"]),
+        host=raw.get("binding:host_id") or "",
     )
 
 
@@ -120,3 +130,144 @@ def parse_snapshot(raw: Raw) -> NetworkSnapshot:
     )
     ports = _usable("port", parse_port, raw["ports"], network.id)
     return NetworkSnapshot(network, {port.id: port for port in ports})
+
+
+@dataclass(frozen=True, slots=True)
+class FanoutEvent:
+    """A changed port, subnet or network. The event for a deletion has only the kind and id."""
+
+    kind: str
+    id: str
+    network_id: str = ""
+    project_id: str = ""
+    owner: str = ""
+    device_id: str = ""
+    hosts: frozenset[str] = frozenset()
+    mac: str = ""
+    addresses: frozenset[str] = frozenset()
+    admin_state_up: bool = True
+
+
+def parse_event(kind: str, data: Mapping[str, Any]) -> FanoutEvent:
+    def each(name: str, field: str) -> Iterator[str]:
+        return (str(item[DATA].get(field)) for item in data.get(name) or ())
+
+    return FanoutEvent(
+        kind,
+        data["id"],
+        network_id=data.get("network_id") or "",
+        project_id=data.get("project_id") or "",
+        owner=data.get("device_owner") or "",
+        device_id=data.get("device_id") or "",
+        hosts=frozenset(each("bindings", "host")),
+        mac=str(data.get("mac_address") or "").lower(),
+        addresses=frozenset(map(_compressed, each("fixed_ips", "ip_address"))),
+        admin_state_up=data.get("admin_state_up") is not False,
+    )
+
+
+def _compressed(address: str) -> str:
+    try:
+        return str(ipaddress.ip_address(address))
+    except ValueError:
+        return address
+
+
+def parse_network(raw: Raw, subnets: Sequence[Subnet]) -> Network:
+    ordered = tuple(sorted(subnets, key=lambda subnet: subnet.id))
+    return Network(raw["id"], ordered, mtu=int(raw["mtu"] or 0), up=bool(raw["admin_state_up"]))
+
+
+def text_field(raw: object, name: str) -> str:
+    return str(raw.get(name) or "") if isinstance(raw, Mapping) else ""
+
+
+def _unusable(kind: str, raw: object, error: Exception) -> UnusableRecord:
+    network_id = text_field(raw, "id" if kind == "network" else "network_id")
+    found = UnusableRecord(
+        kind, text_field(raw, "id"), network_id, repr(error)[:_REASON_CHARACTERS]
+    )
+    log_once(found)
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def log_once(record: UnusableRecord) -> None:
+    LOG.warning("Left out a record of Neutron's: %s", record)
+
+
+def checked_list(reply: object) -> list[Any]:
+    """Raise TypeError unless the reply is a list. Skipping it would look like an empty list."""
+    if not isinstance(reply, list):
+        raise TypeError(f"it is a {type(reply).__name__}")
+    return reply
+
+
+def parse_usable_ports(reply: object, unusable: list[UnusableRecord]) -> list[Port]:
+    found = []
+    for raw in checked_list(reply):
+        try:
+            found.append(parse_port(raw))
+        except _PARSE_ERRORS as error:
+            unusable.append(_unusable("port", raw, error))
+    return found
+
+
+def parse_usable_networks(
+    reply: object, pulled: object, last: Mapping[str, Network], unusable: list[UnusableRecord]
+) -> tuple[dict[str, Network], set[str]]:
+    """Return the networks by id, and the ids of the provider networks among them.
+
+    A record that cannot be parsed is added to `unusable`, and its version in `last` is kept.
+    """
+    known = {subnet.id: subnet for each in last.values() for subnet in each.subnets}
+    subnets: dict[str, list[Subnet]] = {}
+    for each in checked_list(pulled):
+        data = each.get(DATA) if isinstance(each, Mapping) else None
+        of_network = subnets.setdefault(text_field(data, "network_id"), [])
+        try:
+            of_network.append(_pulled_subnet(data))
+        except _PARSE_ERRORS as error:
+            unusable.append(_unusable("subnet", data, error))
+            if subnet := known.get(text_field(data, "id")):
+                of_network.append(subnet)
+    networks, providers = {}, set()
+    for raw in checked_list(reply):
+        of_network = sorted(
+            subnets.get(key := text_field(raw, "id"), []), key=lambda subnet: subnet.id
+        )
+        try:
+            networks[key] = parse_network(raw, of_network)
+            if is_provider_network(raw):
+                providers.add(key)
+        except _PARSE_ERRORS as error:
+            unusable.append(_unusable("network", raw, error))
+            # A network that was never usable counts as down: no DHCP, but metadata still works.
+            networks[key] = replace(
+                last.get(key, Network(key, (), up=False)), subnets=tuple(of_network)
+            )
+    return networks, providers
+
+
+def _pulled_subnet(data: Any) -> Subnet:
+    servers = sorted((each[DATA] for each in data["dns_nameservers"]), key=lambda s: s["order"])
+    return parse_subnet(
+        {
+            **data,
+            "dns_nameservers": [server["address"] for server in servers],
+            "host_routes": [each[DATA] for each in data["host_routes"]],
+        }
+    )
+
+
+def is_provider_network(raw: Raw) -> bool:
+    """Return whether the network is the operator's, and so may have a physical router.
+
+    A physical network alone does not show that, since projects' VLAN networks have one too. But by
+    default only an administrator can make a network external, shared, flat or multi-segment.
+    """
+    segments = raw.get("segments") or [raw]
+    physical = [each for each in segments if each.get("provider:physical_network")]
+    is_flat = any(each.get("provider:network_type") == "flat" for each in physical)
+    is_shared = bool(physical and raw.get("shared"))
+    return bool(raw.get("router:external")) or is_flat or is_shared or len(physical) > 1

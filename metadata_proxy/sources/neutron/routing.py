@@ -1,10 +1,9 @@
-"""Which subnets have a way out of the cloud, as far as Neutron's RPC API tells. No I/O."""
+"""Decide which subnets have a route out of the cloud, for `host_dns_forwarding = routed`."""
 
 from collections.abc import Collection, Iterable, Sequence
 
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import ROUTER_INTERFACES, Port
-from metadata_proxy.sources.neutron.parsing import Raw
 
 ROUTER_GATEWAY = "network:router_gateway"
 NETWORK_FIELDS = (
@@ -14,19 +13,6 @@ NETWORK_FIELDS = (
     "provider:physical_network",
     "segments",
 )
-
-
-def is_provider_network(raw: Raw) -> bool:
-    """Projects' own VLAN networks have a physical network too, so that alone proves nothing.
-
-    Under Neutron's default policy, only an administrator can make one external, shared or flat,
-    or give it several segments.
-    """
-    segments = raw.get("segments") or [raw]
-    physical = [each for each in segments if each.get("provider:physical_network")]
-    is_flat = any(each.get("provider:network_type") == "flat" for each in physical)
-    is_shared = bool(physical and raw.get("shared"))
-    return bool(raw.get("router:external")) or is_flat or is_shared or len(physical) > 1
 
 
 def router_ids(ports: Iterable[Port]) -> list[str]:
@@ -39,7 +25,10 @@ def routed_subnets(
     ports: Sequence[Port],
     router_gateways: Iterable[Port],
 ) -> frozenset[str]:
-    """On a provider's network, a gateway that is no Neutron router is taken for a physical one."""
+    """Return the ids of the subnets whose gateway leads out of the cloud.
+
+    On a provider network, a gateway that is not a Neutron router is assumed to be a physical one.
+    """
     connected = {port.device_id for port in router_gateways if port.admin_state_up}
     leads_out = {
         (ip.subnet_id, ip.address): port.admin_state_up and port.device_id in connected

@@ -3,8 +3,11 @@
 import pytest
 
 from metadata_proxy.demo import transport
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port_source import PortQuery
 from metadata_proxy.sources.neutron import inventory
 from metadata_proxy.sources.neutron.client import Rejected
+from metadata_proxy.sources.neutron.port_finder import NeutronPortFinder
 from tests.support.fake_neutron.compute_ports import HOST, PROVIDER, Neutron
 
 VLAN = {"provider:network_type": "vlan", "provider:physical_network": "physnet1"}
@@ -12,11 +15,13 @@ TUNNEL = {"provider:network_type": "vxlan", "provider:physical_network": None}
 
 
 class Cloud(Neutron):
-    def call(self, method, arguments, seconds):
+    def call(self, method, arguments, seconds, request_id=""):
         return self.serve(method.name, arguments)
 
-    def fetch(self, **options):
-        return inventory.fetch(self, HOST, 1, **{"with_gateways": False} | options)
+    def fetch(self, last=None, **options):
+        return inventory.fetch(
+            self, inventory.InventoryScope(HOST, **options), 1, last or Inventory()
+        )
 
     def guest(self, network=None, **subnet_fields):
         network_id = self.add_network(**network or {})
@@ -98,7 +103,9 @@ def test_an_unusable_port_is_left_out_and_logged_once(cloud, damage, caplog):
     found = cloud.fetch(last=last)
     assert (list(found.ports), found.gateways) == ([good["id"]], ())
     assert [each.id for each in found.unusable] == [port["id"] for port in bad]
-    names = inventory.get_ports(cloud, {"network_id": [network_id]}, 1)
+    names = (
+        NeutronPortFinder(cloud).find_ports(PortQuery(frozenset([network_id])), 1).result().ports
+    )
     assert [port.id for port in names] == [good["id"]]
     assert [caplog.text.count(port["id"]) for port in bad] == [1, 1]
 

@@ -6,12 +6,12 @@ from unittest.mock import Mock, patch
 import pytest
 
 from metadata_proxy.agents.compute import readiness, tap_state
+from metadata_proxy.agents.compute.table_updater import TableUpdater
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
 from metadata_proxy.agents.compute.tap_pinner import TapDevices
 from metadata_proxy.agents.compute.tap_state import PinStatus, TapState
 from metadata_proxy.model.inventory import Inventory, UnusableRecord
 from metadata_proxy.model.port import FixedIp
-from metadata_proxy.sources.neutron.source import NeutronSource
 from tests.support import host_samples as samples
 from tests.support.host_samples import inventory, port, tap
 
@@ -93,11 +93,9 @@ def test_a_pin_outlasts_its_ports_being_disabled_or_unbound(guest_table, meanwhi
 )
 def test_a_start_syncs_at_once_if_a_pin_is_newer_than_the_saved_port(guest_table, state, at_once):
     guest_table.restore(guest_table.taps, inventory(port(5)), {TAP: state})
-    source = NeutronSource(
-        Mock(), samples.HOST, samples.SETTINGS, guest_table, Mock(), local_metadata=True
-    )
-    source.start(Mock())
-    assert source.sync.is_pending() == at_once
+    source = Mock()
+    TableUpdater(source, guest_table, Mock(), Mock()).start()
+    assert source.refresh.called == at_once
 
 
 def test_a_disabled_port_is_pinned_and_complete_and_no_fault(guest_table):

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from metadata_proxy.agents.metadata import identity_cache
 from metadata_proxy.agents.metadata.identity_cache import IdentityCache, touched_by
+from metadata_proxy.sources.neutron.parsing import parse_event
 
 
 def listening():
@@ -25,7 +26,7 @@ def test_the_lifetime_counts_from_the_start_of_the_lookup():
     assert [made.get("guest", now) for now in (2.99, 3)] == ["a", None]
 
 
-def test_a_reply_that_a_change_overtook_is_not_used():
+def test_a_reply_is_not_used_if_its_port_changed_during_the_lookup():
     made = listening()
     made.changed(["port"], 1.1)
     made.put("guest", "old", 1, ["port"])
@@ -60,8 +61,9 @@ def test_an_answer_is_newer_than_every_change_that_concerns_it(steps):
             assert began is None or (began > changed[each] and now - began < 2)
 
 
-def test_a_pushed_port_touches_its_id_device_mac_and_addresses():
+def test_a_changed_port_invalidates_its_id_device_mac_and_addresses():
     address = {"versioned_object.data": {"ip_address": "10.0.0.5"}}
     port = {"id": "p", "device_id": "r", "mac_address": "FA:16", "fixed_ips": [address]}
-    assert touched_by("Port", port) == ["p", "r", "fa:16", "10.0.0.5"]
-    assert touched_by("Port", {"id": "p"}) == touched_by("Subnet", {"id": "p"}) == ["p"]
+    assert touched_by(parse_event("Port", port)) == ["p", "r", "fa:16", "10.0.0.5"]
+    for kind in "Port", "Subnet":
+        assert touched_by(parse_event(kind, {"id": "p"})) == ["p"]

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metadata_proxy.agents.metadata import port_lookup
 from metadata_proxy.model.identity import InstanceNotFound
 from metadata_proxy.protocols.metadata import proxy_headers
 from metadata_proxy.protocols.metadata.proxy_headers import (
@@ -59,23 +58,3 @@ def test_any_headers_give_a_client_or_an_expected_error(headers):
 def test_malformed_headers_are_refused(headers):
     with pytest.raises(MalformedRequest):
         proxy_headers.parse(headers)
-
-
-@given(
-    st.lists(
-        st.builds(
-            port_lookup.Search,
-            st.frozensets(st.integers(0, 600).map(str), min_size=1, max_size=40),
-            st.integers(0, 60).map(str),
-        ),
-        min_size=1,
-        max_size=64,
-    )
-)
-def test_batched_lookup_cannot_match_too_many_ports(searches):
-    taken = searches[: port_lookup.room(searches)]
-    networks = frozenset().union(*(search.networks for search in taken))
-    assert taken
-    assert (
-        len(networks) * len({search.ip_or_mac for search in taken}) <= port_lookup.MAX_COMBINATIONS
-    )

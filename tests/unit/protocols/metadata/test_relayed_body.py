@@ -17,9 +17,9 @@ NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
 def test_the_largest_body_needs_no_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     nova = mock.Mock(**{"ask.return_value": HttpReply(200, {}, b"", reusable=False)})
-    app = MetadataApp(
-        lambda *_: Identity("instance", "project", "port", NETWORK, "lookup"), nova, lambda *_: None
-    )
+    identity = Identity("instance", "project", "port", NETWORK, "lookup")
+    lookup = mock.Mock(**{"identify.return_value.result.return_value": identity})
+    app = MetadataApp(lookup, nova, lambda *_: None)
     headers = {proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: "10.0.0.5"}
     request = parsing.HttpRequest("POST", "/", headers, b"x" * parsing.MAX_BODY)
     exchange = wsgi.RequestState(time.monotonic() + 60, UNKNOWN, request=request)

@@ -1,4 +1,4 @@
-"""Shared lookups: few calls, and never an answer older than its request."""
+"""Batched lookups: few calls, and never an answer older than its request."""
 
 import random
 import threading
@@ -13,6 +13,7 @@ from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import batch_scheduler
 from metadata_proxy.sources.neutron.batch_loader import BatchLoader
 from metadata_proxy.sources.neutron.batch_scheduler import BatchScheduler
+from tests.support import wait
 
 
 class Scheduling(RuleBasedStateMachine):
@@ -34,8 +35,8 @@ class Scheduling(RuleBasedStateMachine):
         batch = self.schedule.start(self.now)
         assert bool(batch) == (due is not None and due <= self.now)
         if batch:
-            assert 1 <= len(batch.asks) <= batch_scheduler.MAX_BATCH
-            assert set(batch.asks) <= self.open
+            assert 1 <= len(batch.items) <= batch_scheduler.MAX_BATCH
+            assert set(batch.items) <= self.open
             self.batches.append(batch)
 
     @precondition(lambda self: self.batches)
@@ -44,7 +45,7 @@ class Scheduling(RuleBasedStateMachine):
         batch = self.batches.pop(data.draw(st.integers(0, len(self.batches) - 1)))
         if succeeds:
             self.schedule.completed(batch, self.now)
-            self.open -= set(batch.asks)
+            self.open -= set(batch.items)
         else:
             self.schedule.failed(batch, self.now, split=data.draw(st.booleans()))
 
@@ -58,7 +59,7 @@ class Scheduling(RuleBasedStateMachine):
         assert len(self.batches) <= batch_scheduler.MAX_IN_FLIGHT
         due = self.schedule.next_start()
         if self.open and len(self.batches) < batch_scheduler.MAX_IN_FLIGHT:
-            assert due <= self.now + batch_scheduler.ASK_AGAIN_SECONDS
+            assert due <= self.now + batch_scheduler.RESEND_SECONDS
         else:
             assert due is None
 
@@ -74,11 +75,11 @@ def test_an_idle_lookup_starts_at_once_and_arrivals_share_the_next():
         plan.add(ask, 0.01)
     assert plan.start(0.02) is None
     plan.completed(first, 0.02)
-    assert (first.asks, plan.start(0.02).asks) == (("first",), tuple(range(50)))
+    assert (first.items, plan.start(0.02).items) == (("first",), tuple(range(50)))
 
 
 @pytest.mark.parametrize(("usual", "overlap"), [(0.01, 0.1), (0.3, 0.6), (5, 1)])
-def test_a_call_is_overtaken_only_once_it_is_later_than_usual(usual, overlap):
+def test_second_call_starts_only_when_the_first_is_slower_than_usual(usual, overlap):
     plan = BatchScheduler()
     plan.add("earlier", 0)
     plan.completed(plan.start(0), usual)
@@ -93,8 +94,8 @@ def test_every_answer_was_read_after_its_request_arrived(seed):
     chance, calls, owner = random.Random(seed), [], [0]
     moving = threading.Lock()
 
-    def fetch(questions, timeout, request_id):
-        read = dict.fromkeys(questions, owner[0])
+    def fetch(questions, timeout):
+        read = [owner[0]] * len(questions)
         calls.append(len(questions))
         time.sleep(chance.choice([0.001, 0.005, 0.005, 0.15]))
         if chance.random() < 0.05:
@@ -106,34 +107,33 @@ def test_every_answer_was_read_after_its_request_arrived(seed):
     def move_then_ask(question):
         with moving:
             owner[0] = newest = owner[0] + 1
-        found, _ = lookup.ask(question, "req", time.monotonic() + 60)
-        return found[question] >= newest
+        return lookup.submit(question, time.monotonic() + 60).result() >= newest
 
     with ThreadPoolExecutor(40) as pool:
         assert all(pool.map(move_then_ask, range(400)))
     assert len(calls) < 200
 
 
-def test_a_question_that_breaks_its_call_holds_up_no_other():
+def test_query_that_fails_its_call_is_isolated_from_the_others():
     plan, now, answered = BatchScheduler(), 0, set()
     for ask in range(64):
         plan.add(ask, now)
     while len(answered) < 63:
         now = max(now, plan.next_start())
         batch = plan.start(now)
-        if 17 in batch.asks:
+        if 17 in batch.items:
             plan.failed(batch, now, split=True)
         else:
             plan.completed(batch, now)
-            answered.update(batch.asks)
+            answered.update(batch.items)
     assert now < 2
     plan.add("new", now)
     started = [plan.start(now), plan.start(now + 0.1)]
-    assert ("new",) in [batch.asks for batch in started if batch]
+    assert ("new",) in [batch.items for batch in started if batch]
 
 
 def test_lookups_resume_after_threads_have_run_out(monkeypatch):
-    lookup, start, refusals = BatchLoader(lambda *_: "found"), threading.Thread.start, [1, 2]
+    lookup, start, refusals = BatchLoader(lambda *_: ["found"]), threading.Thread.start, [1, 2]
 
     def limited(thread):
         if thread.name == "lookup" and refusals and refusals.pop():
@@ -141,7 +141,7 @@ def test_lookups_resume_after_threads_have_run_out(monkeypatch):
         start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", limited)
-    assert lookup.ask("question", "req", time.monotonic() + 30) == ("found", "req")
+    assert lookup.submit("query", time.monotonic() + 30).result() == "found"
     assert refusals == []
 
 
@@ -150,4 +150,23 @@ def test_at_the_deadline_the_last_failure_is_named():
         raise Unavailable("broker", "refused")
 
     with pytest.raises(Unavailable, match="broker: refused"):
-        BatchLoader(fetch).ask("question", "req", time.monotonic() + 1)
+        BatchLoader(fetch).submit("query", time.monotonic() + 1).result()
+
+
+def test_a_cancelled_query_is_not_retried():
+    batches, release = [], threading.Event()
+
+    def fetch(queries, timeout):
+        batches.append(queries)
+        release.wait()
+        if "cancelled" in queries:
+            raise Unavailable("neutron", "a bad moment")
+        return queries
+
+    loader = BatchLoader(fetch)
+    future = loader.submit("cancelled", time.monotonic() + 60)
+    wait.until(lambda: batches, what="the first call")
+    assert future.cancel()
+    release.set()
+    assert loader.submit("next", time.monotonic() + 60).result() == "next"
+    assert loader._scheduler.next_start() is None

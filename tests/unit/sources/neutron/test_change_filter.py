@@ -1,4 +1,4 @@
-"""Which of Neutron's pushes cause a sync, and of which kind."""
+"""Which of Neutron's fanout notifications cause a sync, and of which kind."""
 
 from unittest import mock
 
@@ -6,9 +6,9 @@ import pytest
 
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import FixedIp
-from metadata_proxy.sources.neutron import inventory as inventories
 from metadata_proxy.sources.neutron.change_filter import ChangeFilter
-from metadata_proxy.sources.neutron.fanout import DATA
+from metadata_proxy.sources.neutron.inventory import InventoryScope
+from metadata_proxy.sources.neutron.parsing import DATA, parse_event
 from tests.support import host_samples as samples
 from tests.support.host_samples import NETWORK, SUBNET, numbered_id, port
 
@@ -18,12 +18,12 @@ DHCP = port(2, "dhcp-1", owner="network:dhcp", fixed_ips=(FixedIp(SUBNET.id, "20
 ROUTER = port(1, "router", owner="network:router_interface")
 GATEWAY = port(9, "router", owner="network:router_gateway", network_id=ELSEWHERE)
 
-LOCAL = inventories.gateway_owners(with_gateways=False, routed_only=False)
-VIA_ROUTERS = inventories.gateway_owners(with_gateways=True, routed_only=False)
-ROUTED = [*inventories.gateway_owners(with_gateways=False, routed_only=True), GATEWAY.owner]
+LOCAL = InventoryScope(samples.HOST)
+VIA_ROUTERS = InventoryScope(samples.HOST, with_gateways=True)
+ROUTED = InventoryScope(samples.HOST, routed_only=True)
 
 
-def pushed(port, host="network-node", **changes):
+def fanout(port, host="network-node", **changes):
     addresses = changes.pop("addresses", [ip.address for ip in port.fixed_ips])
     return {
         "id": port.id,
@@ -40,16 +40,15 @@ def pushed(port, host="network-node", **changes):
 
 
 class Listening:
-    def __init__(self, owners=LOCAL, *gateways, **fields):
+    def __init__(self, scope=LOCAL, *gateways, **fields):
         self.inventory = samples.inventory(GUEST, gateways=gateways, **fields)
         self.sync = mock.Mock()
-        self.hints = ChangeFilter(
-            None, samples.HOST, owners, lambda: self.inventory, self.sync, mock.Mock()
-        )
+        observer = mock.Mock(inventory=lambda: self.inventory)
+        self.filter = ChangeFilter(None, scope, lambda: observer, self.sync)
 
     def after(self, data, kind="Port"):
         self.sync.reset_mock()
-        self.hints.on_event(kind, data)
+        self.filter.on_event(parse_event(kind, data))
         return self.asked()
 
     def asked(self):
@@ -59,46 +58,46 @@ class Listening:
 @pytest.mark.parametrize(
     "data",
     [
-        pushed(GUEST, samples.HOST, admin_state_up=False),
-        pushed(GUEST, samples.HOST, allowed_address_pairs=[{DATA: {"ip_address": "10.0.0.9"}}]),
-        pushed(GUEST, samples.HOST, security={DATA: {"port_security_enabled": False}}),
-        pushed(GUEST, "another-host"),
-        pushed(port(6, network_id=ELSEWHERE), samples.HOST),
+        fanout(GUEST, samples.HOST, admin_state_up=False),
+        fanout(GUEST, samples.HOST, allowed_address_pairs=[{DATA: {"ip_address": "10.0.0.9"}}]),
+        fanout(GUEST, samples.HOST, security={DATA: {"port_security_enabled": False}}),
+        fanout(GUEST, "another-host"),
+        fanout(port(6, network_id=ELSEWHERE), samples.HOST),
         {"id": GUEST.id},
     ],
 )
-def test_a_change_to_a_port_of_ours_syncs_at_once_at_its_projects_cost(data):
+def test_change_to_a_local_port_syncs_at_once_within_its_projects_limit(data):
     host = Listening()
     assert host.after(data) == "request"
     host.sync.request.assert_called_once_with(data.get("project_id", ""))
 
 
-@pytest.mark.parametrize("owners", [LOCAL, VIA_ROUTERS, ROUTED])
+@pytest.mark.parametrize("scope", [LOCAL, VIA_ROUTERS, ROUTED])
 @pytest.mark.parametrize(
     "data",
     [
-        pushed(port(7)),
-        pushed(port(7, owner="network:floatingip")),
-        pushed(port(7, "another", owner="network:router_gateway")),
-        pushed(port(7, owner="network:router_centralized_snat"), samples.HOST),
-        pushed(port(7, owner="network:dhcp", network_id=ELSEWHERE), samples.HOST),
-        pushed(DHCP, status="ACTIVE"),
-        pushed(DHCP, device_id="reserved_dhcp_port"),
-        pushed(DHCP, addresses=["2001:DB8:0::2"], mac_address=DHCP.mac.upper()),
+        fanout(port(7)),
+        fanout(port(7, owner="network:floatingip")),
+        fanout(port(7, "another", owner="network:router_gateway")),
+        fanout(port(7, owner="network:router_centralized_snat"), samples.HOST),
+        fanout(port(7, owner="network:dhcp", network_id=ELSEWHERE), samples.HOST),
+        fanout(DHCP, status="ACTIVE"),
+        fanout(DHCP, device_id="reserved_dhcp_port"),
+        fanout(DHCP, addresses=["2001:DB8:0::2"], mac_address=DHCP.mac.upper()),
         {"id": numbered_id(7)},
     ],
 )
-def test_what_changes_no_offer_is_dropped(owners, data):
-    assert Listening(owners, DHCP).after(data) == ""
+def test_what_changes_no_offer_is_dropped(scope, data):
+    assert Listening(scope, DHCP).after(data) == ""
 
 
 @pytest.mark.parametrize(
     ("kind", "data"),
     [
-        ("Port", pushed(port(3, owner="network:dhcp"))),
-        ("Port", pushed(DHCP, addresses=["10.0.0.3"])),
-        ("Port", pushed(DHCP, mac_address="fa:16:3e:ff:ff:ff")),
-        ("Port", pushed(DHCP, device_owner="")),
+        ("Port", fanout(port(3, owner="network:dhcp"))),
+        ("Port", fanout(DHCP, addresses=["10.0.0.3"])),
+        ("Port", fanout(DHCP, mac_address="fa:16:3e:ff:ff:ff")),
+        ("Port", fanout(DHCP, device_owner="")),
         ("Port", {"id": DHCP.id}),
         ("Subnet", {"id": SUBNET.id}),
         ("Subnet", {"id": numbered_id(1002), "network_id": NETWORK.id}),
@@ -106,7 +105,7 @@ def test_what_changes_no_offer_is_dropped(owners, data):
     ],
 )
 def test_a_change_that_many_hosts_see_is_spread(kind, data):
-    assert Listening(LOCAL, DHCP).after(data, kind) == "shared_change"
+    assert Listening(LOCAL, DHCP).after(data, kind) == "request_for_shared_change"
 
 
 @pytest.mark.parametrize("kind", ["Subnet", "Network"])
@@ -115,20 +114,20 @@ def test_other_networks_are_dropped(kind):
 
 
 def test_routers_matter_only_where_they_are_fetched():
-    asked = [Listening(owners).after(pushed(ROUTER)) for owners in (LOCAL, VIA_ROUTERS, ROUTED)]
-    assert asked == ["", "shared_change", "shared_change"]
-    assert Listening(VIA_ROUTERS, ROUTER).after(pushed(GATEWAY)) == ""
-    assert Listening(ROUTED, ROUTER).after(pushed(GATEWAY)) == "shared_change"
+    asked = [Listening(scope).after(fanout(ROUTER)) for scope in (LOCAL, VIA_ROUTERS, ROUTED)]
+    assert asked == ["", "request_for_shared_change", "request_for_shared_change"]
+    assert Listening(VIA_ROUTERS, ROUTER).after(fanout(GATEWAY)) == ""
+    assert Listening(ROUTED, ROUTER).after(fanout(GATEWAY)) == "request_for_shared_change"
     host = Listening(ROUTED, ROUTER, router_gateways=[GATEWAY])
-    assert host.after(pushed(GATEWAY)) == host.after(pushed(ROUTER)) == ""
-    assert host.after({"id": GATEWAY.id}) == "shared_change"
-    assert host.after(pushed(ROUTER, device_id="another")) == "shared_change"
+    assert host.after(fanout(GATEWAY)) == host.after(fanout(ROUTER)) == ""
+    assert host.after({"id": GATEWAY.id}) == "request_for_shared_change"
+    assert host.after(fanout(ROUTER, device_id="another")) == "request_for_shared_change"
 
 
-def test_an_event_during_a_fetch_is_judged_again_by_what_that_brings():
+def test_event_during_a_sync_is_judged_again_against_the_new_inventory():
     host = Listening()
     host.inventory = Inventory()
-    with host.hints.fetching():
+    with host.filter.during_sync():
         assert host.after({"id": DHCP.id}) == host.after({"id": numbered_id(7)}) == ""
         host.inventory = samples.inventory(GUEST, gateways=[DHCP])
-    assert host.asked() == "shared_change"
+    assert host.asked() == "request_for_shared_change"

@@ -1,23 +1,24 @@
-"""When a host syncs: what it holds back in an outage, and how often each cause may bring one."""
+"""When a host syncs: what an outage postpones, and how often each cause may trigger a sync."""
 
 import math
 import threading
 import time
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
 
-from metadata_proxy.protocols.dns.settings import DnsSettings
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import sync_scheduler as syncs
+from metadata_proxy.sources.neutron.inventory import InventoryScope
 from metadata_proxy.sources.neutron.source import NeutronSource
 from metadata_proxy.sources.neutron.sync_scheduler import (
     PROJECT_BURST,
     SyncScheduler,
     SyncTiming,
     TokenBuckets,
-    should_put_off,
+    should_postpone,
 )
 from tests.support import wait
 
@@ -34,12 +35,14 @@ USUAL = SyncTiming(call=60, longest_call=600, retry=5, interval=300, spread=30, 
         (math.inf, 300, False),
     ],
 )
-def test_only_for_a_while_and_only_where_heartbeats_worked(since_heartbeat, since_sync, put_off):
-    assert should_put_off(USUAL, since_heartbeat, since_sync) is put_off
+def test_periodic_sync_is_postponed_for_a_limited_time_after_heartbeats_stop(
+    since_heartbeat, since_sync, put_off
+):
+    assert should_postpone(USUAL, since_heartbeat, since_sync) is put_off
 
 
-class Away:
-    """A running Sync that has fetched once, and whose last heartbeat is long ago."""
+class Outage:
+    """A running scheduler that has fetched once, and whose last heartbeat is long ago."""
 
     def __init__(self, interval, *, complete=True):
         self.fetches, self._complete, self._over = [], complete, False
@@ -53,7 +56,7 @@ class Away:
         if self._over:
             threading.Event().wait()
         self.fetches.append(self.sync.fetched_at)
-        return None if self._complete else 0.1
+        return None, None if self._complete else 0.1
 
     def __enter__(self):
         threading.Thread(target=self.sync.run, daemon=True).start()
@@ -65,31 +68,37 @@ class Away:
 
 
 def test_a_routine_sync_is_put_off_but_comes_in_the_end():
-    with Away(interval=0.1) as host:
+    with Outage(interval=0.1) as host:
         wait.until(lambda: len(host.fetches) > 2, what="two more syncs")
     assert host.fetches[2] - host.fetches[1] >= 0.4
 
 
 @pytest.mark.parametrize(
-    "cause", ["request_urgent", "request", "request_jittered", "for_guest", "shared_change"]
+    "cause",
+    [
+        "request_urgent",
+        "request",
+        "request_jittered",
+        "request_for_guest",
+        "request_for_shared_change",
+    ],
 )
-def test_a_sync_with_a_cause_is_not(cause):
-    with Away(interval=3600) as host:
+def test_requested_sync_is_not_postponed(cause):
+    with Outage(interval=3600) as host:
         getattr(host.sync, cause)()
         wait.until(lambda: len(host.fetches) == 2, what="a second sync")
 
 
-def test_nor_is_one_for_a_tap_without_a_port():
-    with Away(interval=3600, complete=False) as host:
+def test_sync_for_unmatched_tap_is_not_delayed():
+    with Outage(interval=3600, complete=False) as host:
         wait.until(lambda: len(host.fetches) > 1, what="a second sync")
 
 
 def test_an_accepted_heartbeat_reaches_the_sync():
-    settings = mock.Mock(timing=USUAL, dns=DnsSettings())
-    source = NeutronSource(None, "node", settings, None, None, local_metadata=True)
+    source = NeutronSource(None, InventoryScope("node"), USUAL, None, hints=False)
     before = time.monotonic()
-    source.reported("alive")
-    assert source.sync.heartbeat_at >= before
+    source.on_heartbeat("alive")
+    assert source._scheduler.heartbeat_at >= before
 
 
 def test_a_bucket_allows_its_burst_and_then_one_in_five_seconds():
@@ -101,7 +110,7 @@ def test_a_bucket_allows_its_burst_and_then_one_in_five_seconds():
     assert buckets.available_at("quiet") < now
 
 
-def test_syncs_that_others_caused_leave_no_debt():
+def test_empty_bucket_does_not_go_into_debt():
     buckets = TokenBuckets(3)
     for _ in range(100):
         buckets.take(["busy"], 100)
@@ -111,9 +120,9 @@ def test_syncs_that_others_caused_leave_no_debt():
 @pytest.fixture
 def host(monkeypatch):
     """No token comes back during a test."""
-    monkeypatch.setattr(syncs, "CAUSE_SECONDS", 3600)
+    monkeypatch.setattr(syncs, "TOKEN_SECONDS", 3600)
     monkeypatch.setattr(backoff, "debounce", lambda *_: 0)
-    with Away(interval=3600) as host:
+    with Outage(interval=3600) as host:
         yield host
 
 
@@ -128,50 +137,50 @@ def brings_a_sync(host, ask):
     return is_due
 
 
-def test_guests_cause_one_sync_and_the_next_holds_up_no_answer(host):
-    assert brings_a_sync(host, host.sync.for_guest)
-    assert not brings_a_sync(host, host.sync.for_guest)
-    assert not host.sync.worth_waiting()
+def test_guests_are_limited_to_one_sync_and_replies_do_not_wait_for_the_next(host):
+    assert brings_a_sync(host, host.sync.request_for_guest)
+    assert not brings_a_sync(host, host.sync.request_for_guest)
+    assert not host.sync.is_about_to_finish()
     assert brings_a_sync(host, host.sync.request_urgent)
 
 
-@pytest.mark.parametrize("kind", ["request", "shared_change"])
+@pytest.mark.parametrize("kind", ["request", "request_for_shared_change"])
 def test_a_project_that_has_used_its_burst_delays_no_other(host, kind):
     ask = getattr(host.sync, kind)
     brought = [brings_a_sync(host, lambda: ask("busy")) for _ in range(PROJECT_BURST + 2)]
     assert brought == [True] * PROJECT_BURST + [False] * 2
-    assert not host.sync.worth_waiting()
+    assert not host.sync.is_about_to_finish()
     assert brings_a_sync(host, lambda: ask("quiet"))
 
 
-def test_many_shared_changes_stay_spread_and_hold_up_no_answer():
+def test_many_shared_changes_keep_one_random_delay_and_replies_do_not_wait():
     waits = []
     for _ in range(200):
         sync = SyncScheduler(None, USUAL)
         sync._begin()
         for _ in range(50):
-            sync.shared_change("project")
+            sync.request_for_shared_change("project")
         waits.append(sync._seconds_to_wait())
         assert sync.is_outdated
-        assert not sync.worth_waiting()
+        assert not sync.is_about_to_finish()
     assert min(waits) < 5
     assert 25 < max(waits) <= USUAL.spread
 
 
 def test_three_failures_in_a_row_are_a_problem_until_a_sync_works():
-    fetch = mock.Mock(side_effect=[*[Unavailable("neutron", "it broke")] * 3, None])
+    fetch = mock.Mock(side_effect=[*[Unavailable("neutron", "it broke")] * 3, (None, None)])
     sync, problems = SyncScheduler(fetch, USUAL), []
     for _ in range(4):
-        sync._attempt(time.monotonic())
-        problems.append(sync.problem())
+        sync._attempt(time.monotonic(), Future())
+        problems.append(sync.outage())
     assert problems == [None, None, "the last 3 syncs failed: neutron: it broke", None]
 
 
 def test_a_sync_that_never_ends_is_a_problem():
     timing = SyncTiming(call=0.01, longest_call=1, retry=1, interval=3600, spread=0, heartbeat=1)
     release = threading.Event()
-    sync = SyncScheduler(lambda _: release.wait() and None, timing)
+    sync = SyncScheduler(lambda _: (release.wait(), None), timing)
     threading.Thread(target=sync.run, daemon=True).start()
-    assert "overdue" in wait.until(sync.problem)
+    assert "overdue" in wait.until(sync.outage)
     release.set()
-    wait.until(lambda: not sync.problem())
+    wait.until(lambda: not sync.outage())

@@ -1,0 +1,134 @@
+"""What every PortSource promises. A new source adds its fake cloud to the `cloud` fixture."""
+
+import asyncio
+import contextlib
+import time
+
+import pytest
+
+from metadata_proxy.config.settings import load
+from metadata_proxy.demo import transport
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port_source import PortQuery
+from metadata_proxy.runtime.thread_group import ThreadGroup
+from metadata_proxy.runtime.upstream_health import Unavailable
+from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.inventory import InventoryScope
+from metadata_proxy.sources.neutron.source import NeutronSource
+from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
+from tests.support import wait
+from tests.support.fake_neutron import compute_ports
+
+SECONDS = 60
+
+
+class Observer:
+    def __init__(self):
+        self.latest = Inventory()
+
+    def inventory(self):
+        return self.latest
+
+    def on_sync_start(self):
+        pass
+
+    def on_change(self, inventory):
+        self.latest = inventory
+
+    def on_port_event(self, network_id, port_id):
+        pass
+
+
+@contextlib.contextmanager
+def neutron(folder):
+    cloud = compute_ports.Neutron(url := transport.url(folder))
+    cloud.start()
+    (folder / "a.ini").write_text(f"[DEFAULT]\ntransport_url = {url}\n")
+    conf = load(["--config-file", str(folder / "a.ini"), "--config-dir", "/dev/null"], "a").conf
+    # No periodic sync comes during the tests, or after them.
+    timing = SyncTiming(SECONDS, SECONDS, retry=0.1, interval=10**5, spread=0, heartbeat=30)
+    client, scope = RpcClient(conf, "test"), InventoryScope(compute_ports.HOST)
+    cloud.source = NeutronSource(client, scope, timing, ThreadGroup(), hints=False)
+    try:
+        yield cloud
+    finally:
+        cloud.source.close()
+        client.transport.cleanup()
+        cloud.stop()
+
+
+@pytest.fixture(scope="module", params=[neutron])
+def cloud(request, tmp_path_factory):
+    with request.param(tmp_path_factory.mktemp("cloud")) as cloud:
+        cloud.observer = Observer()
+        cloud.source.watch(cloud.observer)
+        yield cloud
+
+
+@pytest.fixture
+def port(cloud):
+    cloud.add_subnet(network_id := cloud.add_network(), "10.0.0.0/24")
+    return cloud.create_port(network_id, "10.0.0.5", device_id="first")
+
+
+def query(port, **fields):
+    return PortQuery(frozenset([port["network_id"]]), **fields)
+
+
+def find(cloud, query):
+    return cloud.source.find_ports(query, time.monotonic() + SECONDS).result().ports
+
+
+@pytest.mark.parametrize("single_try", [False, True])
+def test_a_search_returns_only_its_own_matches(cloud, port, single_try):
+    router = cloud.add_router(port["network_id"], "10.0.0.1")
+    cloud.add_subnet(elsewhere := cloud.add_network(), "10.0.0.0/24")
+    cloud.create_port(elsewhere, "10.0.0.5")
+
+    def ids(**fields):
+        return {each.id for each in find(cloud, query(port, single_try=single_try, **fields))}
+
+    assert ids(address="10.0.0.5") == ids(mac=port["mac_address"]) == {port["id"]}
+    assert ids(router_id=router["device_id"]) == {router["id"]}
+    assert ids() == {port["id"], router["id"]}
+    assert ids(address="10.0.0.6") == set()
+
+
+def test_answers_come_from_a_read_that_started_after_the_call(cloud, port):
+    for instance in "second", "third":
+        cloud.update_port(port["id"], device_id=instance)
+        assert find(cloud, query(port, address="10.0.0.5"))[0].device_id == instance
+        inventory = cloud.source.refresh().result(SECONDS)
+        assert inventory.ports[port["id"]].device_id == instance
+        assert cloud.observer.latest.ports[port["id"]].device_id == instance
+
+
+def test_an_event_loop_can_await_a_search(cloud, port):
+    async def search():
+        future = cloud.source.find_ports(query(port, address="10.0.0.5"), time.monotonic() + 60)
+        return await asyncio.wrap_future(future)
+
+    assert [each.id for each in asyncio.run(search()).ports] == [port["id"]]
+
+
+def test_an_unusable_port_does_not_fail_the_others(cloud, port):
+    broken = cloud.create_port(port["network_id"], "10.0.0.6")
+    cloud.update_port(broken["id"], mac_address="not a MAC")
+    inventory = cloud.source.refresh().result(SECONDS)
+    assert port["id"] in inventory.ports
+    assert [record.id for record in inventory.unusable] == [broken["id"]]
+    assert [each.id for each in find(cloud, query(port))] == [port["id"]]
+
+
+def test_an_outage_fails_the_futures_and_shows_in_the_status(cloud, port):
+    source = cloud.source
+    with cloud.failing():
+        with pytest.raises(Unavailable):
+            source.find_ports(query(port, address="10.0.0.5"), time.monotonic() + 0.5).result()
+        with pytest.raises(Unavailable):
+            source.refresh().result(SECONDS)
+        wait.until(lambda: source.status().outage, what="the outage")
+        assert "the database is down" in source.status().last_error
+        before = source.status().last_success
+    wait.until(lambda: source.status().last_success > before, what="a sync")
+    assert source.status()[1:] == ("", None)
