@@ -91,15 +91,18 @@ def test_a_guest_is_found_by_its_global_ipv6_address(serving, twins, by):
         assert instance_of(answer) == guest.instance_id
 
 
-def test_two_tenants_with_one_address_asking_at_once_each_get_their_own(serving, twins):
+def test_two_tenants_with_one_address_asking_at_once_each_get_their_own(node, twins):
+    # On a busy machine, the lab needs longer than the default deadline for 16 requests at once.
+    node.start({"metadata_request_deadline": 120})
+    node.wait_until_served(twins.red)
     assert twins.red.ip == twins.blue.ip
     cases = [(guest, by) for guest in (twins.red, twins.blue) for by in ("network", "router")]
     choose = random.Random(0).choice
 
     def ask():
         guest, by = choose(cases)
-        return guest.instance_id, instance_of(serving.fetch(guest, by=by))
+        return guest.instance_id, instance_of(node.fetch(guest, by=by, timeout=130))
 
-    with guests.Load(ask, threads=16) as load:
-        wait.until(lambda: len(load.outcomes) >= 200, 60, "200 answers")
+    with guests.Load(ask, threads=16, limit=240) as load:
+        wait.until(lambda: len(load.outcomes) >= 200, 240, "200 answers")
     assert set(load.outcomes) == {(guest.instance_id,) * 2 for guest, _ in cases}

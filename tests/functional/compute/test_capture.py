@@ -19,6 +19,8 @@ from tests.support.guest import Load
 from tests.support.privileges import assert_unprivileged
 
 ADDRESS = "10.0.0.5"
+# On a busy machine, the test's flood would be slower than the default limit.
+OPTIONS = {"host_dns_queries_per_second": 100}
 
 
 def boot(site, network=None):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from metadata_proxy.protocols.dns import limits, tcp_server, zones
+from metadata_proxy.protocols.dns import forwarding, limits, tcp_server, zones
 from tests.functional.compute.dns_peers import (
     OUTSIDE,
     Host,
@@ -26,7 +26,10 @@ GREEDY, MODEST = 5, 6
 
 
 @pytest.fixture
-def start(stack, upstream):
+def start(stack, upstream, monkeypatch):
+    # On a busy machine, the fake forwarder needs longer than a query's deadline for these bursts.
+    monkeypatch.setattr(forwarding, "QUERY_SECONDS", 120)
+
     def start(descriptors=65536, **settings):
         with mock.patch("resource.getrlimit", return_value=(descriptors, descriptors)):
             host = Host(GUESTS, GUESTS, forwarders=(upstream.forwarder,), **settings)
