@@ -1,4 +1,4 @@
-"""From a guest's frame to the frame that answers it. No I/O."""
+"""Turn a guest's DHCP, ARP or neighbour discovery frame into the reply frame. No I/O."""
 
 import socket
 from collections.abc import Iterable
@@ -12,13 +12,14 @@ from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.protocols.link.frames import DHCP4_START
 
-_REMEMBERED = 4
+_MAX_CACHED_REPLIES = 4
 
 
 class FrameHandler:
     """Answers the frames of one tap. It is replaced whenever anything about the tap changes.
 
-    `siblings` are the same instance's ports on the same network, each with its own tap's slot.
+    `redirect_id` goes into each reply's source MAC, by which nftables sends the reply to the tap.
+    `siblings` are the same instance's ports on the same network, each with its tap's redirect ID.
     """
 
     __slots__ = (
@@ -48,31 +49,34 @@ class FrameHandler:
         self.declined_by = ""  # The id of the first port that has sent a DHCPDECLINE.
 
     def respond(self, frame: bytes) -> tuple[str, bytes | None]:
-        """The kind of frame, for counting, and its reply if it has one. Raises Malformed.
+        """Return the frame's kind, as a metric label, and its reply, if any.
 
-        The tap's rules have checked that the frame's source MAC is one that its port may use.
+        Raises MalformedPacket. The tap's nftables rules have already checked that the port may use
+        the frame's source MAC.
         """
         sender, kind, packet = frame[6:12], frame[12:14], frame[14:]
         if kind == frames.IPV4:
             return "dhcp4", self._dhcp4(sender, packet[16:20], frames.udp4_payload(packet))
         if kind == frames.ARP:
             reply = frames.arp_reply(packet, self._macs)
-            return "neighbour", self._head(sender, packet[24:28], kind) + reply
+            return "neighbour", self._ethernet_header(sender, packet[24:28], kind) + reply
         if kind != frames.IPV6:
             raise MalformedPacket("neither IP nor ARP")
         protocol, source, payload = frames.ipv6_parts(packet)
         if protocol == frames.ICMPV6:
             advert = frames.advertisement(source, payload, self._macs)
-            return "neighbour", advert and self._head(sender, payload[8:24], kind) + advert
+            return "neighbour", advert and self._ethernet_header(
+                sender, payload[8:24], kind
+            ) + advert
         if protocol != frames.UDP:
             raise MalformedPacket("neither UDP nor ICMPv6")
         guest, _ = self._by_mac.get(sender, (self.guest, self._redirect_id))
         message = server6.answer(packet6.parse(payload), guest)
         server = guest.identity.packed_ipv6
-        head = self._head(sender, server, kind)
+        head = self._ethernet_header(sender, server, kind)
         return "dhcp6", message and head + frames.udp6(server, source, packet6.PORTS, message)
 
-    def _head(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
+    def _ethernet_header(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
         return (
             destination
             + nft_rules.redirect_mac(self._redirect_id, self._numbers.get(server, 0))
@@ -80,7 +84,7 @@ class FrameHandler:
         )
 
     def _dhcp4(self, sender: bytes, sent_to: bytes, message: bytes) -> bytes | None:
-        """A guest's requests differ only in xid and secs, so a reply is rendered once."""
+        """Answer a DHCPv4 message. Replies are cached, as retries differ only in xid and secs."""
         key = sender + sent_to + message[:4] + message[10:]
         if parts := self._replies.get(key):
             return parts[0] + message[4:8] + parts[1]
@@ -90,30 +94,31 @@ class FrameHandler:
             self.declined_by = guest.port.id
         if not (reply := server4.answer(request, guest, socket.inet_ntoa(sent_to))):
             return None
-        # RFC 2131, section 4.1.
+        # Choose the destination as in RFC 2131, section 4.1.
         if reply.client_address != NO_ADDRESS:
             mac, address = sender, reply.client_address
         elif reply.broadcast:
-            mac, address = frames.EVERYONE, frames.BROADCAST
+            mac, address = frames.BROADCAST_MAC, frames.BROADCAST
         else:
             mac, address = sender, reply.your_address
         server = sent_to if sent_to in self._macs else reply.server
-        head = self._head(mac, server, frames.IPV4)
+        head = self._ethernet_header(mac, server, frames.IPV4)
         if (
             redirect_id != self._redirect_id
             and sender != request.hardware
             and sent_to != frames.BROADCAST
         ):
-            # The guest routed one NIC's renewal through another, but listens on the first.
+            # The guest sent one NIC's renewal through another NIC, but listens on the first.
             head = request.hardware + nft_rules.redirect_mac(redirect_id) + frames.IPV4
-        encoded = packet4.encode(reply, request, server4.room(request, guest))
+        encoded = packet4.encode(reply, request, server4.max_reply_bytes(request, guest))
         frame = head + frames.udp4(server, address, packet4.PORTS, encoded)
-        if len(self._replies) >= _REMEMBERED:
+        if len(self._replies) >= _MAX_CACHED_REPLIES:
             self._replies.clear()
         self._replies[key] = frame[: DHCP4_START + 4], frame[DHCP4_START + 8 :]
         return frame
 
 
 def is_renewal(reply: bytes) -> bool:
+    """Whether a reply frame is DHCPv4 for a client that already has its address."""
     client_address = reply[DHCP4_START + 12 : DHCP4_START + 16]
     return reply[12:14] == frames.IPV4 and client_address != NO_ADDRESS

@@ -1,17 +1,16 @@
-"""The addresses, and the forms of ids, that all parts must agree on."""
+"""Addresses, id formats and program names that all packages must agree on."""
 
 import re
 
 METADATA_V4, METADATA_V6 = "169.254.169.254", "fe80::a9fe:a9fe"
 
-# As Neutron writes them. They become parts of paths, commands and rules.
+# The addresses of host mode's service namespace. They are the same for every tap on every host.
+SERVER_MAC = "02:00:a9:fe:a9:fe"
+SERVER_V4, SERVER_V6 = METADATA_V4, "fe80::a9fe:a9fd"
+
+# The formats that Neutron uses. Ids and MACs become parts of paths, commands and rules.
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 
 # The stock program that each service replaces.
 STOCK_NAMES = {"metadata": "neutron-metadata-agent", "dhcp": "neutron-dhcp-agent"}
-
-
-# The gate's own addresses. Every tap is answered at these too, on every host.
-SERVER_MAC = "02:00:a9:fe:a9:fe"
-SERVER_V4, SERVER_V6 = METADATA_V4, "fe80::a9fe:a9fd"

@@ -6,13 +6,6 @@ from dataclasses import dataclass
 from metadata_proxy.model.port import DHCP_OWNER, OVN_METADATA_OWNER, FixedIp, Port
 
 _LABEL = re.compile(r"[A-Za-z0-9_-]{1,63}")
-
-
-def is_domain(name: str) -> bool:
-    labels = name.removesuffix(".").split(".")
-    return len(name) <= 253 and all(_LABEL.fullmatch(label) for label in labels)
-
-
 _NEVER_SERVED = (
     DHCP_OWNER,
     OVN_METADATA_OWNER,
@@ -23,12 +16,20 @@ _NEVER_SERVED = (
 
 @dataclass(frozen=True, slots=True)
 class DnsName:
+    """One address of a port, with its short and its fully qualified name."""
+
     address: str
     hostname: str
     fqdn: str
 
 
+def is_domain(name: str) -> bool:
+    labels = name.removesuffix(".").split(".")
+    return len(name) <= 253 and all(_LABEL.fullmatch(label) for label in labels)
+
+
 def names(port: Port, domain: str) -> tuple[DnsName, ...]:
+    """Return one name for each fixed IP, or none for a port that DHCP and DNS never serve."""
     if port.owner in _NEVER_SERVED:
         return ()
     return tuple(_name(ip, domain) for ip in port.fixed_ips)
@@ -42,5 +43,6 @@ def _name(ip: FixedIp, domain: str) -> DnsName:
 
 
 def generated_name(address: str, domain: str) -> DnsName:
+    """Make a name such as host-10-0-0-5, for an address that has no valid name in Neutron."""
     hostname = "host-" + address.replace(".", "-").replace(":", "-")
     return DnsName(address, hostname, f"{hostname}.{domain}" if domain else hostname)

@@ -2,4 +2,4 @@
 
 
 class MalformedPacket(Exception):
-    pass
+    """A guest's packet cannot be parsed, or is not one that the server answers."""

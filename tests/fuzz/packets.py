@@ -36,12 +36,12 @@ _OPTIONS = [
     ("tag:ipxe,67", "boot", 4),
     *((str(n), "x" * 250, v) for n in (224, 225) for v in (4, 6)),
 ]
-DESK = packets.handler([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
-GUEST = DESK.guest
+FRAME_HANDLER = packets.handler([*DUAL, (V4, "10.0.0.6"), (V6, "fd00::6")], options=_OPTIONS)
+GUEST = FRAME_HANDLER.guest
 INVENTORY = Inventory({GUEST.port.id: GUEST.port})
-NAMES = zone_cache.ZoneCache(lambda _: [GUEST.port], GUEST.dhcp_settings.domain)
-ANSWERER = QueryHandler(
-    lambda: INVENTORY, NAMES, ForwarderPool((), Quota(1, 1)), Quota(1, 1), routed_only=False
+ZONE_CACHE = zone_cache.ZoneCache(lambda _: [GUEST.port], GUEST.dhcp_settings.domain)
+QUERY_HANDLER = QueryHandler(
+    lambda: INVENTORY, ZONE_CACHE, ForwarderPool((), Quota(1, 1)), Quota(1, 1), routed_only=False
 )
 FORWARDED = dns.message.make_query("example.org", "A", id=1, use_edns=0)
 LOOP = asyncio.new_event_loop()
@@ -54,7 +54,7 @@ def reply_to(handler, frame):
 
 
 def check_frame(frame):
-    reply = reply_to(DESK, frame)
+    reply = reply_to(FRAME_HANDLER, frame)
     assert reply == reply_to(packets.handler_of(GUEST), frame), "an earlier frame changed the reply"
     if reply:
         assert reply[:6] in (frame[6:12], b"\xff" * 6)
@@ -64,7 +64,7 @@ def check_frame(frame):
 
 def check_query(data):
     if query := packet.parse_query(data):
-        answer = ANSWERER.answer(query, GUEST, over_tcp=False)
+        answer = QUERY_HANDLER.answer(query, GUEST, over_tcp=False)
         if not isinstance(answer, DnsAnswer):
             answer = LOOP.run_until_complete(answer())
         reply = packet.fitted(query, answer.message, query.udp_size)

@@ -10,16 +10,16 @@ _LINK_LOCAL = "fe80::/64"
 
 
 def bonded(port: Port, siblings: Sequence[Port]) -> list[Port]:
-    """Those of the instance's other ports on this network whose MAC this port may send from."""
+    """Return the instance's other ports on this network (`siblings`) whose MAC `port` may use."""
     allowed = {pair.mac for pair in port.address_pairs}
     return [each for each in siblings if not port.port_security or each.mac in allowed]
 
 
 def of(port: Port, siblings: Sequence[Port]) -> list[tuple[str, str]]:
-    """Pairs of a MAC and an address, as far as port security lets them through the switch.
+    """List the (MAC, address) pairs that port security lets the port send from.
 
-    Each needs a slot, so an address pair that is a whole network admits only the addresses in it
-    that belong to the instance's other ports.
+    Each pair needs its own redirect ID. So an allowed address pair that is a whole network admits
+    only those of its addresses that belong to the instance's other ports.
     """
     found = [(port.mac, _LINK_LOCAL), *((port.mac, ip.address) for ip in port.fixed_ips)]
     for pair in port.address_pairs:

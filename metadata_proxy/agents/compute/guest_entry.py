@@ -1,4 +1,4 @@
-"""Turn the taps that may be served into their offers and their rules. No I/O."""
+"""Build each served tap's entry in the guest table: its frame handler and its redirect. No I/O."""
 
 import itertools
 import secrets
@@ -24,7 +24,7 @@ HOST_IDENTITY = ServerIdentity(SERVER_MAC, SERVER_V4, SERVER_V6)
 
 @dataclass(frozen=True)
 class Attachment:
-    """A tap's port. `instance_id` is the instance that the tap is pinned to, once that is known.
+    """The port that a tap belongs to. `instance_id` is set once the tap's pin is confirmed.
 
     A port is `withheld` if its name and options may be another instance's. It gets no DHCP or DNS.
     """
@@ -36,7 +36,10 @@ class Attachment:
 
 @dataclass(frozen=True)
 class GuestEntry:
-    """Slots are never given out twice, so no guest inherits another's connections."""
+    """One served tap, with its frame handler and the description of its nftables rules.
+
+    Redirect IDs are never reused, so a new guest cannot receive an earlier guest's traffic.
+    """
 
     tap: Tap
     handler: FrameHandler
@@ -49,7 +52,7 @@ class GuestEntry:
         ]
 
     def address_at(self, peer: str) -> str:
-        """The fixed address that a private address stands for, or else the port's first."""
+        """Return the fixed IP that the private address `peer` stands for, or the port's first."""
         redirect_id, fixed = (
             nft_rules.redirect_id_of(peer),
             [ip.address for ip in self.handler.guest.port.fixed_ips],
@@ -61,10 +64,13 @@ class GuestEntry:
 def servers_for(
     served: Sequence[DhcpGuest], old: Sequence[ServerAddress] = ()
 ) -> tuple[ServerAddress, ...]:
-    """The addresses that a tap is answered at. One that stays keeps its number and connections."""
+    """List the addresses at which a tap is answered.
+
+    An address that is also in `old` keeps its number, so its open connections survive.
+    """
     dhcp_ports = {each.address: each.mac for guest in served for each in guest.dhcp_addresses}
-    # A central agent holds the metadata addresses on its DHCP port. With that port's MAC, a
-    # guest's neighbour cache stays right when such an agent takes over.
+    # A network node's agent has the metadata addresses on its DHCP port. Using that port's MAC
+    # keeps a guest's neighbour cache valid if such an agent takes over.
     metadata_mac = next(iter(dhcp_ports.values()), SERVER_MAC)
     macs = dict.fromkeys([SERVER_V4, METADATA_V6], metadata_mac)
     for address in SERVER_V6, *(guest.link_local for guest in served):
@@ -79,20 +85,21 @@ def servers_for(
 
 
 class GuestEntryBuilder:
-    """Remembers its last result, so that what has not changed keeps its slots and its rules."""
+    """Builds the entries. An unchanged tap keeps its last entry, redirect IDs and rules."""
 
     def __init__(self, settings: HostSettings, *, local_metadata: bool) -> None:
         self._settings, self._local_metadata = settings, local_metadata
         self._entries: Mapping[Tap, GuestEntry] = {}
         self._groups: Mapping[Tap, Mapping[Tap, Attachment]] = {}
         self._inventory = Inventory()
-        # Should a firewall restore an earlier worker's rules, their slots must mean nobody.
+        # Start at random: if a firewall restores an earlier worker's rules, their redirect IDs must
+        # match no guest.
         self.last_redirect_id = secrets.randbelow(nft_rules.MAX_REDIRECT_ID // 4 * 3)
 
     def build(
         self, attachments: Mapping[Tap, Attachment], inventory: Inventory
     ) -> dict[Tap, GuestEntry]:
-        """A disabled port gets no seat, so its frames go to the switch, which drops them."""
+        """Build an entry for each enabled port. The switch drops a disabled port's frames."""
         same_gateways = inventory.gateways == self._inventory.gateways
         same = {k for k, n in inventory.networks.items() if self._inventory.networks.get(k) == n}
         groups, entries = _groups(attachments), dict[Tap, GuestEntry]()
@@ -108,15 +115,15 @@ class GuestEntryBuilder:
     def _build_group(
         self, group: Mapping[Tap, Attachment], inventory: Inventory
     ) -> dict[Tap, GuestEntry]:
-        made = {tap: self._guest(attachment, inventory) for tap, attachment in group.items()}
+        guests = {tap: self._guest(attachment, inventory) for tap, attachment in group.items()}
         redirects = {
-            tap: self._redirect(tap, guest, [each for each in made.values() if each is not guest])
-            for tap, guest in made.items()
+            tap: self._redirect(tap, guest, [each for each in guests.values() if each is not guest])
+            for tap, guest in guests.items()
         }
-        on_taps = [(made[tap], each.redirect_id) for tap, each in redirects.items()]
+        on_taps = [(guests[tap], each.redirect_id) for tap, each in redirects.items()]
         return {
             tap: GuestEntry(
-                tap, FrameHandler(made[tap], each.redirect_id, each.servers, on_taps), each
+                tap, FrameHandler(guests[tap], each.redirect_id, each.servers, on_taps), each
             )
             for tap, each in redirects.items()
         }
@@ -162,7 +169,7 @@ class GuestEntryBuilder:
 
 
 def _groups(attachments: Mapping[Tap, Attachment]) -> dict[Tap, dict[Tap, Attachment]]:
-    """For each enabled tap, all those of the same instance on the same network, as in a bond.
+    """Map each enabled tap to all taps of the same instance on the same network, as in a bond.
 
     A tenant can write any instance's id into a port of its own, so the project must match too.
     """

@@ -1,4 +1,4 @@
-"""The thread that reads guests' frames from the gate and sends the replies."""
+"""The thread that reads guests' frames in the service namespace and sends the replies."""
 
 import collections
 import contextlib
@@ -27,12 +27,17 @@ _BUSY_MILLISECONDS, _IDLE_MILLISECONDS = 5, 500
 
 
 class PacketLoop:
-    """`sync_pending` says whether an answer should wait a moment for a sync."""
+    """Passes each frame to its tap's handler.
+
+    While `sync_pending` returns true, DHCP requests are deferred briefly, so that they are answered
+    from fresh data. `turned_at` is the time of the loop's last iteration, for the liveness check.
+    """
 
     def __init__(
-        self, gate: socket.socket, guest_table: GuestTable, sync_pending: Callable[[], bool]
+        self, frame_socket: socket.socket, guest_table: GuestTable, sync_pending: Callable[[], bool]
     ) -> None:
-        self._gate, self._guest_table, self._sync_pending = gate, guest_table, sync_pending
+        self._socket, self._guest_table = frame_socket, guest_table
+        self._sync_pending = sync_pending
         self._delayed: collections.deque[tuple[float, bytes]] = collections.deque()
         self._deferred: dict[bytes, bytes] = {}
         self._deferred_at = 0.0
@@ -42,9 +47,9 @@ class PacketLoop:
         self.turned_at = time.monotonic()
 
     def run(self) -> None:
-        self._gate.setblocking(False)
+        self._socket.setblocking(False)
         poll = select.poll()
-        poll.register(self._gate, select.POLLIN)
+        poll.register(self._socket, select.POLLIN)
         while True:
             if poll.poll(
                 _BUSY_MILLISECONDS if self._delayed or self._deferred else _IDLE_MILLISECONDS
@@ -65,7 +70,7 @@ class PacketLoop:
         waiting = None
         for _ in range(_BATCH):
             try:
-                frame = self._gate.recv(_LONGEST_FRAME)
+                frame = self._socket.recv(_LONGEST_FRAME)
             except BlockingIOError:
                 return
             is_dhcp = frame[12:14] == frames.IPV4 or frame[20:21] == b"\x11"
@@ -84,7 +89,7 @@ class PacketLoop:
         try:
             kind, reply = handler.respond(frame)
         except Exception as error:
-            # No frame may end the thread that serves all guests, or fill the log.
+            # One bad frame must not end the thread that serves all guests, or fill the log.
             if not isinstance(error, MalformedPacket) and not self._has_failed:
                 self._has_failed = True
                 LOG.exception("Cannot answer a frame from port %s", handler.guest.port.id)
@@ -100,4 +105,4 @@ class PacketLoop:
 
     def _send(self, reply: bytes) -> None:
         with contextlib.suppress(OSError):  # The guest asks again.
-            self._gate.send(reply)
+            self._socket.send(reply)

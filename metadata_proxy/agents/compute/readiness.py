@@ -1,4 +1,4 @@
-"""What the roster's contents mean for an operator. No I/O."""
+"""Explain to an operator, from the guest table, why taps or networks are not served. No I/O."""
 
 from collections.abc import Collection, Mapping
 
@@ -11,7 +11,7 @@ _NAMED_TAPS = 3
 
 
 def unmatched(inventory: Inventory, states: Mapping[Tap, TapState]) -> list[Tap]:
-    """The taps for which a sync has looked in vain."""
+    """List the taps for which a sync has found no port."""
     asked = [tap for tap, state in states.items() if state.looked_up or state.foreign]
     return sorted(tap_state.unmatched(asked, inventory), key=lambda tap: tap.name)
 
@@ -19,7 +19,7 @@ def unmatched(inventory: Inventory, states: Mapping[Tap, TapState]) -> list[Tap]
 def serves_nobody(
     host: str, inventory: Inventory, states: Mapping[Tap, TapState], unserved: Mapping[Tap, str]
 ) -> str | None:
-    """Why a host that has guests' taps serves none of them. Disabled ports are no fault."""
+    """Say why a host with guests' taps serves none of them. A disabled port is not a fault."""
     if tap_state.match(states, inventory).keys() - unserved.keys():
         return None
     if unserved:
@@ -29,7 +29,7 @@ def serves_nobody(
     if inventory.unusable:
         return f"no guest is served: {inventory.unusable[0]}"
     if inventory.ports:
-        return None  # Then `host` is right, and these taps are left over.
+        return None  # Neutron lists ports, so `host` is right and these taps are leftovers.
     return (
         f"Neutron lists no guest's port for host = {host}, but there are taps ({names(taps)}); "
         "set `host` to their ports' binding:host_id, or delete them if they are left over"
@@ -39,7 +39,7 @@ def serves_nobody(
 def network_errors(
     inventory: Inventory, states: Mapping[Tap, TapState], unserved: Mapping[Tap, str]
 ) -> dict[str, str]:
-    """By network, one of its records that cannot be used."""
+    """Return one error for each network that has an unusable record, by network id."""
     ports = tap_state.match(states, inventory)
     found = {ports[tap].network_id: reason for tap, reason in unserved.items() if tap in ports}
     return found | {each.network_id: str(each) for each in inventory.unusable if each.network_id}

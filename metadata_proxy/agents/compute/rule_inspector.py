@@ -1,4 +1,4 @@
-"""Watch what lies between the taps and the gate, which other programs on the host can change."""
+"""Detect other programs' changes to the nftables rules and devices that redirect frames."""
 
 import collections
 import logging
@@ -11,14 +11,14 @@ from metadata_proxy.privileged import links, nft_rules, service_namespace
 LOG = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 30
-# However often readiness is probed, an inspection is followed by a rest several times as long.
-_REST_FACTOR, _SHORTEST_REST_SECONDS = 5, 1
+# However often readiness is probed, each inspection is followed by a pause several times as long.
+_PAUSE_FACTOR, _MIN_PAUSE_SECONDS = 5, 1
 _WAIT_SECONDS = 3
 _REPEAT_SECONDS, _QUIET_SECONDS = 60, 15
 
 
-class Interference:
-    """Damage that we repair. Once is an accident, but guests keep failing if it is repeated."""
+class RepairHistory:
+    """The times of the last three repairs. One is harmless, but repeated damage disrupts guests."""
 
     def __init__(self) -> None:
         self._times = collections.deque([float("-inf")] * 3, maxlen=3)
@@ -32,7 +32,7 @@ class Interference:
 
 
 def down_devices() -> list[str]:
-    """Those of the gate's devices that pass no frames. A deleted one ends the worker instead."""
+    """List the service namespace's devices that are down. A deleted device ends the worker."""
     down = []
     for name in nft_rules.FRAMES, nft_rules.STACK:
         try:
@@ -44,12 +44,15 @@ def down_devices() -> list[str]:
 
 
 class RuleInspector:
-    """Sets `damaged` and then `changed` when our rules must be written afresh."""
+    """Inspects the rules periodically and on a readiness probe.
+
+    It sets `damaged` and then `changed` when the rules must be rewritten.
+    """
 
     def __init__(self, damaged: threading.Event, changed: threading.Event) -> None:
         self._damaged, self._changed = damaged, changed
         self._due, self._done = threading.Event(), threading.Event()
-        self._rested_at = 0.0
+        self._next_allowed_at = 0.0
         self._obstacle = ""
 
     def run(self) -> None:
@@ -57,28 +60,30 @@ class RuleInspector:
             self._due.wait(_PERIOD_SECONDS)
             began = time.monotonic()
             self._inspect()
-            rest = max(_SHORTEST_REST_SECONDS, _REST_FACTOR * (time.monotonic() - began))
-            self._rested_at = time.monotonic() + min(rest, _PERIOD_SECONDS)
+            pause = max(_MIN_PAUSE_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began))
+            self._next_allowed_at = time.monotonic() + min(pause, _PERIOD_SECONDS)
             self._due.clear()
             self._done.set()
 
     def _inspect(self) -> None:
         try:
-            is_whole, obstacle = service_namespace.inspect()
+            is_intact, obstacle = service_namespace.inspect()
         except OSError:
-            return  # The diverter reports a helper or an nft that fails.
+            return  # RuleSync reports failures of the privileged helper and of nft.
         if obstacle and not self._obstacle:
-            LOG.error("Guests cannot be served, since %s takes their frames or ours", obstacle)
+            LOG.error(
+                "Guests cannot be served, since %s intercepts their frames or the replies", obstacle
+            )
         self._obstacle = obstacle
-        if not is_whole:
+        if not is_intact:
             self._damaged.set()
             self._changed.set()
 
     def problem(self) -> str | None:
-        if time.monotonic() > self._rested_at:
+        if time.monotonic() > self._next_allowed_at:
             self._done.clear()
             self._due.set()
             self._done.wait(_WAIT_SECONDS)
         if self._obstacle:
-            return f"{self._obstacle} takes guests' frames or our replies; remove it"
+            return f"{self._obstacle} intercepts guests' frames or the replies; remove it"
         return None

@@ -1,4 +1,4 @@
-"""Keep the kernel's rules in step with the roster."""
+"""Keep the nftables rules and the Open vSwitch drop flows consistent with the guest table."""
 
 import logging
 import secrets
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
-from metadata_proxy.agents.compute.rule_inspector import Interference, RuleInspector, down_devices
+from metadata_proxy.agents.compute.rule_inspector import RepairHistory, RuleInspector, down_devices
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.privileged import nft_rules, service_namespace, system
 from metadata_proxy.privileged.nft_rules import TapRedirect
@@ -18,24 +18,25 @@ from metadata_proxy.runtime.thread_group import ThreadGroup
 
 LOG = logging.getLogger(__name__)
 
-# A firewall that reloads may flush every table or restore an old copy of ours, and an L2 agent
-# that restarts may flush every flow.
-_RESTATE_SECONDS = 10
-# Each of the helper's commands has a limit, and at most four come between two steps.
-_STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RESTATE_SECONDS
+# Rules and flows are rechecked this often. A firewall reload may flush every table or restore an
+# old copy of the agent's, and an L2 agent that restarts may flush every flow.
+_RECHECK_SECONDS = 10
+# Each command of the helper has a timeout, and at most four run between two progress marks.
+_STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RECHECK_SECONDS
 # nft takes about a MiB of memory for each tap in a transaction.
 _TAPS_AT_ONCE = 250
-_RULES, _FLOWS = "divert guests' frames", "add our drop flows to the switch"
+_RULES, _FLOWS = "redirect guests' frames", "add the drop flows to the switch"
 
 
 def open_service_sockets() -> dict[str, socket.socket]:
+    """Have the privileged helper create the service namespace, and receive its sockets by name."""
     name = f"metadata-proxy-{secrets.token_hex()}"
     with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as listener:
         service_namespace.create(name)
         with listener.accept()[0] as connection:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             if struct.unpack("3i", credentials)[1] != 0:
-                raise OSError("someone other than the privileged helper sent the gate's sockets")
+                raise OSError("the service namespace's sockets did not come from the helper")
             descriptors = socket.recv_fds(connection, 1, len(service_namespace.SOCKETS))[1]
     return {
         name: socket.socket(fileno=fd)
@@ -44,7 +45,7 @@ def open_service_sockets() -> dict[str, socket.socket]:
 
 
 class RuleSync:
-    """`wanted` gives the diversions by slot. `switch` is the bridge that needs drop flows."""
+    """Applies the redirects that `wanted` returns, by redirect ID, and repairs damage to them."""
 
     def __init__(
         self, wanted: Callable[[], Mapping[int, TapRedirect]], settings: HostSettings
@@ -52,34 +53,34 @@ class RuleSync:
         self._wanted, self._switch = wanted, settings.switch
         self.changed, self._flows_due = threading.Event(), threading.Event()
         self.applied: Mapping[int, TapRedirect] | None = None
-        self.refused: Mapping[int, str] = {}  # By slot, the errors of taps that have no rules.
+        self.refused: Mapping[int, str] = {}  # nft's errors for taps without rules, by redirect ID.
         self._logged: set[int] = set()
         self.closed = False
         self._errors = {_RULES: "", _FLOWS: ""}
         self._damaged = threading.Event()
         self._inspector = RuleInspector(self._damaged, self.changed)
-        self._removals, self._downs = Interference(), Interference()
-        self._in_step = False
+        self._rule_repairs, self._device_repairs = RepairHistory(), RepairHistory()
+        self._in_sync = False
         self._lock = threading.Lock()
-        self._advanced_at = time.monotonic()
+        self._progress_at = time.monotonic()
 
     @property
     def error(self) -> str:
         return "; ".join(filter(None, self._errors.values()))
 
     def problems(self) -> dict[str, str]:
-        """What other programs do that keeps guests' frames from the gate, by part."""
+        """Report other programs' changes that keep guests from being served, by /readyz part."""
         found = {}
         if down := down_devices():
-            found["gate"] = f"the gate's device {down[0]} is down"
-        elif self._downs.is_repeated():
+            found["gate"] = f"the service namespace's device {down[0]} is down"
+        elif self._device_repairs.is_repeated():
             found["gate"] = (
                 f"something keeps setting {nft_rules.FRAMES} or {nft_rules.STACK} down; tell the "
                 "host's network manager to leave them alone"
             )
         if obstacle := self._inspector.problem():
             found["rules"] = obstacle
-        elif self._removals.is_repeated():
+        elif self._rule_repairs.is_repeated():
             found["rules"] = (
                 f"something keeps removing or changing the nftables table {nft_rules.TABLE}; "
                 "tell the host's firewall to leave it alone"
@@ -89,13 +90,11 @@ class RuleSync:
         return found
 
     def is_stuck(self) -> bool:
-        return time.monotonic() - self._advanced_at > _STUCK_SECONDS
+        return time.monotonic() - self._progress_at > _STUCK_SECONDS
 
     def start(self, thread_group: ThreadGroup) -> None:
-        """The flows have their own thread, so that a switch which hangs holds up no new guest."""
-        thread_group.start(
-            "diverter", lambda: self._repeat(_RULES, self._apply_rules, self.changed)
-        )
+        """Start the threads. Flows have their own, so that a hung switch delays no new guest."""
+        thread_group.start("rules", lambda: self._repeat(_RULES, self._apply_rules, self.changed))
         thread_group.start("inspector", self._inspector.run)
         if self._switch:
             thread_group.start(
@@ -107,7 +106,7 @@ class RuleSync:
             ).start()
 
     def _repeat(self, what: str, apply: Callable[[], bool], due: threading.Event) -> None:
-        """`apply` returns whether all is in place. If not, it is soon called again."""
+        """Call `apply` when `due` is set, periodically, and soon after an error or a False."""
         failures = misses = 0
         while True:
             due.clear()
@@ -115,17 +114,17 @@ class RuleSync:
                 settled = apply()
                 self._errors[what], failures = "", 0
             except OSError as error:
-                # A tap that has just gone fails the transaction; the roster will soon know.
+                # A tap that was just deleted fails the transaction, so log only repeated failures.
                 if (failures := failures + 1) == 3:
                     LOG.error("Cannot %s, and will keep trying: %s", what, error)
                 self._errors[what], settled = str(error), False
             misses = 0 if settled else misses + 1
-            if due.wait(backoff.back_off(misses or 99, 0.1, _RESTATE_SECONDS)):
+            if due.wait(backoff.back_off(misses or 99, 0.1, _RECHECK_SECONDS)):
                 misses = 0
             time.sleep(0.01)  # Taps often come in a burst.
 
     def _apply_flows(self) -> bool:
-        # Until there are rules, an earlier worker's flows stay.
+        # Leave an earlier worker's flows in place until this worker has applied its rules.
         return (
             self.closed
             or self.applied is None
@@ -133,7 +132,7 @@ class RuleSync:
         )
 
     def _apply_rules(self) -> bool:
-        self._advanced_at, before = time.monotonic(), self.applied
+        self._progress_at, before = time.monotonic(), self.applied
         with self._lock:
             self._raise_devices()
             self._check_rules()
@@ -149,69 +148,80 @@ class RuleSync:
 
     def _raise_devices(self) -> None:
         if down := down_devices():
-            if not self._downs.is_repeated():
+            if not self._device_repairs.is_repeated():
                 LOG.warning("Something set %s down; setting it up again", down[0])
-            self._downs.note()
+            self._device_repairs.note()
             service_namespace.raise_devices()
 
     def _check_rules(self) -> None:
-        if self._in_step and (self._damaged.is_set() or not service_namespace.is_intact()):
-            if not self._removals.is_repeated():
-                LOG.warning("Something removed or changed our nftables rules; restoring them")
-            self._removals.note()
-            self._in_step = False
+        if self._in_sync and (self._damaged.is_set() or not service_namespace.is_intact()):
+            if not self._rule_repairs.is_repeated():
+                LOG.warning(
+                    "Something removed or changed the agent's nftables rules; restoring them"
+                )
+            self._rule_repairs.note()
+            self._in_sync = False
 
     def _apply(self) -> None:
         wanted = self._wanted()
-        afresh = not self._in_step
-        old = {} if afresh else self.applied or {}
+        replace_all = not self._in_sync
+        old = {} if replace_all else self.applied or {}
         added = [each for redirect_id, each in wanted.items() if old.get(redirect_id) != each]
         removed = [*old.keys() - wanted.keys()]
         refused: dict[int, str] = {}
-        if afresh or added or removed:
+        if replace_all or added or removed:
             # Should this fail, someone may have edited the table, so the next try replaces it.
-            self._in_step = False
+            self._in_sync = False
             for at in range(0, len(added) or 1, _TAPS_AT_ONCE):
                 batch = added[at : at + _TAPS_AT_ONCE]
-                refused |= self._divert(batch, [] if at else removed, afresh=afresh and not at)
+                refused |= self._redirect(
+                    batch, [] if at else removed, replace_all=replace_all and not at
+                )
             if refused and len(refused) == len(wanted):
                 raise OSError(refused.popitem()[1])
-            self._in_step = True
-        if afresh:
+            self._in_sync = True
+        if replace_all:
             self._damaged.clear()
         for redirect_id in refused.keys() & self.refused.keys() - self._logged:
             LOG.error(
-                "Cannot divert the frames of %s: %s", wanted[redirect_id].tap, refused[redirect_id]
+                "Cannot redirect the frames of %s: %s",
+                wanted[redirect_id].tap,
+                refused[redirect_id],
             )
-        self._logged = refused.keys() & self.refused.keys()  # A tap that has gone fails only once.
+        self._logged = refused.keys() & self.refused.keys()  # A deleted tap fails only once.
         self.applied = {
             redirect_id: each for redirect_id, each in wanted.items() if redirect_id not in refused
         }
         self.refused = refused
 
-    def _divert(
-        self, added: Sequence[TapRedirect], removed: Sequence[int], *, afresh: bool = False
+    def _redirect(
+        self, added: Sequence[TapRedirect], removed: Sequence[int], *, replace_all: bool = False
     ) -> dict[int, str]:
-        """Returns the errors of the taps whose rules nft refuses. They must not hold up others."""
-        self._advanced_at = time.monotonic()
+        """Apply a batch, and return the errors of the taps whose rules nft refuses.
+
+        A refused batch is split in halves, so that one bad tap does not block the others.
+        """
+        self._progress_at = time.monotonic()
         try:
-            service_namespace.apply_redirects([asdict(each) for each in added], removed, afresh)
+            service_namespace.apply_redirects(
+                [asdict(each) for each in added], removed, replace_all
+            )
         except OSError as error:
-            # If this fails too, the fault is no tap's. A refused tap must not keep older rules.
+            # If this fails too, no tap is at fault. A refused tap must not keep its older rules.
             outdated = [added[0].redirect_id] if len(added) == 1 else []
-            service_namespace.apply_redirects([], [*removed, *outdated], afresh)
+            service_namespace.apply_redirects([], [*removed, *outdated], replace_all)
             if len(added) <= 1:
                 return {each.redirect_id: str(error) for each in added}
             half = len(added) // 2
-            return self._divert(added[:half], []) | self._divert(added[half:], [])
+            return self._redirect(added[:half], []) | self._redirect(added[half:], [])
         return {}
 
     def close(self) -> None:
-        """For good: the lock is kept, so that no rule is added afterwards."""
+        """Remove the rules at shutdown. The lock is never released, so no rule is added later."""
         self.closed = True
         self._lock.acquire(timeout=5)
         try:
             service_namespace.remove(self._switch)
         except OSError as error:
             remedy = f"nft delete table {nft_rules.TABLE}"
-            LOG.error("Cannot remove our rules: %s; until `%s`, guests get no DHCP", error, remedy)
+            LOG.error("Cannot remove the rules: %s; until `%s`, guests get no DHCP", error, remedy)

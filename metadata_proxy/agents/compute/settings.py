@@ -1,4 +1,4 @@
-"""Host mode's options, checked and frozen."""
+"""Parse and validate host mode's options."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,11 @@ from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
 
 @dataclass(frozen=True)
 class HostSettings:
-    """`switch` is the bridge that needs drop flows, if one does."""
+    """Host mode's settings.
+
+    `hints` is host_fanout_hints. `switch` names the Open vSwitch bridge that needs drop flows, and
+    is empty if none does.
+    """
 
     dhcp_settings: DhcpSettings
     timing: SyncTiming

@@ -1,11 +1,12 @@
-"""The last good state on disk, from which guests are served until Neutron answers.
+"""guests.json: the last good state, from which guests are served until Neutron answers.
 
-Format 1 is one JSON object: `version`, `host`, `epoch`, then `ports`, `gateways` and `networks` in
-the shapes of Neutron's API, and `claims`, which hold only while `epoch` is the same.
+Format 1 is one JSON object. It has `version`, `host` and `epoch`; `ports`, `gateways` and
+`networks`, in the shapes of Neutron's API; and `claims`. A claim records the instance that a tap is
+pinned to, and is valid only while `epoch` (the boot and network namespace) is the same. If the port
+has since moved to another instance, the claim's `instance` is empty.
 
-These keys are optional, and a reader that does not know them loses only what they add:
-`routed_subnets`, `other_ports`, `foreign_taps` (bound to `epoch` too), and each claim's `pin` and
-`carrier_up_count`. A claim whose port has gone to another instance has an empty `instance`.
+These keys are optional, and a reader may ignore them: `routed_subnets`, `other_ports`,
+`foreign_taps` (also valid for one `epoch` only), and each claim's `pin` and `carrier_up_count`.
 """
 
 import json
@@ -33,7 +34,7 @@ READ_SECONDS = 5
 
 
 class StateFile:
-    """`folder` is None if it could not be opened."""
+    """Loads and saves guests.json. `folder` is None if the state folder could not be opened."""
 
     def __init__(self, folder: Path | None, host: str, epoch: str) -> None:
         self._folder, self._host, self._epoch = folder, host, epoch
@@ -44,14 +45,17 @@ class StateFile:
         return self._folder / "guests.json"
 
     def load(self, on_devices: Mapping[Tap, str]) -> tuple[Inventory | None, dict[Tap, TapState]]:
-        """`on_devices` has each present tap, with the pin on it or an empty one."""
+        """Return the saved inventory, or None if it is unusable, and the saved tap states.
+
+        `on_devices` maps each present tap to the pin on its device, or to an empty string.
+        """
         states: dict[Tap, TapState] = {}
         try:
             raw = json.loads(self._read())
             if raw["version"] != VERSION:
                 known = f"this release knows {VERSION}"
                 raise ValueError(f"its format is {raw['version']}, and {known}")
-            # A claim is about a device, so it holds under any `host`, and if a record is damaged.
+            # Claims describe devices, so they stay valid if `host` changes or a record is damaged.
             if raw["epoch"] == self._epoch:
                 states = _states(raw, on_devices)
             if raw["host"] != self._host:
@@ -59,12 +63,12 @@ class StateFile:
             return _inventory(raw), states
         except FileNotFoundError:
             pass
-        except Exception as error:  # Whatever is in it, it must not keep the worker from starting.
+        except Exception as error:  # No content of the file may keep the worker from starting.
             LOG.error("Cannot use the saved guests.json (%r); rebuilding it from Neutron", error)
         return None, {tap: TapState(pin=state.pin) for tap, state in states.items()}
 
     def _read(self) -> bytes:
-        """On another thread, which a stalled disk may keep."""
+        """Read the file on another thread, so that a stalled disk cannot block the worker."""
         result: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
 
         def read() -> None:
@@ -83,7 +87,7 @@ class StateFile:
         return found
 
     def save(self, inventory: Inventory, states: Mapping[Tap, TapState]) -> None:
-        """Raises OSError. A file that already has this content is left alone."""
+        """Write the file, unless it already has this content. Raises OSError."""
         networks = [
             {
                 "id": n.id,
@@ -143,8 +147,8 @@ def _states(raw: Raw, on_devices: Mapping[Tap, str]) -> dict[Tap, TapState]:
         pin = each.get("pin") or tap_state.digest(each["port"], each["instance"], each["project"])
         if not pins.DIGEST.fullmatch(pin):
             raise ValueError(f"{pin!r} is not a pin")
-        # Unless this is surely the same guest, the saved ports may be older than it is. A claim
-        # without a count cannot tell whether a persistent tap has been opened again.
+        # The saved ports may predate the guest, unless it is certainly the same guest. A claim
+        # without `carrier_up_count` cannot show whether a persistent tap has been reopened.
         is_same = on_devices[tap] == pin if "pin" in each else not tap.carrier_up_count
         states[tap] = TapState(looked_up=is_same, pin=pin, foreign=tap in states)
     return states
@@ -155,10 +159,10 @@ def _tap(tap: Tap) -> dict[str, Any]:
 
 
 def _claim(tap: Tap, pin: str, port: Port | None) -> dict[str, Any]:
-    whose = {"port": "", "instance": "", "project": ""}
+    owner = {"port": "", "instance": "", "project": ""}
     if port and tap_state.pin_for(port) == pin:
-        whose = {"port": port.id, "instance": port.device_id, "project": port.project_id}
-    return _tap(tap) | whose | {"pin": pin}
+        owner = {"port": port.id, "instance": port.device_id, "project": port.project_id}
+    return _tap(tap) | owner | {"pin": pin}
 
 
 def _port(port: Port) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Save the state on a thread of its own, so that a full or stalled disk holds up nothing else."""
+"""Save guests.json on its own thread, so that a full or stalled disk blocks nothing else."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ _LAST_SAVE_SECONDS = 1
 
 
 class StateSaver:
-    """`save` writes whatever is newest when it is called, and may raise OSError."""
+    """Merges requests and retries failures. `save` writes the newest state or raises OSError."""
 
     def __init__(self, save: Callable[[], None]) -> None:
         self._save = save
@@ -52,7 +52,7 @@ class StateSaver:
                 self._changed.notify_all()
 
     def finish(self) -> None:
-        """Give the last save a moment, before the process ends."""
+        """Wait briefly for the last save, before the process exits."""
         with self._changed:
             self._changed.wait_for(
                 lambda: not self._wanted and self._saving_since == math.inf, _LAST_SAVE_SECONDS

@@ -1,4 +1,7 @@
-"""Keep each tap's pin on its device, and ask Open vSwitch which instance it has there."""
+"""Write each tap's pin on its device, and read the instance that Open vSwitch has for the tap.
+
+`tap_state` explains pins.
+"""
 
 import logging
 import threading
@@ -14,32 +17,32 @@ from metadata_proxy.runtime import backoff
 
 LOG = logging.getLogger(__name__)
 
-# A change in Open vSwitch's database causes no event that we hear.
+# The agent gets no event when Open vSwitch's database changes, so it polls.
 _REREAD_SECONDS = 10
 _FIRST_RETRY = 0.5
 
 
 @dataclass(frozen=True)
 class TapDevices:
-    """The host's devices and its switch. Each call may raise OSError."""
+    """Access to the host's devices and to Open vSwitch. Each call may raise OSError."""
 
     read: Callable[[int], Link | None] = links.read
     pin: Callable[[Sequence[tuple[str, int, int | None, str]]], None] = pins.pin_taps
     switch_instances: Callable[[], Mapping[str, Sequence[str]] | None] = pins.switch_instances
 
     def link(self, tap: Tap) -> Link | None:
-        """None once the device has gone, or has been opened for another guest."""
+        """Return the tap's device, or None if it was deleted or reopened for another guest."""
         link = self.read(tap.index)
         same = link and (link.name, link.carrier_up_count) == (tap.name, tap.carrier_up_count)
         return link if same else None
 
     def pins(self, taps: Collection[Tap]) -> dict[Tap, str]:
-        """The pin, or an empty one, on each of these taps that is still there."""
+        """Return the pin, or an empty string, of each of these taps that still exists."""
         return {tap: pins.pin_of(link) for tap in taps if (link := self.link(tap))}
 
 
 class TapPinner:
-    """`error` says why a tap could not be pinned in the last round."""
+    """The thread that pins taps. `error` says why its last round failed."""
 
     def __init__(self, guest_table: GuestTable, devices: TapDevices) -> None:
         self._guest_table, self._devices = guest_table, devices
@@ -47,18 +50,18 @@ class TapPinner:
         self.error = ""
 
     def run(self) -> None:
-        failures, rest = 0, 0.0
+        failures, debounce_seconds = 0, 0.0
         while True:
             began = time.monotonic()
             pause = backoff.back_off(failures or 99, _FIRST_RETRY, _REREAD_SECONDS)
             self.changed.wait(pause)
-            rest = backoff.debounce(rest, time.monotonic() - began)
+            debounce_seconds = backoff.debounce(debounce_seconds, time.monotonic() - began)
             self.changed.clear()
             self.update()
             failures = failures + 1 if self.error else 0
             if failures == 1:
                 LOG.error("New guests get no metadata: %s", self.error)
-            time.sleep(rest)
+            time.sleep(debounce_seconds)
 
     def update(self) -> None:
         try:
@@ -68,7 +71,7 @@ class TapPinner:
             self.error = f"cannot pin taps to their instances: {error}"
 
     def _update(self) -> None:
-        # A pin waits for an answer of the switch's that is newer than its proposal.
+        # Write only pins that were proposed before this round asks Open vSwitch.
         if not (before := self._guest_table.states):
             return
         found, ovs_instances, failure = self._devices.pins(before), {}, None

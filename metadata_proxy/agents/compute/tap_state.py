@@ -1,8 +1,9 @@
-"""Which port each tap is, and which instance is behind it. No I/O.
+"""Match taps to ports, and decide which instance is behind each tap. No I/O.
 
-A port that moves to another instance comes back under the same tap name. So the first lookup that
-began after a tap appeared proposes its pin. Unless Open vSwitch names another instance, the pin is
-then written on the device, and from then on it never changes.
+A port that moves to another instance comes back under the same tap name. So each tap gets a pin: a
+digest of its port, instance and project. The first Neutron lookup that starts after the tap
+appeared proposes the pin. Unless Open vSwitch names another instance, the pin is then written on
+the device, and never changes afterwards.
 """
 
 import enum
@@ -15,16 +16,17 @@ from metadata_proxy.agents.compute.taps import Tap, name_for
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import Port
 
-# A tap that has matched no port for this long is taken for one that is not a guest's.
+# A tap that has matched no port for this long is "foreign": it is assumed not to be a guest's.
 FOREIGN_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
 class TapState:
-    """What is known of one tap.
+    """What is known about one tap.
 
-    `looked_up` says that the inventory in hand was fetched after the tap appeared. `proposed` is
-    the instance of a pin that is not final yet. `ovs_instances` are those that Open vSwitch names.
+    `looked_up` says that the current inventory was fetched after the tap appeared. `proposed` is
+    the instance of a pin that is not final yet. `ovs_instances` are the instances that Open vSwitch
+    names for the tap.
     """
 
     looked_up: bool = False
@@ -50,7 +52,7 @@ class PinStatus(enum.Enum):
 
 
 def digest(port_id: str, instance_id: str, project_id: str) -> str:
-    """Tenants choose a port's device_id, which may be too long or too odd for an alias."""
+    """Compute a pin. It is a hash, as a tenant's device_id may not be valid in a device alias."""
     return hashlib.sha256(json.dumps([port_id, instance_id, project_id]).encode()).hexdigest()
 
 
@@ -59,7 +61,10 @@ def pin_for(port: Port) -> str:
 
 
 def match(taps: Collection[Tap], inventory: Inventory) -> dict[Tap, Port]:
-    """A name holds only part of a port's id. If two ports share that, neither is served."""
+    """Find each tap's port.
+
+    A tap's name holds only the start of the port's id. If two ports share it, neither is served.
+    """
     by_name: dict[str, list[Port]] = {}
     for port in inventory.ports.values():
         by_name.setdefault(name_for(port.id), []).append(port)
@@ -70,7 +75,7 @@ def match(taps: Collection[Tap], inventory: Inventory) -> dict[Tap, Port]:
 
 
 def unmatched(taps: Collection[Tap], inventory: Inventory) -> set[Tap]:
-    """The taps that have no port, but for those that Neutron shows to be no guest's."""
+    """Return the taps that have no port, except those of ports known not to be guests'."""
     others, matched = {*map(name_for, inventory.other_ports)}, match(taps, inventory)
     return {tap for tap in taps if tap not in matched and tap.name not in others}
 
@@ -82,7 +87,7 @@ def _unusable_names(inventory: Inventory) -> set[str]:
 def after_lookup(
     states: Mapping[Tap, TapState], there_before: Collection[Tap], inventory: Inventory, now: float
 ) -> dict[Tap, TapState]:
-    """`there_before` are the taps that were present when the lookup began."""
+    """Update the states after a lookup. `there_before` are the taps that existed when it began."""
     matched = match(states, inventory)
     explained = {*map(name_for, inventory.other_ports), *_unusable_names(inventory)}
     updated = dict(states)
@@ -101,18 +106,22 @@ def after_lookup(
 
 
 def after_reading(state: TapState, pin: str, ovs_instances: frozenset[str] | None) -> TapState:
-    """`pin` is the one on the device, if any, and it wins. `ovs_instances` is None if unknown."""
+    """Update a state from the device and from Open vSwitch.
+
+    A `pin` found on the device overrides the state's. `ovs_instances` is None if unknown.
+    """
     if pin:
         state = replace(state, pin=pin, on_device=True, proposed="")
     return state if ovs_instances is None else replace(state, ovs_instances=ovs_instances)
 
 
 def has_moved(state: TapState, port: Port) -> bool:
+    """Whether the port now belongs to another instance than the one that the tap is pinned to."""
     return state.pin not in ("", pin_for(port)) and not state.contradicts(state.proposed)
 
 
 def is_withheld(state: TapState, port: Port) -> bool:
-    """Whether the port's name and options may be those of another instance than the tap's."""
+    """Whether the port's name and options may belong to another instance than the tap's."""
     return has_moved(state, port) or state.contradicts(port.device_id)
 
 

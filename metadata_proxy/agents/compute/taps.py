@@ -1,4 +1,4 @@
-"""Follow the devices that Nova names after ports."""
+"""Watch the host's tap devices, which Nova names after their ports."""
 
 import contextlib
 import errno
@@ -20,10 +20,10 @@ _LINK_MESSAGE = struct.Struct("=IH10xB3xi")
 
 @dataclass(frozen=True, slots=True)
 class Tap:
-    """One guest's hold on a device.
+    """A tap device, for as long as one guest uses it.
 
-    `incarnation` tells apart a device that left this namespace and came back with its old index. A
-    persistent tap outlives its guest, and has a higher `carrier_up_count` for the next one.
+    `incarnation` distinguishes a device that left this namespace and came back with its old index.
+    A persistent tap outlives its guest, and has a higher `carrier_up_count` for the next guest.
     """
 
     name: str
@@ -37,7 +37,7 @@ def name_for(port_id: str) -> str:
 
 
 def epoch() -> str:
-    """Interface indexes are unique only within one boot and one namespace."""
+    """Identify this boot and network namespace, within which interface indexes are unique."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     try:
         with socket.socket(socket.AF_UNIX) as any_socket:
@@ -48,6 +48,8 @@ def epoch() -> str:
 
 
 class TapMonitor:
+    """Lists the taps, and waits for netlink to report a change."""
+
     def __init__(self) -> None:
         self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._events.bind((0, _RTMGRP_LINK))
@@ -61,7 +63,7 @@ class TapMonitor:
         poll.poll()
 
     def present(self) -> frozenset[Tap]:
-        """Events only say when to look, and what was removed in between."""
+        """List the current taps. Events only reveal devices deleted since the last call."""
         for index in self._removed():
             self._by_index.pop(index, None)
         old, self._by_index = self._by_index, {}

@@ -1,4 +1,4 @@
-"""The names by which `extra_dhcp_opts` know options, and the kind of value each takes.
+"""The option names that `extra_dhcp_opts` accepts, and the kind of value that each takes.
 
 The names are dnsmasq's (`dnsmasq --help dhcp`), since Neutron's API defines none of its own.
 """
@@ -7,7 +7,7 @@ import enum
 
 
 class ValueKind(enum.Enum):
-    """A kind that is a number gives that number's length in bytes."""
+    """The type of an option's value. For an integer type, the value is its length in bytes."""
 
     BYTE = 1
     SHORT = 2
@@ -61,7 +61,7 @@ _ROWS = [
 CODES = {(version, name): code for version, name, code, _ in _ROWS}
 KINDS = {(version, code): kind for version, _, code, kind in _ROWS}
 
-# Options that carry the exchange itself, and so are the server's alone.
+# Tenants may not set these options, because they control the DHCP exchange itself.
 RESERVED = {
     4: {0, *range(50, 58), 61, 81, 82, 118},
     6: {*range(17), 39},

@@ -1,4 +1,4 @@
-"""What the guest behind a port is offered. No I/O."""
+"""A guest together with everything that the built-in DHCP server offers it. No I/O."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,13 +13,14 @@ from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings, PortOffer, ServicePorts
 from metadata_proxy.protocols.dhcp.server_addresses import DhcpAddress, ServerChoice, ServerIdentity
 
-# With the file and server name fields, this much fits twice beside the rest in a full frame.
+# Routes are sent twice (options 121 and 249). At this size both copies fit in a full frame beside
+# the other options, if the file and sname fields are used too.
 _ROUTE_BYTES = 480
 
 
 @dataclass(frozen=True)
 class Offer4:
-    """A subnet's DHCPv4 options, and the routes without which the guest cannot reach us."""
+    """A subnet's DHCPv4 options, and the routes that the guest needs to reach the server."""
 
     options: tuple[DhcpOption, ...]
     required_routes: bytes
@@ -27,7 +28,12 @@ class Offer4:
 
 @dataclass(frozen=True, eq=False)
 class DhcpGuest(Guest):
-    """`subnets` are the port's own in which DHCP answers."""
+    """A guest with its DHCP offer.
+
+    `subnets` are the port's subnets in which DHCP is served. `link_local` is the IPv4 server
+    address for subnets that have no DHCP port. `local_metadata` says that this agent serves
+    metadata too.
+    """
 
     identity: ServerIdentity
     offer: PortOffer
@@ -44,12 +50,15 @@ class DhcpGuest(Guest):
         return any(subnet.version == version for subnet in self.subnets.values())
 
     def resolves_over_ipv6(self) -> bool:
-        """A DHCP port answers DNS on a SLAAC subnet too, and tenants may name it as a resolver."""
+        """Whether the guest may send DNS queries over IPv6.
+
+        It may even without DHCPv6: a tenant can name a SLAAC subnet's DHCP port as a resolver.
+        """
         has_dhcp_port = any(":" in each.address for each in self.dhcp_addresses)
         return self.has_dhcp(6) or (has_dhcp_port and self.network.up and bool(self.offer.names))
 
     def is_server(self, address: str) -> bool:
-        """Whether a DHCPv4 request that names this address is meant for us."""
+        """Whether a DHCPv4 request that names this address is meant for this server."""
         dhcp_ports = (each.address for each in self.dhcp_addresses)
         return address in (self.identity.ipv4, self.link_local, *dhcp_ports)
 
@@ -57,11 +66,11 @@ class DhcpGuest(Guest):
         return [each.address for each in self.dhcp_addresses if each.subnet_id == subnet_id]
 
     def server(
-        self, subnet_id: str, asked: str = "", *, is_configured: bool = False
+        self, subnet_id: str, addressed_to: str = "", *, is_configured: bool = False
     ) -> ServerChoice:
         ports = self._dhcp_ports(subnet_id)
         return server_addresses.choose(
-            ports, self.link_local, self.identity.ipv4, asked, is_configured=is_configured
+            ports, self.link_local, self.identity.ipv4, addressed_to, is_configured=is_configured
         )
 
     def offer4(self, subnet_id: str, address: str, server: ServerChoice) -> Offer4:
@@ -86,7 +95,7 @@ class DhcpGuest(Guest):
         return found
 
     def _metadata_hop(self, subnet: Subnet, server: ServerChoice) -> str | None:
-        """Where metadata is left to others: a router, or a central agent behind the DHCP port."""
+        """Find the next hop to a metadata service elsewhere: on a router or behind a DHCP port."""
         has_port = bool(self._dhcp_ports(subnet.id))
         proxied = has_port and policy.proxies_metadata(
             subnet, self.service_ports, self.dhcp_settings
@@ -110,7 +119,7 @@ class DhcpGuest(Guest):
         return tuple(Route(f"{destination}/32", hop) for destination, hop in hops.items())
 
     def options6(self, subnet: Subnet) -> tuple[DhcpOption, ...]:
-        # Without router advertisements a guest can reach only the link-local one.
+        # Without router advertisements, a guest can reach only the link-local resolver.
         resolvers = [*self._dhcp_ports(subnet.id), self.identity.ipv6]
         return policy.subnet_options(
             subnet, self.network, self.dhcp_settings, hop=None, resolvers=resolvers, route_bytes=0
@@ -118,7 +127,7 @@ class DhcpGuest(Guest):
 
     @property
     def options(self) -> dict[str, tuple[DhcpOption, ...]]:
-        """By subnet id, what a guest that has no lease yet is offered."""
+        """The options that a guest without a lease is offered, by subnet id."""
         found = {key: self.options6(s) for key, s in self.subnets.items() if s.version == 6}
         for key, name in self.offer.leases:
             if key in self.subnets and ":" not in name.address:
@@ -128,7 +137,10 @@ class DhcpGuest(Guest):
     def select(
         self, version: int, offered: Iterable[DhcpOption], tags: Collection[str]
     ) -> dict[int, DhcpOption]:
-        """By code. A later option replaces an earlier one, and so the port's the subnets'."""
+        """Return the options that apply to a request with these tags, by code.
+
+        A later option replaces an earlier one, so the port's options override the subnets'.
+        """
         return {
             option.code: option
             for option in (*offered, *self.offer.extras.options)
@@ -148,14 +160,16 @@ def make(
 ) -> DhcpGuest:
     network = inventory.networks[port.network_id]
     by_id = {subnet.id: subnet for subnet in network.subnets}
-    own = [by_id[ip.subnet_id] for ip in port.fixed_ips if ip.subnet_id in by_id]
+    port_subnets = [by_id[ip.subnet_id] for ip in port.fixed_ips if ip.subnet_id in by_id]
     gateways = [each for each in inventory.gateways if each.network_id == network.id]
     return DhcpGuest(
         port=port,
         network=network,
         identity=identity,
         offer=policy.port_offer(port, by_id, dhcp_settings.domain),
-        subnets={subnet.id: subnet for subnet in own if network.up and policy.has_range(subnet)},
+        subnets={
+            subnet.id: subnet for subnet in port_subnets if network.up and policy.has_range(subnet)
+        },
         dhcp_settings=dhcp_settings,
         dhcp_addresses=server_addresses.dhcp_addresses(port, gateways),
         link_local=server_addresses.link_local_address(port, network, identity.ipv4),

@@ -1,4 +1,4 @@
-"""A port's `extra_dhcp_opts`, checked one by one. A bad one is left out, with a reason. No I/O."""
+"""Validate a port's `extra_dhcp_opts`. An invalid option is skipped, with a reason. No I/O."""
 
 import json
 import re
@@ -10,19 +10,19 @@ from metadata_proxy.protocols.dhcp import codes, values
 MAX_OPTIONS = 100
 MAX_NAME = 64
 MAX_VALUE = 255
-# Spelled in hex, it must share one line of dnsmasq's with the longest name and addresses.
+# In hex, a client id must fit on one dnsmasq line with the longest name and addresses.
 MAX_CLIENT_ID = 100
 
 _NAME = re.compile(r"((?:tag:!?[A-Za-z0-9_.-]+,)*)([A-Za-z0-9+-]+)")
 _CLIENT_ID_NAMES = ("client-id", "61")
 _TEXT_ID = re.compile(r"[A-Za-z0-9_.+=/@-]+")
-# These fill fields of the reply, or its timers, which cannot be left empty.
+# These options set header fields or timers of the reply, which cannot be empty.
 _NEED_A_VALUE = {(4, 58), (4, 59), (4, 66), (4, 67), (4, 255), (6, 32)}
 
 
 @dataclass(frozen=True, slots=True)
 class DhcpOption:
-    """Applies to requests that have all the `tags`; one that starts with ! must be absent."""
+    """An option for requests that have all the `tags`. A tag that starts with ! must be absent."""
 
     version: int
     code: int
@@ -32,6 +32,8 @@ class DhcpOption:
 
 @dataclass(frozen=True, slots=True)
 class ExtraDhcpOpts:
+    """A port's valid options and client id. `skipped` names each invalid option and the reason."""
+
     options: tuple[DhcpOption, ...] = ()
     client_id: bytes = b""
     skipped: tuple[str, ...] = ()
@@ -83,7 +85,7 @@ def _client_id(text: str, mac: str) -> bytes:
         raise ValueError("a client id is hex bytes with colons, or one plain word")
     if len(data) > MAX_CLIENT_ID:
         raise ValueError(f"a client id has at most {MAX_CLIENT_ID} bytes")
-    # An id outranks a MAC, and this is the one that most guests send.
+    # Most guests send 01 and their MAC as the id, and an id takes precedence over a MAC.
     if len(data) == 7 and data[0] == 1 and data[1:].hex(":") != mac:
         raise ValueError("this client id belongs to another MAC")
     return data

@@ -1,4 +1,4 @@
-"""What a port is offered, whichever mode serves it. No I/O."""
+"""Decide what DHCP offers a port. dnsmasq mode and host mode share this policy. No I/O."""
 
 import functools
 import ipaddress
@@ -25,7 +25,7 @@ _DEFAULT = "0.0.0.0/0"
 
 @dataclass(frozen=True)
 class DhcpSettings:
-    """The operator's part of an offer. Times are in seconds; 0 leaves a timer to the server."""
+    """The operator's DHCP options. Times are in seconds; a timer of 0 gets the server's default."""
 
     domain: str = "openstacklocal"
     lease: int = 86400
@@ -40,7 +40,7 @@ class DhcpSettings:
 
 @dataclass(frozen=True)
 class ServicePorts:
-    """What the network's other ports mean for a subnet; each is keyed by subnet id."""
+    """A network's routers, DHCP ports and OVN metadata ports, each by subnet id."""
 
     routers: Mapping[str, str]
     dhcp_addresses: Mapping[str, Sequence[str]]
@@ -49,7 +49,10 @@ class ServicePorts:
 
 @dataclass(frozen=True, slots=True)
 class PortOffer:
-    """`leases` pairs the addresses that DHCP hands out with their subnets' ids."""
+    """A port's DNS names, leases and extra options.
+
+    `leases` holds each address that DHCP assigns, after its subnet's id.
+    """
 
     names: tuple[DnsName, ...] = ()
     leases: tuple[tuple[str, DnsName], ...] = ()
@@ -67,7 +70,7 @@ def has_range(subnet: Subnet) -> bool:
 
 
 def is_automatic(subnet: Subnet) -> bool:
-    """Whether guests make their own address."""
+    """Whether guests configure their own addresses, by SLAAC."""
     return subnet.address_mode in (SLAAC, STATELESS)
 
 
@@ -105,16 +108,16 @@ def find_service_ports(network: Network, ports: Iterable[Port]) -> ServicePorts:
 def proxies_metadata(
     subnet: Subnet, service_ports: ServicePorts, dhcp_settings: DhcpSettings
 ) -> bool:
-    """Whether a DHCP namespace, rather than a router, is this subnet's way to metadata."""
+    """Whether this subnet reaches metadata through a DHCP namespace rather than a router."""
     return dhcp_settings.force_metadata or (
         dhcp_settings.isolated_metadata and subnet.id not in service_ports.routers
     )
 
 
-def metadata_hop(subnet: Subnet, service_ports: ServicePorts, own: str | None) -> str | None:
-    """`own` is the next hop through which this agent offers metadata, if it does."""
+def metadata_hop(subnet: Subnet, service_ports: ServicePorts, agent_hop: str | None) -> str | None:
+    """Choose the next hop to metadata. `agent_hop` is this agent's, if it proxies metadata."""
     routed = subnet.gateway if subnet.id in service_ports.routers else None
-    return service_ports.ovn_metadata.get(subnet.id) or own or routed
+    return service_ports.ovn_metadata.get(subnet.id) or agent_hop or routed
 
 
 def subnet_options(
@@ -127,9 +130,10 @@ def subnet_options(
     route_bytes: int,
     server_routes: Sequence[Route] = (),
 ) -> tuple[DhcpOption, ...]:
-    """An option without a value is withheld. `resolvers` serve a subnet that names none.
+    """Build a subnet's options. An option with an empty value means that none is sent.
 
-    `hop` is the next hop to metadata, and `server_routes` lead to the agent's other addresses.
+    `resolvers` are used if the subnet names none. `hop` is the next hop to metadata, and
+    `server_routes` lead to the agent's other addresses.
     """
     version = subnet.version
     if not subnet.dhcp or subnet.address_mode == SLAAC:
@@ -148,8 +152,8 @@ def subnet_options(
             (route.next_hop for route in _routes_v4(subnet) if route.destination == _DEFAULT), None
         )
         texts[ROUTER] = gateway or ""
-        own = [*server_routes, *([Route(f"{METADATA_V4}/32", hop)] if hop else [])]
-        if routes := _routes(subnet, network, own, gateway, route_bytes):
+        service_routes = [*server_routes, *([Route(f"{METADATA_V4}/32", hop)] if hop else [])]
+        if routes := _routes(subnet, network, service_routes, gateway, route_bytes):
             texts[ROUTES] = texts[WINDOWS_ROUTES] = ",".join(
                 f"{route.destination},{route.next_hop}" for route in routes
             )
@@ -166,9 +170,13 @@ def _routes_v4(subnet: Subnet) -> list[Route]:
 
 
 def _routes(
-    subnet: Subnet, network: Network, own: Sequence[Route], gateway: str | None, room: int
+    subnet: Subnet,
+    network: Network,
+    service_routes: Sequence[Route],
+    gateway: str | None,
+    max_bytes: int,
 ) -> list[Route]:
-    """Where they do not all fit, the first are left out: those to neighbouring subnets."""
+    """List the classless static routes. If not all fit, neighbouring subnets are dropped first."""
     routes = [
         Route(str(other.cidr), ON_LINK)
         for other in reversed(network.subnets)
@@ -176,14 +184,14 @@ def _routes(
         if other.segment_id == subnet.segment_id
     ]
     routes += [r for r in _routes_v4(subnet) if r.destination != _DEFAULT]
-    routes += own
-    # RFC 3442: a client that takes these ignores the router option.
+    routes += service_routes
+    # RFC 3442: a client that accepts classless routes ignores the router option.
     if routes and gateway:
         routes.append(Route(_DEFAULT, gateway))
     kept = []
     for route in reversed(routes):
-        room -= 5 + (int(route.destination.partition("/")[2]) + 7) // 8
-        if room < 0:
+        max_bytes -= 5 + (int(route.destination.partition("/")[2]) + 7) // 8
+        if max_bytes < 0:
             break
         kept.append(route)
     return kept[::-1]
@@ -196,7 +204,7 @@ def is_metadata_subnet(subnet: Subnet) -> bool:
 def describe(
     port: Port, offer: PortOffer, network: Network, options: Mapping[str, Sequence[DhcpOption]]
 ) -> dict[str, object]:
-    """For operators. `options` are those of each subnet."""
+    """Describe a port's offer for operators. `options` holds each subnet's options, by its id."""
 
     def spelled(some: Iterable[DhcpOption]) -> list[dict[str, object]]:
         return [

@@ -1,6 +1,6 @@
-"""What a DHCPv4 request gets: RFC 2131, section 4.3. No I/O, and no leases to keep.
+"""Answer a DHCPv4 request (RFC 2131, section 4.3). No I/O, and no lease database.
 
-Whatever client id the request claims, the guest is the one behind its tap.
+The caller identifies the guest. The client id in the request is ignored.
 """
 
 import socket
@@ -21,43 +21,46 @@ _IPXE, _NEXT_SERVER = 175, 255
 # For these, an option without a value means that none is sent.
 _WITHHELD_IF_EMPTY = (_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST)
 _SHORTEST_LEASE = 120
-_HEADERS = 28
-# What a reply takes without its routes, and the routes that even the smallest has room for.
-_BESIDE_ROUTES, _FEW_ROUTES = 400, 255
+_IP_UDP_HEADER_BYTES = 28
+# The size of a reply without its routes, and the space for routes that every reply has.
+_BYTES_WITHOUT_ROUTES, _MIN_ROUTE_BYTES = 400, 255
 # A BOOTP reply has room for few options, so these come first.
 _FOR_BOOTP = bytes([_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST])
 
 
 def lease_seconds(dhcp_settings: DhcpSettings) -> int:
-    """dnsmasq gives no less than two minutes either."""
+    """Return the lease time. As in dnsmasq, it is at least two minutes."""
     if dhcp_settings.lease == policy.FOREVER:
         return FOREVER
     return min(max(_SHORTEST_LEASE, dhcp_settings.lease), FOREVER)
 
 
-def room(request: Dhcp4Request, guest: DhcpGuest) -> int:
+def max_reply_bytes(request: Dhcp4Request, guest: DhcpGuest) -> int:
     stated = int.from_bytes(request.options.get(packet4.MAX_SIZE, b"")[:2])
-    return max(packet4.USUAL_ROOM, min(stated, guest.network.mtu or 1500, 1500) - _HEADERS)
+    return max(
+        packet4.DEFAULT_MAX_BYTES,
+        min(stated, guest.network.mtu or 1500, 1500) - _IP_UDP_HEADER_BYTES,
+    )
 
 
 def answer(request: Dhcp4Request, guest: DhcpGuest, sent_to: str) -> Dhcp4Reply | None:
-    """`sent_to` is the destination of the request's IP packet."""
-    held = {
+    """Return the reply, if any. `sent_to` is the destination of the request's IP packet."""
+    leases = {
         socket.inet_aton(name.address): (subnet_id, name)
         for subnet_id, name in guest.offer.leases
         if subnet_id in guest.subnets and ":" not in name.address
     }
     asked = request.options.get(packet4.REQUESTED_ADDRESS, request.address)
-    if not held:
+    if not leases:
         return None
-    # Of several, dnsmasq offers the last.
-    address = asked if asked in held else [*held][-1]
-    subnet_id, name = held[address]
+    # If the port has several addresses, offer the last, as dnsmasq does.
+    address = asked if asked in leases else [*leases][-1]
+    subnet_id, name = leases[address]
     if request.kind == packet4.REQUEST and packet4.SERVER_ID in request.options:
         sent_to = ".".join(map(str, request.options[packet4.SERVER_ID]))
         if not guest.is_server(sent_to):
             return None
-    is_configured = request.address != NO_ADDRESS and not _is_asking(request)
+    is_configured = request.address != NO_ADDRESS and not _is_acquiring(request)
     server = guest.server(subnet_id, sent_to, is_configured=is_configured)
     if request.kind in (packet4.DISCOVER, packet4.BOOTP):
         return _reply(packet4.OFFER, request, guest, server, address, subnet_id, name)
@@ -65,22 +68,22 @@ def answer(request: Dhcp4Request, guest: DhcpGuest, sent_to: str) -> Dhcp4Reply 
         return _reply(packet4.ACK, request, guest, server, NO_ADDRESS, subnet_id, name)
     if request.kind != packet4.REQUEST:
         return None
-    if asked in held:
+    if asked in leases:
         return _reply(packet4.ACK, request, guest, server, address, subnet_id, name)
-    # A guest may route the renewal of another NIC through this one. A NAK would end that lease.
+    # A guest may send another NIC's renewal through this NIC. A NAK would end that lease.
     if is_configured and request.hardware.hex(":") != guest.port.mac:
         return None
     # udhcpc ignores a NAK that does not name the server which it asked.
-    return _refusal(socket.inet_aton(sent_to if guest.is_server(sent_to) else server.server_id))
+    return _nak(socket.inet_aton(sent_to if guest.is_server(sent_to) else server.server_id))
 
 
-def _is_asking(request: Dhcp4Request) -> bool:
-    """Some clients that are still asking for an address fill in an old one, and do not use it."""
+def _is_acquiring(request: Dhcp4Request) -> bool:
+    """Whether the client has no address yet. Some such clients still put an old one in ciaddr."""
     is_selecting = request.kind == packet4.REQUEST and packet4.REQUESTED_ADDRESS in request.options
     return is_selecting or request.kind == packet4.DISCOVER
 
 
-def _refusal(server: bytes) -> Dhcp4Reply:
+def _nak(server: bytes) -> Dhcp4Reply:
     options = {packet4.TYPE: bytes([packet4.NAK]), packet4.SERVER_ID: server}
     return Dhcp4Reply(options | {packet4.MESSAGE: b"wrong address"}, server, broadcast=True)
 
@@ -119,21 +122,21 @@ def _reply(
     known |= given
     next_server = known.pop(_NEXT_SERVER, server_id)[:4]
     for code in known.keys() & {policy.ROUTES, policy.WINDOWS_ROUTES}:
-        whole = _with_our_routes(known[code], offer, known.get(policy.ROUTER, b""))
+        whole = _with_required_routes(known[code], offer, known.get(policy.ROUTER, b""))
         known[code] = static_routes.last(
-            whole, max(room(request, guest) - _BESIDE_ROUTES, _FEW_ROUTES)
+            whole, max(max_reply_bytes(request, guest) - _BYTES_WITHOUT_ROUTES, _MIN_ROUTE_BYTES)
         )
     unasked = (code for code in known if code not in (_SERVER_NAME, _BOOT_FILE))
     forced = (code for code in always if code not in given)
     wanted = dict.fromkeys(
         [*(_FOR_BOOTP if is_bootp else forced), *request.options.get(packet4.WANTED, unasked)]
     )
-    # In the client's order, but the netmask comes before the router (RFC 2132), and a long one
-    # which does not fit must take no short one's place.
+    # Keep the client's order, with two exceptions. The netmask comes before the router (RFC 2132),
+    # and long options come last, so that they cannot displace short ones.
     present = (code for code in wanted if code in known)
     for code in sorted(present, key=lambda code: (code != _NETMASK, len(known[code]) > 64)):
         if known[code] or code not in _WITHHELD_IF_EMPTY:
-            # Some boot ROMs read on until a zero.
+            # Some boot ROMs expect these strings to end in a zero byte.
             options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
     if len(fqdn := request.options.get(_FQDN, b"")) >= 3:
         options[_FQDN] = _fqdn(fqdn[0], hostname, dhcp_settings.domain.removesuffix("."))
@@ -141,7 +144,7 @@ def _reply(
         options,
         server_id,
         broadcast=request.broadcast or dhcp_settings.broadcast,
-        client_address=NO_ADDRESS if _is_asking(request) else request.address,
+        client_address=NO_ADDRESS if _is_acquiring(request) else request.address,
         your_address=address,
         next_server=next_server,
         server_name=b"" if _SERVER_NAME in options else known.get(_SERVER_NAME, b""),
@@ -150,9 +153,12 @@ def _reply(
 
 
 def _has_another_name(request: Dhcp4Request, hostname: str) -> bool:
-    """Such a client may turn down an offer that renames it, so only the ACK does."""
-    own = request.options.get(_HOSTNAME, b"").rstrip(b"\0").lower()
-    return _FQDN not in request.options and own not in (b"", hostname.encode())
+    """Whether the client sent a different hostname.
+
+    Such a client may reject an offer that renames it, so only the ACK carries the hostname.
+    """
+    client_name = request.options.get(_HOSTNAME, b"").rstrip(b"\0").lower()
+    return _FQDN not in request.options and client_name not in (b"", hostname.encode())
 
 
 def _data(option: DhcpOption, server_id: bytes) -> bytes:
@@ -163,8 +169,8 @@ def _data(option: DhcpOption, server_id: bytes) -> bytes:
     return b"".join(server_id if part == NO_ADDRESS else part for part in parts)
 
 
-def _with_our_routes(given: bytes, offer: Offer4, routers: bytes) -> bytes:
-    """A port's own routes replace the subnet's, but the guest must still be able to reach us."""
+def _with_required_routes(given: bytes, offer: Offer4, routers: bytes) -> bytes:
+    """Add the routes to the server, which a port's own routes option would otherwise replace."""
     if not given and offer.required_routes and routers:
         # RFC 3442: once there are routes, the client ignores the router option.
         given = static_routes.default_route(routers[:4])
@@ -175,8 +181,8 @@ def _lease(
     request: Dhcp4Request, dhcp_settings: DhcpSettings, renewal: int, rebinding: int
 ) -> dict[int, bytes]:
     seconds = lease_seconds(dhcp_settings)
-    if len(wish := request.options.get(packet4.LEASE_TIME, b"")) == 4:
-        seconds = min(seconds, max(_SHORTEST_LEASE, int.from_bytes(wish)))
+    if len(requested := request.options.get(packet4.LEASE_TIME, b"")) == 4:
+        seconds = min(seconds, max(_SHORTEST_LEASE, int.from_bytes(requested)))
     if seconds == FOREVER:
         return {packet4.LEASE_TIME: seconds.to_bytes(4)}
     renewal, rebinding = renewal or dhcp_settings.renewal, rebinding or dhcp_settings.rebinding
@@ -187,7 +193,7 @@ def _lease(
 
 
 def _fqdn(flags: int, hostname: str, domain: str) -> bytes:
-    """RFC 4702. The server keeps the name, and says so if the client meant to."""
+    """Build the FQDN option (RFC 4702). The flags say that the server does the DNS updates."""
     in_labels, name = flags & 4, ".".join(filter(None, (hostname, domain)))
     text = values.domain_bytes(name)[: None if domain else -1] if in_labels else name.encode()
     return bytes([in_labels | (1 if flags & 1 else 3), 255, 255]) + text

@@ -1,4 +1,4 @@
-"""What a DHCPv6 message gets: RFC 8415, sections 16 and 18.3. No I/O, and no leases to keep."""
+"""Answer a DHCPv6 message (RFC 8415, sections 16 and 18.3). No I/O, and no lease database."""
 
 import ipaddress
 import socket
@@ -10,16 +10,17 @@ from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.protocols.dhcp.packet6 import Dhcp6Message, Options
 
 MAX_ASSOCIATIONS = 8
-# What fits in the smallest packet that IPv6 guarantees.
-_ROOM = 1232
+# The UDP payload that fits in IPv6's minimum MTU.
+_MAX_REPLY_BYTES = 1232
 
 _SUCCESS, _NO_ADDRESSES, _NO_BINDING, _NOT_ON_LINK, _NO_PREFIXES = 0, 2, 3, 4, 6
 _TO_ANY_SERVER = (packet6.SOLICIT, packet6.CONFIRM, packet6.REBIND)
 _TO_ONE_SERVER = (packet6.REQUEST, packet6.DECLINE)
 # Each kind of identity association, and where the options inside it begin.
 _ASSOCIATIONS = {packet6.ASSOCIATION: 12, packet6.TEMPORARY: 4, packet6.PREFIXES: 12}
-# In an option's value, dnsmasq takes these for its own global, unique local and link-local address.
-_OURSELVES = [ipaddress.IPv6Address(each).packed for each in ("::", "fd00::", "fe80::")]
+# In an option's value, these stand for the server's global, unique local and link-local address, as
+# in dnsmasq.
+_SERVER_PLACEHOLDERS = [ipaddress.IPv6Address(each).packed for each in ("::", "fd00::", "fe80::")]
 _SHORTEST_REFRESH = 600
 
 
@@ -35,9 +36,9 @@ def answer(message: Dhcp6Message, guest: DhcpGuest) -> bytes | None:
     elif message.kind == packet6.CONFIRM:
         if not (held := _all_addresses_in(message)):
             return None
-        # A port's address can change while its link stays, and then the guest must ask anew.
-        ours = {address for group in _addresses_of(guest) for address in group}
-        options.append(_status(_SUCCESS if ours.issuperset(held) else _NOT_ON_LINK))
+        # A port's address can change within the same subnet. The guest must then start over.
+        assigned = {address for group in _addresses_of(guest) for address in group}
+        options.append(_status(_SUCCESS if assigned.issuperset(held) else _NOT_ON_LINK))
     else:
         if message.kind == packet6.SOLICIT and message.first(packet6.RAPID_COMMIT) is None:
             kind = packet6.ADVERTISE
@@ -47,7 +48,7 @@ def answer(message: Dhcp6Message, guest: DhcpGuest) -> bytes | None:
         options += [*_assignments(message, guest), *_settings(message, guest)]
     reply = bytes([kind]) + message.transaction
     for encoded in (packet6.option(code, value) for code, value in options):
-        if len(reply) + len(encoded) <= _ROOM:
+        if len(reply) + len(encoded) <= _MAX_REPLY_BYTES:
             reply += encoded
     return reply
 
@@ -61,7 +62,7 @@ def _is_for_server(message: Dhcp6Message, duid: bytes) -> bool:
         return server in (None, duid) and not has_association
     if message.kind in _TO_ANY_SERVER:
         return bool(client) and server is None
-    # We stand in for whichever server gave the lease, and it cannot hear this message any more.
+    # Accept any server's DUID: the server that gave the lease no longer receives these messages.
     if message.kind in (packet6.RENEW, packet6.RELEASE):
         return bool(client and server)
     return message.kind in _TO_ONE_SERVER and bool(client) and server == duid
@@ -88,7 +89,7 @@ def _addresses_in(kind: int, body: bytes) -> list[bytes]:
 
 
 def _addresses_of(guest: DhcpGuest) -> list[list[bytes]]:
-    """Grouped by subnet."""
+    """Return the port's DHCPv6 addresses, grouped by subnet."""
     groups: dict[str, list[bytes]] = {}
     for subnet_id, name in guest.offer.leases:
         if subnet_id in guest.subnets and ":" in name.address:
@@ -97,7 +98,7 @@ def _addresses_of(guest: DhcpGuest) -> list[list[bytes]]:
 
 
 def _assignments(message: Dhcp6Message, guest: DhcpGuest) -> Options:
-    """Each association gets one address of each subnet while they last: the one it has, if any."""
+    """Give each identity association one free address per subnet, preferring one that it holds."""
     free, found = _addresses_of(guest), []
     seconds = server4.lease_seconds(guest.dhcp_settings)
     renewing = message.kind in (packet6.RENEW, packet6.REBIND)
@@ -112,7 +113,7 @@ def _assignments(message: Dhcp6Message, guest: DhcpGuest) -> Options:
             [a for a in group if a in held] or [a for a in group if a not in taken]
             for group in free
         )
-        # Of several, dnsmasq gives the last.
+        # If there are several, give the last, as dnsmasq does.
         given = [some[-1] for some in choices if some]
         free = [[address for address in group if address not in given] for group in free]
         inner = [_lifetime(address, seconds) for address in given]
@@ -171,10 +172,12 @@ def _data(option: DhcpOption, guest: DhcpGuest) -> bytes:
     if not option.value.addresses:
         return data
     parts = (data[at : at + 16] for at in range(0, len(data), 16))
-    return b"".join(guest.identity.packed_ipv6 if part in _OURSELVES else part for part in parts)
+    return b"".join(
+        guest.identity.packed_ipv6 if part in _SERVER_PLACEHOLDERS else part for part in parts
+    )
 
 
 def _fqdn(flags: int, fqdn: str, domain: str) -> bytes:
-    """RFC 4704. The server keeps the name, and says so if the client meant to."""
+    """Build the FQDN option (RFC 4704). The flags say that the server does the DNS updates."""
     name = ".".join(filter(None, (fqdn.partition(".")[0].lower(), domain)))
     return bytes([1 if flags & 1 else 3]) + values.domain_bytes(name)[: None if domain else -1]

@@ -1,8 +1,8 @@
 """The addresses at which a guest is answered, and which of them it is told to use. No I/O.
 
-Where the guest's subnet has DHCP ports, we answer as those, so that a lease is the same whether a
-central agent or this host gave it. Elsewhere each port gets a link-local server address of its own,
-so that a guest with several NICs reaches each network's server through the right one.
+If the guest's subnet has DHCP ports, the server uses their addresses, so a lease is the same
+whether a network node or this host gave it. Otherwise each port gets its own link-local server
+address, so a guest with several NICs reaches each network's server through the right NIC.
 """
 
 import functools
@@ -18,7 +18,7 @@ MAX_DHCP_ADDRESSES = 32
 
 # 169.254.1.1 to 169.254.63.254, without the addresses that end in 0 or 255.
 _BLOCKS, _HOSTS = 63, 254
-# Software inside guests takes these: Calico, and Kubernetes' node-local DNS in two usual setups.
+# Calico and Kubernetes' node-local DNS commonly use these addresses inside guests.
 _IN_COMMON_USE = ("169.254.1.1", "169.254.20.10", "169.254.25.10")
 
 
@@ -51,26 +51,32 @@ class DhcpAddress:
 
 @dataclass(frozen=True, slots=True)
 class ServerChoice:
-    """What a DHCPv4 reply names as the server, and as resolvers where the subnet has none."""
+    """The server identifier of a DHCPv4 reply, and the resolvers for a subnet that names none."""
 
     server_id: str
     resolvers: tuple[str, ...]
 
 
 def dhcp_addresses(port: Port, others: Iterable[Port]) -> tuple[DhcpAddress, ...]:
-    """Those in the port's own subnets, in an order that is the same on every host."""
-    subnets, own = {ip.subnet_id for ip in port.fixed_ips}, {ip.address for ip in port.fixed_ips}
+    """List the DHCP ports' addresses in the port's subnets, in the same order on every host."""
+    subnets, port_addresses = (
+        {ip.subnet_id for ip in port.fixed_ips},
+        {ip.address for ip in port.fixed_ips},
+    )
     return tuple(
         DhcpAddress(ip.subnet_id, ip.address, other.mac)
         for other in sorted(others, key=lambda other: other.id)
         if other.owner == DHCP_OWNER
         for ip in other.fixed_ips
-        if ip.subnet_id in subnets and ip.address not in own
+        if ip.subnet_id in subnets and ip.address not in port_addresses
     )[:MAX_DHCP_ADDRESSES]
 
 
 def link_local_address(port: Port, network: Network, fallback: str) -> str:
-    """It follows from the port's id, so it stays the same when the guest migrates."""
+    """Derive a port's server address from its id, so that it survives a migration.
+
+    Return `fallback` if the network's subnets cover every candidate.
+    """
     first = uuid.UUID(port.id).int
     # Each step lands in another /24, in case the network has a link-local subnet of its own.
     for step in range(_BLOCKS):
@@ -82,17 +88,27 @@ def link_local_address(port: Port, network: Network, fallback: str) -> str:
 
 
 def choose(
-    dhcp_ports: Sequence[str], link_local: str, shared: str, asked: str, *, is_configured: bool
+    dhcp_ports: Sequence[str],
+    link_local: str,
+    shared: str,
+    addressed_to: str,
+    *,
+    is_configured: bool,
 ) -> ServerChoice:
-    """`asked` is the server address that the request names or was sent to, if it is ours.
+    """Choose the addresses that a DHCPv4 reply names.
+
+    `shared` is the server's IPv4 address that is the same for every guest. `addressed_to` is the
+    address that the request names or was sent to.
 
     Some clients set up routes only when they first get an address. So a client that is already
     configured must not be moved to a link-local address to which it may have no route.
     """
     if dhcp_ports:
-        return ServerChoice(asked if asked in dhcp_ports else dhcp_ports[0], tuple(dhcp_ports))
-    if shared in (asked, link_local):
+        return ServerChoice(
+            addressed_to if addressed_to in dhcp_ports else dhcp_ports[0], tuple(dhcp_ports)
+        )
+    if shared in (addressed_to, link_local):
         return ServerChoice(shared, (shared,))
-    if is_configured and asked != link_local:
+    if is_configured and addressed_to != link_local:
         return ServerChoice(link_local, (shared, link_local))
     return ServerChoice(link_local, (link_local,))

@@ -1,4 +1,4 @@
-"""Put our own routes into the classless static routes of a reply (RFC 3442). No I/O."""
+"""Add the server's routes to the classless static routes of a reply (RFC 3442). No I/O."""
 
 import functools
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def default_route(next_hop: bytes) -> bytes:
 
 
 def split(data: bytes) -> list[bytes] | None:
-    """None unless the bytes are whole routes. A tenant may give any bytes for this option."""
+    """Split the option into routes, or return None if it is invalid. A tenant can set any bytes."""
     found = []
     while data:
         size = 1 + (data[0] + 7) // 8 + _HOP_BYTES
@@ -32,22 +32,22 @@ def split(data: bytes) -> list[bytes] | None:
 
 @functools.lru_cache(1024)
 def merge(given: bytes, required: bytes) -> bytes:
-    """The `required` routes replace any to the same destinations.
+    """Add the `required` routes, which replace any given routes to the same destinations.
 
-    Of the rest only the first to each destination is kept: that is the one which a client uses,
-    and cloud-init before 22.1 fails at a second.
+    Only the first route to each destination is kept. Clients use only the first, and cloud-init
+    before 22.1 fails on a second.
     """
-    if (theirs := split(given)) is None:
+    if (given_routes := split(given)) is None:
         return given
-    ours = {route[:-_HOP_BYTES]: route for route in split(required) or ()}
+    by_destination = {route[:-_HOP_BYTES]: route for route in split(required) or ()}
     merged: dict[bytes, bytes] = {}
-    for route in [*theirs, *ours.values()]:
-        merged.setdefault(route[:-_HOP_BYTES], ours.get(route[:-_HOP_BYTES], route))
+    for route in [*given_routes, *by_destination.values()]:
+        merged.setdefault(route[:-_HOP_BYTES], by_destination.get(route[:-_HOP_BYTES], route))
     return b"".join(merged.values())
 
 
 def last(data: bytes, size: int) -> bytes:
-    """The last routes that fit. Those to our addresses and the default route come last."""
+    """Keep the last routes that fit, since the server's routes and the default route come last."""
     while len(data) > size:
         data = data[1 + (data[0] + 7) // 8 + _HOP_BYTES :]
     return data

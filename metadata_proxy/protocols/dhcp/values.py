@@ -1,7 +1,7 @@
-"""What the value of a tenant's option means: dnsmasq's grammar, read strictly. No I/O.
+"""Parse the value of a tenant's DHCP option, by a strict form of dnsmasq's grammar. No I/O.
 
-The tenant's text is never passed on. It becomes the option's bytes, and a spelling of our own that
-dnsmasq reads as those bytes, so both modes send the same.
+The tenant's text is never passed on. It becomes the option's bytes, and a canonical spelling that
+dnsmasq reads as the same bytes, so dnsmasq mode and host mode send the same option.
 """
 
 import ipaddress
@@ -26,7 +26,10 @@ _ESCAPES = {'"': '"', "\\": "\\", "t": "\t", "n": "\n", "r": "\r", "b": "\b", "e
 
 @dataclass(frozen=True, slots=True)
 class OptionValue:
-    """In a list of `addresses`, one that is all zeros stands for the server's own."""
+    """An option's value, as text for dnsmasq (`spelling`) and as bytes on the wire (`data`).
+
+    `addresses` marks a list of addresses, in which all zeros stands for the server's address.
+    """
 
     spelling: str
     data: bytes
@@ -34,7 +37,7 @@ class OptionValue:
 
 
 def read(version: int, code: int, text: str) -> OptionValue:
-    """Raises ValueError, with a reason that does not quote the text."""
+    """Parse a value. Raises ValueError, with a reason that does not quote the tenant's text."""
     kind = KINDS.get((version, code), ValueKind.ANY)
     if not (text := text.strip(" ")):
         return OptionValue("", b"")
@@ -61,7 +64,7 @@ def _guess(option: tuple[int, int], kind: ValueKind, text: str) -> OptionValue:
         return _ntp_servers(text)
     if number := _NUMBER.fullmatch(text):
         return _number(int(number[1]), number[2], kind)
-    if option == _SIP_SERVER:  # RFC 3361: the first byte says which follow.
+    if option == _SIP_SERVER:  # RFC 3361: the first byte says if names or addresses follow.
         inner = _addresses(4, text) if _LIKE_IPV4.fullmatch(text) else _domains(text)
         return OptionValue(inner.spelling, bytes([inner.addresses]) + inner.data)
     if option[0] == 4 and _LIKE_IPV4.fullmatch(text):
@@ -106,7 +109,7 @@ def _seconds(text: str) -> OptionValue:
 def _addresses(version: int, text: str) -> OptionValue:
     kind = ipaddress.IPv4Address if version == 4 else ipaddress.IPv6Address
     try:
-        # Through `packed`, which leaves behind any scope.
+        # Converting through `packed` drops any IPv6 scope.
         found = [kind(kind(item.strip("[]")).packed) for item in _items(text)]
     except ValueError:
         raise ValueError(f"it needs IPv{version} addresses") from None
@@ -115,7 +118,7 @@ def _addresses(version: int, text: str) -> OptionValue:
 
 
 def _routes(text: str) -> OptionValue:
-    """RFC 3442: a destination is its prefix length, then only the bytes that matter."""
+    """Encode routes as in RFC 3442: a prefix length, then only the prefix's significant bytes."""
     items, data = _items(text), b""
     for item in items:
         address, slash, prefix = item.partition("/")
@@ -139,7 +142,7 @@ def _domains(text: str) -> OptionValue:
 
 
 def _ntp_servers(text: str) -> OptionValue:
-    """RFC 5908: a suboption for each server, which says whether it is an address or a name."""
+    """Encode NTP servers as in RFC 5908: one suboption each, typed as an address or a name."""
     if _LIKE_IPV6.fullmatch(text):
         whole = _addresses(6, text)
         packed = [whole.data[at : at + 16] for at in range(0, len(whole.data), 16)]

@@ -14,13 +14,14 @@ PORT_TYPES = (rdatatype.A, rdatatype.AAAA, rdatatype.PTR, rdatatype.ANY)
 
 _ADDRESS_TYPES: dict[int, int] = {4: rdatatype.A, 16: rdatatype.AAAA}
 _EXISTING = (MatchKind.HOST, MatchKind.NON_TERMINAL)
-# These would reach a forwarder from the host's address, which it may trust more than a guest's.
+# Zone transfers are refused: a forwarder would see the host's address, which it may trust more than
+# a guest's.
 _TRANSFERS = (rdatatype.AXFR, rdatatype.IXFR)
 _SERVER_DOMAINS = {packet.name_from_text(each) for each in ("bind", "server")}
 
 
 class DnsAnswer(NamedTuple):
-    """`result` is the label under which it is counted."""
+    """A reply message. `result` is its label in the query counter."""
 
     message: bytes
     result: str
@@ -31,7 +32,7 @@ def refusal(query: DnsQuery, code: int = rcode.REFUSED) -> DnsAnswer:
 
 
 def rejection(query: DnsQuery) -> int:
-    """The code for a query that is neither looked up nor forwarded, or else NOERROR."""
+    """Return the error code for a query that is neither looked up nor forwarded, or NOERROR."""
     if query.rdtype in _TRANSFERS:
         return query.error or rcode.REFUSED
     if query.rdclass == rdataclass.CH and _SERVER_DOMAINS & {*packet.suffixes(query.name)}:
@@ -96,7 +97,7 @@ def _local(query: DnsQuery, match: ZoneMatch) -> DnsAnswer:
         for h in match.hosts
     ]
     records = [packet.record(*each) for each in found if query.rdtype in (each[0], rdatatype.ANY)]
-    # Clients take the first address, so ports that share a name take turns.
+    # Clients use the first address, so rotate the addresses of ports that share a name.
     first = random.randrange(len(records)) if records else 0
     records = records[first:] + records[:first]
     return DnsAnswer(packet.reply(query, rcode.NOERROR, records, local=True), "local")

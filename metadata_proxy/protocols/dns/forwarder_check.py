@@ -1,6 +1,7 @@
-"""Tell forwarders that fail everyone from names that fail. Use it on the resolver's loop.
+"""Detect that the DNS forwarders fail for every guest, and not only for some names.
 
-A guest's failed query only prompts a check, which asks questions that no guest has chosen.
+A guest's failed query only triggers a check; the check's own queries decide the result. Use this
+module only on the resolver's event loop.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ def _query(name: bytes, rdtype: int, header_flags: int) -> DnsQuery:
 
 
 class ForwarderCheck:
-    """`servers` are those that all guests depend on, each with a domain that it is used for."""
+    """Probes the forwarders. `servers` maps those that all guests need to a domain they serve."""
 
     def __init__(self, servers: Mapping[UpstreamServer, bytes]) -> None:
         self._servers = servers
@@ -64,12 +65,12 @@ class ForwarderCheck:
 
     async def _check(self) -> str | None:
         asks = [(s, _query(domain, rdatatype.SOA, flags.RD)) for s, domain in self._servers.items()]
-        if self._answered:  # A forwarder that knows only a site's own names may refuse the root.
+        if self._answered:  # A forwarder for a site's own names may refuse the root.
             server, query = self._answered
             asks.append((server, _query(query.name, query.rdtype, flags.RD)))
-        # Without recursion a running server replies at once, whatever lies beyond it.
+        # Without recursion, a running server replies at once even if its own upstream is down.
         pings = [(s, _query(domain, rdatatype.SOA, 0)) for s, domain in self._servers.items()]
-        codes = await asyncio.gather(*(_code(*each) for each in asks + pings))
+        codes = await asyncio.gather(*(_reply_code(*each) for each in asks + pings))
         names = ", ".join(sorted(map(str, self._servers)))
         if any(code is not None and code not in DECLINED for code in codes[: len(asks)]):
             self._failed_projects.clear()
@@ -80,8 +81,8 @@ class ForwarderCheck:
         return None
 
 
-async def _code(server: UpstreamServer, query: DnsQuery) -> int | None:
-    """The reply's code, or None if there is no reply."""
+async def _reply_code(server: UpstreamServer, query: DnsQuery) -> int | None:
+    """Send the query and return the reply's code, or None if there is no reply."""
     replies = asyncio.Queue[bytes | None]()
     with contextlib.suppress(OSError), contextlib.ExitStack() as tries:
         for _ in range(_TRIES):

@@ -1,4 +1,4 @@
-"""Ask the operator's resolvers about names that are not a tenant's."""
+"""Forward queries for outside names to the operator's resolvers."""
 
 import asyncio
 import contextlib
@@ -19,35 +19,40 @@ _NEXT_SERVER_SECONDS, _REPEAT_SECONDS, _TRIES = 1, 2, 3
 
 
 class ForwarderPool:
-    """`connections` is the guests' quota of TCP connections to these servers."""
+    """The configured forwarders. `connections` is the guests' quota of TCP connections to them."""
 
     def __init__(self, forwarders: Sequence[Forwarder], connections: Quota) -> None:
         self._connections = connections
-        places = {(each.address, each.port) for each in forwarders}
+        endpoints = {(each.address, each.port) for each in forwarders}
         servers = {
-            place: UpstreamServer(*place, max(2, UDP_SOCKETS // len(places))) for place in places
+            endpoint: UpstreamServer(*endpoint, max(2, UDP_SOCKETS // len(endpoints)))
+            for endpoint in endpoints
         }
         self._by_domain: dict[bytes, list[UpstreamServer]] = {}
         for each in dict.fromkeys(forwarders):
             with contextlib.suppress(ValueError):  # No query can be for such a domain.
                 listed = self._by_domain.setdefault(packet.name_from_text(each.domain), [])
                 listed.append(servers[each.address, each.port])
-        # Where there are general forwarders, one for a single domain fails only those who use it.
+        # If there are general forwarders, check only those: a forwarder for a single domain affects
+        # only the guests that use that domain.
         general = dict.fromkeys(self._by_domain.get(packet.ROOT, ()), packet.ROOT)
         every = {each: domain for domain, listed in self._by_domain.items() for each in listed}
         self.check = ForwarderCheck(general or every)
 
     def chosen_for(self, name: bytes) -> list[UpstreamServer]:
-        """Those of the longest domain that matches. The last one to answer comes first."""
+        """Return the forwarders of the longest matching domain, the last one to answer first."""
         for domain in packet.suffixes(name):
             if domain in self._by_domain:
                 return self._by_domain[domain]
         return self._by_domain.get(packet.ROOT, [])
 
     async def ask(
-        self, query: DnsQuery, guest: str, project: str, *, over_tcp: bool
+        self, query: DnsQuery, port_id: str, project: str, *, over_tcp: bool
     ) -> bytes | None:
-        """The first answer, or else the last refusal. A slow server may answer until the end."""
+        """Return the first answer from any forwarder, or else the last refusal, or None.
+
+        Forwarders are tried in turn, and a slow one's reply is accepted until the query times out.
+        """
         chosen, loop = self.chosen_for(query.name), asyncio.get_running_loop()
         untried, failed, refusal = list(chosen), set[UpstreamServer](), None
         repeats = [] if over_tcp else (untried * _TRIES)[len(untried) : _TRIES]
@@ -64,7 +69,7 @@ class ForwarderPool:
                     server = due.pop(0)
                     on_reply = functools.partial(note, server)
                     if over_tcp:
-                        task = loop.create_task(self._try_tcp(server, query, guest, on_reply))
+                        task = loop.create_task(self._try_tcp(server, query, port_id, on_reply))
                         tries.callback(task.cancel)
                     else:
                         _try_udp(server, query, on_reply, tries)
@@ -84,18 +89,18 @@ class ForwarderPool:
         return refusal
 
     async def _try_tcp(
-        self, server: UpstreamServer, query: DnsQuery, guest: str, on_reply: OnReply
+        self, server: UpstreamServer, query: DnsQuery, port_id: str, on_reply: OnReply
     ) -> None:
-        """A guest that has all its connections in use needs another only for a long message."""
-        if not self._connections.take(guest):
+        """Ask over TCP. If the guest's connection quota is used up, try UDP before waiting."""
+        if not self._connections.take(port_id):
             reply = await _short_reply(server, query)
-            if reply or not await self._connections.wait(guest):
+            if reply or not await self._connections.wait(port_id):
                 on_reply(reply)
                 return
         try:
             on_reply(await server.ask_over_tcp(query))
         finally:
-            self._connections.release(guest)
+            self._connections.release(port_id)
 
 
 def _try_udp(
@@ -108,7 +113,7 @@ def _try_udp(
 
 
 async def _short_reply(server: UpstreamServer, query: DnsQuery) -> bytes | None:
-    """The reply over UDP, if it comes whole."""
+    """Ask over UDP. Return None if the reply is truncated or does not come."""
     if len(query.data) > packet.MAX_UDP_BYTES:
         return None
     replies = asyncio.Queue[bytes | None]()

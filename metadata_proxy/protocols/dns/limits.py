@@ -1,6 +1,6 @@
-"""What each guest may hold of the resolver. Guests are known by their port's id.
+"""Limit each guest's share of the resolver. Guests are identified by their port id.
 
-Everything here belongs to the resolver's event loop, and so needs no lock.
+Only the resolver's event loop uses these objects, so they need no locks.
 """
 
 import asyncio
@@ -21,9 +21,9 @@ _BURST_SECONDS = 2
 
 
 class Quota:
-    """A guest may hold `each`, but never more than it leaves free of `total`.
+    """A shared resource. A guest may hold up to `each`, but no more than is free of `total`.
 
-    So the guests that hold most are the first to be refused, and a newcomer finds room.
+    The guests that hold most are therefore refused first, and a new guest still gets a share.
     """
 
     def __init__(self, each: int, total: int) -> None:
@@ -31,66 +31,69 @@ class Quota:
         self._held: dict[str, int] = {}
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
 
-    def take(self, guest: str, amount: int = 1) -> bool:
-        held = self._held.get(guest, 0)
+    def take(self, port_id: str, amount: int = 1) -> bool:
+        held = self._held.get(port_id, 0)
         if held + amount > self._each or held + amount > self._free:
             return False
-        self._held[guest], self._free = held + amount, self._free - amount
+        self._held[port_id], self._free = held + amount, self._free - amount
         return True
 
-    def is_half_used(self, guest: str) -> bool:
-        return self._held.get(guest, 0) * 2 >= self._each
+    def is_half_used(self, port_id: str) -> bool:
+        return self._held.get(port_id, 0) * 2 >= self._each
 
-    async def wait(self, guest: str) -> bool:
-        """Take one, after the guest's earlier ones if need be. False if others hold them all."""
-        if self.take(guest):
+    async def wait(self, port_id: str) -> bool:
+        """Take one unit, waiting if necessary for the guest to release one of its own.
+
+        Return False at once if other guests hold every unit.
+        """
+        if self.take(port_id):
             return True
-        if guest not in self._held:
+        if port_id not in self._held:
             return False
-        turn = asyncio.get_running_loop().create_future()
-        waiting = self._waiting.setdefault(guest, deque())
-        waiting.append(turn)
+        waiter = asyncio.get_running_loop().create_future()
+        waiting = self._waiting.setdefault(port_id, deque())
+        waiting.append(waiter)
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            if turn.cancelled():
+            if waiter.cancelled():
                 with contextlib.suppress(ValueError):
-                    waiting.remove(turn)
+                    waiting.remove(waiter)
             else:
-                self.release(guest)
+                self.release(port_id)
             raise
         return True
 
-    def release(self, guest: str, amount: int = 1) -> None:
-        self._held[guest] -= amount
+    def release(self, port_id: str, amount: int = 1) -> None:
+        self._held[port_id] -= amount
         self._free += amount
-        waiting = self._waiting.get(guest)
-        while waiting and (waiting[0].cancelled() or self.take(guest)):
-            if not (turn := waiting.popleft()).cancelled():
-                turn.set_result(None)
-        if not self._held[guest]:
-            del self._held[guest]
-            self._waiting.pop(guest, None)
+        waiting = self._waiting.get(port_id)
+        while waiting and (waiting[0].cancelled() or self.take(port_id)):
+            if not (waiter := waiting.popleft()).cancelled():
+                waiter.set_result(None)
+        if not self._held[port_id]:
+            del self._held[port_id]
+            self._waiting.pop(port_id, None)
 
 
 class QueryRate:
-    """A token bucket for each guest, kept as the time at which it is full again."""
+    """A token bucket for each guest, stored as the time at which it will be full again."""
 
     def __init__(self, per_second: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._step, self._clock = 1 / per_second, clock
         self._full_at: dict[str, float] = {}
 
-    def delay(self, guest: str) -> float:
+    def delay(self, port_id: str) -> float:
         """Take a token. Returns the seconds until it may be used."""
         now = self._clock()
-        if guest not in self._full_at:
+        if port_id not in self._full_at:
             self._full_at = {key: at for key, at in self._full_at.items() if at > now}
-        full_at = self._full_at[guest] = max(now, self._full_at.get(guest, now)) + self._step
+        full_at = self._full_at[port_id] = max(now, self._full_at.get(port_id, now)) + self._step
         return max(0, full_at - now - _BURST_SECONDS)
 
 
 class DnsLimits:
-    """DNS over TCP takes at most 5 in 16 of the worker's `descriptors`."""
+    """All the resolver's quotas. DNS over TCP uses at most 5/16 of the worker's `descriptors`."""
 
     def __init__(self, settings: DnsSettings, descriptors: int) -> None:
         self.open_queries = Quota(settings.open_queries, OPEN_QUERIES_IN_ALL)

@@ -1,8 +1,8 @@
-"""DNS messages as bytes (RFC 1035 and 6891). No I/O.
+"""Parse and build DNS messages (RFC 1035 and 6891). No I/O.
 
-A name is in wire form and in lower case. Records are stepped over and never decoded, so unknown
-types pass unchanged, and no guest can make us expand compressed names. Decoding each message with
-dnspython would cost several times as much.
+Names are in wire format and lower case. Records are skipped rather than decoded, so unknown types
+pass unchanged and a guest cannot make the resolver expand compressed names. Decoding each message
+with dnspython would cost several times as much.
 """
 
 import struct
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from dns import rcode, rdatatype
 
-# The most that avoids fragments on any IPv6 path.
+# The largest payload that avoids fragmentation on any IPv6 path.
 MAX_UDP_BYTES = 1232
 MAX_TCP_BYTES = 2**16 - 1
 # A query needs one record for EDNS, one for a signature, and perhaps one for a key.
@@ -24,13 +24,13 @@ _DO = 0x8000
 _MAX_NAME_BYTES, _MAX_LABEL_BYTES, _POINTER, _PLAIN_UDP_BYTES = 255, 63, 0xC0, 512
 _QUESTION_NAME = b"\xc0\x0c"
 _IN, _ADDRESS_BYTES = 1, {rdatatype.A: 4, rdatatype.AAAA: 16}
-# A guest can ask for replies of thousands of records, which would take too long to step over.
+# A guest can request replies with thousands of records. Checking them all would take too long.
 _CHECKED_RECORDS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Edns:
-    """`size_at` is where the message holds `size`."""
+    """A query's OPT record. `size_at` is the offset of the UDP `size` field in the message."""
 
     size: int
     version: int
@@ -40,7 +40,10 @@ class Edns:
 
 @dataclass(frozen=True, slots=True)
 class DnsQuery:
-    """`question` is that section as it was sent. With an `error`, that code is the whole answer."""
+    """A parsed query.
+
+    `question` is the question section as sent. If `error` is set, the reply holds only that code.
+    """
 
     data: bytes
     question: bytes = b""
@@ -58,7 +61,7 @@ class DnsQuery:
 
 
 def name_from_text(text: str) -> bytes:
-    """Raises ValueError if DNS cannot hold it."""
+    """Convert a name to wire format. Raises ValueError if it is not a valid DNS name."""
     labels = text.removesuffix(".").encode().lower().split(b".") if text.strip(".") else []
     if not all(0 < len(label) <= _MAX_LABEL_BYTES for label in labels):
         raise ValueError(f"{text!r} has an empty or overlong label")
@@ -73,7 +76,7 @@ def parent(name: bytes) -> bytes:
 
 
 def suffixes(name: bytes) -> Iterator[bytes]:
-    """The name and those above it, nearest first, without the root."""
+    """Yield the name and its parent domains, nearest first, without the root."""
     while name != ROOT:
         yield name
         name = name[1 + name[0] :]
@@ -95,7 +98,7 @@ def _name_end(data: bytes, start: int, *, may_point: bool) -> int:
 
 
 def parse_query(data: bytes) -> DnsQuery | None:
-    """None for what gets no reply: a response, or less than a header."""
+    """Parse a query. Return None for a response or an incomplete header, which get no reply."""
     if len(data) < _HEADER.size or (flags := int.from_bytes(data[2:4])) & _QR:
         return None
     try:
@@ -126,19 +129,19 @@ def _parse(data: bytes, error: int) -> DnsQuery:
 
 
 def record(rdtype: int, rdata: bytes) -> bytes:
-    """An answer for the name in the question. Ports change at any time, so its TTL is 0."""
+    """Build an answer record for the queried name. Its TTL is 0, as ports can change."""
     return _QUESTION_NAME + _RECORD.pack(rdtype, _IN, 0, len(rdata)) + rdata
 
 
 def reply(
     query: DnsQuery, code: int, answers: Sequence[bytes] = (), *, local: bool = False
 ) -> bytes:
-    """`local` marks the reply as authoritative."""
+    """Build a reply to the query. `local` marks it as authoritative."""
     return _build(query, code, answers, _AA * local)
 
 
 def _build(query: DnsQuery, code: int, answers: Sequence[bytes], flags: int) -> bytes:
-    # Without CD and DO, a validating guest takes us to know no DNSSEC (RFC 3225 and 4035).
+    # Echo CD and DO, or a validating guest assumes no DNSSEC support (RFC 3225 and 4035).
     flags |= _QR | _RA | code & _RCODE | int.from_bytes(query.data[2:4]) & (_OPCODE | _RD | _CD)
     opt = b""
     if query.edns:
@@ -150,7 +153,7 @@ def _build(query: DnsQuery, code: int, answers: Sequence[bytes], flags: int) -> 
 
 
 def fitted(query: DnsQuery, message: bytes, size: int) -> bytes:
-    """The reply if it fits, or else one that tells the guest to ask over TCP."""
+    """Return the reply if it fits, or else a truncated one, so that the guest retries over TCP."""
     if len(message) <= size:
         return message
     return _build(query, code_of(message), (), _TC | int.from_bytes(message[2:4]) & _AA)
@@ -165,7 +168,7 @@ def is_truncated(message: bytes) -> bool:
 
 
 def outgoing(query: DnsQuery, query_id: bytes) -> bytes:
-    """The query for a forwarder. A signature covers all of it but the id (RFC 8945)."""
+    """Prepare a query for a forwarder. A signed query may change only in its id (RFC 8945)."""
     data, edns = query.data, query.edns
     if edns and edns.size > MAX_UDP_BYTES and not query.signed:
         data = data[: edns.size_at] + MAX_UDP_BYTES.to_bytes(2) + data[edns.size_at + 2 :]
@@ -173,7 +176,7 @@ def outgoing(query: DnsQuery, query_id: bytes) -> bytes:
 
 
 def relayed(query: DnsQuery, message: bytes) -> bytes | None:
-    """A forwarder's reply as the guest gets it, or None if it does not answer this question."""
+    """Prepare a forwarder's reply for the guest, or return None if it is not for this question."""
     if len(message) < _HEADER.size:
         return None
     _, flags, questions, *counts = _HEADER.unpack_from(message)
@@ -181,8 +184,8 @@ def relayed(query: DnsQuery, message: bytes) -> bytes | None:
         return None
     if not questions:
         # Some servers leave the question out of an error or a truncated reply.
-        says_nothing = flags & _RCODE in (rcode.NOERROR, rcode.NXDOMAIN) and not flags & _TC
-        return None if says_nothing else _bare(query, flags)
+        is_unverifiable = flags & _RCODE in (rcode.NOERROR, rcode.NXDOMAIN) and not flags & _TC
+        return None if is_unverifiable else _reply_without_records(query, flags)
     name_end, end = _HEADER.size + len(query.name), _HEADER.size + len(query.question)
     asked = message[_HEADER.size : name_end].lower(), message[name_end:end]
     if questions != 1 or asked != (query.name, query.question[len(query.name) :]):
@@ -192,13 +195,13 @@ def relayed(query: DnsQuery, message: bytes) -> bytes | None:
     if query.signed:
         return query.data[:2] + message[2:]
     flags |= _RA | int.from_bytes(query.data[2:4]) & _CD
-    # The guest may check that its own spelling comes back.
+    # The guest may check that the reply keeps the letter case of its question.
     header = query.data[:2] + int.to_bytes(flags, 2) + message[4 : _HEADER.size]
     return header + query.question + message[end:]
 
 
 def _has_records(message: bytes, at: int, count: int) -> bool:
-    """Whether that many follow, and have sound lengths."""
+    """Whether `count` records with valid lengths follow the offset `at`."""
     try:
         for _ in range(min(count, _CHECKED_RECORDS)):
             at = _name_end(message, at, may_point=True)
@@ -211,6 +214,6 @@ def _has_records(message: bytes, at: int, count: int) -> bool:
     return at <= len(message)
 
 
-def _bare(query: DnsQuery, flags: int) -> bytes:
-    """Has no OPT record, by which a guest knows to try again without EDNS (RFC 6891, section 7)."""
+def _reply_without_records(query: DnsQuery, flags: int) -> bytes:
+    """Omit the OPT record too, so that the guest retries without EDNS (RFC 6891, section 7)."""
     return _HEADER.pack(int.from_bytes(query.data[:2]), flags | _RA, 1, 0, 0, 0) + query.question

@@ -1,4 +1,4 @@
-"""Decide the reply to a guest's query: from its own network's names, or by forwarding."""
+"""Gather what a query's answer depends on: the network's ports, or a forwarder's reply."""
 
 import asyncio
 import time
@@ -17,7 +17,8 @@ from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.zone_cache import FRESH_SECONDS, CachedZone, ZoneCache, ZoneFetch
 from metadata_proxy.protocols.dns.zones import MatchKind, Zone, ZoneMatch
 
-# From the start of a fetch: how long a query waits if it needs it, and if it can do without.
+# How long after a fetch has started a query still waits for it: if the query cannot be answered
+# without the fetch, and if it can.
 _NEEDED_SECONDS, _OPTIONAL_SECONDS = 2, 0.75
 _EMPTY = Zone()
 
@@ -32,18 +33,20 @@ def _wait_seconds(fetch: ZoneFetch, now: float, *, needed: bool) -> float:
 
 
 class QueryHandler:
+    """Answers queries from the ports on this host, the zone cache or the forwarders."""
+
     def __init__(
         self,
         inventory: Callable[[], Inventory],
-        names: ZoneCache,
+        zone_cache: ZoneCache,
         forwarders: ForwarderPool,
         open_queries: Quota,
         *,
         routed_only: bool,
     ) -> None:
-        self._inventory, self._names, self._forwarders = inventory, names, forwarders
+        self._inventory, self._zone_cache, self._forwarders = inventory, zone_cache, forwarders
         self._open_queries, self._routed_only = open_queries, routed_only
-        self._bound_in, self._bound = Inventory(), dict[str, Zone]()
+        self._indexed_inventory, self._local_zones = Inventory(), dict[str, Zone]()
         self._networks: dict[str, set[str]] = {}  # By instance.
         self._fetches: dict[Future[None], asyncio.Future[None]] = {}
 
@@ -57,7 +60,9 @@ class QueryHandler:
         match, cached = self._look_up(query, guest)
         fetch, seconds = self._refresh(query, guest, match, cached)
         if not fetch or seconds <= 0:
-            if self._names.cached(guest.network.id).zone is not cached.zone:  # It has just come.
+            if (
+                self._zone_cache.cached(guest.network.id).zone is not cached.zone
+            ):  # A fetch just ended.
                 match, cached = self._look_up(query, guest)
             return self._decide(query, guest, match, cached, over_tcp)
 
@@ -69,7 +74,7 @@ class QueryHandler:
         return after_fetch
 
     def _awaitable(self, done: Future[None]) -> asyncio.Future[None]:
-        """One for each fetch, since a thread's future never lets go of its callbacks."""
+        """Wrap each fetch only once, since a concurrent Future never drops its callbacks."""
         if done not in self._fetches:
             self._fetches[done] = asyncio.wrap_future(done)
             self._fetches[done].add_done_callback(lambda _: self._fetches.pop(done))
@@ -77,29 +82,29 @@ class QueryHandler:
 
     def _look_up(self, query: DnsQuery, guest: Guest) -> tuple[ZoneMatch, CachedZone]:
         network = guest.network
-        if (inventory := self._inventory()) is not self._bound_in:
-            self._bound_in, self._bound, self._networks = inventory, {}, {}
+        if (inventory := self._inventory()) is not self._indexed_inventory:
+            self._indexed_inventory, self._local_zones, self._networks = inventory, {}, {}
             for port in inventory.ports.values():
                 self._networks.setdefault(port.device_id, set()).add(port.network_id)
             self._networks.pop("", None)
-        if not (bound := self._bound.get(network.id)):
+        if not (local := self._local_zones.get(network.id)):
             ports = (port for port in inventory.ports.values() if port.network_id == network.id)
-            bound = self._bound[network.id] = zones.build(ports, self._names.domain)
-        cached = self._names.cached(network.id)
-        return zones.look_up(query.name, network.subnets, bound, cached.zone or _EMPTY), cached
+            local = self._local_zones[network.id] = zones.build(ports, self._zone_cache.domain)
+        cached = self._zone_cache.cached(network.id)
+        return zones.look_up(query.name, network.subnets, local, cached.zone or _EMPTY), cached
 
     def _refresh(
         self, query: DnsQuery, guest: Guest, match: ZoneMatch, cached: CachedZone
     ) -> tuple[ZoneFetch | None, float]:
-        """The fetch that this query calls for, if any, and how long to wait for it."""
+        """Start a fetch if this query needs one. Return the fetch and how long to wait for it."""
         needed = match.kind is MatchKind.VACANT and query.rdtype in answers.PORT_TYPES
         is_due = not cached.is_fresh if match.kind is MatchKind.HOST else needed or cached.is_old
-        if not (is_due and (fetch := self._names.refresh(guest.network.id))):
+        if not (is_due and (fetch := self._zone_cache.refresh(guest.network.id))):
             return None, 0
         could_change = needed or not cached.zone or match.kind is MatchKind.HOST
         if match.on_this_host or not could_change:
             return fetch, 0
-        # A busy guest's waiting queries would otherwise reach its limit, and the next be refused.
+        # Waiting could fill a busy guest's quota of open queries, and get its next ones refused.
         if not needed and self._open_queries.is_half_used(guest.port.id):
             return fetch, 0
         return fetch, _wait_seconds(fetch, time.monotonic(), needed=needed)

@@ -1,11 +1,4 @@
-"""DNS for guests: the sockets, and the event loop that serves them.
-
-dns_answers   decides each reply, from `zones`, which `names` fetches, or by `forwarding`
-dns_udp       serves datagrams
-dns_tcp       serves a connection
-dns_limits    bounds what each guest holds
-dns_wire      reads and writes messages
-"""
+"""The resolver's event loop, which serves guests' UDP and TCP sockets."""
 
 import asyncio
 import logging
@@ -37,13 +30,16 @@ _LOG_SECONDS = 60
 
 
 class Resolver:
-    """`guest_at` finds the guest by the private address that its tap's rule has given it."""
+    """Serves DNS to all guests. `guest_at` maps a query's source address to its guest.
+
+    In host mode that is the private address which the tap's nftables rules have put in.
+    """
 
     def __init__(
         self,
         guest_at: Callable[[str], Guest | None],
         inventory: Callable[[], Inventory],
-        names: ZoneCache,
+        zone_cache: ZoneCache,
         settings: DnsSettings,
     ) -> None:
         self._guest_at = guest_at
@@ -51,9 +47,9 @@ class Resolver:
         forwarders = ForwarderPool(settings.forwarders, self._limits.upstream_connections)
         self._check = forwarders.check
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._answerer = QueryHandler(
+        self._query_handler = QueryHandler(
             inventory,
-            names,
+            zone_cache,
             forwarders,
             self._limits.open_queries,
             routed_only=settings.routed_only,
@@ -70,13 +66,13 @@ class Resolver:
         """Runs until it is cancelled."""
         loop = self._loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._log_error)
-        udp = UdpServer(self._guest_at, self._answerer, self._limits)
+        udp = UdpServer(self._guest_at, self._query_handler, self._limits)
         for each in datagrams:
             udp.listen(each)
         await asyncio.gather(loop.create_future(), *map(self._accept, streams))
 
     def problems(self) -> dict[str, str]:
-        """Why no guest can resolve outside names. Call it from another thread."""
+        """Say why guests cannot resolve outside names, if so. Call it from another thread."""
         if not self._loop:
             return {}
         checking = asyncio.run_coroutine_threadsafe(self._check.problem(), self._loop)
@@ -88,7 +84,7 @@ class Resolver:
         return {"dns": problem} if problem else {}
 
     def _log_error(self, _: object, context: dict[str, Any]) -> None:
-        """A query that meets a bug could otherwise fill the log."""
+        """Log at most one error a minute, so that repeating a query cannot fill the log."""
         if (now := time.monotonic()) > self._logged_at + _LOG_SECONDS:
             self._logged_at = now
             LOG.error("A DNS query failed unexpectedly", exc_info=context.get("exception"))
@@ -114,7 +110,7 @@ class Resolver:
     async def _serve_connection(self, accepted: socket.socket, peer: str, port_id: str) -> None:
         def answer(query: DnsQuery) -> DnsAnswer | DeferredAnswer | None:
             guest = self._guest_at(peer)
-            return self._answerer.answer(query, guest, over_tcp=True) if guest else None
+            return self._query_handler.answer(query, guest, over_tcp=True) if guest else None
 
         try:
             await tcp_server.DnsConnection(accepted, port_id, self._limits, answer).serve()

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Forwarder:
-    """Takes the names that end in `domain`, which is in lower case with a final dot, or empty."""
+    """An upstream resolver for the names in `domain`.
+
+    `domain` is in lower case with a final dot. An empty one matches every name.
+    """
 
     address: str
     port: int = 53
@@ -15,7 +18,10 @@ class Forwarder:
 
 @dataclass(frozen=True)
 class DnsSettings:
-    """The limits are for each guest. With `routed_only`, isolated guests get no outside names."""
+    """The forwarders, and the limits that apply to each guest.
+
+    With `routed_only`, queries are forwarded only for guests on a subnet that has a router.
+    """
 
     forwarders: tuple[Forwarder, ...] = ()
     routed_only: bool = False
@@ -24,7 +30,7 @@ class DnsSettings:
 
 
 def read_forwarder(text: str) -> list[Forwarder]:
-    """One for each domain, or none if the text has another form."""
+    """Parse [/DOMAIN/]ADDRESS[#PORT] into one forwarder per domain, or none if it is invalid."""
     *domains, server = text.split("/")
     address, _, port = server.partition("#")
     try:

@@ -1,6 +1,7 @@
-"""One guest's DNS connection (RFC 7766). Its queries run side by side, and answer in any order.
+"""Serve DNS over TCP (RFC 7766). Queries run concurrently and are answered in any order.
 
-At a limit on queries we stop reading, so a guest that pipelines is slowed but loses nothing.
+When a guest reaches a query limit, reading pauses. A guest that pipelines is slowed down but loses
+no query.
 """
 
 import asyncio
@@ -22,7 +23,7 @@ _KERNEL_BUFFER_BYTES = 2**15
 
 
 def configure(listener: socket.socket) -> None:
-    """Connections inherit these, which bound the kernel's memory if a guest does not read."""
+    """Set options that connections inherit. They bound kernel memory if a guest stops reading."""
     listener.setblocking(False)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _KERNEL_BUFFER_BYTES)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _KERNEL_BUFFER_BYTES)
@@ -31,16 +32,16 @@ def configure(listener: socket.socket) -> None:
 
 
 class DnsConnection:
-    """`answer` gives None once the guest is no longer served."""
+    """One guest's connection. `answer` returns None once the guest is no longer served."""
 
     def __init__(
         self,
         accepted: socket.socket,
-        guest: str,
+        port_id: str,
         limits: DnsLimits,
         answer: Callable[[DnsQuery], DnsAnswer | DeferredAnswer | None],
     ) -> None:
-        self._socket, self._guest, self._limits, self._answer = accepted, guest, limits, answer
+        self._socket, self._port_id, self._limits, self._answer = accepted, port_id, limits, answer
         self._loop, self._sending = asyncio.get_running_loop(), asyncio.Lock()
         self._idle, self._open = asyncio.timeout(IDLE_SECONDS), 0
 
@@ -57,14 +58,14 @@ class DnsConnection:
                 reset_on_close(self._socket)
 
     def _hold(self, size: int) -> None:
-        if not self._limits.tcp_bytes.take(self._guest, size):
-            raise ConnectionAbortedError("the guest has too much in our buffers")
+        if not self._limits.tcp_bytes.take(self._port_id, size):
+            raise ConnectionAbortedError("the guest has exceeded its quota of buffered bytes")
 
     def _release(self, size: int) -> None:
-        self._limits.tcp_bytes.release(self._guest, size)
+        self._limits.tcp_bytes.release(self._port_id, size)
 
     def _count_open(self, change: int) -> None:
-        """A connection is not idle while we owe it an answer."""
+        """Count unanswered queries. The idle timeout runs only while there are none."""
         self._open += change
         if not self._idle.expired():
             self._idle.reschedule(None if self._open else self._loop.time() + IDLE_SECONDS)
@@ -76,14 +77,14 @@ class DnsConnection:
         try:
             query = packet.parse_query(await receive_exactly(self._socket, size))
             self._count_open(1)
-            # Even a delay of 0 gives other guests their turn.
-            await asyncio.sleep(self._limits.tcp_rate.delay(self._guest))
+            # Even a delay of 0 lets the loop serve other guests.
+            await asyncio.sleep(self._limits.tcp_rate.delay(self._port_id))
             if not (query and (answer := self._answer(query))):
                 metrics.QUERIES.add("dropped")
                 return False
             if isinstance(answer, DnsAnswer):
                 await self._send(answer)
-            elif await self._limits.open_queries.wait(self._guest):
+            elif await self._limits.open_queries.wait(self._port_id):
                 self._start(answer, size, tasks)
                 size = 0
             else:
@@ -91,17 +92,17 @@ class DnsConnection:
         finally:
             if size:
                 self._release(size)
-        async with self._sending:  # Nothing more is read until the guest takes its replies.
+        async with self._sending:  # Read no more until the guest has read its replies.
             return True
 
     def _start(self, answer: DeferredAnswer, size: int, tasks: asyncio.TaskGroup) -> None:
-        """Takes over the query's place among the open ones, and its `size` in bytes."""
+        """Answer in a new task, which then releases the query's quotas: one query, `size` bytes."""
 
         async def finish() -> None:
             await self._send(await answer())
 
         def release(_: object) -> None:
-            self._limits.open_queries.release(self._guest)
+            self._limits.open_queries.release(self._port_id)
             self._release(size)
 
         # Unlike a `finally`, this also runs for a task that is cancelled before it starts.

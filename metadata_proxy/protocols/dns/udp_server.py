@@ -1,7 +1,7 @@
-"""Guests' DNS datagrams. Guests take turns, so an overload delays those that cause it.
+"""Serve DNS over UDP. Guests are served round-robin, so an overload delays those who cause it.
 
-The kernel's queue is shared, and drops anyone's query when it is full. So we empty it early, which
-is cheap, into a queue for each guest.
+All guests share the kernel's receive queue, which drops any guest's query when it is full. So the
+server drains that queue early, which is cheap, into one queue per guest.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, QueryHandler
 
 MAX_DATAGRAM_BYTES = 4096
-_READS_PER_TURN, _ANSWERS_PER_TURN = 1024, 32
+_READS_PER_BATCH, _ANSWERS_PER_BATCH = 1024, 32
 
 
 class _Datagram(NamedTuple):
@@ -39,9 +39,12 @@ class _Datagram(NamedTuple):
 
 class UdpServer:
     def __init__(
-        self, guest_at: Callable[[str], Guest | None], answerer: QueryHandler, limits: DnsLimits
+        self,
+        guest_at: Callable[[str], Guest | None],
+        query_handler: QueryHandler,
+        limits: DnsLimits,
     ) -> None:
-        self._guest_at, self._answerer, self._limits = guest_at, answerer, limits
+        self._guest_at, self._query_handler, self._limits = guest_at, query_handler, limits
         self._queues: OrderedDict[str, deque[_Datagram]] = OrderedDict()
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_scheduled = False
@@ -51,7 +54,7 @@ class UdpServer:
         asyncio.get_running_loop().add_reader(listener.fileno(), self._receive, listener)
 
     def _receive(self, listener: socket.socket) -> None:
-        for _ in range(_READS_PER_TURN):
+        for _ in range(_READS_PER_BATCH):
             try:
                 datagram = _Datagram(*listener.recvfrom(MAX_DATAGRAM_BYTES), listener)
             except OSError:
@@ -66,7 +69,7 @@ class UdpServer:
 
     def _answer_some(self) -> None:
         try:
-            for _ in range(_ANSWERS_PER_TURN):
+            for _ in range(_ANSWERS_PER_BATCH):
                 if not self._queues:
                     break
                 port_id, queue = self._queues.popitem(last=False)
@@ -85,7 +88,7 @@ class UdpServer:
         if not (guest and query):
             metrics.QUERIES.add("dropped")
             return
-        answer = self._answerer.answer(query, guest, over_tcp=False)
+        answer = self._query_handler.answer(query, guest, over_tcp=False)
         if isinstance(answer, DnsAnswer):
             datagram.reply(query, answer)
         elif self._limits.open_queries.take(guest.port.id):
@@ -96,9 +99,9 @@ class UdpServer:
             datagram.reply(query, refusal(query))
 
     async def _finish(
-        self, datagram: _Datagram, query: DnsQuery, answer: DeferredAnswer, guest: str
+        self, datagram: _Datagram, query: DnsQuery, answer: DeferredAnswer, port_id: str
     ) -> None:
         try:
             datagram.reply(query, await answer())
         finally:
-            self._limits.open_queries.release(guest)
+            self._limits.open_queries.release(port_id)

@@ -11,10 +11,10 @@ from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.protocols.dns import packet
 from metadata_proxy.protocols.dns.packet import DnsQuery
 
-# Gets the reply for the guest, or None if the server cannot be reached.
+# A callback that receives the reply for the guest, or None if the server cannot be reached.
 OnReply = Callable[[bytes | None], None]
 
-# A source port is soon given up, so that a forger must guess it as well as the id (RFC 5452).
+# Source ports change often, so that a forger must guess the port as well as the id (RFC 5452).
 _PORT_SECONDS, _QUERIES_PER_PORT = 0.1, 32
 _RECEIVE_BUFFER_BYTES = 2**20
 _MAX_QUERIES_PER_SOCKET = 2**15
@@ -23,7 +23,7 @@ _IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_DONT = 10, 23, 0
 
 
 def _allow_fragments(shared: socket.socket) -> None:
-    """Otherwise a router's ICMP error for one guest's long query fails all that wait here."""
+    """Turn off path MTU discovery: an ICMP error for one long query would fail all the others."""
     shared.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _PMTUDISC_DONT)
     if shared.family == socket.AF_INET6:
         shared.setsockopt(socket.IPPROTO_IPV6, _IPV6_MTU_DISCOVER, _PMTUDISC_DONT)
@@ -39,17 +39,17 @@ async def receive_exactly(connection: socket.socket, size: int) -> bytes:
 
 
 class _UdpSocket:
-    """Closes itself once it is retired and no query waits on it."""
+    """A connected socket. It closes itself once it is retired and no query waits on it."""
 
     def __init__(self, connected: socket.socket, closed: Callable[["_UdpSocket"], None]) -> None:
         self._socket, self._closed, self._loop = connected, closed, asyncio.get_running_loop()
         self._waiting: dict[bytes, tuple[DnsQuery, OnReply]] = {}
-        self._sent, self._is_young = 0, True
+        self._sent, self._is_recent = 0, True
         self._loop.add_reader(connected.fileno(), self._read)
         self._loop.call_later(_PORT_SECONDS, self._retire)
 
     def is_new(self) -> bool:
-        return self._is_young and self._sent < _QUERIES_PER_PORT
+        return self._is_recent and self._sent < _QUERIES_PER_PORT
 
     def send(self, query: DnsQuery, on_reply: OnReply) -> Callable[[], None]:
         if len(self._waiting) >= _MAX_QUERIES_PER_SOCKET:
@@ -89,21 +89,21 @@ class _UdpSocket:
             on_reply(None)
 
     def _retire(self) -> None:
-        self._is_young = False
+        self._is_recent = False
         self._close_if_done()
 
     def _close_if_done(self) -> None:
-        if not (self._is_young or self._waiting):
+        if not (self._is_recent or self._waiting):
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()
             self._closed(self)
 
 
 class UpstreamServer:
-    """Holds at most `sockets` UDP sockets, and a quarter as many idle connections."""
+    """One forwarder, with at most `sockets` UDP sockets, and a quarter as many idle TCP ones."""
 
     def __init__(self, address: str, port: int, sockets: int) -> None:
-        self._address, self._port, self._most = address, port, sockets
+        self._address, self._port, self._max_sockets = address, port, sockets
         self._udp: list[_UdpSocket] = []
         self._idle: dict[socket.socket, asyncio.TimerHandle] = {}
 
@@ -126,8 +126,8 @@ class UpstreamServer:
         """Ask over UDP. Call the result, once, to stop listening for replies. Raises OSError."""
         if self._udp and self._udp[-1].is_new():
             return self._udp[-1].send(query, on_reply)
-        if len(self._udp) >= self._most:
-            # The older half gets no more queries, so those ports still come to be replaced.
+        if len(self._udp) >= self._max_sockets:
+            # The older half gets no more queries, so those sockets still close and are replaced.
             return random.choice(self._udp[len(self._udp) // 2 :]).send(query, on_reply)
         opened = self._socket(socket.SOCK_DGRAM)
         try:
@@ -141,11 +141,11 @@ class UpstreamServer:
         return self._udp[-1].send(query, on_reply)
 
     async def ask_over_tcp(self, query: DnsQuery) -> bytes | None:
-        """Uses one descriptor while it runs."""
+        """Ask over an idle connection or a new one. This uses one descriptor while it runs."""
         if self._idle:
             connection, timer = self._idle.popitem()
             timer.cancel()
-            # The server may have closed it meanwhile, which is no failure.
+            # The server may have closed the idle connection, so a failure is retried on a new one.
             if reply := await self._exchange(connection, query, is_connected=True):
                 return reply
         try:
@@ -170,10 +170,10 @@ class UpstreamServer:
         except (OSError, EOFError):
             pass
         finally:
-            if reply and len(self._idle) < self._most // 4:
+            if reply and len(self._idle) < self._max_sockets // 4:
                 self._idle[connection] = loop.call_later(_IDLE_SECONDS, self._expire, connection)
             else:
-                # In TIME_WAIT, one guest's queries could use up the host's ports for this server.
+                # Reset it: connections in TIME_WAIT could use up the host's ports for this server.
                 reset_on_close(connection)
                 connection.close()
         return reply

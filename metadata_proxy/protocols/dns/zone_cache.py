@@ -1,4 +1,4 @@
-"""The DNS names of this host's networks, fetched when a guest first asks, in a bounded cache."""
+"""A bounded cache of each network's DNS names, fetched when one of its guests first asks."""
 
 import logging
 import math
@@ -19,16 +19,21 @@ LOG = logging.getLogger(__name__)
 MAX_ADDRESSES = 200_000
 FRESH_SECONDS = 60
 UNUSED_SECONDS = 3600
-# No guest, and no stream of changes, makes us fetch a network more often than this.
+# The minimum interval between fetches of one network, whatever is asked or changed.
 REFETCH_SECONDS = 5
 _SECONDS_PER_PORT = 0.01
-# A port in a new domain shows only in a fetch. Other queries cause one after this many intervals.
+# Only a fetch reveals a port in a new domain. So a query for any name triggers a fetch once the
+# zone is this many intervals old.
 _INTERVALS_IF_CHANGED, _INTERVALS_IF_UNCHANGED = 12, 120
 _FETCHES_AT_ONCE = 4
 
 
 class CachedZone(NamedTuple):
-    """A zone that `is_old` is worth a fetch even for a name that it is not expected to hold."""
+    """A network's zone, if it is cached, and its age.
+
+    `is_fresh` means recent and unchanged. `is_old` means that any query should trigger a fetch,
+    even one for a name that the zone is not expected to hold.
+    """
 
     zone: Zone | None = None
     is_fresh: bool = False
@@ -36,7 +41,10 @@ class CachedZone(NamedTuple):
 
 
 class ZoneFetch(NamedTuple):
-    """`last_failure` is when the fetch before it failed, if it did. `done` never raises."""
+    """A running fetch, whose `done` never raises.
+
+    `last_failure` is the time at which the previous fetch failed, if it did.
+    """
 
     done: Future[None]
     started: float
@@ -45,7 +53,7 @@ class ZoneFetch(NamedTuple):
 
 @dataclass
 class _ZoneEntry:
-    """It outlives its zone, so that dropping a zone does not lift the limit on fetches."""
+    """One network's state. It outlives its zone, so that eviction does not reset the rate limit."""
 
     used_at: float
     zone: Zone | None = None
@@ -62,6 +70,8 @@ class _ZoneEntry:
 
 
 class ZoneCache:
+    """Thread-safe zones by network id. `fetch` lists a network's ports, and runs in a pool."""
+
     def __init__(
         self,
         fetch: Callable[[str], list[Port]],
@@ -71,7 +81,7 @@ class ZoneCache:
         self._fetch, self.domain, self._clock = fetch, domain, clock
         self._entries: dict[str, _ZoneEntry] = {}
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "names")
+        self._threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "zone-fetch")
 
     def cached(self, network_id: str) -> CachedZone:
         with self._lock:
@@ -86,16 +96,16 @@ class ZoneCache:
             return CachedZone(entry.zone, is_fresh, age > intervals * entry.interval)
 
     def refresh(self, network_id: str) -> ZoneFetch | None:
-        """The fetch that is under way. One is started if the limit allows."""
+        """Return the network's running fetch, starting one if the rate limit allows."""
         with self._lock:
             now = self._clock()
             entry = self._entries.setdefault(network_id, _ZoneEntry(now))
             if not entry.fetch and now >= entry.next_fetch:
-                done = self._threads.submit(self._fill, network_id, entry)
+                done = self._threads.submit(self._fetch_zone, network_id, entry)
                 entry.fetch = ZoneFetch(done, now, entry.failed_at)
             return entry.fetch
 
-    def _fill(self, network_id: str, entry: _ZoneEntry) -> None:
+    def _fetch_zone(self, network_id: str, entry: _ZoneEntry) -> None:
         changes, started, zone = entry.changes, self._clock(), None
         try:
             ports = [port for port in self._fetch(network_id) if port.network_id == network_id]
@@ -112,11 +122,11 @@ class ZoneCache:
                 entry.zone, entry.fetched_at, entry.changes_fetched = zone, now, changes
                 entry.interval = max(REFETCH_SECONDS, len(ports) * _SECONDS_PER_PORT)
                 self._trim(entry, now)
-            # A call that timed out has still cost Neutron its work.
+            # Wait as long as a failed call took, since it may still have loaded Neutron.
             entry.next_fetch = now + max(entry.interval, 0 if zone else now - started)
 
     def _trim(self, newest: _ZoneEntry, now: float) -> None:
-        """The largest zones go first, so that a huge network costs small ones nothing."""
+        """Evict unused entries, then the largest zones, which protects small networks."""
         self._entries = {
             key: each
             for key, each in self._entries.items()
@@ -131,24 +141,25 @@ class ZoneCache:
                 entry.zone = None
 
     def expire(self, network_id: str | None, port_id: str) -> None:
+        """Mark a network's zone as changed. With no network id, mark those that have the port."""
         with self._lock:
             if network_id:
-                hit = [entry] if (entry := self._entries.get(network_id)) else []
+                affected = [entry] if (entry := self._entries.get(network_id)) else []
             else:
-                # A fetch that is under way may bring the port, though the zone lacks it.
-                hit = [
+                # A running fetch may return the port, even if the cached zone lacks it.
+                affected = [
                     each
                     for each in self._entries.values()
                     if each.fetch or (each.zone and port_id in each.zone.port_ids)
                 ]
-            for entry in hit:
+            for entry in affected:
                 entry.changes += 1
 
 
 def _within_limit(ports: list[Port]) -> list[Port]:
-    """One network may fill half of the cache."""
-    room = MAX_ADDRESSES // 2
+    """Cut the list of ports so that one network fills at most half of the cache."""
+    capacity = MAX_ADDRESSES // 2
     for count, port in enumerate(ports):
-        if (room := room - max(1, len(port.fixed_ips))) < 0:
+        if (capacity := capacity - max(1, len(port.fixed_ips))) < 0:
             return ports[:count]
     return ports

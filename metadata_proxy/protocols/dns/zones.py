@@ -1,4 +1,4 @@
-"""The names of a network's ports, and what they say of a query's name. No I/O."""
+"""Index the DNS names of a network's ports, and look up a query's name in them. No I/O."""
 
 import contextlib
 import enum
@@ -14,7 +14,7 @@ from metadata_proxy.model.network import Subnet
 from metadata_proxy.model.port import Cidr, Port
 from metadata_proxy.protocols.dns import packet
 
-# Each is looked at for every query for that name.
+# Every query for a name goes through all its addresses, so their number is limited.
 MAX_ADDRESSES_PER_NAME = 512
 
 _ARPA = packet.name_from_text("arpa")
@@ -31,7 +31,10 @@ class AddressRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Zone:
-    """`domains` hold ports' names directly. `non_terminals` are those and all above them."""
+    """The names of one network's ports.
+
+    `domains` are the direct parents of those names. `non_terminals` adds all their ancestors.
+    """
 
     by_name: Mapping[bytes, Sequence[AddressRecord]] = field(default_factory=dict)
     by_address: Mapping[bytes, AddressRecord] = field(default_factory=dict)
@@ -41,7 +44,7 @@ class Zone:
 
 
 def build(ports: Iterable[Port], domain: str) -> Zone:
-    """A name that DNS cannot hold is left out, and the port keeps its others."""
+    """Index the ports. An invalid DNS name is left out, and its port keeps its other names."""
     by_name: dict[bytes, tuple[AddressRecord, ...]] = {}
     by_address, port_ids = {}, set()
     for port in ports:
@@ -85,14 +88,14 @@ def reverse_prefix(name: bytes) -> Cidr | None:
 
 class MatchKind(enum.Enum):
     HOST = "A port has this name or address."
-    NON_TERMINAL = "No port has it, but there are names beneath it (RFC 8020)."
-    VACANT = "No port is known to have it, but a new one could."
-    DEEP = "It is too far down in a local domain to be a port's, as a search list's tries are."
+    NON_TERMINAL = "No port has this name, but there are names beneath it (RFC 8020)."
+    VACANT = "No known port has this name, but a new one could."
+    DEEP = "It is too deep in a local domain to be a port's. Search lists produce such names."
     OUTSIDE = "It is in no local domain or subnet."
 
 
 class ZoneMatch(NamedTuple):
-    """`on_this_host` says that the answer stands without Neutron."""
+    """A lookup's result. `on_this_host` means that a local port matched, so no fetch is awaited."""
 
     kind: MatchKind
     hosts: Sequence[AddressRecord] = ()
@@ -100,44 +103,54 @@ class ZoneMatch(NamedTuple):
     on_this_host: bool = False
 
 
-def look_up(name: bytes, subnets: Sequence[Subnet], bound: Zone, fetched: Zone) -> ZoneMatch:
-    """`bound` has the ports on this host, and wins. `fetched` has all ports, but may be old."""
+def look_up(name: bytes, subnets: Sequence[Subnet], local: Zone, fetched: Zone) -> ZoneMatch:
+    """Look up a name in two zones.
+
+    `local` holds the ports on this host and takes precedence. `fetched` holds all the network's
+    ports, but may be out of date.
+    """
     if prefix := reverse_prefix(name):
-        return _look_up_address(prefix, subnets, bound, fetched)
-    own, listed = bound.by_name.get(name, ()), fetched.by_name.get(name, ())
-    others = [host for host in listed if _is_elsewhere(host, bound)]
-    if own:
-        # A list that predates our port may show the port that had its name before.
-        shares_name = set(own) <= set(listed)
-        return ZoneMatch(MatchKind.HOST, [*own, *others] if shares_name else own, on_this_host=True)
+        return _look_up_address(prefix, subnets, local, fetched)
+    local_hosts, listed = local.by_name.get(name, ()), fetched.by_name.get(name, ())
+    others = [host for host in listed if _is_elsewhere(host, local)]
+    if local_hosts:
+        # A zone fetched before the local port existed may list an earlier owner of its name.
+        shares_name = set(local_hosts) <= set(listed)
+        return ZoneMatch(
+            MatchKind.HOST,
+            [*local_hosts, *others] if shares_name else local_hosts,
+            on_this_host=True,
+        )
     if others:
         return ZoneMatch(MatchKind.HOST, others)
-    if name in bound.non_terminals or name in fetched.non_terminals or name == _ARPA:
+    if name in local.non_terminals or name in fetched.non_terminals or name == _ARPA:
         return ZoneMatch(MatchKind.NON_TERMINAL)
-    return ZoneMatch(_kind_of_miss(name, bound.domains, fetched.domains))
+    return ZoneMatch(_kind_of_miss(name, local.domains, fetched.domains))
 
 
-def _is_elsewhere(host: AddressRecord, bound: Zone) -> bool:
-    return host.port_id not in bound.port_ids and host.address not in bound.by_address
+def _is_elsewhere(host: AddressRecord, local: Zone) -> bool:
+    return host.port_id not in local.port_ids and host.address not in local.by_address
 
 
-def _kind_of_miss(name: bytes, some: Container[bytes], more: Container[bytes]) -> MatchKind:
+def _kind_of_miss(
+    name: bytes, local_domains: Container[bytes], fetched_domains: Container[bytes]
+) -> MatchKind:
     depth = -1
     for depth, each in enumerate(packet.suffixes(name)):
-        if each in some or each in more:
+        if each in local_domains or each in fetched_domains:
             return MatchKind.VACANT if depth == 1 else MatchKind.DEEP
     return MatchKind.VACANT if depth == 0 else MatchKind.OUTSIDE
 
 
 def _look_up_address(
-    prefix: Cidr, subnets: Sequence[Subnet], bound: Zone, fetched: Zone
+    prefix: Cidr, subnets: Sequence[Subnet], local: Zone, fetched: Zone
 ) -> ZoneMatch:
     is_whole = prefix.prefixlen == prefix.max_prefixlen
     if is_whole:
         address = prefix.network_address.packed
-        if host := bound.by_address.get(address):
+        if host := local.by_address.get(address):
             return ZoneMatch(MatchKind.HOST, [host], is_reverse=True, on_this_host=True)
-        if (host := fetched.by_address.get(address)) and _is_elsewhere(host, bound):
+        if (host := fetched.by_address.get(address)) and _is_elsewhere(host, local):
             return ZoneMatch(MatchKind.HOST, [host], is_reverse=True)
     first = prefix.network_address
     if any(first in each.cidr or each.cidr.network_address in prefix for each in subnets):

@@ -1,6 +1,6 @@
-"""Ethernet, IP and UDP around the messages that we answer, with ARP and neighbour discovery.
+"""Parse and build Ethernet, IP and UDP headers, ARP and neighbour discovery. No I/O.
 
-No I/O. UDP checksums of requests are not checked: guests leave them to their hardware.
+The UDP checksums of requests are not verified, because guests offload them to the NIC.
 """
 
 import socket
@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from metadata_proxy.model.errors import MalformedPacket
 
 IPV4, ARP, IPV6 = b"\x08\x00", b"\x08\x06", b"\x86\xdd"
-EVERYONE = b"\xff" * 6
+BROADCAST_MAC = b"\xff" * 6
 BROADCAST = b"\xff" * 4
 UDP, ICMPV6 = 17, 58
-# Where the DHCP message of a frame without IP options begins.
+# The offset of the DHCP message in a frame that has no IP options.
 DHCP4_START = 42
 
 _ARP_REQUEST, _ARP_REPLY = (b"\0\1" + IPV4 + b"\6\4\0" + bytes([op]) for op in (1, 2))
 _SOLICITATION, _ADVERTISEMENT = b"\x87\0", b"\x88\0"
-_NOT_FORWARDED = 255
+_ON_LINK_HOP_LIMIT = 255
 _SOLICITED_OVERRIDE = b"\x60\0\0\0"
 
 
@@ -31,7 +31,7 @@ def packed_address(address: str) -> bytes:
 
 
 def checksum(data: bytes) -> bytes:
-    """RFC 1071: adding 16-bit words with end-around carry is arithmetic modulo 65,535."""
+    """Compute the Internet checksum (RFC 1071), which is arithmetic modulo 65,535."""
     return (-int.from_bytes(data + b"\0" * (len(data) % 2)) % 0xFFFF).to_bytes(2)
 
 
@@ -51,7 +51,10 @@ def udp4_payload(packet: bytes) -> bytes:
 
 
 def udp4(source: bytes, destination: bytes, ports: tuple[int, int], message: bytes) -> bytes:
-    """With no UDP checksum, which IPv4 allows, so a reply can be reused under another xid."""
+    """Build an IPv4 packet. `ports` are the UDP source and destination ports.
+
+    The optional UDP checksum is left out, so a cached reply can be reused with another DHCP xid.
+    """
     head = struct.pack("!BBHHHBB", 0x45, 0xC0, 28 + len(message), 0, 0, 64, UDP)
     addresses = source + destination
     udp_head = struct.pack("!4H", *ports, 8 + len(message), 0)
@@ -59,12 +62,12 @@ def udp4(source: bytes, destination: bytes, ports: tuple[int, int], message: byt
 
 
 def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:
-    """The protocol, the source and the payload."""
+    """Return an IPv6 packet's protocol, source address and payload (without any UDP header)."""
     length = int.from_bytes(packet[4:6])
     if len(packet) < 40 + length or packet[0] >> 4 != 6:
         raise MalformedPacket("not IPv6")
     protocol, source, payload = packet[6], packet[8:24], packet[40 : 40 + length]
-    if source[0] == 0xFF or (protocol == ICMPV6 and packet[7] != _NOT_FORWARDED):
+    if source[0] == 0xFF or (protocol == ICMPV6 and packet[7] != _ON_LINK_HOP_LIMIT):
         raise MalformedPacket("not from a neighbour")
     return protocol, source, _udp_payload(payload) if protocol == UDP else payload
 
@@ -72,8 +75,12 @@ def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:
 def _ipv6(source: bytes, destination: bytes, protocol: int, body: bytes, sum_at: int) -> bytes:
     total = checksum(source + destination + struct.pack("!II", len(body), protocol) + body)
     if protocol == UDP and not any(total):
-        total = b"\xff\xff"  # Zero would mean that there is none.
-    head = struct.pack("!IHBB", 6 << 28, len(body), protocol, _NOT_FORWARDED) + source + destination
+        total = b"\xff\xff"  # Zero would mean "no checksum".
+    head = (
+        struct.pack("!IHBB", 6 << 28, len(body), protocol, _ON_LINK_HOP_LIMIT)
+        + source
+        + destination
+    )
     return head + body[:sum_at] + total + body[sum_at + 2 :]
 
 
@@ -82,19 +89,28 @@ def udp6(source: bytes, destination: bytes, ports: tuple[int, int], message: byt
     return _ipv6(source, destination, UDP, udp_head + message, sum_at=6)
 
 
-def arp_reply(packet: bytes, ours: Mapping[bytes, bytes]) -> bytes:
-    """`ours` maps the addresses that we answer for to their MACs."""
-    if len(packet) < 28 or packet[:8] != _ARP_REQUEST or (target := packet[24:28]) not in ours:
-        raise MalformedPacket("not an ARP request for us")
-    return _ARP_REPLY + ours[target] + target + packet[8:18]
+def arp_reply(packet: bytes, server_macs: Mapping[bytes, bytes]) -> bytes:
+    """Answer an ARP request. `server_macs` maps each of the server's addresses to its MAC."""
+    if (
+        len(packet) < 28
+        or packet[:8] != _ARP_REQUEST
+        or (target := packet[24:28]) not in server_macs
+    ):
+        raise MalformedPacket("not an ARP request for a server address")
+    return _ARP_REPLY + server_macs[target] + target + packet[8:18]
 
 
-def advertisement(source: bytes, solicitation: bytes, ours: Mapping[bytes, bytes]) -> bytes | None:
-    """None for a guest's check whether it may take the address itself. RFC 4861, section 7.2.4."""
+def advertisement(
+    source: bytes, solicitation: bytes, server_macs: Mapping[bytes, bytes]
+) -> bytes | None:
+    """Answer a neighbour solicitation (RFC 4861, section 7.2.4).
+
+    Return None for duplicate address detection, so that the guest may use the address itself.
+    """
     target = solicitation[8:24]
-    if solicitation[:2] != _SOLICITATION or len(target) < 16 or target not in ours:
-        raise MalformedPacket("not a neighbour solicitation for us")
+    if solicitation[:2] != _SOLICITATION or len(target) < 16 or target not in server_macs:
+        raise MalformedPacket("not a neighbour solicitation for a server address")
     if not any(source):
         return None
-    body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + ours[target]
+    body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + server_macs[target]
     return _ipv6(target, source, ICMPV6, body, sum_at=2)

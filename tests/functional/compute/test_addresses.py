@@ -135,7 +135,7 @@ def test_rules_refused_for_one_tap_do_not_block_other_taps(site):
     second = site.boot(first.port["network_id"], "10.0.0.6")
     site.wait_synced()
     assert [vm.wire.offered(vm.mac) for vm in (first, second)] == [ADDRESS, "10.0.0.6"]
-    wait.until(lambda: f"Cannot divert the frames of {odd.outer}" in site.agent.output)
+    wait.until(lambda: f"Cannot redirect the frames of {odd.outer}" in site.agent.output)
     states = {each["id"]: each["state"] for each in site.ctl("networks")["networks"]}
     assert states == {odd.port["network_id"]: "failing", first.port["network_id"]: "served"}
 

@@ -70,4 +70,4 @@ def test_520_taps_are_served_after_a_worker_restart_and_after_half_are_removed(r
     wait.until(lambda: running.host.rules().count("ether saddr != ") in (260, 261), interval=0.5)
     for tap in taps[260:]:
         wait.until(tap.is_served)
-    assert "Cannot divert" not in running.agent.output
+    assert "Cannot redirect" not in running.agent.output

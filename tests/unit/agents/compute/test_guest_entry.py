@@ -66,7 +66,7 @@ def sources(entry):
         ),
     ],
 )
-def test_a_tap_admits_what_port_security_would(port, further, dhcp_macs):
+def test_tap_admits_what_port_security_would(port, further, dhcp_macs):
     entry = build({TAP: Attachment(port, "a"), OTHER_TAP: Attachment(OTHER, "a")})[TAP]
     assert sources(entry) == OWN | further
     assert list(entry.redirect.dhcp_macs) == dhcp_macs
@@ -89,7 +89,7 @@ def offered(entry, mac):
 
 
 @pytest.mark.parametrize("stranger", STRANGERS)
-def test_a_tap_is_answered_as_another_port_only_while_that_is_its_own_instances(stranger):
+def test_tap_serves_a_sibling_port_only_if_both_belong_to_one_instance(stranger):
     mine, by = {TAP: Attachment(with_pairs(port_security=False), "a")}, builder()
     entry = build(mine | {OTHER_TAP: Attachment(OTHER, "a")}, by=by)[TAP]
     assert offered(entry, OTHER_MAC) == "10.0.0.6"
@@ -104,7 +104,7 @@ def test_two_unconfirmed_taps_are_not_one_instance():
     assert sources(entries[TAP]) == OWN
 
 
-def test_a_renewal_that_left_by_the_instances_other_nic_is_answered_on_its_own():
+def test_renewal_sent_through_a_sibling_nic_is_answered_on_the_leases_nic():
     entries = build({TAP: Attachment(PORT, "a"), OTHER_TAP: Attachment(OTHER, "a")})
     message = packets.message4(REQUEST, address="10.0.0.5")
     frame = packets.frame4(message, to=packets.SERVER_V4)
@@ -127,7 +127,7 @@ def test_connections_outlive_a_new_dhcp_port_and_a_new_address_pair():
     assert len({each.number for each in new.servers}) == len(new.servers)
 
 
-def test_a_tenant_cannot_grow_a_taps_rules_without_end():
+def test_number_of_rules_per_tap_is_bounded():
     port = with_pairs(*((MAC, f"10.1.{n // 250}.{n % 250}") for n in range(1000)))
     entry = build({TAP: Attachment(port)})[TAP]
     assert len(sources(entry)) == nft_rules.MAX_SOURCES

@@ -45,7 +45,7 @@ def serving(monkeypatch):
         thread.join()
 
 
-def test_garbage_and_strangers_are_counted_and_the_next_frame_is_answered(serving):
+def test_malformed_and_unknown_frames_are_counted_and_the_loop_continues(serving):
     for frame in *MALFORMED.values(), bytes(6) + DISCOVER[6:], DISCOVER:
         serving.wire.send(frame)
     assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]
@@ -53,7 +53,7 @@ def test_garbage_and_strangers_are_counted_and_the_next_frame_is_answered(servin
     wait.until(lambda: serving.counts == expected, what="the counts")
 
 
-def test_a_fault_in_one_guests_answer_is_logged_once_and_stops_no_other(serving, caplog):
+def test_fault_in_one_guests_answer_is_logged_once_and_stops_no_other(serving, caplog):
     serving.handlers[bytes(6)] = types.SimpleNamespace(
         guest=handler().guest, declined_by="", respond=lambda _: 1 / 0
     )
@@ -63,7 +63,7 @@ def test_a_fault_in_one_guests_answer_is_logged_once_and_stops_no_other(serving,
     assert len(caplog.records) == 1
 
 
-def test_a_renewal_is_answered_too(serving):
+def test_delayed_renewal_reply_is_sent(serving):
     serving.wire.send(renewal := packets.frame4(packets.message4(3, address="10.0.0.5")))
     assert serving.wire.recv(2000) == handler().respond(renewal)[1]
 
@@ -80,14 +80,14 @@ def test_dhcp_waits_for_a_sync_that_is_due_but_arp_does_not(serving, monkeypatch
     assert replies == {newer.respond(frame)[1] for frame in (DISCOVER, INFORMATION)}
 
 
-def test_a_sync_that_never_ends_holds_no_answer_for_good(serving, monkeypatch):
+def test_deferred_request_is_answered_if_the_sync_never_ends(serving, monkeypatch):
     monkeypatch.setattr(packet_loop, "PATIENCE_SECONDS", 0.01)
     serving.syncing = True
     serving.wire.send(DISCOVER)
     assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]
 
 
-def test_a_decline_is_logged_once_for_each_handler(serving, caplog):
+def test_decline_is_logged_once_for_each_handler(serving, caplog):
     decline = packets.frame4(packets.message4(4, {50: packets.ip("10.0.0.5")}))
     for lines in 1, 2:
         serving.handlers = {MARK: handler()}

@@ -35,12 +35,10 @@ def forwarders(tmp_path, monkeypatch):
         (f"{LOCAL}\ndnsmasq_dns_servers = 192.0.2.9#54", (Forwarder("192.0.2.9", 54),)),
     ],
 )
-def test_the_hosts_resolvers_are_used_if_allowed_and_no_others_are_named(
-    forwarders, options, expected
-):
+def test_hosts_resolvers_are_used_if_allowed_and_no_others_are_named(forwarders, options, expected):
     assert forwarders(options, RESOLV_CONF) == expected
 
 
-def test_a_host_without_resolvers_is_refused(forwarders):
+def test_host_without_resolvers_is_refused(forwarders):
     with pytest.raises(ConfigError, match="names no server"):
         forwarders(LOCAL, "search example.net\n")

@@ -51,15 +51,15 @@ def test_what_is_saved_is_loaded(saved):
 
 
 @pytest.mark.parametrize("other", [{"index": 9}, {"carrier_up_count": 2}, {"name": "tap0"}])
-def test_a_claim_is_for_one_opening_of_one_device(saved, other):
+def test_claim_is_ignored_for_another_or_a_reopened_device(saved, other):
     assert saved.load({replace(TAP, **other): ""}) == (INVENTORY, {})
 
 
-def test_nor_does_it_outlast_a_reboot(saved, tmp_path):
+def test_claim_is_ignored_after_a_reboot(saved, tmp_path):
     assert state_file.StateFile(tmp_path, samples.HOST, "later").load({TAP: ""}) == (INVENTORY, {})
 
 
-def test_a_device_without_its_pin_needs_a_lookup(saved):
+def test_device_without_its_pin_needs_a_lookup(saved):
     assert saved.load({TAP: ""})[1] == {TAP: TapState(pin=PIN)}
 
 
@@ -71,7 +71,7 @@ def test_claims_outlast_a_wrong_host_and_a_damaged_record(saved, file, tmp_path)
 
 
 @pytest.mark.parametrize(("count", "looked_up"), [(None, True), (0, True), (1, False)])
-def test_a_claim_without_a_count_pins_but_a_reopened_tap_needs_a_lookup(file, count, looked_up):
+def test_claim_without_a_count_pins_but_a_reopened_tap_needs_a_lookup(file, count, looked_up):
     file.write_text(FORMAT_1.read_text())
     raw = json.loads(file.read_text())
     tap = Tap(raw["claims"][0]["tap"], raw["claims"][0]["index"], carrier_up_count=count)
@@ -81,7 +81,7 @@ def test_a_claim_without_a_count_pins_but_a_reopened_tap_needs_a_lookup(file, co
     assert port.admin_state_up
 
 
-def test_an_earlier_release_finds_its_keys_and_no_instance_for_a_moved_port(saved, file):
+def test_earlier_release_finds_its_keys_and_no_instance_for_a_moved_port(saved, file):
     released, [claim] = json.loads(FORMAT_1.read_text()), json.loads(file.read_text())["claims"]
     assert json.loads(file.read_text()).keys() >= released.keys()
     assert claim.keys() >= released["claims"][0].keys()
@@ -91,12 +91,12 @@ def test_an_earlier_release_finds_its_keys_and_no_instance_for_a_moved_port(save
     assert (claim["instance"], claim["pin"]) == ("", PIN)
 
 
-def test_a_pin_that_is_only_proposed_is_not_saved(saved):
+def test_pin_that_is_only_proposed_is_not_saved(saved):
     saved.save(INVENTORY, {TAP: TapState(looked_up=True, pin=PIN, proposed="a")})
     assert saved.load({TAP: ""})[1] == {}
 
 
-def test_the_file_is_written_only_if_it_differs(saved, file):
+def test_file_is_written_only_if_it_differs(saved, file):
     saved.save(INVENTORY, {})
     text = file.read_text()
     with file.open() as first:
@@ -108,13 +108,13 @@ def test_the_file_is_written_only_if_it_differs(saved, file):
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b"\xff\xfe\x00", b"[" * 10**5, b'{"version": 1}'])
-def test_a_damaged_file_is_reported(saved, file, content, caplog):
+def test_damaged_file_is_reported(saved, file, content, caplog):
     file.write_bytes(content)
     assert saved.load({TAP: PIN}) == (None, {})
     assert "Cannot use the saved guests.json" in caplog.text
 
 
-def test_a_read_that_never_ends_is_given_up(saved, file, monkeypatch, caplog):
+def test_stalled_read_times_out(saved, file, monkeypatch, caplog):
     monkeypatch.setattr(state_file, "READ_SECONDS", 0.05)
     file.unlink()
     os.mkfifo(file)
@@ -123,12 +123,39 @@ def test_a_read_that_never_ends_is_given_up(saved, file, monkeypatch, caplog):
     file.write_text("")
 
 
+def test_missing_file_is_not_an_error(tmp_path, caplog):
+    assert state_file.StateFile(tmp_path, samples.HOST, "epoch").load({TAP: PIN}) == (None, {})
+    assert not caplog.records
+
+
+def test_file_is_readable_only_by_its_owner(saved, file):
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+def test_later_format_is_ignored_with_its_claims(saved, file, caplog):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
+    assert saved.load({TAP: PIN}) == (None, {})
+    assert "its format is 2" in caplog.text
+
+
+def test_invalid_pin_is_not_loaded(saved, file):
+    file.write_text(file.read_text().replace(PIN, "no digest"))
+    assert saved.load({TAP: ""}) == (None, {})
+
+
+def test_without_a_folder_nothing_is_loaded_and_saving_fails():
+    unopened = state_file.StateFile(None, samples.HOST, "epoch")
+    assert unopened.load({TAP: PIN}) == (None, {})
+    with pytest.raises(OSError, match="folder could not be opened"):
+        unopened.save(INVENTORY, {})
+
+
 def running_saver(save):
     threading.Thread(target=(made := state_saver.StateSaver(save)).run, daemon=True).start()
     return made
 
 
-def test_a_stalled_save_is_reported_and_followed_by_one_more(monkeypatch, caplog):
+def test_stalled_save_is_reported_and_followed_by_one_more(monkeypatch, caplog):
     monkeypatch.setattr(state_saver, "_STALLED_SECONDS", 0)
     saves, disk = [], threading.Event()
     made = running_saver(lambda: saves.append(1) or disk.wait())
@@ -142,7 +169,7 @@ def test_a_stalled_save_is_reported_and_followed_by_one_more(monkeypatch, caplog
     assert len(saves) == 2
 
 
-def test_a_failed_save_is_logged_once_and_tried_until_it_works(monkeypatch, caplog):
+def test_failed_save_is_logged_once_and_tried_until_it_works(monkeypatch, caplog):
     monkeypatch.setattr(state_saver, "_RETRY_SECONDS", 0.01)
     tries = []
 

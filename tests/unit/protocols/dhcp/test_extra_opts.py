@@ -1,4 +1,4 @@
-"""A port's `extra_dhcp_opts`: what each means, and that a bad one costs only itself."""
+"""A port's `extra_dhcp_opts`: what each means, and that an invalid one affects no other."""
 
 import pytest
 from hypothesis import given, settings
@@ -34,7 +34,7 @@ def read(*options, placed=DUAL):
         (6, "bootfile-param", "a,bc", 60, b"\0\1a\0\2bc"),
     ],
 )
-def test_meanings(version, name, text, code, data):
+def test_option_values_are_parsed_into_bytes(version, name, text, code, data):
     [option] = read((name, text, version)).options
     assert (option.version, option.code, option.value.data) == (version, code, data)
 
@@ -60,14 +60,14 @@ def test_meanings(version, name, text, code, data):
         ("61", "01:fa:16:3e:00:00:02", "another MAC"),
     ],
 )
-def test_a_bad_option_is_skipped_with_its_reason(name, text, reason):
+def test_bad_option_is_skipped_with_its_reason(name, text, reason):
     found = read((name, text, 4), GOOD)
     assert (found.options, found.client_id) == (read(GOOD).options, b"")
     [said] = found.skipped
     assert reason in said
 
 
-def test_tags():
+def test_tags_are_parsed_from_the_option_name():
     [option] = read(("tag:!ipxe,tag:efi,67", "a", 4)).options
     assert (option.code, option.tags) == (67, ("!ipxe", "efi"))
 
@@ -75,22 +75,22 @@ def test_tags():
 @pytest.mark.parametrize(
     ("text", "data"), [("blade-7", b"blade-7"), (f"01:{MAC}", b"\1\xfa\x16\x3e\0\0\1")]
 )
-def test_client_ids(text, data):
+def test_client_ids_are_parsed_and_validated(text, data):
     assert read(("client-id", text, 4)) == extra_opts.ExtraDhcpOpts(client_id=data)
 
 
-def test_an_option_needs_an_address_of_its_family():
+def test_option_needs_an_address_of_its_family():
     assert read(("23", "[::1]", 6), placed=DUAL[:1]) == extra_opts.ExtraDhcpOpts()
 
 
-def test_the_number_of_options_is_bounded():
+def test_number_of_options_is_bounded():
     found = read(*[GOOD] * (extra_opts.MAX_OPTIONS + 1))
     assert (len(found.options), len(found.skipped)) == (extra_opts.MAX_OPTIONS, 1)
 
 
 @settings(max_examples=500)
 @given(hostile_option)
-def test_any_option_is_taken_or_skipped_and_harms_no_other(option):
+def test_any_option_is_accepted_or_skipped_without_affecting_others(option):
     found = read(option, GOOD)
     assert found.options[-1:] == read(GOOD).options
     assert len(found.options[:-1]) + len(found.skipped) + bool(found.client_id) == 1

@@ -35,14 +35,14 @@ def options(one, *others, hop=None, resolvers=(), room=255):
         ("fd00::/48", STATEFUL, None, False, True),
     ],
 )
-def test_ipv6_modes(cidr, address_mode, ra_mode, has_range, leased):
+def test_ipv6_mode_decides_what_is_offered(cidr, address_mode, ra_mode, has_range, leased):
     one = subnet(2, cidr, address_mode=address_mode, ra_mode=ra_mode)
     offer = policy.port_offer(port((one, "fd00::5")), {one.id: one}, "")
     assert (policy.has_range(one), bool(offer.leases)) == (has_range, leased)
     assert [name.fqdn for name in offer.names] == ["host-fd00--5"]
 
 
-def test_an_address_without_dhcp_has_a_name_but_no_lease():
+def test_address_without_dhcp_has_a_name_but_no_lease():
     offer = policy.port_offer(port(*DUAL), SUBNETS | {V4.id: replace(V4, dhcp=False)}, "d")
     assert [name.address for name in offer.names] == ["10.0.0.5", "fd00::5"]
     assert [name.address for _, name in offer.leases] == ["fd00::5"]
@@ -63,11 +63,11 @@ def test_neutrons_own_ports_are_offered_nothing(owner):
         (("web", "web,ignore."), "host-10-0-0-5.d"),
     ],
 )
-def test_names(given, fqdn):
+def test_names_come_from_neutron_or_from_the_address(given, fqdn):
     assert names(port(DUAL[0], names=given), "d")[0].fqdn == fqdn
 
 
-def test_a_plain_subnet_gets_only_a_router():
+def test_plain_subnet_gets_only_a_router():
     assert options(V4) == {3: "10.0.0.1"}
     assert options(replace(V4, gateway=None)) == {3: ""}
     assert options(replace(V4, gateway=None, routes=(Route("0.0.0.0/0", "10.0.0.9"),))) == {
@@ -75,7 +75,7 @@ def test_a_plain_subnet_gets_only_a_router():
     }
 
 
-def test_resolvers():
+def test_subnet_resolvers_override_the_default_ones():
     agents = ("10.0.0.2", "10.0.0.3")
     assert options(V4, resolvers=agents)[6] == "10.0.0.2,10.0.0.3"
     assert options(replace(V4, resolvers=("10.9.9.9",)), resolvers=agents)[6] == "10.9.9.9"
@@ -94,7 +94,7 @@ def test_routes_lead_to_neighbours_then_the_tenants_then_metadata_then_the_defau
     assert found[249] == found[121]
 
 
-def test_when_routes_do_not_fit_those_to_neighbours_go_first():
+def test_routes_to_neighbouring_subnets_are_dropped_first():
     others = [subnet(10 + n, f"10.1.{n}.0/24") for n in range(40)]
     routes = options(V4, *others, hop="10.0.0.2")[121]
     assert routes.endswith("169.254.169.254/32,10.0.0.2,0.0.0.0/0,10.0.0.1")
@@ -124,7 +124,7 @@ def test_when_routes_do_not_fit_those_to_neighbours_go_first():
         ([ROUTER, OVN], DhcpSettings(force_metadata=True), "10.0.0.3", False),
     ],
 )
-def test_the_way_to_metadata(ports, dhcp_settings, hop, proxied):
+def test_metadata_next_hop_follows_service_ports_and_settings(ports, dhcp_settings, hop, proxied):
     service_ports = policy.find_service_ports(network(V4), ports)
     own = "10.0.0.2" if policy.proxies_metadata(V4, service_ports, dhcp_settings) else None
     assert policy.metadata_hop(V4, service_ports, own) == hop
@@ -132,7 +132,7 @@ def test_the_way_to_metadata(ports, dhcp_settings, hop, proxied):
     assert identity == (("Network", an_id(100)) if proxied else None)
 
 
-def test_one_odd_record_costs_only_itself():
+def test_invalid_record_does_not_affect_others():
     routes = [
         {"destination": to, "nexthop": "10.0.0.9"} for to in ("10.9/16", "10.9.0.0/255.255.0.0")
     ]
@@ -152,14 +152,14 @@ def test_one_odd_record_costs_only_itself():
     assert [each.mac for each in found.ports.values()] == ["fa:16:3e:00:00:02"]
 
 
-def test_a_tenants_port_cannot_pose_as_ours():
+def test_tenant_port_cannot_pose_as_the_agents_dhcp_port():
     device_id = network_plan.device_id("node.example", an_id(100))
     ours = port((V4, "10.0.0.2"), owner="network:dhcp", device_id=device_id)
     posing = replace(ours, id=an_id(1), owner="compute:nova")
     assert [s.port for s in network_plan.segments(network(V4), [posing, ours], "node")] == [ours]
 
 
-def test_a_port_is_served_only_once_each_of_its_dhcp_subnets_is():
+def test_port_is_served_only_once_each_of_its_dhcp_subnets_is():
     guest, both = port(*DUAL), network(V4, V6)
     assert network_plan.is_served(guest, both, {V4.id, V6.id})
     assert network_plan.is_served(guest, network(V4, replace(V6, dhcp=False)), {V4.id})

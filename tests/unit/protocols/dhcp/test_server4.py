@@ -27,8 +27,8 @@ from tests.support.host_packets import (
 DISCOVER, OFFER, REQUEST, DECLINE, ACK, NAK, RELEASE, INFORM = range(1, 9)
 MINE, OTHER, US, EVERYONE = "10.0.0.5", "10.0.0.6", ip(OWN_SERVER), "255.255.255.255"
 SECOND = subnet(3, "10.0.1.0/25", gateway="10.0.1.1")
-OUR_ROUTES = b"".join(b"\x20" + ip(each) + bytes(4) for each in (OWN_SERVER, SERVER_V4))
-OURS_AND_DEFAULT = OUR_ROUTES + b"\0" + ip("10.0.0.1")
+REQUIRED_ROUTES = b"".join(b"\x20" + ip(each) + bytes(4) for each in (OWN_SERVER, SERVER_V4))
+OURS_AND_DEFAULT = REQUIRED_ROUTES + b"\0" + ip("10.0.0.1")
 
 
 def decode(frame):
@@ -48,7 +48,7 @@ def seconds(reply):
     return [int.from_bytes(reply[code]) for code in (51, 58, 59) if code in reply]
 
 
-def test_an_offer_holds_the_ports_address_and_its_subnets_settings():
+def test_offer_holds_the_ports_address_and_its_subnets_settings():
     reply = ask(DISCOVER, {55: bytes([1, 3, 6, 12, 15, 121])})
     message = reply["message"]
     assert (message.op, message.xid, message.chaddr, message.ciaddr) == (2, 0x01020304, MAC, 0)
@@ -84,7 +84,7 @@ def test_options_come_once_in_the_order_asked_but_the_netmask_before_the_router(
         pytest.param({}, MINE, MINE, id="renewing or rebinding"),
     ],
 )
-def test_a_request_for_the_ports_address_is_acknowledged(options, address, client_address):
+def test_request_for_the_ports_address_is_acknowledged(options, address, client_address):
     reply = ask(REQUEST, options, address=address)
     assert (reply[53], reply["address"], reply["sent to"]) == (bytes([ACK]), MINE, MINE)
     assert reply["message"].ciaddr.to_bytes(4) == ip(client_address)
@@ -100,7 +100,7 @@ def test_a_request_for_the_ports_address_is_acknowledged(options, address, clien
         pytest.param({}, "0.0.0.0", id="no address at all"),
     ],
 )
-def test_a_request_for_any_other_gets_a_broadcast_nak(options, address):
+def test_request_for_another_address_gets_a_broadcast_nak(options, address):
     reply = ask(REQUEST, options, address=address)
     assert (reply[53], reply[54], reply["address"]) == (bytes([NAK]), US, "0.0.0.0")
     assert (reply["sent to"], reply["mac"], reply["message"].ciaddr) == (EVERYONE, b"\xff" * 6, 0)
@@ -108,7 +108,7 @@ def test_a_request_for_any_other_gets_a_broadcast_nak(options, address):
 
 
 @pytest.mark.parametrize("address", [MINE, OTHER])
-def test_silence_when_another_server_was_chosen(address):
+def test_request_for_another_server_gets_no_reply(address):
     assert ask(REQUEST, {50: ip(address), 54: ip("10.0.0.2")}) is None
 
 
@@ -119,7 +119,7 @@ def test_other_messages_get_no_reply_and_change_nothing(kind):
     assert ask(DISCOVER, at=at)["address"] == MINE
 
 
-def test_a_decline_is_recorded_with_its_port():
+def test_decline_is_recorded_with_its_port():
     at = handler()
     assert not at.declined_by
     ask(DECLINE, {50: ip(MINE), 54: US}, at)
@@ -153,7 +153,7 @@ def test_only_a_reply_to_a_configured_client_counts_as_a_renewal():
     assert list(map(frame_handler.is_renewal, replies)) == [False, False, True]
 
 
-def test_what_the_guest_claims_to_be_changes_nothing():
+def test_client_supplied_identity_does_not_change_the_offer():
     claims = {61: b"\1\xfa\x16\x3e\0\0\2", 12: b"other", 50: ip(OTHER)}
     offer = ask(DISCOVER, claims, chaddr=b"\xfa\x16\x3e\0\0\2")
     assert (offer["address"], offer.get(12), offer["mac"]) == (MINE, None, MAC)
@@ -169,7 +169,7 @@ def test_each_of_several_addresses_comes_with_its_own_subnet():
 
 @pytest.mark.parametrize("placed", [(V6, "fd00::5"), (dataclasses.replace(V4, dhcp=False), MINE)])
 @pytest.mark.parametrize("kind", [DISCOVER, REQUEST, INFORM])
-def test_silence_without_a_subnet_that_has_dhcp(placed, kind):
+def test_port_without_a_dhcp_subnet_gets_no_reply(placed, kind):
     assert ask(kind, at=handler([placed]), address=MINE) is None
 
 
@@ -186,7 +186,7 @@ def test_silence_without_a_subnet_that_has_dhcp(placed, kind):
         ({"lease": 800, "renewal": 900, "rebinding": 200}, None, [800, 199, 200]),
     ],
 )
-def test_lease_times(dhcp_settings, wish, expected):
+def test_lease_and_timers_follow_settings_and_request(dhcp_settings, wish, expected):
     options = {} if wish is None else {51: wish.to_bytes(4)}
     assert seconds(ask(DISCOVER, options, handler(**dhcp_settings))) == expected
 
@@ -199,7 +199,7 @@ def test_lease_times(dhcp_settings, wish, expected):
         (0xFC, "", b"\7\xff\xff\x0dhost-10-0-0-5"),
     ],
 )
-def test_the_fqdn_is_the_ports_in_the_clients_encoding(flags, domain, expected):
+def test_fqdn_is_the_ports_in_the_clients_encoding(flags, domain, expected):
     assert (
         ask(REQUEST, {81: bytes([flags, 0, 0])}, handler(domain=domain), address=MINE)[81]
         == expected
@@ -240,7 +240,7 @@ def test_long_routes_are_split_and_the_last_are_kept_if_not_all_fit(stated, mtu,
     assert reply.keys() >= {1, 3, 6, 12, 15}
 
 
-def test_a_requests_split_options_are_joined_in_the_order_of_rfc_3396():
+def test_requests_split_options_are_joined_in_the_order_of_rfc_3396():
     fields = {"file": b"\0\x37\1\6\xff", "sname": b"\x37\1\x0f\xff"}
     for overload, expected in (0, b"\3"), (1, b"\3\6"), (2, b"\3\x0f"), (3, b"\3\6\x0f"):
         message = message4(DISCOVER, {55: b"\3", 52: bytes([overload])}, **fields)
@@ -260,7 +260,7 @@ def test_a_requests_split_options_are_joined_in_the_order_of_rfc_3396():
         pytest.param(message4(DISCOVER, {53: b"\3"}), id="two types"),
     ],
 )
-def test_malformed_messages(message):
+def test_malformed_messages_are_rejected(message):
     with pytest.raises(MalformedPacket):
         handler().respond(frame4(message))
 
@@ -277,7 +277,7 @@ SIZED = st.integers(0, 600).map(lambda size: bytes(n % 251 for n in range(size))
     st.ip_addresses(v=4),
     st.binary(min_size=6, max_size=6),
 )
-def test_we_read_what_dpkt_writes(kind, options, xid, flags, address, mac):
+def test_parser_reads_what_dpkt_writes(kind, options, xid, flags, address, mac):
     message = message4(kind, options, xid=xid, flags=flags, address=str(address), chaddr=mac)
     options = {53: bytes([kind])} | options
     expected = packet4.Dhcp4Request(
@@ -292,7 +292,7 @@ def test_we_read_what_dpkt_writes(kind, options, xid, flags, address, mac):
     st.sampled_from([b"", b"s" * 70]),
     st.sampled_from([b"", b"f" * 130]),
 )
-def test_dpkt_reads_what_we_write_and_no_option_is_cut(options, room, name, file):
+def test_dpkt_reads_encoded_replies_and_no_option_is_cut(options, room, name, file):
     reply = packet4.Dhcp4Reply({53: b"\2"} | options, server_name=name, boot_file=file)
     encoded = packet4.encode(reply, packet4.parse(message4(DISCOVER)), room)
     found = decode(frame4(encoded))
@@ -305,7 +305,7 @@ def test_dpkt_reads_what_we_write_and_no_option_is_cut(options, room, name, file
         assert (sent, 52 in found) == (reply.options, False)
 
 
-def test_the_file_and_name_fields_take_what_the_options_field_cannot():
+def test_file_and_name_fields_take_what_the_options_field_cannot():
     options = {53: b"\2", 224: b"a" * 250, 225: b"b" * 120, 226: b"c" * 60, 227: b"d" * 100}
     found = decode(
         frame4(packet4.encode(packet4.Dhcp4Reply(options), packet4.parse(message4(1)), 548))
@@ -328,7 +328,7 @@ REQUESTS = st.builds(
 
 
 @given(st.lists(REQUESTS, min_size=1, max_size=3), st.data())
-def test_a_remembered_reply_is_the_one_that_a_new_desk_would_give(messages, data):
+def test_cached_reply_equals_a_new_handlers_reply(messages, data):
     used = handler([(V4, MINE), (SECOND, "10.0.1.5")])
     for _ in range(10):
         message = bytearray(data.draw(st.sampled_from(messages)))
@@ -337,7 +337,7 @@ def test_a_remembered_reply_is_the_one_that_a_new_desk_would_give(messages, data
         assert used.respond(frame) == handler_of(used.guest).respond(frame)
 
 
-def test_no_byte_of_a_request_is_overlooked_by_the_memory_of_replies():
+def test_reply_cache_takes_every_request_byte_into_account():
     def outcome(at, frame):
         try:
             return at.respond(frame)

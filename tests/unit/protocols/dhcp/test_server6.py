@@ -62,7 +62,7 @@ def assigned(reply):
 
 @pytest.mark.parametrize("kind", [SOLICIT, REQUEST, RENEW, REBIND])
 @pytest.mark.parametrize("held", [[], [MINE]])
-def test_the_port_gets_its_address_and_settings(kind, held):
+def test_port_gets_its_address_and_settings(kind, held):
     reply = ask(kind, association(*held, iaid=9), WANTED)
     assert (reply.msgtype, reply.trid) == (ADVERTISE if kind == SOLICIT else REPLY, 0x010203)
     assert bytes(reply[dhcp6.DHCP6OptClientId].duid) == CLIENT_DUID
@@ -74,13 +74,13 @@ def test_the_port_gets_its_address_and_settings(kind, held):
     assert not {14, 32} & {*codes(reply)}
 
 
-def test_rapid_commit():
+def test_rapid_commit_gets_an_immediate_reply():
     reply = ask(SOLICIT, association(), (14, b""))
     assert (reply.msgtype, assigned(reply)) == (REPLY, {1: {MINE: DAY}})
     assert {7, 14} & {*codes(reply)} == {14}
 
 
-def test_a_lease_for_ever_is_never_renewed():
+def test_infinite_lease_is_never_renewed():
     reply = ask(REQUEST, association(), at=handler(lease=-1))
     assert assigned(reply) == {1: {MINE: 2**32 - 1}}
     assert reply[dhcp6.DHCP6OptIA_NA].T1 == reply[dhcp6.DHCP6OptIA_NA].T2 == 2**32 - 1
@@ -96,7 +96,7 @@ def test_a_lease_for_ever_is_never_renewed():
         (REBIND, "2001:db8::1", {MINE: DAY, "2001:db8::1": 0}),
     ],
 )
-def test_an_address_that_is_not_the_ports_is_never_granted(kind, held, expected):
+def test_address_that_is_not_the_ports_is_never_granted(kind, held, expected):
     assert assigned(ask(kind, association(held))) == {1: expected}
 
 
@@ -123,13 +123,13 @@ def test_prefixes_and_temporary_addresses_are_refused_beside_the_address():
 @pytest.mark.parametrize(
     ("held", "status"), [([MINE], SUCCESS), ([OTHER], NOT_ON_LINK), ([MINE, "::1"], NOT_ON_LINK)]
 )
-def test_confirm(held, status):
+def test_confirm_succeeds_only_for_the_ports_addresses(held, status):
     reply = ask(CONFIRM, association(*held))
     assert (reply.msgtype, codes(reply)) == (REPLY, [1, 2, 13])
     assert reply[dhcp6.DHCP6OptStatusCode].statuscode == status
 
 
-def test_nothing_to_confirm_gets_no_reply():
+def test_confirm_without_addresses_gets_no_reply():
     assert ask(CONFIRM, association()) is None
 
 
@@ -143,7 +143,7 @@ def test_release_and_decline_succeed_and_the_address_stays_the_ports(kind):
 
 
 @pytest.mark.parametrize(("lease", "refresh"), [(DAY, DAY), (120, 600)])
-def test_a_stateless_port_gets_settings_but_no_address(lease, refresh):
+def test_stateless_port_gets_settings_but_no_address(lease, refresh):
     at = handler([(STATELESS, "fd00:3::f816:3eff:fe00:1")], lease=lease)
     reply = send(INFORMATION, WANTED, at=at)
     assert (reply.msgtype, sorted(codes(reply))) == (REPLY, [2, 23, 24, 32])
@@ -159,7 +159,7 @@ def test_only_what_is_asked_for_is_sent(wanted, expected):
     assert sorted(codes(ask(INFORMATION, *wanted))) == [1, 2, *expected]
 
 
-def test_the_ports_options_replace_the_subnets_and_follow_tags():
+def test_ports_options_replace_the_subnets_and_follow_tags():
     given = {"23": "[fd00::53],[::]", "tag:ipxe6,59": "http://b", "tag:!ipxe6,59": "tftp://a"}
     at = handler(options=[(*each, 6) for each in given.items()])
     for extra, url in ([], b"tftp://a"), ([(15, b"\0\4iPXE")], b"http://b"):
@@ -169,7 +169,7 @@ def test_the_ports_options_replace_the_subnets_and_follow_tags():
 
 
 @pytest.mark.parametrize(("flags", "expected"), [(0, 3), (1, 1), (4, 3)])
-def test_the_fqdn_is_the_ports(flags, expected):
+def test_fqdn_option_holds_the_ports_name(flags, expected):
     reply = ask(REQUEST, association(), (39, bytes([flags]) + b"\5other\0"))
     option = reply[dhcp6.DHCP6OptClientFQDN]
     assert (int(option.flags), option.fqdn) == (expected, b"host-fd00--5.openstacklocal.")
@@ -189,7 +189,7 @@ def test_what_rfc_8415_says_to_discard_gets_no_reply(kind, ids):
     assert send(kind, *ids, association(MINE)) is None
 
 
-def test_a_lease_from_another_server_is_renewed_and_released_under_that_servers_id():
+def test_lease_from_another_server_is_renewed_and_released_under_that_servers_id():
     central = bytes.fromhex("00010001 2f000000 fa163e000002")
     renewed, released = (send(k, CLIENT, (2, central), association(MINE)) for k in (RENEW, RELEASE))
     assert assigned(renewed) == {1: {MINE: DAY}}
@@ -197,7 +197,7 @@ def test_a_lease_from_another_server_is_renewed_and_released_under_that_servers_
         assert bytes(reply[dhcp6.DHCP6OptServerId].duid) == central
 
 
-def test_an_information_request_for_another_server_gets_no_reply():
+def test_information_request_for_another_server_gets_no_reply():
     assert send(INFORMATION, (2, b"else")) is None
     assert send(INFORMATION, SERVER).msgtype == REPLY
 
@@ -205,7 +205,7 @@ def test_an_information_request_for_another_server_gets_no_reply():
 @pytest.mark.parametrize(
     "placed", [(V4, "10.0.0.5"), (subnet(3, "fd00::/64", address_mode=SLAAC), MINE)]
 )
-def test_silence_without_a_subnet_that_has_dhcpv6(placed):
+def test_port_without_a_dhcpv6_subnet_gets_no_reply(placed):
     assert ask(INFORMATION, at=handler([placed])) is None
 
 
@@ -220,13 +220,13 @@ def test_silence_without_a_subnet_that_has_dhcpv6(placed):
         pytest.param(message6(SOLICIT, CLIENT, (3, bytes(13))), id="half an inner option"),
     ],
 )
-def test_malformed_messages(message):
+def test_malformed_messages_are_rejected(message):
     with pytest.raises(MalformedPacket):
         handler().respond(frame6(message))
 
 
 @given(st.lists(st.tuples(st.integers(1000, 2**16 - 1), st.binary(max_size=300)), max_size=6))
-def test_we_and_scapy_agree_on_any_options(pairs):
+def test_option_encoding_agrees_with_scapy(pairs):
     parts = (bytes(dhcp6.DHCP6OptUnknown(optcode=code, data=value)) for code, value in pairs)
     written = b"".join(parts)
     assert packet6.options(pairs) == written

@@ -55,13 +55,13 @@ def route_list(reply, code=121):
         ("ffffffff-ffff-ffff-ffff-ffffffffffff", "169.254.4.1"),
     ],
 )
-def test_a_ports_link_local_address_never_changes_since_leases_name_it(port_id, address):
+def test_ports_link_local_address_never_changes_since_leases_name_it(port_id, address):
     port = dataclasses.replace(samples.port(), id=port_id)
     assert server_addresses.link_local_address(port, samples.network(V4), SERVER_V4) == address
 
 
 @given(st.integers(0, 2**128 - 1))
-def test_a_link_local_address_is_in_range_and_outside_the_networks_subnets(number):
+def test_link_local_address_is_in_range_and_outside_the_networks_subnets(number):
     port = dataclasses.replace(samples.port(), id=str(uuid.UUID(int=number)))
     network = samples.network(samples.subnet(1, "169.254.0.0/19"))
     octets = ip(server_addresses.link_local_address(port, network, SERVER_V4))
@@ -70,7 +70,7 @@ def test_a_link_local_address_is_in_range_and_outside_the_networks_subnets(numbe
     assert 1 <= octets[3] <= 254
 
 
-def test_a_network_that_takes_the_whole_range_gets_the_metadata_address():
+def test_network_that_takes_the_whole_range_gets_the_metadata_address():
     network = samples.network(samples.subnet(1, "169.254.0.0/16"))
     assert server_addresses.link_local_address(samples.port(), network, SERVER_V4) == SERVER_V4
 
@@ -86,7 +86,7 @@ def test_a_network_that_takes_the_whole_range_gets_the_metadata_address():
     ],
 )
 @pytest.mark.parametrize("kind", [REQUEST, INFORM])
-def test_a_renewal_names_only_addresses_that_the_guest_can_reach(
+def test_renewal_names_only_addresses_that_the_guest_can_reach(
     kind, dhcp_ports, to, server, resolvers
 ):
     reply = ask(handler(dhcp_ports), kind, to=to, address=MINE)
@@ -95,7 +95,7 @@ def test_a_renewal_names_only_addresses_that_the_guest_can_reach(
 
 
 @pytest.mark.parametrize("server", [FIRST, SECOND, SERVER_V4, OWN_SERVER])
-def test_any_of_our_addresses_may_be_selected_and_a_nak_names_the_one_asked(server):
+def test_any_server_address_may_be_selected_and_a_nak_names_it(server):
     at = handler(DHCP_PORTS)
     assert ask(at, REQUEST, {50: ip(MINE), 54: ip(server)})[53] == bytes([ACK])
     refusal = ask(at, REQUEST, to=server, address="10.0.0.99")
@@ -106,7 +106,7 @@ def test_another_nics_renewal_gets_no_nak():
     assert ask(handler(), REQUEST, to=SERVER_V4, address="10.1.0.5", chaddr=b"\2\0\0\0\0\1") is None
 
 
-def test_only_so_many_dhcp_ports_are_answered_for_and_never_the_guests_own_address():
+def test_dhcp_addresses_are_limited_and_exclude_the_guests_own():
     ports = [
         samples.port((V4, f"10.0.0.{n}"), number=300 + n, owner=DHCP_OWNER) for n in range(2, 200)
     ]
@@ -148,14 +148,14 @@ METADATA, THEIRS = f"{SERVER_V4}/32 via ", "10.9.0.0/16 via 10.0.0.8"
         ({}, "", [DEFAULT, OWN, METADATA + "0.0.0.0"]),
     ],
 )
-def test_tenants_routes_never_displace_ours_and_none_comes_twice(code, how, given, expected):
+def test_tenant_routes_never_displace_required_routes_or_repeat(code, how, given, expected):
     options = [] if given is None else [(str(code), given, 4)]
     reply = ask(handler(options=options, **how), DISCOVER, {55: bytes([3, code])})
     assert route_list(reply, code) == expected
 
 
 @given(st.binary(max_size=40))
-def test_bytes_that_are_no_routes_are_passed_on_and_all_others_gain_ours(data):
+def test_required_routes_are_merged_only_into_valid_route_options(data):
     ours = static_routes.encode([Route(f"{SERVER_V4}/32", "10.0.0.2")])
     merged = static_routes.merge(data, ours)
     assert (
@@ -164,7 +164,7 @@ def test_bytes_that_are_no_routes_are_passed_on_and_all_others_gain_ours(data):
 
 
 @pytest.mark.parametrize("area", [b"\x63\x82\x53\x63\xff", b""], ids=["cookie", "empty"])
-def test_a_bootp_request_gets_a_bootp_reply(area):
+def test_bootp_request_gets_a_bootp_reply(area):
     request = (message4(DISCOVER)[:236] + area).ljust(300, b"\0")
     reply = decode(handler(DHCP_PORTS).respond(frame4(request))[1])
     assert (reply["address"], reply["size"] - 28) == (MINE, 300)

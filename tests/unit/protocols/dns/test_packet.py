@@ -39,14 +39,14 @@ def damaged(data):
 
 
 @pytest.mark.parametrize("name", [".", "A.example.", "a." * 127, "x" * 63 + "."])
-def test_a_question_is_read(name):
+def test_question_is_read(name):
     query = packet.parse_query(dns.message.make_query(name, "AAAA").to_wire())
     in_wire_form = dns.name.from_text(name).canonicalize().to_wire()
     assert (query.name, query.rdtype, query.rdclass, query.error) == (in_wire_form, 28, 1, 0)
     assert packet.name_from_text(name) == in_wire_form
 
 
-def test_edns_gives_its_size_and_flags_but_our_reply_has_no_option():
+def test_edns_size_and_flags_are_read_but_options_are_not_echoed():
     """Padding, for one, could make a reply longer than the size that was asked for."""
     padding = dns.edns.GenericOption(dns.edns.OptionType.PADDING, bytes(8))
     sent = dns.message.make_query("a", "A", payload=900, want_dnssec=True, options=[padding])
@@ -56,14 +56,14 @@ def test_edns_gives_its_size_and_flags_but_our_reply_has_no_option():
 
 
 @pytest.mark.parametrize(("asked", "allowed"), [(1, 512), (900, 900), (4096, 1232)])
-def test_the_size_of_a_datagram_is_kept_within_bounds(asked, allowed):
+def test_size_of_a_datagram_is_kept_within_bounds(asked, allowed):
     query = packet.parse_query(dns.message.make_query("a", "A", payload=asked).to_wire())
     assert query.udp_size == allowed
     assert dns.message.from_wire(packet.outgoing(query, b"id")).payload == min(asked, allowed)
 
 
 @pytest.mark.parametrize("section", ["answer", "authority", "additional"])
-def test_only_a_few_records_are_stepped_over(section):
+def test_records_per_query_are_limited(section):
     assert packet.parse_query(with_records(section, 8)).error == dns.rcode.NOERROR
     assert packet.parse_query(with_records(section, 9)).error == dns.rcode.FORMERR
 
@@ -79,12 +79,12 @@ def test_only_a_few_records_are_stepped_over(section):
         pytest.param(WITH_EDNS[:-1] + b"\1", id="a record that is cut short"),
     ],
 )
-def test_a_query_that_cannot_be_read_is_a_format_error(data):
+def test_query_that_cannot_be_read_is_a_format_error(data):
     assert packet.parse_query(data).error == dns.rcode.FORMERR
 
 
 @pytest.mark.parametrize("data", [answered(PLAIN), PLAIN[:11]], ids=["a response", "too short"])
-def test_what_is_no_query_is_dropped(data):
+def test_message_that_is_not_a_query_is_dropped(data):
     assert packet.parse_query(data) is None
 
 
@@ -93,7 +93,7 @@ def test_bytes_after_the_end_are_not_forwarded():
 
 
 @given(damaged(WITH_EDNS))
-def test_a_damaged_query_is_dropped_or_can_be_answered(data):
+def test_damaged_query_is_dropped_or_can_be_answered(data):
     if query := packet.parse_query(data):
         reply = packet.reply(query, query.error)
         # dnspython expects the sections of an update to be a zone's.
@@ -101,12 +101,12 @@ def test_a_damaged_query_is_dropped_or_can_be_answered(data):
 
 
 @given(damaged(answered(PLAIN)))
-def test_a_damaged_reply_is_ignored_or_answers_the_guests_question(data):
+def test_damaged_reply_is_ignored_or_answers_the_guests_question(data):
     if reply := packet.relayed(packet.parse_query(PLAIN), data):
         assert (reply[:2], reply[4:6], reply[12 : len(PLAIN)]) == (PLAIN[:2], b"\0\1", PLAIN[12:])
 
 
 @pytest.mark.parametrize(("name", "kind"), [("b.example", "A"), ("a.example", "AAAA")])
-def test_a_reply_to_another_question_is_ignored(name, kind):
+def test_reply_to_another_question_is_ignored(name, kind):
     other = answered(dns.message.make_query(name, kind).to_wire())
     assert packet.relayed(packet.parse_query(PLAIN), other) is None

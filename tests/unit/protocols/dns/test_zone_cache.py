@@ -1,6 +1,7 @@
 """The cache of networks' names, and how a stale list and this host's own ports combine."""
 
 import ipaddress
+import threading
 from collections import Counter
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ class Cloud:
 
     def __init__(self, **sizes):
         self.sizes, self.now, self.fetches, self.during = sizes, 0, Counter(), lambda: None
-        self.names = ZoneCache(self._fetch, "lab", lambda: self.now)
+        self.cache = ZoneCache(self._fetch, "lab", lambda: self.now)
 
     def _fetch(self, network):
         self.fetches[network] += 1
@@ -34,11 +35,11 @@ class Cloud:
 
     def refresh(self, *networks):
         for network in networks:
-            if fetch := self.names.refresh(network):
+            if fetch := self.cache.refresh(network):
                 fetch.done.result(60)
 
     def held(self):
-        return {network for network in self.sizes if self.names.cached(network).zone}
+        return {network for network in self.sizes if self.cache.cached(network).zone}
 
 
 def test_three_large_networks_are_all_kept():
@@ -47,7 +48,7 @@ def test_three_large_networks_are_all_kept():
     assert (cloud.fetches, cloud.held()) == (Counter("abc"), set("abc"))
 
 
-def test_the_largest_zone_is_dropped_and_its_limit_on_fetches_still_holds(monkeypatch):
+def test_largest_zone_is_dropped_and_its_limit_on_fetches_still_holds(monkeypatch):
     monkeypatch.setattr(zone_cache, "MAX_ADDRESSES", 2000)
     cloud = Cloud(s=5, a=900, b=1000, c=800)
     cloud.refresh(*"sabc" * 3)
@@ -58,7 +59,7 @@ def test_one_network_fills_at_most_half_of_the_cache(monkeypatch):
     monkeypatch.setattr(zone_cache, "MAX_ADDRESSES", 100)
     cloud = Cloud(a=500)
     cloud.refresh("a")
-    assert len(cloud.names.cached("a").zone.by_address) == 50
+    assert len(cloud.cache.cached("a").zone.by_address) == 50
 
 
 def test_many_small_networks_are_each_fetched_once():
@@ -71,13 +72,13 @@ def test_many_small_networks_are_each_fetched_once():
 def test_changes_do_not_lift_the_limit_on_fetches(ports, seconds):
     cloud = Cloud(a=ports)
     for cloud.now, fetches in (0, 1), (seconds - 0.1, 1), (seconds, 2):
-        cloud.names.expire("a", "a0")
+        cloud.cache.expire("a", "a0")
         cloud.refresh("a")
         assert cloud.fetches["a"] == fetches
 
 
 @pytest.mark.parametrize(("error", "lines"), [(Unavailable("neutron", "down"), 0), (KeyError(), 1)])
-def test_a_failed_fetch_keeps_the_zone_and_rests_as_long_as_it_took(error, lines, caplog):
+def test_failed_fetch_keeps_the_zone_and_backs_off_for_its_duration(error, lines, caplog):
     def fail():
         cloud.now += 60
         raise error
@@ -92,11 +93,11 @@ def test_a_failed_fetch_keeps_the_zone_and_rests_as_long_as_it_took(error, lines
 
 
 @pytest.mark.parametrize("network", ["a", None], ids=["an update", "a deletion"])
-def test_a_change_during_a_fetch_leaves_the_zone_stale(network):
+def test_change_during_a_fetch_leaves_the_zone_stale(network):
     cloud = Cloud(a=1)
-    cloud.during = lambda: cloud.names.expire(network, "a0")
+    cloud.during = lambda: cloud.cache.expire(network, "a0")
     cloud.refresh("a")
-    assert not cloud.names.cached("a").is_fresh
+    assert not cloud.cache.cached("a").is_fresh
 
 
 @pytest.mark.parametrize(
@@ -109,20 +110,48 @@ def test_a_change_during_a_fetch_leaves_the_zone_stale(network):
         (601, False, (False, True)),
     ],
 )
-def test_a_zone_goes_stale_and_then_old(age, changed, state):
+def test_zone_goes_stale_and_then_old(age, changed, state):
     cloud = Cloud(a=1)
     cloud.refresh("a")
-    cloud.names.expire(None, "a0" if changed else "another")
+    cloud.cache.expire(None, "a0" if changed else "another")
     cloud.now = age
-    assert cloud.names.cached("a")[1:] == state
+    assert cloud.cache.cached("a")[1:] == state
 
 
-def test_a_network_that_nobody_asks_about_is_forgotten():
+def test_network_that_nobody_asks_about_is_forgotten():
     cloud = Cloud(a=1, b=1)
     cloud.refresh("a")
     cloud.now = zone_cache.UNUSED_SECONDS + 1
     cloud.refresh("b")
     assert cloud.held() == {"b"}
+
+
+def test_concurrent_refreshes_share_one_fetch():
+    cloud, release = Cloud(a=1), threading.Event()
+    cloud.during = lambda: release.wait(60)
+    first, second = cloud.cache.refresh("a"), cloud.cache.refresh("a")
+    assert not cloud.held()
+    release.set()
+    first.done.result(60)
+    assert second is first
+    assert (cloud.fetches["a"], cloud.held()) == (1, {"a"})
+
+
+def test_expiry_affects_only_its_network_and_ends_with_the_next_fetch():
+    cloud = Cloud(a=1, b=1)
+    cloud.refresh("a", "b")
+    cloud.cache.expire("a", "new")
+    cloud.cache.expire("never fetched", "b0")
+    assert [cloud.cache.cached(each).is_fresh for each in "ab"] == [False, True]
+    cloud.now = zone_cache.REFETCH_SECONDS
+    cloud.refresh("a")
+    assert cloud.cache.cached("a").is_fresh
+
+
+def test_ports_of_another_network_are_left_out_of_a_zone():
+    cache = ZoneCache(lambda _: [Port("a0", "a", "", ()), Port("b0", "b", "", ())], "lab")
+    cache.refresh("a").done.result(60)
+    assert cache.cached("a").zone.port_ids == {"a0"}
 
 
 def port(number, name, address=None, domain="lab"):
@@ -154,7 +183,7 @@ def look_up(name, bound=(), fetched=()):
         pytest.param(port(9, "old", address=5), id="a deleted port had its address"),
     ],
 )
-def test_a_stale_zone_never_overrides_a_port_on_this_host(stale):
+def test_stale_zone_never_overrides_a_port_on_this_host(stale):
     known = [port(5, "vm")], [stale]
     assert (look_up("vm", *known), look_up("10.0.0.5", *known)) == (["10.0.0.5"], ["vm.lab."])
     assert look_up("old", *known) == MatchKind.VACANT
@@ -184,18 +213,18 @@ def test_ports_here_and_elsewhere_can_share_a_name():
         ("0." * 31 + "d.f.ip6.arpa", MatchKind.OUTSIDE),
     ],
 )
-def test_what_a_name_without_a_port_is(name, kind):
+def test_name_without_a_port_is_classified(name, kind):
     assert look_up(name, fetched=[port(8, "db", domain="team.example")]) == kind
 
 
 @pytest.mark.parametrize("domain", ["a..b", "x" * 64, "a." * 125 + "b"])
-def test_a_name_that_dns_cannot_hold_costs_only_that_name(domain):
+def test_invalid_dns_name_is_skipped_and_others_are_kept(domain):
     unnamed = samples.port((V4, "10.0.0.7"), number=7)
     zone = zones.build([unnamed, port(5, "vm")], domain)
     assert set(zone.by_name) == {b"\x0dhost-10-0-0-7\0", b"\2vm\0", b"\2vm\3lab\0"}
 
 
-def test_the_addresses_of_one_name_are_limited():
+def test_addresses_of_one_name_are_limited():
     many = tuple(FixedIp("", f"fd00::{n}", "vm", "vm.lab.") for n in range(1000))
     found = look_up("vm", fetched=[replace(port(5, "vm"), fixed_ips=many)])
     assert len(found) == zones.MAX_ADDRESSES_PER_NAME

@@ -57,7 +57,7 @@ def test_ipv6_headers_are_those_that_scapy_builds(address, message):
     assert udp6(address.packed, message) == by_scapy6(str(address), message)
 
 
-def test_a_checksum_of_zero_is_written_as_zero_in_ipv4_and_as_all_ones_in_udp():
+def test_checksum_of_zero_is_written_as_zero_in_ipv4_and_as_all_ones_in_udp():
     """udhcpc compares the header's checksum with its own, so the two zeros are not the same."""
     address = ip("10.0.0.0")[:2] + by_scapy4("10.0.0.0", b"")[10:12]
     assert udp4(address, b"")[10:12] == b"\0\0"
@@ -74,14 +74,14 @@ def test_payloads_are_found_behind_ip_options_and_before_padding(message, words,
     assert frames.ipv6_parts(bytes(in_v6) + padding) == (17, ip(LINK_LOCAL), message)
 
 
-def test_arp_for_our_address_is_answered():
+def test_arp_for_a_server_address_is_answered():
     arp = ARP(op=2, hwsrc=SERVER_MAC, psrc=SERVER_V4, hwdst=MAC, pdst="10.0.0.5")
     expected = bytes(Ether(dst=MAC, src=MARK.hex(":")) / arp)
     assert handler().respond(packets.arp(SERVER_V4) + bytes(18)) == ("neighbour", expected)
 
 
 @pytest.mark.parametrize("target", [SERVER_V6, packets.METADATA_V6])
-def test_a_solicitation_for_our_addresses_is_answered(target):
+def test_solicitation_for_a_server_address_is_answered(target):
     counted, reply = handler().respond(packets.solicitation(target))
     expected = (
         Ether(dst=MAC, src=reply[6:12].hex(":"))
@@ -92,7 +92,7 @@ def test_a_solicitation_for_our_addresses_is_answered(target):
     assert (counted, reply, packets.marked_for(reply)) == ("neighbour", bytes(expected), MARK)
 
 
-def test_a_guest_may_take_our_address_for_itself():
+def test_duplicate_address_detection_gets_no_reply():
     assert handler().respond(packets.solicitation(SERVER_V6, source="::")) == ("neighbour", None)
 
 
@@ -120,7 +120,7 @@ MALFORMED = {
 
 
 @pytest.mark.parametrize("name", MALFORMED)
-def test_malformed_frames(name):
+def test_malformed_frames_are_rejected(name):
     with pytest.raises(MalformedPacket):
         handler().respond(MALFORMED[name])
 
