@@ -23,7 +23,7 @@ from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import inventory, port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
-from metadata_proxy.sources.neutron.fanout import FanoutListener
+from metadata_proxy.sources.neutron.fanout import BULK_PULL, FanoutListener
 from reporter import heartbeat
 from tests.benchmarks import report
 from tests.lab import config, processes, seed, services
@@ -228,9 +228,9 @@ def fanout_sender(client, port_id, listeners):
     received = threading.Semaphore(0)
     for number in range(listeners):
         listener = FanoutListener(client, f"fleet-listener-{number}", lambda *_: received.release())
-        listener.follow({"Port": port_id}, 30)
+        listener.subscribe({"Port": port_id}, 30)
     pull = {"resource_type": "Port", "version": None, "filter_kwargs": {"id": [port_id]}}
-    objects = client.call(inventory.BULK_PULL, pull, 30)
+    objects = client.call(BULK_PULL, pull, 30)
     topic = f"neutron-vo-Port-{objects[0]['versioned_object.version']}"
     target = oslo_messaging.Target(topic=topic, version="1.1", fanout=True)
     sender = oslo_messaging.get_rpc_client(client.transport, target)
