@@ -20,18 +20,22 @@ from typing import Any, Protocol, runtime_checkable
 
 import webob
 
+from metadata_proxy.agents.worker_spec import ListenAddress, WorkerContext, WorkerSpec
+from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.routes import Handler, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import helper
-from metadata_proxy.runtime import disk
+from metadata_proxy.runtime import disk, kernel
 from metadata_proxy.runtime.upstream_health import UpstreamProbe
 from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
 
 NAME = "dhcp"
+
+BuildApp = Callable[[WorkerContext, RpcClient], WorkerApp]
 
 # Files that stay open, and so locked, until the process ends.
 _held: list[io.FileIO] = []
@@ -70,7 +74,36 @@ def _restart_routes(agent: DhcpAgent) -> dict[str, Handler]:
     }
 
 
-def start_helper(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
+def check_kernel() -> None:
+    if reason := kernel.unsupported():
+        raise ConfigError(reason)
+
+
+def worker_spec(settings: Settings, mode: str, prepare_agent: Callable[[], BuildApp]) -> WorkerSpec:
+    """The part of the spec that both modes share. `prepare_agent` has the master's privileges."""
+
+    def prepare(context: WorkerContext) -> Callable[[], WorkerApp]:
+        attach_helper = _start_helper(settings, list(context.listeners.values()))
+        build_app = prepare_agent()
+
+        def attach_and_build() -> WorkerApp:
+            attach_helper()
+            return build_app(context, RpcClient(settings.conf, NAME))
+
+        return attach_and_build
+
+    return WorkerSpec(
+        NAME,
+        addresses={"status": ListenAddress(settings.private_folder(NAME) / status.SOCKET)},
+        prepare=prepare,
+        singleton=True,
+        check_node=check_kernel,
+        # Host mode removes its nftables rules only when the whole agent stops.
+        fixed_options={"dhcp_mode": mode},
+    )
+
+
+def _start_helper(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
     """Wait until no earlier worker is left, then launch the privileged helper.
 
     Call the result, which connects to it, once our own privileges are given up.

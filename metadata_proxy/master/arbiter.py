@@ -20,7 +20,7 @@ from setproctitle import setproctitle
 from metadata_proxy import __version__
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.http.drain import DRAIN_SECONDS
-from metadata_proxy.master import forkcheck, respawn_policy, socket_access, start_error
+from metadata_proxy.master import forkcheck, respawn_policy, start_error
 from metadata_proxy.master.application import Application
 from metadata_proxy.master.children import Child, Role, SharedResources
 from metadata_proxy.master.listeners import Listeners
@@ -132,11 +132,10 @@ class Master(Arbiter):  # type: ignore[misc]
         self._shared.processes.publish(processes, notes)
 
     def _socket_problem(self) -> str | None:
-        for role in self._process_plan.roles:
-            if address := role.addresses.get("guests"):
-                group_named = bool(self._process_plan.settings.conf.metadata_proxy_group)
-                haproxy = socket_access.haproxy_account(role.account, group_named=group_named)
-                return self._listeners.problem(address, haproxy)
+        for worker in self._process_plan.workers:
+            for address, check in worker.socket_checks.items():
+                if problem := self._listeners.why_lost(address) or check():
+                    return problem
         return None
 
     def _manage(self, role: Role) -> None:
@@ -174,7 +173,7 @@ class Master(Arbiter):  # type: ignore[misc]
         if scoreboard_row >= scoreboard.ROWS:
             raise OSError("too many children are still running")
         child.assign(self._spawning, scoreboard_row, self._process_plan.settings, self._shared)
-        child.on_trial = self._trial is not None
+        child.reload_pending = self._trial is not None
 
     def reap_workers(self) -> None:
         for child in self.WORKERS.values():
@@ -203,15 +202,7 @@ class Master(Arbiter):  # type: ignore[misc]
         """New children take over one by one. A config that cannot be used changes nothing."""
         try:
             process_plan = self._reread()
-            if set(process_plan.addresses) != set(self._process_plan.addresses):
-                raise ConfigError(
-                    "a change of services, state_path, metadata_proxy_socket or health_bind "
-                    "needs a restart"
-                )
-            # Only a stop removes host mode's rules.
-            new, old = process_plan.settings, self._process_plan.settings
-            if "dhcp" in new.services and new.host_mode != old.host_mode:
-                raise ConfigError("a change of dhcp_mode needs a restart")
+            self._process_plan.check_reload(process_plan)
             self._listeners.adjust(process_plan.addresses)
         except Exception as error:
             self._refuse(str(error), trace=not isinstance(error, ConfigError))

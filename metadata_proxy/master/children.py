@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from gunicorn.workers.base import Worker
 from setproctitle import setproctitle
 
+from metadata_proxy.agents.worker_spec import ListenAddress
 from metadata_proxy.config import files
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.drain import drain
 from metadata_proxy.http.server import HttpServer, WorkerApp
 from metadata_proxy.master import privileges
-from metadata_proxy.master.listeners import ListenAddress
 from metadata_proxy.master.start_error import StartError
 from metadata_proxy.model.account import Account
 from metadata_proxy.monitoring import guru_report
@@ -45,9 +45,7 @@ class Role:
     # For a WsgiWorker. It runs with the master's privileges; the function it returns, without.
     prepare: Callable[["Child"], Callable[[], WorkerApp]] | None = None
     account: Account | None = None
-    privileged: bool = False
-    # Raises ConfigError. It may wait for commands, so the master runs it only before its loop.
-    preflight: Callable[[], None] = lambda: None
+    keeps_privileges: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class Child(Worker):  # type: ignore[misc]
         self.phase = Phase.STARTING
         self.was_ready = self.dismissed = self.stopping = False
         self.start_error = StartError()
-        self.on_trial = False  # Whether a failure to start would undo a reload.
+        self.reload_pending = False  # Whether a failure to start would undo a reload.
         self.notify()
 
     def init_process(self) -> None:
@@ -141,7 +139,7 @@ class WsgiWorker(Child):
     def run(self) -> None:
         assert self.role.prepare
         build = self.role.prepare(self)
-        if not self.role.privileged:
+        if not self.role.keeps_privileges:
             if self.role.account and os.geteuid() == 0:
                 os.fchown(self.tmp.fileno(), self.role.account.uid, -1)
             privileges.drop(self.role.account)

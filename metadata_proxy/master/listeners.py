@@ -7,31 +7,13 @@ import logging
 import os
 import socket
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from metadata_proxy.agents.worker_spec import AlreadyInUse, ListenAddress
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.http import unix
-from metadata_proxy.master import socket_access
-from metadata_proxy.model.account import Account
 
 LOG = logging.getLogger(__name__)
-
-
-class AlreadyInUse(ConfigError):
-    """It may be held by our own last run, which a stalled disk can keep from ending."""
-
-
-@dataclass(frozen=True)
-class ListenAddress:
-    """A path, or a host and port. The other fields can change in a reload."""
-
-    where: Path | tuple[str, int]
-    mode: int = field(default=0o600, compare=False)
-    backlog: int = field(default=128, compare=False)
-
-    def __str__(self) -> str:
-        return str(self.where) if isinstance(self.where, Path) else "{}:{}".format(*self.where)
 
 
 def parse_health_bind(text: str) -> ListenAddress:
@@ -120,9 +102,9 @@ class Listeners:
                 repaired.add(address)
         return repaired
 
-    def problem(self, address: ListenAddress, client: Account) -> str | None:
-        """Why this account cannot connect to the unix socket, as of the last `repair`."""
-        return self._lost.get(address) or socket_access.problem(Path(str(address)), client)
+    def why_lost(self, address: ListenAddress) -> str | None:
+        """Why the last `repair` could not bind this address again, or None if it is in place."""
+        return self._lost.get(address)
 
     def _is_in_place(self, path: Path) -> bool:
         inode = _inode(path)
@@ -132,7 +114,7 @@ class Listeners:
         """Undo a change that may have shut a client out. systemd's sockets keep what it gave."""
         if path not in self._our_inodes:
             return
-        # If this fails and haproxy is shut out, `problem` says so.
+        # If this fails and a client is shut out, the worker's socket check reports it.
         with contextlib.suppress(OSError), _opened(path) as name:
             found = os.stat(name)
             if found.st_ino == self._our_inodes[path] and mode & ~found.st_mode & 0o222:

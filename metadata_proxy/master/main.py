@@ -8,29 +8,16 @@ import signal
 import sys
 from pathlib import Path
 
-from metadata_proxy.agents.network import stock_agent
+from metadata_proxy.agents.worker_spec import AlreadyInUse
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.config.settings import Settings
 from metadata_proxy.master import roles
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import SharedResources
-from metadata_proxy.master.listeners import AlreadyInUse, Listeners, lock_state_dir
+from metadata_proxy.master.listeners import Listeners, lock_state_dir
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health.processes import ProcessList
 from metadata_proxy.monitoring.logs import channel
-from metadata_proxy.runtime import kernel, scoreboard, systemd
-
-
-def _check_node_for_dhcp(settings: Settings) -> None:
-    if reason := kernel.unsupported():
-        raise ConfigError(reason)
-    if settings.host_mode:  # It shares no file or namespace with a central agent.
-        return
-    if pids := stock_agent.conflicting(settings.state_path, Path(settings.conf.dhcp_confs)):
-        raise AlreadyInUse(
-            f"{stock_agent.NAME} is running as pid {', '.join(map(str, pids))}, on the same "
-            "state_path or dhcp_confs; stop it first"
-        )
+from metadata_proxy.runtime import scoreboard, systemd
 
 
 def main() -> None:
@@ -44,13 +31,13 @@ def main() -> None:
     try:
         process_plan = read()
         settings = process_plan.settings
-        if "dhcp" in settings.services:
-            _check_node_for_dhcp(settings)
+        for worker in process_plan.workers:
+            worker.check_node()
         state_locks = [
             lock_state_dir(settings.private_folder(service)) for service in settings.services
         ]
-        for role in process_plan.roles:
-            role.preflight()
+        for worker in process_plan.workers:
+            worker.preflight()
         listeners.open(process_plan.addresses)
     except ConfigError as error:
         listeners.close()

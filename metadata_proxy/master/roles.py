@@ -4,16 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from metadata_proxy.agents import metadata_settings
-from metadata_proxy.agents.metadata import agent as metadata
+from metadata_proxy.agents import workers
+from metadata_proxy.agents.worker_spec import ListenAddress, WorkerContext, WorkerSpec
 from metadata_proxy.config import options
+from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings, load
 from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.master.children import Child, LogWriter, ReporterChild, Role, WsgiWorker
-from metadata_proxy.master.listeners import ListenAddress, parse_health_bind
-from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.master.listeners import parse_health_bind
 from metadata_proxy.monitoring.health import service as health
-from metadata_proxy.monitoring.health import status
 from metadata_proxy.monitoring.logs import senders, writer
 from metadata_proxy.sources.neutron import preload
 
@@ -24,11 +23,25 @@ LOG_WRITER = "log-writer"
 class ProcessPlan:
     settings: Settings
     log_levels: senders.Levels
+    workers: Sequence[WorkerSpec]
     roles: Sequence[Role]
 
     @property
     def addresses(self) -> list[ListenAddress]:
         return [address for role in self.roles for address in role.addresses.values()]
+
+    def check_reload(self, new: "ProcessPlan") -> None:
+        """Raise ConfigError if only a restart can apply the new plan."""
+        if set(new.addresses) != set(self.addresses):
+            raise ConfigError(
+                "a change of services, state_path, metadata_proxy_socket or health_bind "
+                "needs a restart"
+            )
+        running = {name: value for w in self.workers for name, value in w.fixed_options.items()}
+        for worker in new.workers:
+            for name, value in worker.fixed_options.items():
+                if running.get(name) != value:
+                    raise ConfigError(f"a change of {name} needs a restart")
 
     def renewing(self, addresses: set[ListenAddress]) -> "ProcessPlan":
         """A child is current while its Role is, so a copy of the Role has it replaced."""
@@ -41,53 +54,33 @@ def read(argv: Sequence[str], program: str) -> ProcessPlan:
     settings = load(argv, program, options.MASTER)
     writer.check(settings.conf)
     preload.driver(settings.conf)
+    specs = workers.specs(settings)
     roles = [Role(LOG_WRITER, "metadata-proxy: log writer", LogWriter, singleton=True)]
-    roles += [_SERVICES[name](settings) for name in settings.services]
-    roles.append(_health(settings))
+    roles += [*map(_worker, specs), _health(settings)]
     if settings.report_interval and settings.conf.reporter == "child":
         roles.append(Role("reporter", "metadata-proxy: starting", ReporterChild, singleton=True))
-    return ProcessPlan(settings, senders.levels(settings.conf), roles)
+    return ProcessPlan(settings, senders.levels(settings.conf), specs, roles)
 
 
-def _title(service: str) -> str:
-    # Deployers' probes look for the stock name on a process that is connected to the broker.
-    return f"metadata-proxy: {service} worker ({STOCK_NAMES[service]})"
-
-
-def _metadata(settings: Settings) -> Role:
-    own = metadata_settings.parse(settings.conf)
-
+def _worker(spec: WorkerSpec) -> Role:
     def prepare(child: Child) -> Callable[[], WorkerApp]:
         child.shared.processes.close()
-        return functools.partial(
-            metadata.build,
-            settings,
-            own,
-            child.listeners,
-            child.scoreboard_row,
-            child.shared.worker_problems,
+        problems = child.shared.worker_problems
+        return spec.prepare(
+            WorkerContext(child.listeners, child.scoreboard_row, problems, child.reload_pending)
         )
 
-    addresses = {
-        "guests": ListenAddress(own.socket, own.socket_mode, own.backlog),
-        "status": ListenAddress(settings.private_folder(metadata.NAME) / status.SOCKET),
-    }
     return Role(
-        metadata.NAME,
-        _title(metadata.NAME),
+        spec.name,
+        spec.title,
         WsgiWorker,
-        count=own.workers,
-        addresses=addresses,
+        count=spec.count,
+        singleton=spec.singleton,
+        addresses=spec.addresses,
         prepare=prepare,
-        account=own.account,
+        account=spec.account,
+        keeps_privileges=spec.keeps_privileges,
     )
-
-
-def _dhcp(settings: Settings) -> Role:
-    # A master that serves only metadata should not carry this code, nor oslo.privsep.
-    from metadata_proxy.master import dhcp_role
-
-    return dhcp_role.role(settings, _title("dhcp"))
 
 
 def _health(settings: Settings) -> Role:
@@ -107,6 +100,3 @@ def _health(settings: Settings) -> Role:
     return Role(
         "health", "metadata-proxy: health", WsgiWorker, addresses=addresses, prepare=prepare
     )
-
-
-_SERVICES = {metadata.NAME: _metadata, "dhcp": _dhcp}

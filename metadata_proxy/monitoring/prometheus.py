@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health.processes import ProcessList
-from metadata_proxy.monitoring.health.status import heartbeat_age
 from metadata_proxy.runtime import scoreboard
+from metadata_proxy.runtime.agent_state import heartbeat_age
 
 _PREFIX = "metadata_proxy_"
 

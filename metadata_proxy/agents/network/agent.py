@@ -17,7 +17,7 @@ from metadata_proxy.agents.network.settings import DnsmasqSettings
 from metadata_proxy.agents.network.work_queue import Priority, WorkQueue
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.monitoring.health import status
+from metadata_proxy.runtime import agent_state
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
@@ -56,7 +56,7 @@ class NetworkAgent:
         self._listener = notifications.NotificationListener(
             client, host, self._state, self._sync_wanted.set, settings.child_timeout / 2
         )
-        is_registered = functools.partial(status.is_registered, "dhcp", host)
+        is_registered = functools.partial(agent_state.is_registered, "dhcp", host)
         record = HostRecord(settings.private_folder("dhcp"), host)
         self._sync = network_sync.NetworkSync(
             self._state,

@@ -15,6 +15,7 @@ from metadata_proxy.monitoring.health.checks import Failing, HealthChecks
 from metadata_proxy.monitoring.health.processes import ProcessList
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.prometheus import Exporter
+from metadata_proxy.runtime.agent_state import heartbeat_age
 
 SOCKET = "health.sock"
 PUBLIC = "public"
@@ -51,7 +52,7 @@ def build(
                     {"role": p.role, "pid": p.pid, "state": p.state, "age": round(now - p.started)}
                     for p in running
                 ],
-                "heartbeat_age": {service: status.heartbeat_age(service) for service in folders},
+                "heartbeat_age": {service: heartbeat_age(service) for service in folders},
                 "heartbeats_overdue": {service: why for service, why in overdue.items() if why},
                 "reload_refused": notes.reload_refused,
             }

@@ -8,7 +8,6 @@ POST /reported  Neutron's reply to a heartbeat
 
 import socket
 import time
-import zlib
 from collections.abc import Callable, Mapping
 
 import webob
@@ -16,7 +15,7 @@ import webob
 from metadata_proxy.http.routes import Handler, Routes, json_reply
 from metadata_proxy.http.server import HttpListener
 from metadata_proxy.monitoring.health import heartbeats
-from metadata_proxy.runtime.agent_state import HEARTBEAT_HOST, LAST_HEARTBEAT, REPORTER_ASKED
+from metadata_proxy.runtime import agent_state
 
 SOCKET = "status.sock"
 PROBE_SECONDS = 2.5
@@ -24,56 +23,38 @@ PROBE_SECONDS = 2.5
 _STUCK_SECONDS = 30
 
 
-def heartbeat_age(service: str) -> float | None:
-    """Seconds since Neutron last accepted a heartbeat; None if it has not since the start."""
-    when = LAST_HEARTBEAT.read(service)
-    return time.monotonic() - when if when else None
-
-
-def reporter_age(service: str) -> float | None:
-    """Seconds since the reporter last asked for the state; None if it has not since the start."""
-    when = REPORTER_ASKED.read(service)
-    return time.monotonic() - when if when else None
-
-
 def overdue(service: str, interval: float, started: float) -> str | None:
     """Why this service's heartbeats are overdue, if they are. `started` is the agent's start."""
     accepted, asked = (
         time.monotonic() - max(started, event.read(service))
-        for event in (LAST_HEARTBEAT, REPORTER_ASKED)
+        for event in (agent_state.LAST_HEARTBEAT, agent_state.REPORTER_ASKED)
     )
     return heartbeats.overdue(interval, accepted, asked)
 
 
-def is_registered(service: str, host: object) -> bool:
-    """Whether the last heartbeat that Neutron accepted was sent under this host name."""
-    return HEARTBEAT_HOST.read(service) == _checksum(host)
-
-
-def _checksum(host: object) -> int:
-    return 1 + zlib.crc32(str(host).encode())  # 0 means that there has been no heartbeat.
-
-
 def routes(
     service: str,
-    agent_state: Callable[[], Mapping[str, object]],
+    describe: Callable[[], Mapping[str, object]],
     problems: Callable[[], Mapping[str, str]],
     reported: Callable[[str], None] = lambda reply: None,
 ) -> dict[str, Handler]:
     def state(request: webob.Request) -> webob.Response:
         if "reporter" in request.GET:
-            REPORTER_ASKED.set(time.monotonic(), service)
-        own = agent_state()
-        age = heartbeat_age(service) if is_registered(service, own["host"]) else None
+            agent_state.REPORTER_ASKED.set(time.monotonic(), service)
+        description = describe()
+        registered = agent_state.is_registered(service, description["host"])
         return json_reply(
-            {"agent_state": own, "heartbeat_age": age, "reporter_age": reporter_age(service)}
+            {
+                "agent_state": description,
+                "heartbeat_age": agent_state.heartbeat_age(service) if registered else None,
+                "reporter_age": agent_state.reporter_age(service),
+            }
         )
 
     def take_reply(request: webob.Request) -> webob.Response:
         # The heartbeat may have carried the state of a worker from before a reload.
-        host = request.json_body.get("host") or agent_state()["host"]
-        LAST_HEARTBEAT.set(time.monotonic(), service)
-        HEARTBEAT_HOST.set(_checksum(host), service)
+        host = request.json_body.get("host") or describe()["host"]
+        agent_state.record_heartbeat(service, host)
         reported(request.json_body["reply"])
         return json_reply({})
 
@@ -108,7 +89,7 @@ class StuckRpcDetector:
         if not overdue:
             self._broker_seen_at = None
         elif self._broker_seen_at is None:
-            if LAST_HEARTBEAT.read(self._service) > now - overdue:
+            if agent_state.LAST_HEARTBEAT.read(self._service) > now - overdue:
                 self._broker_seen_at = now
         elif now - self._broker_seen_at > _STUCK_SECONDS:
             return "its calls to Neutron hang, although heartbeats get through"

@@ -24,10 +24,9 @@ WsgiWorker.run = doomed
 # As the dhcp role is, but with no need of a host to wire.
 SINGLETON = """\
 import dataclasses
-from metadata_proxy.master import roles
-def alone(settings):
-    return dataclasses.replace(roles._metadata(settings), singleton=True)
-roles._SERVICES["metadata"] = alone
+from metadata_proxy.agents.metadata import worker
+spec = worker.spec
+worker.spec = lambda settings: dataclasses.replace(spec(settings), singleton=True)
 """
 
 

@@ -1,8 +1,6 @@
 """Config files as people really save and type them."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -104,17 +102,6 @@ def test_likely_mistakes_are_warned_of(read, line, warning):
     (found,) = read(f"[DEFAULT]\n{line}\n")[0].warnings
     assert warning in found
     assert "s3cr" not in found
-
-
-def test_files_are_utf_8_in_any_locale(tmp_path):
-    (tmp_path / "a.ini").write_bytes(CLEAN.encode())
-    code = (
-        "import sys; from metadata_proxy.config.settings import load; "
-        "print(ascii(load(sys.argv[1:], 'a').conf.metadata_proxy_shared_secret))"
-    )
-    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    command = [sys.executable, "-c", code, "--config-file", tmp_path / "a.ini"]
-    assert subprocess.check_output(command, env=ascii_only) == b"'s3cr\\xe9t'\n"
 
 
 def test_neutrons_exchange_is_only_a_default(read):

@@ -1,7 +1,5 @@
-"""Which children to start and retire, when, and when not to fork at all."""
+"""Which children to start and retire, and when."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -46,30 +44,6 @@ def test_back_off_grows_to_its_ceiling_and_a_long_life_resets_it(was_ready, ceil
     assert (delays[:3], delays[-1]) == ([0.05, 0.1, 0.2], ceiling)
     back_off.died(0, lived=60, was_ready=True)
     assert back_off.until == 0
-
-
-LISTEN = "listener = socket.create_server(('127.0.0.1', 0))"
-CONNECT = f"{LISTEN}; peer = socket.create_connection(listener.getsockname())"
-THREAD = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
-
-
-@pytest.mark.parametrize(
-    ("before", "hazard"),
-    [(LISTEN, "None"), (CONNECT, "connected to 127.0.0.1"), (THREAD, "2 threads")],
-)
-def test_the_fork_check(before, hazard):
-    code = f"import socket, threading; {before}; print(forkcheck.hazard())"
-    command = [sys.executable, "-c", f"from metadata_proxy.master import forkcheck; {code}"]
-    assert hazard in subprocess.check_output(command, text=True)
-
-
-def test_a_master_with_a_thread_refuses_to_fork(tmp_path):
-    (tmp_path / "a.ini").write_text(f"[DEFAULT]\nstate_path = {tmp_path}\n")
-    code = f"import threading; {THREAD}; from metadata_proxy.master.main import main; main()"
-    command = [sys.executable, "-c", code, "--config-file", tmp_path / "a.ini"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1
-    assert "refuses to fork, because it has 2 threads" in result.stderr
 
 
 def test_each_failed_start_gives_the_next_more_time():

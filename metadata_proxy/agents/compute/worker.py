@@ -1,0 +1,67 @@
+"""Describes the compute agent's worker, the DHCP worker of host mode, to the master."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+from pathlib import Path
+
+import stevedore
+
+from metadata_proxy.agents import dhcp_service, metadata_settings
+from metadata_proxy.agents.compute import settings as compute_settings
+from metadata_proxy.agents.compute.agent import ComputeAgent
+from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
+from metadata_proxy.config import accounts
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.http.server import WorkerApp
+from metadata_proxy.model.account import Account
+from metadata_proxy.sources.neutron.client import RpcClient
+
+LOG = logging.getLogger(__name__)
+
+
+def spec(settings: Settings) -> WorkerSpec:
+    conf = settings.conf
+    user, group = conf.metadata_proxy_user, conf.metadata_proxy_group
+    account = accounts.find(user, group) if user or group else None
+    # Load the executor now: after changing user, the worker may be unable to read the installation.
+    stevedore.DriverManager("oslo.messaging.executors", "threading")
+    host_settings = compute_settings.parse(conf)
+    metadata = metadata_settings.parse(conf) if "metadata" in settings.services else None
+
+    def build(folder: Path | None, context: WorkerContext, client: RpcClient) -> WorkerApp:
+        agent = ComputeAgent(settings, host_settings, metadata, client, folder)
+        listener = context.listeners["status"]
+        return dhcp_service.build(
+            settings, client, agent, listener, agent.http_listeners, agent.stop, agent.problems
+        )
+
+    def prepare() -> dhcp_service.BuildApp:
+        path = settings.private_folder(dhcp_service.NAME) / "host"
+        return functools.partial(build, _open_state_folder(path, account))
+
+    return dataclasses.replace(dhcp_service.worker_spec(settings, "host", prepare), account=account)
+
+
+def _open_state_folder(path: Path, account: Account | None) -> Path | None:
+    """Give the folder to `account`, and return a path that works after the worker changes user.
+
+    Nothing is written unless it has to be, since the disk may be read-only, full or frozen.
+    """
+    try:
+        if not path.exists():
+            path.mkdir(0o700)
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError as error:
+        LOG.error("Cannot open %s, so guests are served from Neutron alone: %s", path, error)
+        return None
+    if os.geteuid() == 0:
+        uid = account.uid if account else 0
+        # If this fails, so does the next load or save, which is logged.
+        with contextlib.suppress(OSError):
+            for name in ".", *os.listdir(folder):
+                if os.stat(name, dir_fd=folder, follow_symlinks=False).st_uid != uid:
+                    os.chown(name, uid, -1, dir_fd=folder, follow_symlinks=False)
+    return Path(f"/proc/self/fd/{folder}")

@@ -1,0 +1,50 @@
+"""Describes the network agent's worker, the DHCP worker of dnsmasq mode, to the master."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+
+from metadata_proxy.agents import dhcp_service
+from metadata_proxy.agents.network import settings as network_settings
+from metadata_proxy.agents.network import stock_agent
+from metadata_proxy.agents.network.agent import NetworkAgent
+from metadata_proxy.agents.network.dnsmasq import preflight
+from metadata_proxy.agents.worker_spec import AlreadyInUse, WorkerContext, WorkerSpec
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.http.server import WorkerApp
+from metadata_proxy.privileged import daemons
+from metadata_proxy.sources.neutron.client import RpcClient
+
+
+def spec(settings: Settings) -> WorkerSpec:
+    dnsmasq_settings = network_settings.parse(settings.conf)
+
+    def test_daemons(as_root: preflight.TestAsRoot | None = None) -> None:
+        if problems := preflight.problems(dnsmasq_settings, as_root):
+            raise ConfigError("; ".join(problems))
+
+    def build(context: WorkerContext, client: RpcClient) -> WorkerApp:
+        # Outside a reload the worker must start regardless, to look after the running daemons.
+        if context.reload_pending:
+            test_daemons(daemons.test_dnsmasq)
+        agent = NetworkAgent(settings, dnsmasq_settings, client)
+        return dhcp_service.build(settings, client, agent, context.listeners["status"])
+
+    return dataclasses.replace(
+        dhcp_service.worker_spec(settings, "dnsmasq", lambda: build),
+        # No guest's packet reaches this worker, and root must replace files that other users own.
+        keeps_privileges=os.geteuid() == 0,
+        check_node=functools.partial(_check_node, settings),
+        preflight=test_daemons,
+    )
+
+
+def _check_node(settings: Settings) -> None:
+    dhcp_service.check_kernel()
+    if pids := stock_agent.conflicting(settings.state_path, Path(settings.conf.dhcp_confs)):
+        raise AlreadyInUse(
+            f"{stock_agent.NAME} is running as pid {', '.join(map(str, pids))}, on the same "
+            "state_path or dhcp_confs; stop it first"
+        )

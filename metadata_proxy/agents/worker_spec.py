@@ -1,0 +1,75 @@
+"""What an agent tells the master about its worker processes, and what a worker gets in return."""
+
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from metadata_proxy.config.files import ConfigError
+from metadata_proxy.http.server import WorkerApp
+from metadata_proxy.model.account import Account
+from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
+
+
+class AlreadyInUse(ConfigError):
+    """Another process holds a socket or folder that the config names.
+
+    A later start may succeed: the holder may be our own last run, held up by a stalled disk.
+    """
+
+
+@dataclass(frozen=True)
+class ListenAddress:
+    """A unix socket's path, or a host and port. A reload may change `mode` and `backlog`."""
+
+    where: Path | tuple[str, int]
+    mode: int = field(default=0o600, compare=False)
+    backlog: int = field(default=128, compare=False)
+
+    def __str__(self) -> str:
+        return str(self.where) if isinstance(self.where, Path) else "{}:{}".format(*self.where)
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """What one worker process gets from the master."""
+
+    # The listening sockets, under the keys of WorkerSpec.addresses.
+    listeners: Mapping[str, socket.socket]
+    scoreboard_row: int
+    worker_problems: WorkerProblems
+    # Whether the master rolls a reload back if this worker fails to start.
+    reload_pending: bool
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """Describes the workers of one service.
+
+    A spec is made in the master, so making one must not connect to anything or start a thread.
+    """
+
+    name: str
+    addresses: Mapping[str, ListenAddress]
+    # Runs after the fork, with the master's privileges. The function that it returns builds the
+    # app, and runs once the worker has dropped those privileges and become `account`.
+    prepare: Callable[[WorkerContext], Callable[[], WorkerApp]]
+    count: int = 1
+    # Whether the old worker must exit before its replacement starts.
+    singleton: bool = False
+    account: Account | None = None
+    keeps_privileges: bool = False
+    # The master runs these two once, at its start: `check_node` before it locks the state folders
+    # and `preflight` after. They may wait for commands, and they raise ConfigError.
+    check_node: Callable[[], None] = lambda: None
+    preflight: Callable[[], None] = lambda: None
+    # For each socket that another program connects to: why that program cannot, or None.
+    socket_checks: Mapping[ListenAddress, Callable[[], str | None]] = field(default_factory=dict)
+    # The options that a reload may not change, with their values.
+    fixed_options: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        # Deployers' probes look for the stock name on a process that is connected to the broker.
+        return f"metadata-proxy: {self.name} worker ({STOCK_NAMES[self.name]})"
