@@ -1,9 +1,11 @@
-"""dnsmasq mode: the networks that Neutron schedules here, each with a namespace and a dnsmasq.
+"""The network agent (dnsmasq mode): serves each network that Neutron schedules to this host.
 
-casts, sync    change what is `cache`
-dealings       ask Neutron for what a network lacks: a fresh copy, or its DHCP port
-reconcile      make the host match, without ever waiting for Neutron
-preflight      test the settings before a daemon is stopped, which `rollout` paces
-devices        notice a device that has lost its switch
-ready          then tell Neutron which ports are served
+notifications, network_sync    update desired_state from Neutron's casts and from full syncs
+dhcp_port_manager              fetches a network, and manages this host's DHCP ports on it
+reconciler                     applies the desired state through each network's NetworkBackend
+namespace, devices             manage the namespaces, devices and folders that any backend needs
+dnsmasq/                       is the backend that runs dnsmasq and haproxy
+ready_port_queue               tells Neutron which ports are served
+
+It may import the shared modules in `agents` and the layers below, but no other agent.
 """

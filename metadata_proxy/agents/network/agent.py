@@ -1,4 +1,4 @@
-"""The DHCP worker in dnsmasq mode: its parts, its threads, and what it says of itself."""
+"""The network agent: connects its parts, starts their threads and reports their status."""
 
 import functools
 import threading
@@ -23,7 +23,7 @@ from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
 
 _RECONCILERS = 16
-# Every step of a reconciler has a shorter limit of its own.
+# A pass that takes this long is stuck, because each of its steps has a shorter timeout.
 _STUCK_SECONDS = 300
 _SILENT_TIMEOUTS = 3
 
@@ -80,7 +80,7 @@ class NetworkAgent:
         thread_group.start("new-ports", functools.partial(self._ready_ports.run, urgent=True))
         thread_group.start("old-ports", functools.partial(self._ready_ports.run, urgent=False))
         thread_group.start("periodic", self._run_periodic_tasks)
-        # Their daemons are watched from now on, whatever Neutron says and however long it takes.
+        # Watch the daemons of the networks on disk at once, without waiting for Neutron.
         for network_id in found:
             self._host_queue.add(network_id, Priority.EVENT)
 
@@ -92,7 +92,7 @@ class NetworkAgent:
         self._host_queue.add(network_id, priority)
 
     def _ask_neutron(self, network_id: str) -> None:
-        # One that failed keeps to its back-off, however many casts arrive.
+        # A network whose calls fail keeps its back-off, however many notifications arrive.
         failing = self._neutron_queue.error(network_id)
         priority = Priority.RETRY if failing else self._priorities.get(network_id, Priority.EVENT)
         self._neutron_queue.add(network_id, priority)
@@ -150,7 +150,7 @@ class NetworkAgent:
         if self._sync.held and (count := len(self._state.found_on_disk())):
             return network_sync.HELD.format(count=count, host=self._settings.host)
         if self._listener.silent_seconds() > self._settings.child_timeout:
-            return "the worker hears no casts, although the broker takes them"
+            return "the worker receives no RPC casts, although the broker accepts them"
         count = len(self._state.networks())
         return (
             self._driver.rollout.problem
@@ -161,7 +161,7 @@ class NetworkAgent:
         )
 
     def _failing(self, queue: WorkQueue) -> list[readiness.FailingNetwork]:
-        """A network that is leaving has no view, and no guest depends on it."""
+        """List the queue's failing networks, except those being removed, which no guest needs."""
         return [
             readiness.FailingNetwork(key, view.network, *failure)
             for key, failure in queue.failures().items()
@@ -170,7 +170,7 @@ class NetworkAgent:
 
     def liveness_error(self) -> str | None:
         if self._listener.silent_seconds() > _SILENT_TIMEOUTS * self._settings.child_timeout:
-            return "it hears no casts, although the broker takes them"
+            return "it receives no RPC casts, although the broker accepts them"
         if self._host_queue.longest_run() > _STUCK_SECONDS:
             return "a reconciler is stuck"
         return self._thread_group.liveness_error()
@@ -213,7 +213,7 @@ class NetworkAgent:
             self._host_queue.add(network_id, Priority.SYNC)
 
     def restart(self, network_id: str | None) -> list[str]:
-        """Returns the networks whose daemons will be restarted."""
+        """Request a restart of one network's daemons, or of all. Return the networks affected."""
         backends = self._reconciler.backends.copy()
         serving = {key for key, each in backends.items() if each.is_present()}
         serving -= {*self._state.leaving()}

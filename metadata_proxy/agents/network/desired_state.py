@@ -1,4 +1,4 @@
-"""What the threads share, behind one lock: the wanted state, and which ports are owed a report."""
+"""The state that the threads share under one lock: what to serve, and what has been reported."""
 
 import threading
 import time
@@ -15,7 +15,11 @@ from metadata_proxy.monitoring import metrics
 
 @dataclass(frozen=True)
 class NetworkView:
-    """A copy that nothing changes. `stale` asks for a fetch; `invalidated` forbids reports too."""
+    """An immutable copy of one network's desired state.
+
+    `stale` means that the network must be fetched again. `invalidated` means in addition that none
+    of its ports may be reported as ready until then.
+    """
 
     network: Network | None
     ports: Mapping[str, Port]
@@ -24,7 +28,11 @@ class NetworkView:
 
 
 class DesiredState:
-    """`found` are the networks on disk, with their segments. `changed` is told of every change."""
+    """The networks that this host should serve or remove.
+
+    `found` maps the networks on disk to their segment numbers. `changed` is called with each
+    network that needs a pass of the reconciler.
+    """
 
     def __init__(
         self,
@@ -36,10 +44,10 @@ class DesiredState:
         self._ready_ports, self._changed, self._want_sync = ready_ports, changed, want_sync
         self._lock = threading.RLock()
         self._cache = NetworkCache()
-        # Found on disk, and left running until Neutron says whose they are.
+        # Networks found on disk keep running until Neutron says which agent should serve them.
         self._on_disk = dict(found)
         self._host_confirmed = False
-        self._leaving: dict[str, set[int] | None] = {}  # None once the ports are released.
+        self._leaving: dict[str, set[int] | None] = {}  # Segment numbers, or None once released.
         self._reported: dict[str, dict[str, Port]] = {}
         self._cast_at: dict[str, dict[str, float]] = {}
 
@@ -66,7 +74,7 @@ class DesiredState:
             return [*self._leaving]
 
     def counts(self) -> dict[str, int]:
-        """Neutron schedules by these, so networks count from before the first sync."""
+        """Count for the heartbeat. Neutron schedules by load, so networks on disk count too."""
         with self._lock:
             entries = self._cache.networks.values()
             return {
@@ -87,7 +95,7 @@ class DesiredState:
                 self._mark_changed(network_id, Priority.EVENT)
 
     def _check_if_ours(self, network_id: str) -> None:
-        """A cast may be older than the network's move elsewhere, and only a sync would say so."""
+        """Sync for an unknown network: the cast may predate its move to another agent."""
         if network_id not in self._cache.networks:
             self._want_sync()
 
@@ -99,21 +107,22 @@ class DesiredState:
                 self._start_removal(network_id, entry.network if entry else None)
 
     def request_refetch(self, network_id: str) -> None:
-        """A call about our own ports failed. Guests' ports that are served are still reported."""
+        """Fetch the network again after a call about a DHCP port failed. Reports continue."""
         with self._lock:
             self._cache.request_refetch(network_id)
 
     def port_changed(self, port: Port, *, cast: bool) -> None:
         with self._lock:
             entry = self._cache.networks.get(port.network_id)
-            if not (entry or cast):  # Our own port, made just as the network left.
+            if not (entry or cast):  # A DHCP port created as the network left.
                 self._start_removal(port.network_id, None)
                 return
             is_new = not entry or port.id not in entry.ports
             self._check_if_ours(port.network_id)
             if not self._cache.port_changed(port):
                 return
-            # Neutron may have blocked the port again, and only the new entry may unblock it.
+            # Neutron may have set a new provisioning block, which only serving the new data may
+            # lift.
             self._ready_ports.withdraw(port.id)
             self._reported.get(port.network_id, {}).pop(port.id, None)
             self._cast_at.setdefault(port.network_id, {}).setdefault(port.id, time.monotonic())
@@ -143,13 +152,13 @@ class DesiredState:
         may_remove: bool,
         unusable: Sequence[str] = (),
     ) -> bool:
-        """Returns whether there was something to remove that had to stay."""
+        """Merge a full sync. Return whether a removal was put off because `may_remove` is false."""
         with self._lock:
             gone = self._cache.synced(snapshots, began, unusable)
             for network_id in self._cache.networks.keys() - gone:
                 self._withdraw_outdated(network_id, also_inactive=True)
                 self._mark_changed(network_id, Priority.SYNC)
-            # These left while the list was on its way. The first sync waits to hear of each.
+            # These networks left during the sync, but FirstSync waits for a pass over each.
             listed = {*(each.network.id for each in snapshots), *unusable}
             for network_id in listed - self._cache.networks.keys():
                 self._changed(network_id, Priority.SYNC)
@@ -171,7 +180,7 @@ class DesiredState:
                 self.network_left(network_id)
 
     def confirm_removal(self) -> None:
-        """`host` is right, so a sync may remove the networks on disk that it does not list."""
+        """Accept `host` as correct, so that a sync may remove unlisted networks on disk."""
         with self._lock:
             self._host_confirmed = True
 
@@ -191,14 +200,14 @@ class DesiredState:
         return network_id in self._leaving
 
     def unreleased(self, network_id: str) -> set[int] | None:
-        """The segments of a network that has left, until their ports are released."""
+        """Return the segments of a departed network whose DHCP ports are not yet released."""
         return self._leaving.get(network_id)
 
     def released(self, network_id: str) -> None:
         with self._lock:
             if network_id in self._leaving:
                 self._leaving[network_id] = None
-            self._cache.invalidate(network_id)  # If it has come back, its port is gone.
+            self._cache.invalidate(network_id)  # If the network has returned, its port is gone.
             self._changed(network_id, Priority.EVENT)
 
     def erased(self, network_id: str) -> None:
@@ -215,7 +224,7 @@ class DesiredState:
                 del reported[key]
 
     def device_changed(self, network_id: str) -> None:
-        """Reports that still wait for Neutron are taken back, until the network is served again."""
+        """Withdraw the network's unsent ready reports, until it has been served again."""
         with self._lock:
             reported = self._reported.get(network_id, {})
             for port_id in list(filter(self._ready_ports.is_waiting, reported)):
@@ -229,8 +238,8 @@ class DesiredState:
             return [port for port in ports if port.id not in reported]
 
     def served(self, view: NetworkView, ports: Iterable[Port]) -> None:
-        """Report these ports, unless anything that is offered to them has changed meanwhile."""
-        # A doubtful copy may hold a deleted port, which keeps its address from the next owner.
+        """Queue these ports as ready, unless their data has changed since `view` was taken."""
+        # An invalidated view may hold a deleted port, which blocks its address for the next owner.
         if view.invalidated or not (network := view.network):
             return
         with self._lock:
@@ -239,7 +248,7 @@ class DesiredState:
                 return
             servers = (port for port in view.ports.values() if port.owner == DHCP_OWNER)
             if not all(_same_entry(port, entry.ports.get(port.id)) for port in servers):
-                return  # Guests may have no way to the dnsmasq that answered.
+                return  # A DHCP port changed, so guests may not reach the server that answered.
             earlier = self._reported.get(network.id, {})
             reported = {key: port for key, port in earlier.items() if key in entry.ports}
             cast_at = self._cast_at.get(network.id, {})
@@ -254,5 +263,5 @@ class DesiredState:
 
 
 def _same_entry(old: Port, new: Port | None) -> bool:
-    """Whether Neutron had no reason to block the port again."""
+    """Return whether the MAC and addresses are unchanged, so Neutron set no new block."""
     return new is not None and (old.mac, old.fixed_ips) == (new.mac, new.fixed_ips)

@@ -1,6 +1,6 @@
-"""Keep DHCP devices on their switch.
+"""Detect and repair DHCP devices that have lost their connection to the switch.
 
-dnsmasq answers us from inside its namespace, so it cannot show that guests still reach it.
+The agent probes dnsmasq from inside its namespace, which cannot show that guests still reach it.
 """
 
 import logging
@@ -18,7 +18,7 @@ LOG = logging.getLogger(__name__)
 _CHECK_SECONDS = 1
 # A large node is checked less often, so that the cost stays the same.
 _DEVICES_PER_SECOND = 200
-# A repair is tried this often, so that the switch's return need not wait for a long back-off.
+# A repair is retried this often, so that no long back-off delays it once the switch is back.
 _RETRY_SECONDS = 5
 # An L2 agent may take a new device down for a moment while it attaches it.
 _GRACE_SECONDS = 0.5
@@ -41,7 +41,7 @@ class NetworkDevices:
         return number in self._faults or number not in self.watched
 
     def configure(self, number: int, wanted: InterfaceConfig, *, watch: bool) -> bool:
-        """Returns whether the device may have been replaced since the last success."""
+        """Create or repair a device. Return whether it may be new since the last success."""
         try:
             is_new = (
                 interface_config.configure(self._driver, asdict(wanted))
@@ -58,7 +58,7 @@ class NetworkDevices:
         return is_new
 
     def confirm(self) -> None:
-        """Raises OSError if a device was lost while dnsmasq was loading its files."""
+        """Raise OSError if a device was lost while the server was loading its data."""
         deadline = time.monotonic() + _GRACE_SECONDS
         for number in self.watched:
             while fault := self._fault(number, ask_switch=False):

@@ -1,4 +1,4 @@
-"""Get from Neutron what a network lacks: a fresh copy of it, and our DHCP ports."""
+"""The RPC calls for one network: fetch it, and create, update or release this host's DHCP ports."""
 
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
 
 
 def needs_neutron(view: NetworkView, host: str) -> bool:
+    """Return whether the network must be fetched, or its DHCP ports must change."""
     if view.stale or not view.network:
         return True
     ports = view.ports.values()
@@ -42,7 +43,7 @@ class DhcpPortManager:
         try:
             self._reconcile_ports(view.network, list(view.ports.values()))
         except BaseException:
-            # A call that failed may still have run, and a port must not be made twice.
+            # Neutron may have carried out the failed call, and a port must not be created twice.
             state.request_refetch(network_id)
             raise
 
@@ -50,7 +51,7 @@ class DhcpPortManager:
         needed = network_plan.segments(network, ports, self._host)
         kept = {segment.device_id for segment in needed}
         for spare in network_plan.spare_ports(network.id, ports, self._host, needed):
-            if spare.device_id in kept:  # A release would take its twin as well.
+            if spare.device_id in kept:  # Neutron releases by device ID, which would take both.
                 renamed = self._plugin_api.update_port(spare, device_id=f"{spare.device_id}-spare")
                 spare = renamed or spare
             self._release(spare, [p for p in ports if p.device_id == spare.device_id] or [spare])

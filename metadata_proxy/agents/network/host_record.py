@@ -1,7 +1,8 @@
-"""Tell networks that Neutron has moved away from those that a wrong `host` hides.
+"""Distinguish networks that Neutron has moved away from networks that a wrong `host` option hides.
 
-In both cases a sync lists none of the networks on disk. The name under which they were served is
-saved for that. After a swap or an upgrade there is none yet, and their DHCP ports must tell.
+In both cases a sync lists none of the networks on disk, so the agent saves the host name under
+which it served them. After an upgrade or a switch from the stock agent no name is saved yet, and
+the networks' DHCP ports decide.
 """
 
 import enum
@@ -35,14 +36,15 @@ def judge(
     *,
     is_established: bool,
 ) -> HostVerdict:
-    """What an unlisted network's DHCP ports show, given the names of its devices on this node.
+    """Decide from its DHCP ports why Neutron does not list a network that is on disk.
 
-    A port with another agent's name was either taken over, or made here under an earlier `host`.
-    It counts as taken over only if our name `is_established`.
+    `devices` names the network's devices on this node. A port with another agent's device ID was
+    either taken over by that agent, or created here under an earlier `host`. It counts as taken
+    over only if our host name `is_established`.
     """
     plugged = [port for port in ports if port.id[:11] in {device[3:] for device in devices}]
     own_id = network_plan.device_id(host, network_id)
-    # A device id holds only the first label of the name, so the binding has to agree as well.
+    # A device ID encodes only the host name's first label, so the port binding must agree too.
     if ours := [port for port in plugged or ports if port.device_id.startswith(own_id)]:
         agrees = all(port.host in ("", host) for port in ours)
         return HostVerdict.HOST_IS_RIGHT if agrees else HostVerdict.UNKNOWN
@@ -52,7 +54,7 @@ def judge(
 
 
 class HostRecord:
-    """`confirmed` is the name under which the networks on disk were served, if that is known."""
+    """The saved host name. `confirmed` is the name that served the networks on disk, if known."""
 
     def __init__(self, folder: Path, host: str) -> None:
         self._path, self._host = folder / FILE, host
@@ -71,13 +73,13 @@ class HostRecord:
         return "", ""
 
     def reported(self, reply: str) -> None:
-        """Neutron says `new` only once, so that is saved for the next start."""
+        """Note a heartbeat's reply. Neutron says `new` only once, so the next start needs it."""
         if reply == "new":
             self._new = self._host
         self._was_revived |= reply == "revived"
 
     def is_established(self) -> bool:
-        """Whether an agent had this name before we did, and is likely to have been this node's."""
+        """Return whether Neutron knew this host name before, probably as this node's agent."""
         is_machines = self._host.partition(".")[0] == socket.gethostname().partition(".")[0]
         return self._new != self._host and (self._was_revived or is_machines)
 
@@ -85,7 +87,7 @@ class HostRecord:
         self.confirmed, self._new = self._host, ""
 
     def save(self) -> None:
-        """Writes only a change. A failure is left to the next call."""
+        """Write the record if it has changed. After a failure, the next call tries again."""
         if (names := (self.confirmed, self._new)) == self._saved:
             return
         text = json.dumps({"format": _FORMAT, "confirmed": names[0], "new": names[1]})

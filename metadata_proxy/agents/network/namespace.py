@@ -24,7 +24,7 @@ LOG = logging.getLogger(__name__)
 
 
 def on_disk(base: Path) -> dict[str, set[int]]:
-    """The networks that have folders, each with its segments' numbers."""
+    """Map each network that has folders on disk to the numbers of its segments."""
     found: dict[str, set[int]] = {}
     for path in [*base.glob("*/"), *base.glob("*/*/")]:
         number = 0 if path.parent == base else network_plan.segment_number(path.parent.name)

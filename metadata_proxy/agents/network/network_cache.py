@@ -1,7 +1,7 @@
-"""The wanted state, merged from casts and fetches that may arrive late, twice or never.
+"""Networks and ports, merged from notifications and fetches that may come late, twice or never.
 
-No I/O or locks. Every change takes a tick of `clock`. A fetch notes the clock when it begins, so
-that its reply cannot undo anything heard after that.
+This module does no I/O and takes no locks. Every change advances the logical `clock` by one tick. A
+fetch notes the clock when it begins, so that its reply cannot undo a later notification.
 """
 
 from collections import Counter, OrderedDict
@@ -16,11 +16,12 @@ MAX_TOMBSTONES = 100_000
 
 @dataclass
 class NetworkEntry:
-    """`network` is None until the first fetch. `invalidated` is the tick that asked for another.
+    """One cached network. `network` is None until the first fetch.
 
-    `refetch_requested` asks for one too, but only for the sake of our own ports, or of those that
-    are `unconfirmed`: new on a subnet whose DHCP may have been turned on since the last fetch.
-    `holders` counts the ports that have each MAC and each address.
+    The integers are clock ticks. `invalidated` asks for a fetch and stops ready reports until then.
+    `refetch_requested` also asks for a fetch, but holds back only the `unconfirmed` ports: new
+    ports on a subnet whose DHCP may have been turned on since the last fetch. `holders` counts the
+    ports that have each MAC and each address.
     """
 
     network: Network | None = None
@@ -53,7 +54,7 @@ class NetworkEntry:
                 del self.holders[key]
 
     def is_consistent(self, port: Port, network: Network) -> bool:
-        """Whether one of our ports is believable beside the rest. If not, we missed something."""
+        """Return whether a cached port agrees with the rest. If not, a notification was missed."""
         return on_known_subnets(port, network) and all(self.holders[k] == 1 for k in _held_by(port))
 
 
@@ -79,7 +80,10 @@ class NetworkCache:
         self.invalidate(network_id)
 
     def network_changed(self, network_id: str) -> bool:
-        """False if the network has left. Only a sync can tell a late cast from its return."""
+        """Invalidate a network, or return False if it has left this agent.
+
+        Only a sync can tell whether such a notification is late or the network has returned.
+        """
         if network_id in self._left:
             return False
         if network_id not in self.networks:
@@ -100,7 +104,7 @@ class NetworkCache:
             entry.refetch_requested = self.tick()
 
     def port_changed(self, port: Port) -> bool:
-        """Returns as `network_changed` does."""
+        """Store a port unless it is outdated. Return False if its network has left this agent."""
         if port.network_id not in self.networks and not self.network_changed(port.network_id):
             return False
         entry = self.networks[port.network_id]
@@ -123,7 +127,7 @@ class NetworkCache:
             entry.notified_at.pop(port_id, None)
 
     def fetched(self, network_id: str, snapshot: NetworkSnapshot | None, began: int) -> None:
-        """None means that the network does not exist."""
+        """Merge a fetch that started at tick `began`. None means that the network is deleted."""
         entry = self.networks.get(network_id)
         if entry is None or began < entry.fetched:
             return
@@ -134,7 +138,7 @@ class NetworkCache:
         for port in snapshot.ports.values():
             if self._tombstones.get(port.id, 0) < began:
                 self._tombstones.pop(port.id, None)
-                # Keeping an equal record lets others see at a glance that nothing changed.
+                # Keep the old object if equal, so that callers can compare by identity.
                 ports[port.id] = old if (old := entry.ports.get(port.id)) == port else port
         for old in entry.ports.values():
             newer = entry.notified_at.get(old.id, 0) > began
@@ -159,9 +163,10 @@ class NetworkCache:
     def synced(
         self, snapshots: Sequence[NetworkSnapshot], began: int, unusable: Sequence[str] = ()
     ) -> set[str]:
-        """Returns the networks that the sync shows to be no longer ours, without removing them.
+        """Merge a full sync, and return the networks that have left, without removing them.
 
-        Those that it lists but that are `unusable` keep their last state, and are fetched singly.
+        Listed networks that could not be parsed (`unusable`) keep their last state and are fetched
+        one by one.
         """
         for network_id in unusable:
             if self._left.get(network_id, 0) < began:

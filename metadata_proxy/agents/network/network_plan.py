@@ -15,14 +15,14 @@ from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings, ServicePorts
 
 RESERVED = "reserved_dhcp_port"
-# The number of a routed network's segment that has no VLAN or tunnel id.
+# The segment number used for a routed network's segment that has no VLAN or tunnel ID.
 FLAT = -1
 _FLAT_NAME = "None"
 
 
 @dataclass(frozen=True)
 class Segment:
-    """One DHCP port and one dnsmasq. `number` is 0 unless the network is routed."""
+    """Subnets that share a DHCP port and server. `number` is 0 unless the network is routed."""
 
     number: int
     device_id: str
@@ -57,14 +57,14 @@ def process_tag(network_id: str, number: int) -> str:
 
 
 def segment_number(folder_name: str) -> int | None:
-    """None if this is not the name of a segment's folder."""
+    """Parse the name of a segment's folder, or return None if it is not one."""
     if folder_name == _FLAT_NAME:
         return FLAT
     return int(folder_name) if folder_name.isdecimal() else None
 
 
 def same_port_as(number: int) -> int | None:
-    """A flat segment and an unrouted network have one device id, but different folders."""
+    """Return the number that has the same device ID: flat segments share the unrouted one."""
     return {FLAT: 0, 0: FLAT}.get(number)
 
 
@@ -79,9 +79,9 @@ def segments(network: Network, ports: Iterable[Port], host: str) -> list[Segment
     for subnet in network.subnets if network.up else ():
         if subnet.dhcp and subnet.local:
             grouped.setdefault(numbers.get(subnet.segment_id or "", 0), []).append(subnet)
-    if 0 in grouped and FLAT in grouped:  # They would compete for one port.
+    if 0 in grouped and FLAT in grouped:  # Both would use the same DHCP port.
         grouped[FLAT] += grouped.pop(0)
-    # Of two with one device id, always the same is ours.
+    # If two ports have the same device ID, always choose the one with the lower port ID.
     ours = {port.device_id: port for port in reversed(own_ports(network.id, ports, host))}
     return [
         Segment(number, name := device_id(host, network.id, number), tuple(some), ours.get(name))
@@ -90,7 +90,7 @@ def segments(network: Network, ports: Iterable[Port], host: str) -> list[Segment
 
 
 def own_ports(network_id: str, ports: Iterable[Port], host: str) -> list[Port]:
-    """The owner matters too: any tenant can write a device id, but not that."""
+    """Return this host's DHCP ports. Any tenant can set a device ID, but not this device owner."""
     prefix = device_id(host, network_id)
     ours = (p for p in ports if p.owner == DHCP_OWNER and p.device_id.startswith(prefix))
     return sorted(ours, key=lambda port: port.id)
@@ -104,7 +104,7 @@ def spare_ports(
 
 
 def reserved_ports(ports: Iterable[Port], segment: Segment, network: Network) -> list[Port]:
-    """Those that an earlier agent left, unless they belong to another segment."""
+    """Return the reserved DHCP ports that earlier agents left and this segment can use."""
     here = {subnet.segment_id for subnet in segment.subnets}
     usable = {subnet.id for subnet in network.subnets if subnet.segment_id in here}
     return [
@@ -116,9 +116,9 @@ def reserved_ports(ports: Iterable[Port], segment: Segment, network: Network) ->
 
 
 def new_addresses(segment: Segment, network: Network) -> list[dict[str, str]] | None:
-    """The `fixed_ips` to ask for, or None if the port's are right."""
+    """Return the `fixed_ips` to request for the DHCP port, or None if it already has them."""
     wanted = {subnet.id for subnet in segment.subnets}
-    # Neutron gives every port an address in these, wanted or not.
+    # Neutron gives every port an address in SLAAC and stateless subnets, even unasked.
     forced = {subnet.id for subnet in network.subnets if policy.is_automatic(subnet)}
     held = {ip.subnet_id: ip.address for ip in (segment.port.fixed_ips if segment.port else ())}
     if wanted <= held.keys() <= wanted | forced:
@@ -136,7 +136,7 @@ def interface_configs(
     driver: InterfaceDriver,
     dhcp_settings: DhcpSettings,
 ) -> dict[int, InterfaceConfig]:
-    """The first segment holds what a namespace has only once: default routes and metadata."""
+    """Plan each segment's device. The first gets the default routes and the metadata address."""
     ports = {segment.number: segment.port for segment in plugged if segment.port}
     devices = tuple(driver.device(port.id) for port in ports.values())
     found = {}
@@ -169,7 +169,7 @@ def _gateways(subnets: Iterable[Subnet]) -> tuple[str, ...]:
 def proxy_identity(
     network: Network, service_ports: ServicePorts, dhcp_settings: DhcpSettings
 ) -> tuple[str, str] | None:
-    """Whether haproxy runs and, if so, as which "Network" or "Router" it asks."""
+    """Return ("Network", ID) or ("Router", ID) for haproxy's header, or None for no haproxy."""
     subnets = [subnet for subnet in network.subnets if subnet.dhcp]
     if service_ports.ovn_metadata or not subnets:
         return None
@@ -186,7 +186,7 @@ def proxy_identity(
 
 
 def is_served(port: Port, network: Network, served: Collection[str]) -> bool:
-    """Whether each of its DHCP subnets is among the `served`. Other segments are others' work."""
+    """Return whether all of the port's DHCP subnets are `served`. Other agents report the rest."""
     by_id = {subnet.id: subnet for subnet in network.subnets}
     return network.up and all(
         (subnet := by_id.get(ip.subnet_id)) and (subnet.id in served or not subnet.dhcp)

@@ -1,4 +1,4 @@
-"""Fetch all our networks: at the start, and whenever casts may have been missed."""
+"""The full sync: fetch all this agent's networks at start, and when casts may have been lost."""
 
 import logging
 import threading
@@ -30,7 +30,12 @@ _FAILURES_UNTIL_UNREADY = 3
 
 
 class NetworkSync:
-    """`registered` says if Neutron has accepted a heartbeat; until then it may list nothing."""
+    """Runs a sync whenever `wanted` is set.
+
+    `registered` returns whether Neutron has accepted a heartbeat; before that, its list may be
+    wrongly empty. `held` is true while unlisted networks on disk are kept because `host` may be
+    wrong.
+    """
 
     def __init__(
         self,
@@ -84,7 +89,7 @@ class NetworkSync:
                 failures += 1
                 if failures >= _FAILURES_UNTIL_UNREADY:
                     self.problem = f"syncs keep failing: {error}"
-                # A reconnect or an operator ends the wait.
+                # A reconnect to the broker, or `resync`, ends the wait early.
                 self._wanted.wait(
                     backoff.back_off(failures, settings.retry_seconds, _LONGEST_RETRY)
                 )
@@ -114,7 +119,7 @@ class NetworkSync:
             LOG.error("%s", HELD.format(count=len(found_on_disk), host=self._host))
 
     def _ask_about_unlisted(self) -> None:
-        """Without a saved name, only the DHCP ports can show that these networks have left."""
+        """With no saved host name, use the DHCP ports to find which networks have left."""
         unlisted = self._state.found_on_disk()
         for network_id in unlisted:
             verdict = self._check_dhcp_ports(network_id)

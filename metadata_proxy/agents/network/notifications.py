@@ -1,4 +1,4 @@
-"""Neutron's casts to a DHCP agent. They only change the wanted state."""
+"""Receive Neutron's RPC notifications (casts) to a DHCP agent, and update the desired state."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ _PING = "metadata_proxy_ping"
 
 
 class NotificationEndpoint:
-    """oslo.messaging lets anyone on the broker call every public method."""
+    """The RPC endpoint. Anyone on the broker can call each of its public methods."""
 
     target = oslo_messaging.Target(version="1.0")
 
@@ -79,7 +79,7 @@ class NotificationEndpoint:
 
 
 class NotificationListener:
-    """Listens, and proves that it hears by sending casts to itself."""
+    """Runs the RPC server, and checks that it still receives by casting pings to itself."""
 
     def __init__(
         self,
@@ -112,14 +112,14 @@ class NotificationListener:
                 self._client.call(self._ping, {}, self._period)
                 self._silent_since = self._silent_since or time.monotonic()
             except Unavailable:
-                self._silent_since = None  # Silence in an outage is not our fault.
+                self._silent_since = None  # A broker outage is not the listener's fault.
 
     def broker_works(self) -> None:
-        """A heartbeat got through, so a listener that has still not started is stuck."""
+        """Note a successful heartbeat. A listener that has still not started is then stuck."""
         if not self.listener.listening.is_set():
             self._silent_since = self._silent_since or time.monotonic()
 
     def silent_seconds(self) -> float:
-        """How long the broker has taken our casts without our hearing any."""
+        """Return how long the broker has accepted our pings without any cast arriving."""
         since = self._silent_since
         return time.monotonic() - since if since and not self._received.is_set() else 0

@@ -1,6 +1,6 @@
-"""Whether failing networks make the whole node unready. No I/O.
+"""Decide whether failing networks make the whole node unready. No I/O.
 
-They do unless the cause is in a tenant's own record, which no operator of this node can repair.
+They do, unless the cause is in a tenant's own records, which this node's operator cannot repair.
 """
 
 import ipaddress
@@ -12,9 +12,9 @@ from metadata_proxy.sources.neutron.client import Rejected, ServerError
 
 # One failure may be a race with a change, and is tried again within a second.
 _TRIES = 2
-# Linux's bounds for a veth or a tap, and IPv6's own (RFC 8200).
+# The MTU limits of a Linux veth or tap device, and IPv6's minimum (RFC 8200).
 _LEAST_MTU, _LEAST_MTU_V6, _MOST_MTU = 68, 1280, 65535
-# No server can listen on a subnet of these: multicast, IPv6 link-local and IPv4-mapped addresses.
+# No server can listen on multicast, IPv6 link-local or IPv4-mapped addresses.
 _UNUSABLE = [
     ipaddress.ip_network(each) for each in ("224.0.0.0/4", "ff00::/8", "fe80::/10", "::ffff:0:0/96")
 ]
@@ -22,7 +22,7 @@ _UNUSABLE = [
 
 @dataclass(frozen=True)
 class FailingNetwork:
-    """`network` is None until it has been fetched. `tries` counts the failures in a row."""
+    """A network whose last `tries` attempts failed. `network` is None until it is fetched."""
 
     id: str
     network: Network | None
@@ -34,7 +34,7 @@ class FailingNetwork:
 
 
 def is_impossible(network: Network) -> bool:
-    """Whether no host could serve it. Neutron accepts some such networks."""
+    """Return whether no host could serve the network. Neutron accepts some such networks."""
     cidrs = [subnet.cidr for subnet in network.subnets if subnet.dhcp]
     least = _LEAST_MTU_V6 if any(block.version == 6 for block in cidrs) else _LEAST_MTU
     if network.mtu and not least <= network.mtu <= _MOST_MTU:
@@ -43,7 +43,7 @@ def is_impossible(network: Network) -> bool:
 
 
 def host_problem(failing: Sequence[FailingNetwork]) -> str | None:
-    """Of the networks whose devices, files or daemons have failed on this host."""
+    """Return why the node is unready, given the networks whose devices, files or daemons fail."""
     lasting = [each for each in failing if each.tries >= _TRIES]
     return _summary(
         [each for each in lasting if not (each.network and is_impossible(each.network))]
@@ -51,14 +51,14 @@ def host_problem(failing: Sequence[FailingNetwork]) -> str | None:
 
 
 def neutron_problem(failing: Sequence[FailingNetwork], networks: int) -> str | None:
-    """Of those for which a call has failed. `networks` counts all that this node has."""
+    """Return why the node is unready, given which of its `networks` have failing RPC calls."""
     unexplained = [
         each
         for each in failing
         if each.tries >= _TRIES
         if isinstance(each.error, ServerError) or not isinstance(each.error, Rejected)
     ]
-    # Neutron may trip over one project's records, but not over everyone's.
+    # Failures in a single project may be caused by that project's records.
     projects = {each.network.project_id if each.network else each.id for each in unexplained}
     return _summary(unexplained) if len(projects) > 1 or len(unexplained) == networks else None
 

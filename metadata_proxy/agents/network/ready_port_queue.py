@@ -11,12 +11,12 @@ from metadata_proxy.runtime.upstream_health import Unavailable
 
 MAX_BATCH = 64
 _FAILURES_UNTIL_UNREADY = 3
-# Neutron looks this id up like any other, finds no port, and changes nothing.
+# A port ID for test reports: Neutron finds no such port, and changes nothing.
 _NO_PORT = str(uuid.UUID(int=0))
 
 
 class ReadyPortQueue:
-    """Two lanes, each with a thread, so that new ports never wait for a restart's thousands."""
+    """Two queues, each with a thread, so new ports never wait behind those re-sent at a restart."""
 
     def __init__(self, send: Callable[[Sequence[str]], None]) -> None:
         self._send = send
@@ -42,7 +42,7 @@ class ReadyPortQueue:
         return sum(map(len, self._waiting.values()))
 
     def problem(self) -> str | None:
-        """Nova gives up on a guest whose port is not reported, however well it is served."""
+        """Return why reports keep failing. Nova fails the boot of a guest that is not reported."""
         failing = (
             error for urgent, error in self._errors.items() if error and self._waiting[urgent]
         )
@@ -64,14 +64,14 @@ class ReadyPortQueue:
                 if len(batch) == 1 and len(failed_alone) < 2:
                     failed_alone.update(batch)
                 if failures >= _FAILURES_UNTIL_UNREADY:
-                    # One port that Neutron trips over is no fault of the whole node.
+                    # If Neutron fails on only one port, the node stays ready.
                     is_general = len(failed_alone) > 1 or not self._accepts_empty_report()
                     self._errors[urgent] = str(error) if is_general else ""
             with self._changed:
                 for port_id, added in batch.items():
                     if queue.get(port_id) is added:
                         del queue[port_id]
-                        if failures:  # To the back, in case it is this port that Neutron fails on.
+                        if failures:  # Requeue it last, in case this port causes the failure.
                             queue[port_id] = added
             if failures:
                 time.sleep(backoff.back_off(failures, 0.5, 5))

@@ -1,4 +1,4 @@
-"""Make the host match the wanted state, one network per job."""
+"""Make the host match the desired state, one network at a time."""
 
 import logging
 import threading
@@ -16,7 +16,7 @@ _PROGRESS_SECONDS = 5
 
 
 class FirstSync:
-    """Done when each network of the first sync has been served, or has failed, once."""
+    """Tracks the first sync, which is done once each listed network has been served or failed."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -43,14 +43,19 @@ class FirstSync:
         LOG.info("First sync: %s, after %.1f s", progress, self._logged - self._began)
 
     def progress(self) -> str | None:
-        """None once done."""
+        """Describe how far the first sync has come, or return None once it is done."""
         if self._left is None:
             return "waiting for Neutron's list"
         return f"{self._total - len(self._left)} of {self._total} networks" if self._left else None
 
 
 class Reconciler:
-    """`ask_neutron` queues a network's dealings, whose outcome brings the network back here."""
+    """Makes passes over networks with their backends, and never waits for Neutron.
+
+    `ask_neutron` queues the RPC calls that a network needs; their result triggers another pass. The
+    next pass over a network inspects the host again if the network is in `to_verify`, checks its
+    health if in `to_audit`, and looks for changed programs or config if in `to_review`.
+    """
 
     def __init__(
         self,
@@ -96,7 +101,7 @@ class Reconciler:
         self.restarts.end(network_id, error or refusal)
 
     def _reconcile(self, network_id: str) -> bool:
-        """Returns whether nothing is left to do."""
+        """Make one pass over a network, and return whether nothing is left to do."""
         state = self._state
         if state.is_leaving(network_id):
             self._remove(network_id)
@@ -110,9 +115,9 @@ class Reconciler:
             except OSError:
                 if not (view and view.network):
                     raise
-                self.to_verify.add(network_id)  # The cause may be one that serving it repairs.
+                self.to_verify.add(network_id)  # `apply` may repair the cause.
         if not (view and view.network):
-            # One that is on disk comes back here if Neutron lists it.
+            # A network that is only on disk gets another pass if Neutron lists it.
             return not (view or backend)
         if network_id not in self.backends:
             self.backends[network_id] = self._create_backend(network_id, ())

@@ -16,7 +16,7 @@ class RestartRequests:
             self._asked.update(network_ids)
 
     def begin(self, network_id: str) -> bool:
-        """Returns whether a restart has been asked for since the last call."""
+        """Mark a requested restart as begun, and return whether there was a new request."""
         with self._lock:
             if is_asked := network_id in self._asked:
                 self._asked.remove(network_id)

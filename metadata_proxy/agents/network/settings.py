@@ -33,7 +33,7 @@ class DnsmasqOptions:
 
 @dataclass(frozen=True)
 class RateLimit:
-    """Each window is its seconds and the requests it allows."""
+    """haproxy's rate limit. `base` and `burst` are each (window in seconds, requests allowed)."""
 
     version: int
     base: tuple[int, int]

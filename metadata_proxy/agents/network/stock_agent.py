@@ -1,6 +1,6 @@
-"""Find a running stock DHCP agent that manages the same files as we would.
+"""Find a running stock agent (Neutron's own DHCP agent) that manages the same files as we would.
 
-It holds no lock or socket that we could collide with, so it is known by its command line.
+The stock agent holds no lock or socket to collide with, so it is recognised by its command line.
 """
 
 import contextlib
@@ -25,11 +25,11 @@ _REFERENCE = re.compile(r"\$\{?(\w+)\}?")
 
 
 def conflicting(state_path: Path, dhcp_confs: Path) -> list[int]:
-    """The pids of those in our network namespace that have either of these folders."""
+    """Return the PIDs of stock agents in our network namespace that use either folder."""
     found = []
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         process = Path("/proc", str(pid))
-        with contextlib.suppress(OSError, ConfigError):  # It may end at any moment.
+        with contextlib.suppress(OSError, ConfigError):  # The process may exit meanwhile.
             words = command(os.fsdecode((process / "cmdline").read_bytes()))
             if not words or pid == os.getpid() or not _shares_network(process):
                 continue
@@ -42,7 +42,7 @@ def conflicting(state_path: Path, dhcp_confs: Path) -> list[int]:
 
 
 def command(cmdline: str) -> list[str]:
-    """The script and its arguments, or nothing if this is not the agent."""
+    """Return the stock agent's script and arguments, or [] if this is another program."""
     words = cmdline.rstrip("\0").split("\0")
     if title := _TITLE.fullmatch(" ".join(words)):
         words = title[1].split()
@@ -57,7 +57,7 @@ def command(cmdline: str) -> list[str]:
 
 
 def _shares_network(process: Path) -> bool:
-    """Each namespace has its own files under `net`. Unlike `ns/net`, any user may look at them."""
+    """Compare network namespaces by `net/dev`, which unlike `ns/net` any user may inspect."""
     return (process / "net/dev").stat().st_ino == Path("/proc/self/net/dev").stat().st_ino
 
 
@@ -66,7 +66,7 @@ def _is_our_link(process: Path, script: str) -> bool:
 
 
 def _as_seen_by(process: Path, name: str | Path) -> Path:
-    """A container has its own files under the same names."""
+    """Resolve a path as the process would, since a container has its own file system."""
     if os.access(process / "root", os.X_OK):
         return process / ("root" if os.path.isabs(name) else "cwd") / str(name).lstrip("/")
     if _root_mount(process) != _root_mount(Path("/proc/self")):
@@ -101,10 +101,10 @@ def _values(arguments: Sequence[str], *flags: str) -> list[tuple[str, str]]:
 
 
 def _folders(process: Path, arguments: Sequence[str]) -> list[Path]:
-    """Its state_path and dhcp_confs."""
+    """Return the process's `state_path` and `dhcp_confs`."""
     values = dict(_DEFAULTS)
     for path in _config_files(process, arguments):
-        with contextlib.suppress(ConfigError):  # The files that we can read must do.
+        with contextlib.suppress(ConfigError):  # Skip any file that we cannot read.
             [file] = files.read_only([path], _DEFAULTS)
             values |= {e.name: e.value.strip("\"'") for e in file.entries if e.section == "DEFAULT"}
     for _, value in _values(arguments, "--state_path"):

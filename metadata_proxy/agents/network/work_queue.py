@@ -1,4 +1,4 @@
-"""Run a job for each key that asks for it: many keys at once, each never twice at once."""
+"""A priority queue of keys, whose jobs run in parallel but never twice at once for one key."""
 
 import enum
 import heapq
@@ -39,7 +39,10 @@ class _JobState:
 
 
 class WorkQueue:
-    """A job that raises runs again after a back-off. Failing keys get half the threads at most."""
+    """Runs `job` for each added key. A failed job is retried after a back-off.
+
+    Retries use at most half of the threads.
+    """
 
     def __init__(
         self, name: str, job: Callable[[str], None], threads: int, thread_group: ThreadGroup
@@ -75,7 +78,7 @@ class WorkQueue:
         return record.error if (record := self._records.get(key)) else ""
 
     def failures(self) -> dict[str, tuple[Exception, int]]:
-        """For each key whose last run failed: why, and how many have failed in a row."""
+        """Map each key whose last run failed to its error and its number of failures in a row."""
         with self._changed:
             records = self._records.items()
             return {key: (r.cause, r.failures) for key, r in records if r.failures and r.cause}
@@ -117,7 +120,7 @@ class WorkQueue:
             self._changed.wait(self._delayed[0][0] - now if self._delayed else None)
 
     def _has_capacity(self, priority: Priority) -> bool:
-        """Syncs and retries leave threads free for guests that are booting now."""
+        """Limit syncs and retries, so that threads stay free for guests that are booting."""
         background = sum(each >= Priority.SYNC for each in self._running.values())
         retrying = sum(each is Priority.RETRY for each in self._running.values())
         if priority is Priority.RETRY and retrying >= max(1, self._threads // 2):
@@ -137,7 +140,7 @@ class WorkQueue:
             self._job(key)
         except Exception as error:
             text = str(error) or type(error).__name__
-            # An outage of a peer has been logged once already, for all keys.
+            # An outage of Neutron or the broker has already been logged once, for all keys.
             if text != self.error(key) and type(error) is not Unavailable:
                 foreseen = isinstance(error, OSError | Unavailable)
                 LOG.error("Network %s: %s", key, text, exc_info=not foreseen)

@@ -1,4 +1,4 @@
-"""Changed settings and programs: those that can work take effect, and the others end nothing."""
+"""Changed settings and programs take effect if they work, and stop no daemon if they do not."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from tests.support.dhcp_clients import offered
 from tests.support.network_node import address
 
 WPAD = 252
-# It passes every test, and then keeps dnsmasq from starting.
+# This option passes the preflight checks, and then keeps dnsmasq from starting.
 STARTS_BADLY = "log-facility=/\n"
 
 
@@ -67,7 +67,7 @@ def reload(node, result):
     node.wait_synced()
 
 
-def test_a_broken_change_ends_no_daemon(node):
+def test_broken_config_change_stops_no_daemon(node):
     config, [port] = serve(node, 1)
     [network] = node.made
     before, good = node.daemons(network), node.config.read_text()
@@ -105,7 +105,7 @@ def test_a_broken_change_ends_no_daemon(node):
     assert told(node, waiting) == "second"
 
 
-def test_restarts_stop_at_the_first_that_does_not_come_back(node):
+def test_restarts_halt_at_the_first_daemon_that_does_not_come_back(node):
     config, ports = serve(node, 3)
     before = daemons(node, "dnsmasq")
     config.write_text(setting("second") + STARTS_BADLY)

@@ -44,7 +44,7 @@ def wait_back(node, port, old):
 
 
 @pytest.mark.parametrize("program", DAEMONS)
-def test_one_that_ends_just_after_writing_its_pid_file(running, program):
+def test_daemon_that_exits_just_after_writing_its_pid_file_is_restarted(running, program):
     network, port = served(running)
     pid_file, done = running.pid_file(network, program), running.folder / f"{program}.killed"
     running.wrap(
@@ -61,7 +61,7 @@ def test_one_that_ends_just_after_writing_its_pid_file(running, program):
 
 
 @pytest.mark.long
-def test_one_that_keeps_ending_is_not_started_without_pause(running):
+def test_crash_looping_daemon_is_restarted_with_pauses(running):
     network, port = served(running)
 
     def is_paused():
@@ -76,7 +76,7 @@ def test_one_that_keeps_ending_is_not_started_without_pause(running):
     running.assert_offered(port)
 
 
-def test_before_the_first_sync_and_while_held(node):
+def test_daemons_are_revived_before_the_first_sync_and_while_held(node):
     node.start(**OPTIONS)
     network, port = served(node)
     assert node.agent.stop() == 0
@@ -93,7 +93,7 @@ def test_before_the_first_sync_and_while_held(node):
 
 
 @pytest.mark.parametrize("fault", ["read-only", pytest.param("full", marks=pytest.mark.long)])
-def test_without_a_disk_to_write_on(node, fault):
+def test_daemons_are_revived_without_a_writable_disk(node, fault):
     (disk := node.folder / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "none", disk], check=True)
     node.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
@@ -104,7 +104,7 @@ def test_without_a_disk_to_write_on(node, fault):
     kill(old := node.daemons(network))
     if fault == "full":
         for pid_file in [*disk.rglob("*pid"), *disk.rglob("*.haproxy")]:
-            pid_file.unlink()  # Or the room that they free would do for the new ones.
+            pid_file.unlink()  # Otherwise the old files' space could hold the new pid files.
         with contextlib.suppress(OSError):
             (disk / "filler").write_bytes(bytes(2**20))
     else:
@@ -113,7 +113,7 @@ def test_without_a_disk_to_write_on(node, fault):
     kill(old := wait_back(node, port, old))
     diskless = wait_back(node, port, old)
 
-    # The next worker finds them without pid files, and does not end them for want of a disk.
+    # The next worker adopts the daemons without pid files, and leaves them running.
     worker.kill()
     node.agent.child(DHCP_WORKER, other_than=[worker])
     node.wait_synced()

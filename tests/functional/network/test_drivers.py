@@ -46,7 +46,7 @@ def start_switch(node, *arguments):
 
 
 @pytest.mark.parametrize("veth", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_open_vswitch(node, veth):
+def test_network_is_served_on_open_vswitch(node, veth):
     node.uses_bridges = False
     database, vsctl = start_switch(node)
     options = {
@@ -83,7 +83,7 @@ def test_open_vswitch(node, veth):
 
 
 @pytest.mark.long
-def test_open_vswitch_over_tls(node):
+def test_open_vswitch_database_is_reached_over_tls(node):
     node.uses_bridges = False
     authority, pem, ca = trustme.CA(), node.folder / "own.pem", node.folder / "ca.pem"
     authority.cert_pem.write_to_path(ca)

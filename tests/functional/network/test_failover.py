@@ -24,7 +24,7 @@ def served_then_stopped(node):
 
 
 def move(node, network, to):
-    """As Neutron does it: with no cast, and the other agent takes over the DHCP port."""
+    """Move a network as Neutron does: it sends no cast, and another agent takes the DHCP port."""
     [own] = node.neutron.ports(network, DHCP_OWNER)
     node.neutron.hosts[network] = to
     node.neutron.update_port(
@@ -43,7 +43,7 @@ def test_networks_that_were_moved_away_are_torn_down(node):
 
 
 @pytest.mark.parametrize("cause", ["failover", pytest.param("disabled", marks=pytest.mark.long)])
-def test_so_they_are_at_the_first_start_after_a_swap(node, cause):
+def test_moved_networks_are_torn_down_at_the_first_start_after_a_swap(node, cause):
     network, _ = served_then_stopped(node)
     record(node).unlink()
     if cause == "failover":
@@ -58,7 +58,7 @@ def test_so_they_are_at_the_first_start_after_a_swap(node, cause):
 
 @pytest.mark.long
 @pytest.mark.parametrize("host", ["node-9", f"{HOST}.example.org"])
-def test_a_wrong_host_at_a_swap_holds_them_at_every_start(node, host):
+def test_wrong_host_at_a_swap_keeps_the_networks_at_every_start(node, host):
     network, port = served_then_stopped(node)
     record(node).write_text("{damaged")
     for replies in [], ["revived"]:

@@ -1,4 +1,4 @@
-"""Real clients get their leases, keep them, and hand their addresses on."""
+"""Real clients get and renew their leases, and a freed address goes to its next owner."""
 
 import socket
 
@@ -44,7 +44,7 @@ def test_a_client_gets_its_leases_and_names(running, dual, client):
     assert guest.resolve(servers[6], f"{client}.test", "AAAA") == [v6]
 
 
-def test_a_stranger_is_offered_nothing(running, dual):
+def test_unknown_mac_is_offered_nothing(running, dual):
     port = running.port(dual, "10.0.0.20")
     assert running.ask(port | {"mac_address": "fa:16:3e:ff:ff:ff"}, seconds=0.5) is None
     running.assert_offered(port)

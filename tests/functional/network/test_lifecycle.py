@@ -98,7 +98,7 @@ def test_a_sync_repairs_a_deleted_namespace(running):
     running.wait_gone(network)
 
 
-def test_revived_removes_only_what_was_moved_away(running):
+def test_revived_agent_removes_only_networks_that_were_moved_away(running):
     (moved, _), (kept, port) = served(running), served(running)
     dnsmasq = running.daemon(kept)
     running.neutron.hosts[moved] = "node-2"
@@ -132,7 +132,7 @@ def test_a_deleted_dhcp_port_is_replaced(running):
     assert qdhcp(network).devices() == {f"ns-{own['id'][:11]}"}
 
 
-def test_a_deaf_worker_is_replaced(running):
+def test_worker_that_receives_no_casts_is_replaced(running):
     network, _ = served(running)
     old = running.agent.child(DHCP_WORKER)
     # The queue loses its binding: the broker takes casts, and delivers none.
@@ -142,7 +142,7 @@ def test_a_deaf_worker_is_replaced(running):
     running.agent.child(DHCP_WORKER, other_than=[old])
     assert not is_running(old), "two workers at once"
     running.wait_ready(port)
-    assert "hears no casts" in running.agent.output
+    assert "receives no RPC casts" in running.agent.output
 
 
 def test_a_frozen_helper_is_replaced_with_its_worker(node):
@@ -177,7 +177,7 @@ def test_nothing_is_removed_on_a_failed_sync_or_before_registration(node):
 
 
 @pytest.mark.parametrize("restarted", [False, True])
-def test_a_subnet_that_cannot_be_parsed_costs_only_its_own_network(node, restarted):
+def test_unparsable_subnet_affects_only_its_own_network(node, restarted):
     node.start()
     (damaged, old), (healthy, _) = served(node), served(node)
     [subnet] = (each for each in node.neutron.subnets.values() if each["network_id"] == damaged)
@@ -230,7 +230,7 @@ def test_killing_the_worker_at_any_step_leaks_nothing(node, rounds):
         for _ in range(3):
             network = node.network(V4)
             ports[network] = node.neutron.create_port(network, "10.0.0.5")
-        time.sleep(chance.uniform(0, 0.4))  # This picks the step.
+        time.sleep(chance.uniform(0, 0.4))  # The delay decides at which step the worker dies.
         for victim in filter(is_running, victims):
             victim.kill()
         node.agent.child(DHCP_WORKER, other_than=[worker])

@@ -50,7 +50,7 @@ def connect(guest, address=V4):
 
 
 def fetch(guest, address=V4, **headers):
-    """The instance's id, or else the status."""
+    """Return the instance ID that the guest gets, or the HTTP status of an error."""
     connection = connect(guest, address)
     try:
         connection.request("GET", requests.META_DATA, headers={"Host": "metadata", **headers})
@@ -147,7 +147,7 @@ def test_the_rate_limit_can_apply_to_ipv6(node):
 
 
 def test_a_haproxy_named_after_a_router_is_ended(node):
-    """As the stock agent names it on a metadata network. It would ask as that router for ever."""
+    """The stock agent leaves one on a metadata network. It would keep sending that router's ID."""
     node.start(**OPTIONS)
     node.port(network := node.network("169.254.169.240/28"), "169.254.169.250")
     assert node.agent.stop() == 0

@@ -1,4 +1,4 @@
-"""Our own ports, routed segments, load, and what an operator can see."""
+"""DHCP ports, routed segments, load, and what an operator can see."""
 
 import ipaddress
 
@@ -183,7 +183,7 @@ def test_kill_scripts_send_the_signals(node):
 
 
 def test_a_flat_segment_has_the_stock_agents_folder_and_keeps_its_leases(node):
-    """It starts in the folder of a network without segments, where earlier releases put it."""
+    """The files start in an unrouted network's folder, where earlier releases put them."""
     node.start()
     network = node.network()
     subnet = node.neutron.add_subnet(network, "fd00:1::/64")

@@ -1,4 +1,4 @@
-"""What is refused before a daemon is stopped, by the real dnsmasq and haproxy."""
+"""The preflight checks refuse unusable settings, using the real dnsmasq and haproxy."""
 
 import os
 import subprocess
@@ -81,7 +81,7 @@ def test_an_old_dnsmasq_is_refused(problems, tmp_path, monkeypatch, version, is_
     assert problems() == [f"dnsmasq {version} is too old; install 2.81 or later"] * is_refused
 
 
-def test_a_file_that_only_root_reads_is_left_to_root(problems, tmp_path):
+def test_root_only_config_file_is_tested_only_as_root(problems, tmp_path):
     assert problems("bogus-option=1")
     (config := tmp_path / "dnsmasq.conf").chmod(0o600)
     own, asked = parsed(tmp_path / "agent.ini"), []

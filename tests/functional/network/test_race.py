@@ -61,7 +61,7 @@ def test_three_subnets_back_to_back_are_all_served(node, count):
         assert sum(word.startswith("--dhcp-range") for word in dnsmasq.cmdline()) == 3
 
 
-def test_without_the_wait_the_race_is_lost(node):
+def test_ports_are_reported_too_early_without_the_reload_check(node):
     node.start(prefix=[sys.executable], command=SKIP_RELOAD_CHECK)
     _, unserved = race(node, 1, delay=30)
     assert len(unserved) == 3
@@ -144,7 +144,7 @@ def test_a_failing_reload_keeps_the_port_unready(running):
     assert running.daemon(network) == dnsmasq
 
 
-def test_the_proof_works_with_dns_off_and_on_an_adopted_process(node):
+def test_reload_check_works_with_dns_off_and_on_an_adopted_process(node):
     (config := node.folder / "dnsmasq.conf").write_text("port=0\n")
     node.start(dnsmasq_config_file=config)
     v4, v6 = node.network("10.0.0.0/24"), node.network("fd00:1::/64")

@@ -1,4 +1,4 @@
-"""A tenant's odd records cost only that tenant's networks, and leave the node ready."""
+"""A tenant's unusable records affect only that tenant's networks, and leave the node ready."""
 
 import json
 
@@ -37,7 +37,7 @@ def test_networks_that_fail_for_their_own_records_leave_the_node_ready(node):
         node.wait_synced()
         assert node.states() == dict.fromkeys(odd + full + damaged, "failing") | {healthy: "served"}
 
-        # The same exception for a second project is no longer one tenant's matter.
+        # The same exception for a second project points to a general fault.
         damaged.append(node.network(V4, project_id="d"))
         failing = wait.until(lambda: json.loads(node.health("/readyz")[1])["failing"].get("sync"))
         assert "cannot serve 3 networks" in failing
@@ -46,7 +46,7 @@ def test_networks_that_fail_for_their_own_records_leave_the_node_ready(node):
     node.wait_synced()
 
 
-def test_one_port_that_neutron_trips_over_leaves_the_node_ready_but_two_do_not(node):
+def test_node_stays_ready_if_reports_fail_for_one_port_but_not_for_two(node):
     node.start()
     node.port(network := node.network(V4), "10.0.0.4")
     node.wait_synced()

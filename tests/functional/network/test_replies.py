@@ -18,10 +18,10 @@ LONG_DOMAIN = ".".join(["d" * 60] * 3)
 
 
 @contextlib.contextmanager
-def serving(subnet, ports, **rules):
+def serving(subnet, ports, **options):
     with Namespace() as host, Guest(MAC, host) as guest:
-        rules = DhcpSettings(force_metadata=True, **rules)
-        with bare_dnsmasq.serving(host, guest.outer, network(subnet), ports, rules):
+        dhcp_settings = DhcpSettings(force_metadata=True, **options)
+        with bare_dnsmasq.serving(host, guest.outer, network(subnet), ports, dhcp_settings):
             yield guest
 
 
@@ -69,7 +69,7 @@ def test_the_routes_fit_beside_whatever_else_is_sent(domain, resolvers):
                 assert ESSENTIAL in fields, (each, options)
 
 
-def test_one_ports_long_name_costs_the_others_no_route():
+def test_long_name_on_one_port_does_not_shorten_other_ports_routes():
     long_name = {"names": ("n" * 63, f"{'n' * 63}.openstacklocal.")}
     ports = numbered([port((V4, "10.0.0.5")), port((V4, "10.0.0.6"), number=7, **long_name)])
     with serving(replace(V4, routes=ROUTES[:20]), ports) as guest:
@@ -78,7 +78,7 @@ def test_one_ports_long_name_costs_the_others_no_route():
     assert plain.endswith(named)
 
 
-def test_no_dns_name_costs_the_lease():
+def test_port_gets_its_lease_whatever_its_dns_name():
     labels = ["_a", "-a", "a_", "a-", "A-", "_A", "Ab--c", "ab--c", "Xn--a", "xn--", "-", "_"]
     labels += ["xn--bcher-kva", "1", "12h", "infinite", "ignore", "A" * 63]
     forms = "{}.", "{}.openstacklocal.", "a.{}.org.", "A.{}.org."

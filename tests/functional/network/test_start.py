@@ -35,7 +35,7 @@ def config(path, **options):
     return path
 
 
-def test_it_refuses_to_start_beside_the_stock_agent(node):
+def test_agent_refuses_to_start_beside_the_stock_agent(node):
     theirs = config(node.folder / "stock.conf", state_path=node.folder)
     script, prefix = node.bin / stock_agent.NAME, node.namespace.prefix
     with look_alike(script, "--config-file", theirs, prefix=prefix) as pid:
@@ -45,7 +45,7 @@ def test_it_refuses_to_start_beside_the_stock_agent(node):
         wait.until(lambda: node.agent.children("metadata-proxy: dhcp worker"), what="host mode")
 
 
-def test_it_starts_under_the_stock_name(node):
+def test_agent_starts_under_the_stock_name(node):
     (link := node.bin / stock_agent.NAME).symlink_to(COMMAND)
     node.start(command=link)
     node.wait_synced()

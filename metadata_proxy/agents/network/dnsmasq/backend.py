@@ -56,7 +56,8 @@ class DnsmasqBackend:
         self._lines: dict[str, render.PortLines] = {}
         self._lines_for: Network | None = None
         self._replugged = False
-        # Their files are elsewhere: dhcp_confs has changed, or stock named them after a router.
+        # Orphans are daemons with files elsewhere: dhcp_confs has changed, or the stock agent named
+        # a haproxy after a router.
         self._may_have_orphans = not self._servers or settings.dhcp_settings.metadata_network
 
     def _create_server(self, number: int) -> DnsmasqProcess:
@@ -134,7 +135,7 @@ class DnsmasqBackend:
             self._plug(segment, interface_configs[segment.number], verify=verify)
         for daemon in self._daemons():
             daemon.restarter.may_halt = not readiness.is_impossible(network)
-        # Any process that still listens on every device must make way before another starts.
+        # Existing servers go first: one that listens on all devices would block a new one.
         for segment in sorted(
             plugged, key=lambda s: not (self._servers[s.number].folder / "pid").exists()
         ):
@@ -156,7 +157,7 @@ class DnsmasqBackend:
         return {subnet.id for segment in plugged for subnet in segment.served}
 
     def _move(self, old: int, new: int) -> None:
-        """Give a port's files their new folder. The device and the leases stay."""
+        """Move a segment to the folder of its new number, keeping its device and its leases."""
         source = self._servers[old]
         restarter = source.restarter
         if source.process.runs() and (
@@ -172,7 +173,7 @@ class DnsmasqBackend:
         self._erase(old)
 
     def _end_orphans(self) -> None:
-        """They would go on answering beside ours, from files that nobody keeps up to date."""
+        """End other daemons in the namespace, which would keep answering from outdated files."""
         cmdline_markers = [
             self._haproxy.process.cmdline_marker,
             *(each.process.cmdline_marker for each in self._servers.values()),
@@ -181,7 +182,7 @@ class DnsmasqBackend:
             for pid, program, cmdline_marker in daemons.orphans(
                 self._namespace.name, cmdline_markers
             ):
-                LOG.warning("Network %s: ending %s %d, which is not ours", self._id, program, pid)
+                LOG.warning("Network %s: ending the orphaned %s %d", self._id, program, pid)
                 end(pid, program, cmdline_marker, self._settings.kill_scripts)
         self._may_have_orphans = False
 

@@ -13,9 +13,10 @@ _BEFORE_COMMENT = re.compile(r'(?:"(?:\\.|[^"\\])*"|(?<=\S)#|[^#])*')
 
 @dataclass
 class DnsmasqConfig:
-    """`lines` are without comments, and each include is replaced by what it includes.
+    """A dnsmasq config as `lines`, with comments removed and includes expanded.
 
-    `unread` describes each file that is missing or closed to us. `changed_at` is a time.time().
+    `unread` describes each file that is missing or unreadable, and `is_private` says that we lack
+    permission for one. `changed_at` is the time.time() of the latest change.
     """
 
     lines: list[str] = field(default_factory=list)
@@ -57,7 +58,7 @@ def _include(config: DnsmasqConfig, path: str, seen: set[tuple[int, int]]) -> No
         if not stat.S_ISREG(status.st_mode) or (status.st_dev, status.st_ino) in seen:
             return
         seen.add((status.st_dev, status.st_ino))
-        # A file that is moved into place keeps its old time of modification.
+        # Use ctime, because a file that is moved into place keeps its old mtime.
         config.changed_at = max(config.changed_at, status.st_ctime)
         description = f"{path} {status.st_size} {status.st_mtime_ns}"
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
@@ -89,7 +90,7 @@ def _record_unread(config: DnsmasqConfig, description: str, error: OSError) -> N
 def _listed(config: DnsmasqConfig, folder: str, *suffixes: str) -> Iterator[str]:
     try:
         names = sorted(os.listdir(folder))
-        # Only the folder shows that a file has been removed.
+        # Only the folder's ctime shows that a file has been removed.
         config.changed_at = max(config.changed_at, os.stat(folder).st_ctime)
     except OSError as error:
         _record_unread(config, folder, error)
@@ -98,7 +99,7 @@ def _listed(config: DnsmasqConfig, folder: str, *suffixes: str) -> Iterator[str]
 
 
 def _is_included(name: str, suffixes: Sequence[str]) -> bool:
-    """A suffix after a star is required, and any other is left out."""
+    """Apply conf-dir's filter: `*.x` requires that suffix, and a plain `.x` excludes it."""
     if name.startswith(".") or name.endswith("~") or name[0] == name[-1] == "#":
         return False
     required = tuple(each[1:] for each in suffixes if each.startswith("*") and each[1:])

@@ -1,4 +1,4 @@
-"""One daemon that need not be our child. It is held by a pidfd, so a reused pid cannot fool us."""
+"""Start, adopt and stop a daemon. A pidfd tracks it, so a reused PID is not mistaken for it."""
 
 import contextlib
 import logging
@@ -19,12 +19,12 @@ LOG = logging.getLogger(__name__)
 START_SECONDS = 30
 _STOP_SECONDS = 3
 _START_ATTEMPTS = 3
-# After this many short lives in a row, each start waits.
+# After this many quick exits in a row, each further start is delayed.
 _MOST_SHORT_LIVES, _SHORT_LIFE_SECONDS, _PAUSE_SECONDS = 30, 5, 10
 
 
 class ExitWatcher:
-    """Tells at once of each daemon that ends."""
+    """Calls `ended` with a network's ID as soon as one of its daemons exits."""
 
     def __init__(self, ended: Callable[[str], None]) -> None:
         self._ended = ended
@@ -48,7 +48,7 @@ class ExitWatcher:
 
 @dataclass(frozen=True)
 class DaemonSpec:
-    """`cmdline_marker` is the argument by which this daemon differs from all others."""
+    """Identifies a daemon. `cmdline_marker` is an argument that no other daemon has."""
 
     network_id: str
     namespace: str
@@ -65,12 +65,15 @@ def _has_ended(pidfd: int, seconds: float = 0) -> bool:
 
 
 def is_diskless(arguments: Sequence[str]) -> bool:
-    """A daemon that was started without a pid file has a file in memory as its last argument."""
+    """Return whether a daemon has no pid file. Its last argument is then a file in memory."""
     return bool(arguments) and arguments[-1].startswith("/proc/")
 
 
 class Daemon:
-    """`should_run` holds from a start or an adoption until a stop."""
+    """One daemon, which need not be our child.
+
+    `should_run` is true from a start or an adoption until a stop.
+    """
 
     def __init__(self, spec: DaemonSpec, kill_scripts: str, exit_watcher: ExitWatcher) -> None:
         self._spec, self._kill_scripts, self._exit_watcher = spec, kill_scripts, exit_watcher
@@ -89,17 +92,17 @@ class Daemon:
         return bool(self.pid and daemons.is_superseded(self.pid, self._spec.program))
 
     def adopt(self, *, expected: bool) -> bool:
-        """Look for what an earlier worker left. One that is `expected` and missing has ended."""
+        """Find an earlier worker's daemon. If it is `expected` but gone, mark it for revival."""
         if not (found := self.find() or (expected and self._find_diskless())) and expected:
             spec, self.should_run = self._spec, True
             LOG.warning("Network %s: %s ended while no worker ran", spec.network_id, spec.program)
         return found
 
     def find(self) -> bool:
-        """Take hold of the process that the pid file names, if it is the right one."""
+        """Attach to the process that the pid file names, if it is this daemon."""
         held = self.pid if self.runs() else None
         self._release_pidfd()
-        # The one that we hold may have had no disk for its pid file.
+        # The process that we already track may have been unable to write a pid file.
         return self._attach(self._pid_from_file()) or self._attach(held)
 
     def _pid_from_file(self) -> int | None:
@@ -148,12 +151,12 @@ class Daemon:
         LOG.warning("Network %s: %s ended unexpectedly", spec.network_id, name)
 
     def reset_crash_count(self) -> None:
-        """It ended for a reason that a new process does not share, so its start need not wait."""
+        """Let the next start go ahead at once, because the exit's cause will not affect it."""
         self._release_pidfd()
         self._short_lives = 0
 
     def start(self, arguments: Sequence[str]) -> None:
-        """Returns once the process can be found. Stop any earlier one first."""
+        """Start the daemon and wait until it can be found. Stop any earlier process first."""
         spec, self.should_run = self._spec, True
         for attempt in range(_START_ATTEMPTS):
             is_looping = self._short_lives >= _MOST_SHORT_LIVES
@@ -172,7 +175,7 @@ class Daemon:
         raise OSError(f"{spec.program} ends as soon as it has started; see its log in syslog")
 
     def _wait_until_started(self, *, diskless: bool) -> bool:
-        """False if it has come and gone."""
+        """Wait until the daemon can be found. Return False if it has already exited."""
         spec = self._spec
         deadline, pause = time.monotonic() + START_SECONDS, 0.002
         has_existed = not programs.is_wrapper(spec.program)
@@ -184,7 +187,7 @@ class Daemon:
                     return False  # Only its children are left.
                 has_existed = True
             elif has_existed:
-                # A search misses a daemon that forks and leaves its parent while it is under way.
+                # The search can miss a daemon that forks, and whose parent exits, during the scan.
                 return find()
             if time.monotonic() > deadline:
                 raise OSError(f"{spec.program} wrote no {spec.pid_file}; see its log in syslog")
@@ -212,13 +215,13 @@ class Daemon:
         self.should_run = False
 
     def clear(self) -> None:
-        """Returns once it has exited, and so has any stray twin or unfinished start."""
+        """End the daemon and any duplicate or half-started copy, and wait for them to exit."""
         spec = self._spec
         self._release_pidfd()
         while pids := daemons.search(spec.program, spec.cmdline_marker):
             for pid in pids:
                 end(pid, spec.program, spec.cmdline_marker, self._kill_scripts)
-        # On a read-only disk it stays, and names no process of ours.
+        # On a read-only disk the pid file stays; `find` checks what it names.
         with contextlib.suppress(OSError):
             spec.pid_file.unlink()
 
@@ -229,7 +232,7 @@ def end(pid: int, program: str, cmdline_marker: str, kill_scripts: str) -> None:
         for number in signal.SIGTERM, signal.SIGKILL:
             try:
                 daemons.send(pid, program, cmdline_marker, int(number), kill_scripts)
-            except OSError as error:  # Some kill scripts know only one of the two.
+            except OSError as error:  # Some kill scripts support only one of these signals.
                 failure = f": {error}"
             if _has_ended(pidfd, _STOP_SECONDS):
                 return

@@ -1,4 +1,4 @@
-"""One dnsmasq. It counts as started or reloaded only once it answers from the new files."""
+"""One dnsmasq. A start or reload succeeds only once dnsmasq answers from the new files."""
 
 import contextlib
 import functools
@@ -35,7 +35,11 @@ _MOST_RELEASES_V6 = 4
 
 @dataclass(frozen=True)
 class DnsmasqSpec:
-    """A running process is kept if it has either list of arguments; a new one gets the first."""
+    """What a dnsmasq should serve.
+
+    `arguments` lists the acceptable command lines. A running process may have any of them, and a
+    new process gets the first.
+    """
 
     arguments: Sequence[list[str]]
     files: render.DnsmasqFiles
@@ -44,7 +48,7 @@ class DnsmasqSpec:
     cidrs: Sequence[Cidr]
 
     def hands_out(self, address: str) -> bool:
-        """A lease of another segment could not be released here, and would count to the limit."""
+        """Return whether the address is in this segment, so its lease can be released here."""
         return _is_in(address, self.cidrs)
 
 
@@ -64,7 +68,7 @@ class DnsmasqProcess:
     def adopt(self) -> None:
         """Take over from an earlier worker, or from the stock agent."""
         saved, pid = launch.load(self.folder)
-        # In a folder that has been moved, it names files that are no longer there.
+        # If the folder has been moved, the saved arguments name files that no longer exist.
         if saved and self.process.cmdline_marker in saved.arguments:
             self._launch, self._launch_pid = saved, pid
         self.process.adopt(expected=bool(self._launch) and (self.folder / "interface").exists())
@@ -74,7 +78,7 @@ class DnsmasqProcess:
         pid, words = self.process.pid, self.process.arguments
         if not pid or pid == self._launch_pid:
             return
-        # Only we start one on files in memory, and the disk may have kept us from saying so.
+        # Only this agent passes files in memory. A full disk may have kept it from saving the PID.
         if self._launch and any(
             word.startswith(("/proc/", "--conf-file=/proc/")) for word in words
         ):
@@ -88,13 +92,13 @@ class DnsmasqProcess:
         launch.save(self.folder, started, self.process.pid)
 
     def revive(self) -> None:
-        """If it has ended, start it as it was. This needs neither Neutron nor a writable disk."""
+        """Restart an exited dnsmasq as it last ran. This needs no Neutron and no writable disk."""
         if self._launch and self.process.should_run and not self.process.runs():
             self._start(self._launch, leases.owners_in(disk.read(self.folder / "host")))
             self._remember(self._as_started(self._launch))
 
     def ensure(self, wanted: DnsmasqSpec, *, verify: bool) -> None:
-        """Returns only when `wanted` is being served. Raises OSError."""
+        """Start, reload or restart dnsmasq until it serves `wanted`, or raise OSError."""
         process = self.process
         if verify or not process.runs():
             self._loaded_generation = None
@@ -124,7 +128,7 @@ class DnsmasqProcess:
         return any(self._launch and self._launch.serves_as(each) for each in wanted.arguments)
 
     def _needs_restart(self, wanted: DnsmasqSpec) -> bool:
-        """Whether the running process should make way for a new one."""
+        """Return whether the running process should be replaced by a new one."""
         old, restarter = self._launch, self.restarter
         if not old or old.arguments not in wanted.arguments or restarter.is_forced:
             return True
@@ -133,7 +137,7 @@ class DnsmasqProcess:
         ):
             return True
         restarter.clear_request()
-        # Its leases are in memory, where we cannot see them.
+        # A diskless dnsmasq hides its leases from us, so replace it once the disk works again.
         return is_diskless(self.process.arguments) and not self._disk_problem(old)
 
     def _replace(self, wanted: DnsmasqSpec) -> bool:
@@ -152,12 +156,12 @@ class DnsmasqProcess:
         self._recover(wanted)
 
     def _recover(self, wanted: DnsmasqSpec) -> None:
-        """Start it with the settings that last worked or the present ones, whichever answers."""
+        """Start dnsmasq with the last working settings or the current ones, whichever works."""
         restarter, old, new = self.restarter, self._launch, launch.now(wanted.arguments[0])
         error = restarter.preflight_problem()
         choices = [] if error else [new]
         if old and old != new:
-            # An edit takes effect only when the operator asks for it.
+            # An edited config file takes effect only when the operator asks for that.
             keeps_old = old.arguments in wanted.arguments and not restarter.needs_review
             choices.insert(0 if keeps_old or restarter.has_failed(new) else len(choices), old)
         for choice in choices or ([old] if old else []):
@@ -190,7 +194,7 @@ class DnsmasqProcess:
 
     @staticmethod
     def _as_started(chosen: LaunchRecord) -> LaunchRecord:
-        """The program is the installed one, and so is the config unless we have a copy."""
+        """Return what a start really used: the installed program, and any saved config copy."""
         present = launch.now(chosen.arguments)
         if chosen.config is None:
             return present
@@ -228,7 +232,7 @@ class DnsmasqProcess:
         return self._owners
 
     def answers(self, probe_target: probe.ProbeTarget) -> bool:
-        """Whether it still serves what it last proved."""
+        """Return whether dnsmasq still answers from the files that last passed the reload check."""
         try:
             return bool(
                 self._loaded_generation
@@ -240,7 +244,7 @@ class DnsmasqProcess:
     def _write(self, files: render.DnsmasqFiles) -> bool:
         differing = {n: t for n, t in files.texts.items() if disk.read(self.folder / n) != t}
         self._earlier_owners()
-        # An IPv6 lease names no MAC, so its holder must be known even after a crash from here on.
+        # An IPv6 lease has no MAC, so keep the old host file to identify its owner after a crash.
         hosts, earlier = self.folder / "host", self.folder / "host.earlier"
         if differing and hosts.exists() and not earlier.exists():
             disk.write(earlier, disk.read(hosts))
@@ -250,7 +254,7 @@ class DnsmasqProcess:
         return bool(differing)
 
     def _reload(self, wanted: DnsmasqSpec, *, changed: bool) -> bool:
-        # A signal that comes before dnsmasq has its handlers kills it; then it is started afresh.
+        # A SIGHUP kills a dnsmasq that has no signal handlers yet; the caller then restarts it.
         if not changed and probe.has_loaded(wanted.probe_target, wanted.files.generation, 1):
             return True
         self.process.signal(signal.SIGHUP)
@@ -294,13 +298,14 @@ class DnsmasqProcess:
             time.sleep(_RELEASE_SECONDS * bool(attempt))
             for lease in stale:
                 probe.release(wanted.probe_target, lease, held.server_id)
-            # It takes one packet from each socket in turn, so this waits for as many releases.
+            # dnsmasq reads one packet from each socket in turn, so each probe waits for one
+            # release.
             for _ in stale:
                 probe.has_loaded(wanted.probe_target, wanted.files.generation, 2)
         return not stale
 
     def _stable_leases(self, wanted: DnsmasqSpec) -> leases.LeaseFile:
-        """dnsmasq empties the file before it writes, and answers nothing until it has finished."""
+        """Read the lease file between rewrites. dnsmasq answers no probe while it writes."""
         text, again = None, disk.read(self.folder / "leases")
         for _ in range(5):
             if text == again:

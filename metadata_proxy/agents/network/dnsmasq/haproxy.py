@@ -88,22 +88,23 @@ def _limit_rules(limit: RateLimit) -> list[str]:
 
 
 def _settings_part(text: str) -> list[str]:
-    """The lines that do not follow from the network."""
+    """Return the config lines that come from the operator's settings, not from the network."""
     return [line for line in text.splitlines() if "bind " not in line and "X-Neutron" not in line]
 
 
 def _serves(text: str, identity_header: tuple[str, str], v6_device: str | None) -> bool:
-    """Whether a config of ours, or of the stock agent's, does for guests what they need."""
+    """Return whether a config, ours or the stock agent's, has this header and IPv6 listener."""
     binds = f"{METADATA_V6}:{_PORT} interface {v6_device}" in text
     identity = "set-header X-Neutron-{}-ID {}".format(*identity_header)
     return identity in text and (binds if v6_device else METADATA_V6 not in text)
 
 
 class HaproxyProcess:
-    """Its files have the stock agent's names, so that either agent can stop the other's.
+    """One network's haproxy. Its files have the stock agent's names, so either agent can stop it.
 
-    On a metadata network stock uses the router's id, which would collide with the L3 agent's
-    files. We keep the network's there too: stock ends a haproxy of that name when it starts.
+    On a metadata network the stock agent names them after the router, which would collide with the
+    L3 agent's files. We use the network's ID there too, because the stock agent ends a haproxy of
+    that name when it starts.
     """
 
     def __init__(
@@ -123,7 +124,7 @@ class HaproxyProcess:
         self.restarter = Restarter(
             rollout, network_id, "haproxy", (options.folder, options.pid_folder)
         )
-        # The config and the program that it last worked with.
+        # The config text and the program with which haproxy last worked.
         self._text = self._program_digest = ""
 
     def adopt(self) -> None:
@@ -132,14 +133,14 @@ class HaproxyProcess:
         self.process.adopt(expected=bool(self._text))
 
     def revive(self) -> None:
-        """If it has ended, start it as it was. This needs neither Neutron nor a writable disk."""
+        """Restart an exited haproxy as it last ran. This needs no Neutron and no writable disk."""
         if self._text and self.process.should_run and not self.process.runs():
             self._start(self._text)
 
     def ensure(
         self, identity_header: tuple[str, str], v6_device: str | None, *, restart: bool
     ) -> None:
-        """`restart` says that its sockets are bound to a device that is gone. Raises OSError."""
+        """Make haproxy serve, or raise OSError. `restart` says that its device was replaced."""
         text = config(self._options, self._network_id, identity_header, self._pid_file, v6_device)
         process, restarter = self.process, self.restarter
         if not process.runs() and process.find():
@@ -165,7 +166,7 @@ class HaproxyProcess:
         return text, programs.digest("haproxy")
 
     def _needs_restart(self, text: str) -> bool:
-        """Whether the running process should make way for a new one."""
+        """Return whether the running process should be replaced by a new one."""
         restarter = self.restarter
         if text != self._text or restarter.is_forced:
             return True
@@ -174,11 +175,11 @@ class HaproxyProcess:
         ):
             return True
         restarter.clear_request()
-        # Without a pid file, the stock agent would not find it after a roll back.
+        # Without a pid file, the stock agent would not find haproxy after a rollback.
         return is_diskless(self.process.arguments) and not restarter.disk_problem()
 
     def _recover(self, text: str, *, may_keep_old: bool) -> None:
-        """Start it with the present settings or those that last worked, whichever answers."""
+        """Start haproxy with the current settings or the last working ones, whichever works."""
         restarter, error = self.restarter, ""
         choices = [text]
         if self._text not in ("", text):
@@ -228,7 +229,7 @@ class HaproxyProcess:
         return daemons.answers_http(self._namespace, METADATA_V4, _PORT, _PROBE, _ANSWER_SECONDS)
 
     def remove(self) -> None:
-        """The config is written before a start and removed after a stop, so it marks both."""
+        """Stop haproxy. Its config file goes last, since that shows that a process may exist."""
         self._text = ""
         self.restarter.clear_request()
         if self._file.exists() or self.process.should_run:

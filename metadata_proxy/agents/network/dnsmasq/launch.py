@@ -1,4 +1,4 @@
-"""What one dnsmasq was started with. It is saved, so that any worker can start it the same way."""
+"""The saved record of how a dnsmasq was started, so that any worker can start it the same way."""
 
 import contextlib
 import ipaddress
@@ -19,13 +19,13 @@ _FORMAT = 1
 _LONGEST_COPY = 2**18
 _CONFIG, _RANGE, _LOG = "--conf-file=", "--dhcp-range=", "--log-facility="
 _FROM_NETWORK = _RANGE, "--dhcp-option-force=option:mtu,", "--interface="
-# The most leases follow both the network and the operator, and the exception follows the device.
+# The lease limit depends on both the network and the settings; the exclusion on the device.
 _DERIVED = "--dhcp-lease-max=", "--except-interface="
 
 
 @dataclass(frozen=True)
 class LaunchRecord:
-    """`config` is a copy of the config with its includes; None if it is unknown or too long."""
+    """One start of dnsmasq. `config` copies its config and includes, unless unknown or too long."""
 
     arguments: list[str]
     program_digest: str
@@ -39,12 +39,12 @@ class LaunchRecord:
 
     @property
     def settings(self) -> tuple[str, ...]:
-        """All that the operator decides, as opposed to what the network does."""
+        """The parts of the launch that come from the operator, not from the network."""
         words = (each for each in self.arguments if not each.startswith(_FROM_NETWORK + _DERIVED))
         return self.program_digest, self.config_digest, *words, *self._lease_times()
 
     def _ranges(self) -> list[list[str]]:
-        """Each has a tag, its first address, a mode, a mask or prefix length, and a lease time."""
+        """Split each --dhcp-range into tag, first address, mode, mask or prefix, and lease time."""
         found = (each.split(",") for each in self.arguments if each.startswith(_RANGE))
         return [fields for fields in found if len(fields) == 5]
 
@@ -55,7 +55,7 @@ class LaunchRecord:
         return [ipaddress.ip_network(f"{each[1]}/{each[3]}", False) for each in self._ranges()]
 
     def serves_as(self, arguments: Sequence[str]) -> bool:
-        """Whether it has the same subnets, MTU and device, whatever the operator's settings."""
+        """Return whether these arguments have the same subnets, MTU and device as this launch."""
         return _network_part(self.arguments) == _network_part(arguments)
 
 
@@ -72,14 +72,14 @@ def _config_file(arguments: Sequence[str]) -> str:
 
 
 def now(arguments: Sequence[str]) -> LaunchRecord:
-    """What a start with these arguments would get."""
+    """Return the record that a start with these arguments would have now."""
     config = conffile.read(_config_file(arguments))
     text = None if config.unread or len(config.text) > _LONGEST_COPY else config.text
     return LaunchRecord([*arguments], programs.digest("dnsmasq"), config.digest, text)
 
 
 def adopted(arguments: Sequence[str], started_at: float) -> LaunchRecord:
-    """For a process without a record. It has the present config unless that is newer."""
+    """Make a record for a process without one. Its config is unknown if edited since it started."""
     config = conffile.read(_config_file(arguments))
     if config.changed_at > started_at:
         return replace(now(arguments), config_digest="", config=None)
@@ -88,9 +88,10 @@ def adopted(arguments: Sequence[str], started_at: float) -> LaunchRecord:
 
 @contextlib.contextmanager
 def command_line(launch: LaunchRecord, leases: str | None) -> Iterator[list[str]]:
-    """Arguments that hold inside the block. Our copy stands in for a config that has changed.
+    """Yield the arguments for a start. They name files that exist only inside the block.
 
-    Given the text of its `leases`, dnsmasq writes nothing to any disk.
+    If the config has changed, the saved copy is used. If `leases` gives the lease file's text,
+    dnsmasq writes nothing to any disk.
     """
     words, config = launch.arguments, launch.config
     with contextlib.ExitStack() as files:
@@ -100,7 +101,7 @@ def command_line(launch: LaunchRecord, leases: str | None) -> Iterator[list[str]
             copy = _CONFIG + files.enter_context(disk.in_memory(config))
             words = [copy if word.startswith(_CONFIG) else word for word in words]
         if leases is not None:
-            # A config file overrides the command line, which still tells whose process this is.
+            # Override the paths in a config file, so the command line still identifies the process.
             text = f"pid-file=\ndhcp-leasefile={files.enter_context(disk.in_memory(leases))}\n"
             words = [word for word in words if not word.startswith(_LOG)]
             words += ["-C", files.enter_context(disk.in_memory(text))]
@@ -108,14 +109,14 @@ def command_line(launch: LaunchRecord, leases: str | None) -> Iterator[list[str]
 
 
 def save(folder: Path, launch: LaunchRecord, pid: int | None) -> None:
-    """A full disk must not keep dnsmasq from serving, and this worker remembers it anyway."""
+    """Save the record if possible. A full disk must not keep dnsmasq from serving."""
     with contextlib.suppress(OSError):
         record = {"format": _FORMAT, "pid": pid, "launch": asdict(launch)}
         disk.write(folder / FILE, json.dumps(record), mode=0o600)
 
 
 def load(folder: Path) -> tuple[LaunchRecord | None, int | None]:
-    """The last launch and its pid. Root runs these arguments, so another user's file is ignored."""
+    """Return the saved launch and PID. Root runs its arguments, so ignore another user's file."""
     with contextlib.suppress(OSError, ValueError), open(folder / FILE, "rb") as file:
         if os.fstat(file.fileno()).st_uid != os.geteuid():
             return None, None

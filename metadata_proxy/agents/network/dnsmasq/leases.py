@@ -10,7 +10,7 @@ from metadata_proxy.agents.network.dnsmasq.render import PortLines
 
 @dataclass(frozen=True, slots=True)
 class LeaseOwner:
-    """`client_id` is the one set on the port. One that the guest chose is its own affair."""
+    """The port that owns an address. `client_id` is set on the port, not chosen by the guest."""
 
     mac: str
     client_id: bytes
@@ -18,7 +18,7 @@ class LeaseOwner:
 
 @dataclass(frozen=True, slots=True)
 class Lease:
-    """`holder` is a MAC or, for IPv6, an IAID. `client_id` is hex with colons, or *."""
+    """One lease. `holder` is a MAC or, for IPv6, an IAID. `client_id` is hex with colons, or *."""
 
     line: str
     holder: str
@@ -45,7 +45,7 @@ def owners(ports: Iterable[PortLines]) -> dict[str, LeaseOwner]:
 
 
 def owners_in(host_file: str) -> dict[str, LeaseOwner]:
-    """What a dnsmasq that we adopt was told, by us or by the stock agent."""
+    """Read each address's owner from a host file that we or the stock agent wrote."""
     found = {}
     for mac, *fields in (line.split(",") for line in host_file.splitlines()):
         text = next((field[3:] for field in fields if field.startswith("id:")), "")
@@ -60,7 +60,7 @@ def owners_in(host_file: str) -> dict[str, LeaseOwner]:
 
 
 def parse(text: str) -> LeaseFile:
-    """dnsmasq rewrites the file in place, so its last line may be incomplete."""
+    """Parse a lease file. dnsmasq rewrites it in place, so an incomplete last line is ignored."""
     server_id, leases = "", []
     for line in text.split("\n")[:-1]:
         match line.split():
@@ -72,7 +72,10 @@ def parse(text: str) -> LeaseFile:
 
 
 def is_stale(lease: Lease, now: Mapping[str, LeaseOwner], before: Mapping[str, LeaseOwner]) -> bool:
-    """An IPv6 lease names no MAC, so only `before` can show that its address changed hands."""
+    """Return whether a lease's holder no longer owns its address.
+
+    An IPv6 lease has no MAC, so only the earlier owners in `before` can show that.
+    """
     owner = now.get(lease.address)
     if owner is None or before.get(lease.address, owner) != owner:
         return True
@@ -82,7 +85,10 @@ def is_stale(lease: Lease, now: Mapping[str, LeaseOwner], before: Mapping[str, L
 
 
 def seeded(old: LeaseFile, now: Mapping[str, LeaseOwner], before: Mapping[str, LeaseOwner]) -> str:
-    """dnsmasq ignores the renewal of a lease it has no record of, so each IPv4 address gets one."""
+    """Return the lease file for a start.
+
+    dnsmasq ignores the renewal of a lease that it has no record of, so each IPv4 address gets one.
+    """
     kept = {lease.address: lease for lease in old.leases if not is_stale(lease, now, before)}
     lines = [f"0 {owner.mac} {address} * *" for address, owner in now.items() if ":" not in address]
     if old.server_id:

@@ -22,10 +22,10 @@ OLDEST_DNSMASQ = 2, 81
 TestAsRoot = Callable[[Sequence[str]], None]
 
 _ANY_ID = "00000000-0000-0000-0000-000000000000"
-# Set by dnsmasq itself, by our arguments and files, or after a device.
+# Tags that dnsmasq itself or our arguments and files set, and tags named after a device.
 _USUAL_TAG = re.compile(r"known(-othernet)?|bootp|dhcpv6|ipxe6?|(subnet-|port-|tap|ns-).*")
 _IN_FOREGROUND = "keeps dnsmasq in the foreground, so its start never ends"
-# These pass `dnsmasq --test`.
+# Options that pass `dnsmasq --test` but break the agent.
 _UNUSABLE = {
     "no-daemon": _IN_FOREGROUND,
     "keep-in-foreground": _IN_FOREGROUND,
@@ -36,7 +36,7 @@ _UNUSABLE = {
 
 
 def problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = None) -> list[str]:
-    """A file that only root can read is tested only if `as_root` is given."""
+    """List all problems. A file that only root can read is tested only if `as_root` is given."""
     return dnsmasq_problems(settings, as_root) + haproxy_problems(settings)
 
 
@@ -68,7 +68,7 @@ def dnsmasq_problems(settings: DnsmasqSettings, as_root: TestAsRoot | None = Non
 
 
 def version_problems(output: str) -> Iterator[str]:
-    """A build that does not state its version gets the benefit of the doubt."""
+    """Report a dnsmasq that is too old. A build that states no version is accepted."""
     match = re.search(r"version (\d+)\.(\d+)", output)
     if match and (int(match[1]), int(match[2])) < OLDEST_DNSMASQ:
         oldest = ".".join(map(str, OLDEST_DNSMASQ))
@@ -76,7 +76,7 @@ def version_problems(output: str) -> Iterator[str]:
 
 
 def _arguments(settings: DnsmasqSettings) -> dict[str, list[str]]:
-    """Each option is tested alone, since dnsmasq does not say which argument it refuses."""
+    """Group the arguments by option, since dnsmasq does not say which argument it refuses."""
     dnsmasq = settings.dnsmasq
     options = {
         "dnsmasq_dns_servers": [f"--server={server}" for server in dnsmasq.forwarders],
@@ -96,7 +96,7 @@ def _complaint(error: OSError) -> str:
 
 
 def _answer_problems(options: Mapping[str, Sequence[str]], device: str) -> Iterator[str]:
-    """What lets dnsmasq start, and keeps it from answering guests or us."""
+    """Find options with which dnsmasq starts but does not answer guests or the reload check."""
     if "dhcp-alternate-port" in options:
         yield "dhcp-alternate-port moves DHCP to a port that no guest uses; remove it"
     for name in "except-interface", "no-dhcp-interface", "no-dhcpv4-interface":
@@ -115,10 +115,10 @@ def _answer_problems(options: Mapping[str, Sequence[str]], device: str) -> Itera
 
 
 def _tag_problems(config: conffile.DnsmasqConfig) -> Iterator[str]:
-    """A mistyped `tag:!known` ignores every guest, since none has the mistyped tag."""
+    """Find a mistyped `dhcp-ignore=tag:!known`, which makes dnsmasq ignore every guest."""
     options = config.options()
     if config.unread or options.keys() & {"conf-script", "dhcp-hostsfile", "dhcp-hostsdir"}:
-        return  # A file that we do not read may set it.
+        return  # A file that we do not read may set the tag.
     ignore_rules = options.pop("dhcp-ignore", ())
     named = {word for each in options.values() for word in re.findall(r"[\w-]+", ",".join(each))}
     for rule in ignore_rules:
@@ -128,7 +128,7 @@ def _tag_problems(config: conffile.DnsmasqConfig) -> Iterator[str]:
 
 
 def _start_problems(options: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """What stops dnsmasq only when it really starts."""
+    """Find options that pass `dnsmasq --test` but make a real start fail."""
     yield from (f"{name} {why}; remove it" for name, why in _UNUSABLE.items() if name in options)
     if options.get("port") != ["0"] and "dnssec" in options and "trust-anchor" not in options:
         yield "dnssec needs a trust-anchor"

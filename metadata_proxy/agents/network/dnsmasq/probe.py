@@ -1,4 +1,4 @@
-"""Speak to a dnsmasq as its clients do: ask which files it has loaded, and give back leases."""
+"""Act as a client of dnsmasq, to check which files it has loaded and to release leases."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _PROBE_MAC = bytes([2, 0, 0, 0, 0, 0])
 
 @dataclass(frozen=True)
 class ProbeTarget:
-    """`addresses` are the server's own; those in `ranges` are where it answers DHCP."""
+    """Where to reach a dnsmasq. It has all `addresses`, and answers DHCP on those in `ranges`."""
 
     namespace: str
     device: str
@@ -26,9 +26,10 @@ class ProbeTarget:
 
 
 def has_loaded(probe_target: ProbeTarget, generation: bytes, seconds: float) -> bool | None:
-    """None if there is no answer. DHCP is asked only if nothing listens for DNS.
+    """The reload check: return whether dnsmasq has loaded this generation, or None if it is silent.
 
-    dnsmasq rereads all its files in one step of its only thread, so one answer speaks for all.
+    The check uses DNS, or DHCP if nothing listens for DNS. dnsmasq rereads all its files in one
+    step of its only thread, so one answer covers them all.
     """
     question = values.domain_bytes(render.RELOAD_CHECK_NAME) + struct.pack("!HH", _AAAA, _INTERNET)
     query = os.urandom(2) + struct.pack("!5H", 0, 1, 0, 0, 0) + question
@@ -77,14 +78,14 @@ def _information_request() -> bytes:
 
 
 def release(probe_target: ProbeTarget, lease: Lease, server_id: str) -> None:
-    """There is no reply to rely on; the lease file shows whether it worked."""
+    """Send a DHCP release. There is no reliable reply; the lease file shows whether it worked."""
     with contextlib.suppress(ConnectionRefusedError, ValueError):
         if lease.is_v6:
             target = f"{packet6.ALL_SERVERS}%{probe_target.device}"
             request = _release6(lease, server_id)
             daemons.exchange(probe_target.namespace, target, packet6.SERVER_PORT, 0, request, 0)
             return
-        # dnsmasq heeds only the one that names its address in the lease's subnet.
+        # dnsmasq accepts only a release whose server ID is its address in the lease's subnet.
         for server in (each for each in probe_target.ranges if ":" not in each):
             request = _release4(lease, server)
             daemons.exchange(probe_target.namespace, server, packet4.SERVER_PORT, 0, request, 0)

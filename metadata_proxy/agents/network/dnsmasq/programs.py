@@ -1,4 +1,4 @@
-"""The dnsmasq and haproxy that a start would run now."""
+"""Identify the installed dnsmasq and haproxy executables."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ def _path(program: str) -> str:
 
 
 def digest(program: str) -> str:
-    """Empty if it is not installed, or we may not read it."""
+    """Return the executable's SHA-256, or "" if it is missing or unreadable."""
     try:
         status = os.stat(path := _path(program))
         return _digest(path, status.st_ino, status.st_ctime_ns)
@@ -28,5 +28,5 @@ def _digest(path: str, inode: int, changed_at: int) -> str:
 
 
 def is_wrapper(program: str) -> bool:
-    """A deployer's script may hand the start to something else, and return before it happens."""
+    """Return whether the program is a script, which may exit before the daemon has started."""
     return system.is_script(_path(program))

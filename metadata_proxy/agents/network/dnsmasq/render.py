@@ -1,6 +1,6 @@
-"""dnsmasq's arguments and files. No I/O.
+"""Render dnsmasq's arguments and files. No I/O.
 
-Only ids, addresses, checked names and our own spelling of options get into them.
+They contain only IDs, addresses, validated names and re-encoded options, never a tenant's raw text.
 """
 
 import hashlib
@@ -22,18 +22,19 @@ from metadata_proxy.protocols.dhcp.policy import DhcpSettings, PortOffer, Servic
 
 LOG = logging.getLogger(__name__)
 
-# The files carry their own digest, as a name and as options, so an answer shows what was loaded.
+# The reload check: the files hold their own digest (the generation) as a DNS name and as DHCP
+# options, so an answer shows which files dnsmasq has loaded.
 RELOAD_CHECK_NAME = "generation.metadata-proxy.invalid"
 RELOAD_CHECK_OPTION = {4: 254, 6: 65000}
 
-# dnsmasq reads what follows as a line of its own.
+# dnsmasq would read the rest of a longer line as a separate line.
 _LONGEST_LINE = 1000
 _ADDRESSES_PER_LINE = 8
 
 
 @dataclass(frozen=True)
 class DnsmasqFiles:
-    """In the order of writing: the proof must be the last thing to change."""
+    """The files' texts, in the order of writing: the reload check's record must change last."""
 
     texts: Mapping[str, str]
     generation: bytes
@@ -43,7 +44,8 @@ class DnsmasqFiles:
 class PortLines:
     """One port's part of each file.
 
-    `route_bytes` names the subnets whose routes may be too many for this port, with its room.
+    `route_bytes` lists each subnet whose routes may not fit in this port's reply, with the bytes
+    available for them.
     """
 
     port: Port
@@ -61,7 +63,7 @@ def arguments(
     dhcp_settings: DhcpSettings,
     options: DnsmasqOptions,
 ) -> list[str]:
-    """The same words as the stock agent's, so that either can take over the other's process."""
+    """Return the same arguments as the stock agent's, so either agent can adopt the process."""
     lease = "infinite" if dhcp_settings.lease == policy.FOREVER else f"{dhcp_settings.lease}s"
     ranges = list(filter(policy.has_range, segment.served))
     words = ["--no-hosts"]
@@ -101,7 +103,7 @@ def pid_argument(folder: Path) -> str:
 
 
 def confinement(device: str) -> list[str]:
-    """Lets several dnsmasq processes share a namespace."""
+    """Return the arguments that bind dnsmasq to one device, so several can share a namespace."""
     return [f"--interface={device}", "--except-interface=lo"]
 
 
@@ -143,10 +145,10 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], dhcp_settings: DhcpSet
             ):
                 route_bytes[key] = min(max_bytes, route_bytes.get(key, max_bytes))
     tag = [f"set:port-{port.id}"] if extras.options or route_bytes else []
-    # A lone byte has no colon, by which dnsmasq knows hex; it can only have been a plain word.
+    # dnsmasq recognises hex by its colons. A single byte has none, so it was given as text.
     spelled = extras.client_id.hex(":") if len(extras.client_id) > 1 else extras.client_id.decode()
     start = [port.mac, *([f"id:{spelled}"] if spelled else [])]
-    # dnsmasq takes the last line that matches, so for DHCPv4 this one must not be it.
+    # dnsmasq uses the last matching line, so this one must come before the DHCPv4 lines.
     hosts = [[port.mac, "tag:dhcpv6", *tag]] if offer.stateless and tag else []
     for subnet_id in dict(leases):
         names = [name for key, name in leases if key == subnet_id]
@@ -167,9 +169,9 @@ def port_lines(port: Port, subnets: Mapping[str, Subnet], dhcp_settings: DhcpSet
 
 
 def _lease_name(name: DnsName, domain: str) -> DnsName:
-    """dnsmasq drops a whole host line for a name that it rejects. DNS still has the port's own."""
+    """Choose a name that dnsmasq accepts, or it drops the host line. DNS keeps the port's name."""
     for each in name, generated_name(name.address, domain):
-        # Capitals would make it apply the rules for international names.
+        # Capitals would make dnsmasq apply the rules for international names.
         labels = each.fqdn.lower().removesuffix(".").split(".")
         if labels[0][0] != "_" and all(map(_is_host_label, labels)):
             return DnsName(each.address, labels[0], each.fqdn.lower())
@@ -228,7 +230,7 @@ def _text(lines: Iterable[str]) -> str:
 def files(options: Mapping[str, Sequence[DhcpOption]], ports: Sequence[PortLines]) -> DnsmasqFiles:
     hosts = "".join([lines.hosts for lines in ports])
     names = "".join([lines.names for lines in ports])
-    # The last line is sent first. If a guest asks for both forms of the routes, 121 must fit.
+    # dnsmasq sends the last line first. Option 121 must fit even if a guest also asks for 249.
     options = {
         key: sorted(some, key=lambda option: option.code == policy.ROUTES)
         for key, some in options.items()

@@ -17,9 +17,9 @@ ROUTE_CODES = (policy.ROUTES, policy.WINDOWS_ROUTES)
 
 # What 576 bytes leave after the IP, UDP and BOOTP headers, the cookie, and the closing option.
 _OPTION_BYTES = 576 - 20 - 8 - 236 - 4 - 1
-# The type and the overload mark; the server id, three times, netmask, broadcast and resolver.
+# Message type and overload; server ID, lease time, T1, T2, netmask, broadcast and resolver.
 _FIXED_BYTES = 2 * 3 + 7 * 6
-# So many fit in the header's unused `sname` field, to which dnsmasq turns when all else is full.
+# This many bytes fit in the header's unused `sname` field, which dnsmasq uses as a last resort.
 _LEAST_ROUTE_BYTES = 60
 _LONGEST_ROUTE = 9
 
@@ -27,7 +27,7 @@ _LONGEST_ROUTE = 9
 def route_bytes(
     subnet: Subnet, hostname: str, domain: str, extras: Iterable[DhcpOption] = ()
 ) -> int:
-    """The room for option 121's value in the reply to a guest with this name and these options."""
+    """Return the bytes left for option 121 in a reply with this host name and these options."""
     names = 2 + len(hostname) + 2 + len(domain)
     # These come after the routes, so they can move to the header if the guest asks for its FQDN.
     mtu_router_and_resolvers = 4 + 6 + 2 + 4 * min(len(subnet.resolvers), policy.MAX_RESOLVERS)
@@ -41,12 +41,12 @@ def route_bytes(
 
 
 def usual_route_bytes(subnet: Subnet, domain: str) -> int:
-    """The room that every port of the subnet has, unless it has a longer name or options."""
+    """Return the bytes left for routes for a port with a generated name and no extra options."""
     return route_bytes(subnet, generated_name(str(subnet.cidr[-1]), "").hostname, domain)
 
 
 def most_route_bytes(subnet: Subnet, subnet_count: int) -> int:
-    """A bound: its host routes, one to each other subnet, and the metadata and default routes."""
+    """Return an upper bound for the host, other-subnet, metadata and default routes."""
     return _LONGEST_ROUTE * (len(subnet.routes) + subnet_count + 1)
 
 
@@ -59,7 +59,7 @@ def _shortened(option: DhcpOption, max_bytes: int) -> DhcpOption:
 
 
 def shortened(option: DhcpOption, max_bytes: int) -> DhcpOption:
-    """Routes lose their first entries, since the metadata and default routes are the last."""
+    """Drop leading routes until the option fits. The metadata and default routes come last."""
     is_routes = option.version == 4 and option.code in ROUTE_CODES
     return (
         _shortened(option, max_bytes)

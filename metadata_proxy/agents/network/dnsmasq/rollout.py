@@ -1,7 +1,8 @@
-"""Decide when a daemon that works may be stopped for a new one.
+"""Decide when a working daemon may be restarted.
 
-It may not if the new one fails its tests. A change that concerns every network goes to one network
-first, then to a few at a time, and no further once a daemon does not come back.
+No daemon is restarted with settings that fail the preflight checks. A change that affects every
+network is applied to one network first, then to a few at a time, and stops as soon as a daemon does
+not come back.
 """
 
 import contextlib
@@ -18,18 +19,18 @@ LOG = logging.getLogger(__name__)
 
 AT_ONCE = 4
 
-# What a test depends on includes users and folders, which we do not watch.
+# Preflight results expire, because they also depend on users and folders that we do not watch.
 _TEST_SECONDS = 5
-# Each attempt interrupts a daemon that works.
+# A failed restart is seldom retried, because each attempt interrupts a working daemon.
 _RETRY_SECONDS = 300
 
 
 class RestartDeferred(Exception):
-    """The network will be called when it has its turn."""
+    """Too many restarts are running. The network gets another pass when it may restart."""
 
 
 class Rollout:
-    """`test` gives a program's problems. `wake` queues a network whose turn has come."""
+    """Paces all restarts. `test` lists a program's problems; `wake` queues a deferred network."""
 
     def __init__(
         self, config_file: str, test: Callable[[str], list[str]], wake: Callable[[str], None]
@@ -49,7 +50,7 @@ class Rollout:
             return next(iter(self._halted.values()), None)
 
     def resume(self) -> None:
-        """The operator asks for another attempt."""
+        """Forget earlier results and failures, because the operator asks for another attempt."""
         with self._changed:
             self._tested, self._working_versions, self._halted = {}, set(), {}
 
@@ -58,7 +59,7 @@ class Rollout:
         return f"{program} {programs.digest(program)} {config}"
 
     def preflight_problem(self, program: str) -> str:
-        """Why the program cannot start with the present settings, as far as a test shows."""
+        """Return why the program fails the preflight checks, or "" if it passes."""
         version = self._version(program)
         with self._testing:
             tested, when, found = self._tested.get(program, ("", 0, ""))
@@ -70,13 +71,18 @@ class Rollout:
             return found
 
     def has_failed(self, program: str) -> bool:
+        """Return whether a start with this change has failed, here or on another network."""
         return self._version(program) in self._halted
 
     @contextlib.contextmanager
     def permit(
         self, network_id: str, program: str, *, wait: bool, forced: bool, may_halt: bool = True
     ) -> Iterator[None]:
-        """Raises NotYet, or OSError if restarts have stopped. An OSError inside may stop them."""
+        """Hold one of the limited permits to restart a daemon.
+
+        Raises RestartDeferred if none is free and `wait` is false, or OSError if the rollout has
+        halted. An OSError inside the block halts the rollout if `may_halt` is true.
+        """
         version = self._version(program)
         with self._changed:
             while True:
@@ -116,11 +122,11 @@ class Rollout:
 
     @staticmethod
     def _still_halts(halted: str, working: str) -> bool:
-        """A later version of the same program has put the failure right."""
+        """Return whether a halt remains: another working version of its program lifts it."""
         return halted == working or halted.split()[0] != working.split()[0]
 
     def wake_deferred(self) -> None:
-        """Call this now and then too, since a network may no longer need the turn it was given."""
+        """Queue deferred networks. Call this periodically too: a woken one may not restart."""
         with self._changed:
             woken = [*self._deferred][: None if self._halted else AT_ONCE - self._running]
             for network_id in woken:
@@ -130,11 +136,11 @@ class Rollout:
 
 
 class Restarter:
-    """One daemon's part in the rollout. It is used by one thread at a time.
+    """One daemon's part in the rollout. Only one thread at a time may use it.
 
     `needs_review` asks for a restart if the program or its config has changed, and `is_forced` for
-    one in any case. `refusal` says why the last restart did not happen. `may_halt` is false while
-    the network's own record would explain a failure.
+    one in any case. `refusal` says why the last restart did not happen. `may_halt` is false if the
+    tenant's network itself would explain a failure.
     """
 
     def __init__(
@@ -170,10 +176,10 @@ class Restarter:
     def replace(
         self, restart: Callable[[], None], change: object, *, everywhere: bool, urgent: bool
     ) -> bool:
-        """Returns whether `restart` ran and worked. If it failed, the daemon is down.
+        """Call `restart` if allowed, and return whether it worked. If it fails, the daemon is down.
 
-        `everywhere` says that other networks face the same change. An `urgent` one waits for its
-        turn here; any other comes back for it.
+        `everywhere` says that other networks face the same change, so the restart needs a permit.
+        An `urgent` restart waits for the permit here; any other is deferred to a later pass.
         """
         permit: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         place = self._network_id, self._program

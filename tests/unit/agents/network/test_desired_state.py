@@ -1,4 +1,4 @@
-"""The wanted state converges on Neutron's, whatever happens to casts and replies on the way."""
+"""The desired state converges on Neutron's, even if messages are late, repeated or lost."""
 
 import uuid
 from dataclasses import replace
@@ -32,7 +32,7 @@ def snapshot(*ports, network_id="a", subnets=1):
 
 
 class Agent:
-    """A State, and what it asks of the other parts."""
+    """A DesiredState, with a record of the callbacks that it makes."""
 
     def __init__(self, on_disk=()):
         self.reports, self.changed, self.wants_sync = set(), set(), False
@@ -117,7 +117,7 @@ class Cloud(RuleBasedStateMachine):
     @precondition(lambda self: self.casts)
     @rule(numbers=st.lists(PICK, min_size=1, max_size=4))
     def deliver(self, numbers):
-        """Casts stay on offer, so each arrives late, twice or never."""
+        """Deliver some casts. None is consumed, so each can arrive late, twice or never."""
         state = self.agent.state
         for method, *arguments in (pick(self.casts[::-1], number) for number in numbers):
             if method == "port_changed":
@@ -147,7 +147,7 @@ class Cloud(RuleBasedStateMachine):
     @precondition(lambda self: self.ports)
     @rule(number=PICK, event=st.sampled_from(["change_port", "delete_port"]), refetch=st.booleans())
     def overtake_a_fetch(self, number, event, refetch):
-        """Chance alone seldom puts these steps in a row."""
+        """Deliver a cast during a fetch, which random steps alone would seldom do."""
         self.ask(network_id := pick(self.ports.values(), number).network_id)
         getattr(self, event)(number)
         self.deliver([0])
@@ -248,7 +248,7 @@ def test_an_address_without_dhcp_holds_back_its_own_port_until_a_later_fetch(oth
     assert (state.view("a").stale, agent.reports) == (False, {new.id, port(2).id})
 
 
-def test_a_proof_from_before_our_port_went_earns_no_report():
+def test_no_port_is_reported_if_the_dhcp_port_was_deleted_during_the_pass():
     dhcp_port = replace(port(9), owner=DHCP_OWNER)
     agent, state = serving(dhcp_port, port(1))
     with_our_port = state.view("a")
@@ -257,7 +257,7 @@ def test_a_proof_from_before_our_port_went_earns_no_report():
     assert agent.reports == set()
 
 
-def test_files_that_also_hold_an_addresses_last_owner_earn_no_report():
+def test_port_is_not_reported_while_its_addresses_previous_owner_is_served():
     agent, state = serving(port(1))
     heir = replace(port(2), fixed_ips=port(1).fixed_ips)
     state.port_changed(heir, cast=True)
@@ -286,7 +286,7 @@ def test_a_network_known_only_from_a_cast_asks_for_a_sync():
     assert agent.wants_sync
 
 
-def test_a_network_that_leaves_during_a_sync_stays_gone_but_is_looked_at():
+def test_network_that_leaves_during_a_sync_stays_gone_but_is_reconciled():
     agent = Agent()
     began = agent.state.begin()
     agent.state.network_left("a")

@@ -26,7 +26,7 @@ def port(host, port_id=PLUGGED):
         ([], False, HostVerdict.NETWORK_HAS_LEFT),
     ],
 )
-def test_what_the_ports_show(ports, is_established, verdict):
+def test_dhcp_ports_distinguish_a_moved_network_from_a_wrong_host(ports, is_established, verdict):
     devices = [f"tap{PLUGGED}", ""]
     assert host_record.judge(NETWORK, devices, ports, "a", is_established=is_established) is verdict
 

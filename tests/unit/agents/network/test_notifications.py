@@ -8,7 +8,7 @@ from metadata_proxy.agents.network import notifications
 
 
 @pytest.mark.parametrize(("listens", "silent"), [(False, 40), (True, 0)])
-def test_a_listener_that_never_starts_is_deaf_once_a_heartbeat_gets_through(
+def test_unstarted_listener_counts_as_silent_once_a_heartbeat_succeeds(
     monkeypatch, listens, silent
 ):
     client = SimpleNamespace(transport=oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), "fake:/"))

@@ -47,7 +47,7 @@ def back_offs(monkeypatch):
     return asked
 
 
-def test_the_most_urgent_goes_first_and_equals_keep_their_order():
+def test_jobs_run_by_priority_and_then_in_order_of_arrival():
     jobs = Jobs(1)
     jobs.start(last := "busy")
     for key, priority in zip("abcda", [2, 1, 1, 2, 0], strict=True):

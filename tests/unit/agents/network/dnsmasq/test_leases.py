@@ -33,7 +33,9 @@ def test_a_line_that_is_still_being_written_is_left_out():
         ("7", V6, "00:03", PLAIN, None, True),
     ],
 )
-def test_staleness(holder, address, client_id, before, now, stale):
+def test_lease_is_stale_unless_it_belongs_to_the_addresses_owner(
+    holder, address, client_id, before, now, stale
+):
     [lease] = leases.parse(f"99 {holder} {address} * {client_id}\n").leases
     before, now = ({address: owner} if owner else {} for owner in (before, now))
     assert leases.is_stale(lease, now, before) is stale

@@ -133,7 +133,7 @@ def test_a_range_waits_for_our_address_in_its_subnet():
 
 @pytest.mark.parametrize("size", [extra_opts.MAX_CLIENT_ID, extra_opts.MAX_CLIENT_ID + 1, 255])
 def test_the_longest_host_line_is_not_left_out(size):
-    """Its port would be called ready without being served."""
+    """If the line were dropped, its port would be reported ready without being served."""
     wide = subnet(2, "fd00:1111:2222:3333::/64", address_mode=STATEFUL)
     placed = [(wide, f"fd00:1111:2222:3333:4444:5555:6666:777{n}") for n in range(8)]
     fqdn = ".".join(["a" * 63] * 3 + ["a" * 60, ""])

@@ -11,7 +11,7 @@ def permit(rollout, network_id):
     return rollout.permit(network_id, "dnsmasq", wait=False, forced=False)
 
 
-def test_one_goes_first_and_then_a_few_at_a_time():
+def test_one_daemon_restarts_first_and_then_a_few_at_a_time():
     rollout = Rollout("", lambda program: [], (called := []).append)
     with permit(rollout, "first"), pytest.raises(RestartDeferred), permit(rollout, "second"):
         pass
@@ -24,7 +24,7 @@ def test_one_goes_first_and_then_a_few_at_a_time():
     assert called == ["second", "last"]
 
 
-def test_a_failure_stops_the_rest_until_the_config_changes(tmp_path):
+def test_failed_restart_halts_the_rollout_until_the_config_changes(tmp_path):
     (config := tmp_path / "dnsmasq.conf").write_text("cache-size=1\n")
     rollout = Rollout(str(config), lambda program: [], lambda network_id: None)
     with pytest.raises(OSError, match="no room"), permit(rollout, "first"):
