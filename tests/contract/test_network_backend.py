@@ -96,7 +96,8 @@ def test_dead_server_is_unhealthy_until_it_is_revived(harness):
     assert harness.backend.is_healthy()
     [server] = [p for p in harness.namespace.processes() if p.pid in harness.backend.pids()]
     server.kill()
-    wait.until(lambda: not harness.backend.is_healthy(), what="the backend to notice")
+    wait.until(lambda: not running(server), what="the server to exit")
+    assert not harness.backend.is_healthy()
     harness.backend.revive()
     assert harness.offer() == "10.0.0.5"
 

@@ -39,13 +39,8 @@ class DnsmasqBackend:
         exit_watcher: ExitWatcher,
         rollout: Rollout,
     ) -> None:
-        self._rollout = rollout
-        self._id, self._host, self._settings, self._exit_watcher = (
-            network_id,
-            host,
-            settings,
-            exit_watcher,
-        )
+        self._id, self._host, self._settings = network_id, host, settings
+        self._exit_watcher, self._rollout = exit_watcher, rollout
         self._namespace = DhcpNamespace(network_id, settings.folder, settings.driver)
         self._servers = {number: self._create_server(number) for number in numbers}
         self._haproxy = HaproxyProcess(
