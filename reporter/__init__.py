@@ -1,1 +1,5 @@
-"""Reports the state of running services to Neutron, from a process of its own."""
+"""Sends the services' heartbeats to Neutron, from a process of its own.
+
+The reporter knows the agents only by their status routes. It may import the Neutron source,
+monitoring, and the packages below monitoring.
+"""

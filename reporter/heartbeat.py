@@ -1,6 +1,6 @@
 """One service's heartbeats: ask its workers for its state, tell Neutron, pass the reply back.
 
-All that must outlive a reporter is kept by the service, so a new reporter carries on in step.
+The service remembers its last heartbeat, so a new reporter continues on the same schedule.
 """
 
 import logging
@@ -28,9 +28,10 @@ _WORKER_SECONDS = 3
 _LONGEST_CALL_SECONDS = 30
 _LOCAL_RETRY_SECONDS = 1
 _FIRST_RETRY_SECONDS = 2
-# A restart discards the one report that waited in the queue. A second server's may take another.
+# A Neutron server that restarts discards the report that waited in its queue, and a second server
+# may discard another. More discards than that suggest a wrong clock.
 _DISCARDS_OF_A_WRONG_CLOCK = 3
-# Beyond its call to Neutron, an attempt asks the workers twice.
+# Extra time for an attempt, which makes two requests to the workers besides its call to Neutron.
 _STUCK_SECONDS = 15
 
 
@@ -41,7 +42,10 @@ def arguments(agent_state: dict[str, Any], now: datetime, *, first: bool) -> dic
 
 
 class Heartbeat:
-    """The very first heartbeat waits up to `spread`, so hosts that boot together drift apart."""
+    """Sends one service's heartbeats.
+
+    The first is delayed by up to `spread` seconds, to spread out hosts that boot together.
+    """
 
     def __init__(
         self, service: str, folder: Path, interval: float, client: RpcClient, spread: float = 0
@@ -54,8 +58,8 @@ class Heartbeat:
             max(interval, heartbeats.SHORTEST_CALL_SECONDS), _LONGEST_CALL_SECONDS
         )
         self._created = self._next_attempt = time.monotonic()
-        self._complaint = ""
-        self._in_step = False
+        self._problem = ""
+        self._on_schedule = False
         self._failures = self._discards = 0
 
     def is_stuck(self) -> bool:
@@ -69,7 +73,7 @@ class Heartbeat:
             try:
                 period = self._attempt()
             except OSError as error:
-                self._complain(f"its workers do not answer ({error})")
+                self._log_problem(f"its workers do not answer ({error})")
                 period = min(self._interval, _LOCAL_RETRY_SECONDS)
             pause = max(0, started + period - time.monotonic())
             self._next_attempt = time.monotonic() + pause
@@ -78,17 +82,17 @@ class Heartbeat:
         """Returns the seconds from the start of this attempt to the next."""
         soon = min(self._interval, _LOCAL_RETRY_SECONDS)
         if not (self._lock.hold() or self._take_over()):
-            self._complain("another reporter sends them")
+            self._log_problem("another reporter sends them")
             return soon
         state = unix.ask(self._folder / SOCKET, "/state?reporter", _WORKER_SECONDS)
         if self._client.overdue_seconds():
-            return soon  # Blocked reports would all arrive at once, however dead the workers.
+            return soon  # Blocked reports would arrive later, even if the workers had died.
         age = state["heartbeat_age"]
-        if not self._in_step:
+        if not self._on_schedule:
             if age is not None and age < self._interval:
                 # Ask again meanwhile: a reload may be about to change the host's name.
                 return float(min(self._interval - age, _LOCAL_RETRY_SECONDS))
-            self._in_step = True
+            self._on_schedule = True
             if age is None and self._spread:
                 return random.uniform(0, self._spread)
         report = arguments(state["agent_state"], datetime.now(UTC), first=age is None)
@@ -98,13 +102,13 @@ class Heartbeat:
             return self._retry_period()
         if reply is None:
             self._discarded()
-            # A restart discards every host's report. Those with time in hand must not crowd out
-            # those without, who have missed two.
-            has_time = not self._failures and age is not None and age < 1.5 * self._interval
-            return self._interval if has_time else self._retry_period()
-        if self._complaint or reply != "alive" or age is None:
+            # A Neutron restart discards every host's report. If the last heartbeat was accepted,
+            # wait a full interval, so that agents about to be marked dead retry first.
+            can_wait = not self._failures and age is not None and age < 1.5 * self._interval
+            return self._interval if can_wait else self._retry_period()
+        if self._problem or reply != "alive" or age is None:
             LOG.info("Neutron accepts the heartbeats of %s, and calls it %s", self._service, reply)
-        self._complaint, self._failures, self._discards = "", 0, 0
+        self._problem, self._failures, self._discards = "", 0, 0
         outcome = {"reply": reply, "host": state["agent_state"].get("host")}
         unix.ask(self._folder / SOCKET, "/reported", _WORKER_SECONDS, post=outcome)
         return self._interval
@@ -118,8 +122,8 @@ class Heartbeat:
         if self._discards == 1:
             LOG.info("Neutron discarded a heartbeat of %s as older than its start", self._service)
         elif self._discards == _DISCARDS_OF_A_WRONG_CLOCK:
-            self._complaint = ""  # An earlier complaint must not keep this one out of the log.
-            self._complain(
+            self._problem = ""  # Log this problem even if another was logged before.
+            self._log_problem(
                 "Neutron keeps discarding them as older than its start; check the clocks"
             )
 
@@ -133,7 +137,8 @@ class Heartbeat:
         LOG.warning("Taking over %s from a reporter frozen for %.0f s", self._service, silent)
         return True
 
-    def _complain(self, why: str) -> None:
-        if not self._complaint:
+    def _log_problem(self, why: str) -> None:
+        """Log only the first problem since the last accepted heartbeat."""
+        if not self._problem:
             LOG.warning("No heartbeats for %s: %s", self._service, why)
-        self._complaint = why
+        self._problem = why

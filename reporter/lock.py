@@ -1,4 +1,4 @@
-"""However many reporters are started for a service, the one that holds this lock reports."""
+"""The lock that lets only one reporter send a service's heartbeats."""
 
 import fcntl
 import os
@@ -6,14 +6,14 @@ from pathlib import Path
 
 
 class ReporterLock:
-    """Each method may raise OSError."""
+    """An flock on a file in the service's folder. Each method may raise OSError."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._held: int | None = None
 
     def hold(self) -> bool:
-        """Take the lock if it is free. Returns whether it is ours, as a successor may seize it."""
+        """Take the lock if it is free. Returns False if another reporter holds or seized it."""
         if self._held is not None and not self._is_current(self._held):
             os.close(self._held)
             self._held = None

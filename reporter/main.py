@@ -27,8 +27,8 @@ LOG = logging.getLogger(__name__)
 PROGRAM = "metadata-proxy-reporter"
 
 # A call blocked for this long may be waiting on a broken transport; a new process has a new one.
-_WEDGED_SECONDS = 60
-_PARTING_SECONDS = 2
+_STUCK_CALL_SECONDS = 60
+_JOIN_SECONDS = 2
 
 
 def main() -> None:
@@ -37,14 +37,14 @@ def main() -> None:
         signal.signal(number, lambda number, _: stopping.append(number))
     for number in signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)
-    inheritance = supervision.inherited_fds()
-    alone = None if inheritance else StandaloneReporter(_read)
+    inherited = supervision.inherited_fds()
+    standalone = None if inherited else StandaloneReporter(_read)
     try:
         settings = _read()
-        if inheritance:
-            show_progress = _join_master(settings, inheritance)
-        elif alone:
-            show_progress = alone.begin(settings)
+        if inherited:
+            show_progress = _join_master(settings, inherited)
+        elif standalone:
+            show_progress = standalone.begin(settings)
     except ConfigError as error:
         print(f"{PROGRAM}: {error}", file=sys.stderr)
         sys.exit(os.EX_CONFIG)
@@ -52,26 +52,28 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     setproctitle(f"{PROGRAM} ({', '.join(STOCK_NAMES[name] for name in settings.services)})")
     status = _report(
-        settings, show_progress, lambda: bool(stopping or (alone and alone.must_reload(settings)))
+        settings,
+        show_progress,
+        lambda: bool(stopping or (standalone and standalone.must_reload(settings))),
     )
-    if alone and not stopping and status == 0:
-        alone.start_afresh()
+    if standalone and not stopping and status == 0:
+        standalone.reexecute()
     # Threads may be blocked inside oslo.messaging, and a normal exit would wait for them.
     os._exit(status)
 
 
 def _read() -> Settings:
-    """Files that are not named are looked for under the master's name, so both read the same."""
+    """Read the config. Default files are found under the master's name, so both read the same."""
     paths, rest = files.split_arguments(sys.argv[1:], "metadata-proxy")
     named = [f"--config-file={path}" for path in paths]
     return load([*named, "--config-dir", os.devnull, *rest], PROGRAM)
 
 
-def _join_master(settings: Settings, inheritance: supervision.InheritedFds) -> Callable[[], None]:
-    scoreboard.attach(inheritance.scoreboard, inheritance.row)
-    senders.send_to(socket.socket(fileno=inheritance.log), senders.levels(settings.conf))
-    liveness.enter(inheritance.pulse, liveness.Phase.READY)
-    return lambda: liveness.beat(inheritance.pulse)
+def _join_master(settings: Settings, inherited: supervision.InheritedFds) -> Callable[[], None]:
+    scoreboard.attach(inherited.scoreboard, inherited.row)
+    senders.send_to(socket.socket(fileno=inherited.log), senders.levels(settings.conf))
+    liveness.enter(inherited.liveness, liveness.Phase.READY)
+    return lambda: liveness.beat(inherited.liveness)
 
 
 def _report(
@@ -79,25 +81,25 @@ def _report(
 ) -> int:
     client = RpcClient(settings.conf, f"reporter-{'-'.join(settings.services)}")
     stop = threading.Event()
-    beats, threads = [], []
+    heartbeats, threads = [], []
     spread = (settings.conf.host_start_spread or 0) if settings.host_mode else 0
     for service in settings.services if settings.report_interval else ():
         folder = settings.private_folder(service)
         heartbeat = Heartbeat(service, folder, settings.report_interval, client, spread)
-        beats.append(heartbeat)
+        heartbeats.append(heartbeat)
         threads.append(threading.Thread(target=heartbeat.run, args=[stop], name=service))
         threads[-1].start()
     while not stopping():
-        if client.overdue_seconds() > _WEDGED_SECONDS:
-            LOG.warning("A report has hung for %d s; starting afresh", _WEDGED_SECONDS)
+        if client.overdue_seconds() > _STUCK_CALL_SECONDS:
+            LOG.warning("A report has hung for %d s; exiting to be restarted", _STUCK_CALL_SECONDS)
             return 1
         if not all(thread.is_alive() for thread in threads):
             return 1
-        # Without progress the master or systemd ends us, which needs no help from this process.
-        if not any(heartbeat.is_stuck() for heartbeat in beats):
+        # If a heartbeat is stuck, stop showing progress, so the master or systemd kills us.
+        if not any(heartbeat.is_stuck() for heartbeat in heartbeats):
             show_progress()
         time.sleep(0.2)
     stop.set()
     for thread in threads:
-        thread.join(_PARTING_SECONDS)
+        thread.join(_JOIN_SECONDS)
     return 0

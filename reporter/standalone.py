@@ -16,38 +16,38 @@ LOG = logging.getLogger(__name__)
 
 
 class StandaloneReporter:
-    """Make it before reading the config, so that no SIGHUP after that is missed."""
+    """Create it before reading the config, so that no later SIGHUP is missed."""
 
     def __init__(self, read: Callable[[], Settings]) -> None:
         self._read = read
-        self._environment = dict(os.environ)  # The notifier removes systemd's part.
+        self._environment = dict(os.environ)  # Before the notifier unsets systemd's variables.
         self._notifier = SystemdNotifier()
-        self._hung_up = False
-        signal.signal(signal.SIGHUP, self._hang_up)
+        self._got_sighup = False
+        signal.signal(signal.SIGHUP, self._on_sighup)
         signal.signal(signal.SIGINT, signal.getsignal(signal.SIGTERM))
 
-    def _hang_up(self, *_: object) -> None:
-        self._hung_up = True
+    def _on_sighup(self, *_: object) -> None:
+        self._got_sighup = True
 
     def begin(self, settings: Settings) -> Callable[[], None]:
-        """Returns the function that shows progress."""
+        """Open the log and notify systemd. Returns the function that pings the watchdog."""
         _check_logging(settings)
         writer.set_up(settings.conf)
         for handler in logging.root.handlers:
             handler.addFilter(senders.MessagingLogFilter())
         self._notifier.send("READY=1", "STATUS=Running")
-        return self._notifier.pat_watchdog
+        return self._notifier.ping_watchdog
 
     def must_reload(self, running: Settings) -> bool:
         """Whether a SIGHUP has come, and the config can be used."""
-        if not self._hung_up:
+        if not self._got_sighup:
             return False
-        self._hung_up = False
+        self._got_sighup = False
         self._notifier.reloading()
         try:
             new = self._read()
             _check_logging(new)
-            # The master refuses these too, so its workers stay where they are.
+            # The master refuses these changes too, so its workers keep their sockets.
             if (new.services, new.state_path) != (running.services, running.state_path):
                 raise ConfigError("a change of services or state_path needs a restart")
         except ConfigError as error:
@@ -58,8 +58,8 @@ class StandaloneReporter:
         LOG.info("Reloading the config")
         return True
 
-    def start_afresh(self) -> NoReturn:
-        """Only an exec is sure to end the old transport's threads. It keeps our pid."""
+    def reexecute(self) -> NoReturn:
+        """Reload by exec, which keeps the pid and is sure to end the old transport's threads."""
         for number in signal.SIGHUP, signal.SIGUSR2:
             signal.signal(number, signal.SIG_IGN)  # This outlasts the exec; a handler would not.
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)

@@ -1,13 +1,13 @@
-"""The DHCP worker's private routes.
+"""What the DHCP workers of both modes share: their start, and these routes on the status socket.
 
 GET /networks        each network, with its state and last error
-GET /offer?port=ID   what that port is offered
-POST /resync         fetch everything again
+GET /offer?port=ID   the addresses and options that DHCP offers that port
+POST /resync         fetch everything from Neutron again
 
 dnsmasq mode has two more:
 
 POST /restart        restart the daemons of one network, or of all
-GET /restart         how each restart went
+GET /restart         the outcome of each requested restart
 """
 
 import fcntl
@@ -38,10 +38,12 @@ NAME = "dhcp"
 BuildApp = Callable[[WorkerContext, RpcClient], WorkerApp]
 
 # Files that stay open, and so locked, until the process ends.
-_held: list[io.FileIO] = []
+_held_locks: list[io.FileIO] = []
 
 
 class DhcpAgent(Protocol):
+    """What the routes need from the compute agent or the network agent."""
+
     def describe(self) -> dict[str, Any]:
         """This mode's part of the state that is reported to Neutron."""
 
@@ -106,23 +108,23 @@ def worker_spec(settings: Settings, mode: str, prepare_agent: Callable[[], Build
 def _start_helper(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
     """Wait until no earlier worker is left, then launch the privileged helper.
 
-    Call the result, which connects to it, once our own privileges are given up.
+    Returns the function that connects to the helper. Call it after dropping privileges.
     """
     folder = settings.private_folder(NAME)
-    _held.append(lock := io.FileIO(disk.open_lock(folder / "worker.lock")))
+    _held_locks.append(lock := io.FileIO(disk.open_lock(folder / "worker.lock")))
     fcntl.flock(lock, fcntl.LOCK_EX)
     os.close(disk.open_lock(helpers_lock := folder / "helper.lock"))
-    # A forked helper that kept the lock would hold up our successor, which has to end it.
+    # The helper closes these. If it kept the lock, the next worker could never start and end it.
     connection = helper.launch(settings.conf.agent.root_helper or "", [*listeners, lock])
     return functools.partial(helper.attach, connection, helpers_lock)
 
 
-def agent_state(settings: Settings, own: dict[str, Any]) -> dict[str, object]:
-    configurations = own["configurations"] | {
+def agent_state(settings: Settings, description: dict[str, Any]) -> dict[str, object]:
+    configurations = description["configurations"] | {
         "dhcp_lease_duration": settings.conf.dhcp_lease_duration,
         "log_agent_heartbeats": bool(settings.conf.agent.log_agent_heartbeats),
     }
-    return own | {
+    return description | {
         "agent_type": settings.agent_type(NAME),
         "binary": STOCK_NAMES[NAME],
         "host": settings.host,
@@ -142,7 +144,7 @@ def build(
     probe = UpstreamProbe(
         [client.broker, client.server], lambda: port_finder.ping(client, status.PROBE_SECONDS)
     )
-    wedge = status.StuckRpcDetector(NAME, client.overdue_seconds)
+    stuck_rpc = status.StuckRpcDetector(NAME, client.overdue_seconds)
 
     def problems() -> dict[str, str]:
         found = probe.problems() | more_problems()
@@ -164,7 +166,7 @@ def build(
     return WorkerApp(
         http_listeners=[*http_listeners, status.http_listener(listener, routes)],
         liveness_error=lambda: (
-            helper.liveness_error() or agent.liveness_error() or wedge.liveness_error()
+            helper.liveness_error() or agent.liveness_error() or stuck_rpc.liveness_error()
         ),
         stop=stop,
     )

@@ -1,4 +1,4 @@
-"""The metadata service's options, checked and frozen."""
+"""Reads and checks the metadata options, which the metadata and compute agents both use."""
 
 import os
 import ssl
@@ -48,14 +48,17 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
 
 
 def deduce_mode(haproxy: Account | None, *, group_named: bool, uid: int, gid: int) -> str:
-    """Where no group is named, the agents that start haproxy give it their own."""
+    """The narrowest socket mode that lets haproxy connect.
+
+    If no group is named, the L3 and DHCP agents start haproxy under their own group.
+    """
     if haproxy is None or haproxy.uid in (0, uid):
         return "user"
     return "group" if not group_named or haproxy.gid == gid else "all"
 
 
 def _tls(conf: cfg.ConfigOpts) -> ssl.SSLContext:
-    """Built in the master: a worker may not be allowed to read the key."""
+    """The TLS context for Nova. The master builds it, as a worker may be unable to read the key."""
     ca = None if conf.nova_metadata_insecure else conf.auth_ca_cert or None
     try:
         file, folder = (None, ca) if ca and os.path.isdir(ca) else (ca, None)

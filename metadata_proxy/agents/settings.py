@@ -1,4 +1,4 @@
-"""The options that both DHCP modes read, checked and frozen."""
+"""Reads and checks the options that both DHCP modes use."""
 
 from oslo_config import cfg
 

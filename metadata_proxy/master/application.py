@@ -1,4 +1,4 @@
-"""gunicorn's own settings. None comes from its files, flags or environment."""
+"""gunicorn's settings, all set here. Its config files, flags and environment are ignored."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ Hook = Callable[[Any, Any], None]
 
 
 class _Log(Logger):  # type: ignore[misc]
-    """gunicorn's warnings join our one log. The master tells of routine events itself."""
+    """Sends gunicorn's warnings and errors to our log. The master logs routine events itself."""
 
     def __init__(self, cfg: object) -> None:
         self.cfg = cfg
@@ -35,11 +35,11 @@ class Application(BaseApplication):  # type: ignore[misc]
 
     def load_config(self) -> None:
         settings = {
-            # It would run a thread in the master.
+            # The control socket would run a thread in the master.
             "control_socket_disable": True,
             "logger_class": _Log,
             "umask": 0o077,
-            # Heartbeats must not wait for a disk.
+            # A child's liveness file must not wait for a disk.
             "worker_tmp_dir": "/dev/shm" if os.access("/dev/shm", os.W_OK) else None,
             **self._hooks,
         }

@@ -1,8 +1,8 @@
-"""gunicorn's arbiter, with several roles of children.
+"""The master: gunicorn's arbiter, extended to run children in several roles.
 
-Its main loop, signal queue, forking and reaping are used as they are. Each turn of the loop
+gunicorn's main loop, signal queue, forking and reaping are used as they are. Each pass of the loop
 compares the children wanted with those that exist, and repairs the difference. The master never
-starts a thread, connects to a peer, or waits for a child or a disk.
+starts a thread or connects to anything, and its loop never waits for a child or a disk.
 """
 
 import itertools
@@ -25,10 +25,10 @@ from metadata_proxy.master.application import Application
 from metadata_proxy.master.children import Child, Role, SharedResources
 from metadata_proxy.master.listeners import Listeners
 from metadata_proxy.master.pending_reload import PendingReload
-from metadata_proxy.master.roles import LOG_WRITER, ProcessPlan
+from metadata_proxy.master.process_plan import LOG_WRITER, ProcessPlan
 from metadata_proxy.master.systemd_status import SystemdStatus
 from metadata_proxy.monitoring import guru_report, metrics
-from metadata_proxy.monitoring.health.processes import MasterStatus, ProcessInfo
+from metadata_proxy.monitoring.health.process_list import MasterStatus, ProcessInfo
 from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.runtime import liveness, scoreboard, supervision
 from metadata_proxy.runtime.liveness import Phase
@@ -41,19 +41,20 @@ class Master(Arbiter):  # type: ignore[misc]
 
     def __init__(
         self,
-        process_plan: ProcessPlan,
+        plan: ProcessPlan,
         reread: Callable[[], ProcessPlan],
         listeners: Listeners,
         shared: SharedResources,
     ) -> None:
-        self._process_plan, self._reread = process_plan, reread
+        self._plan, self._reread = plan, reread
         self._listeners, self._shared = listeners, shared
-        self._progress = SystemdStatus()
+        self._systemd = SystemdStatus()
         self._back_off: dict[str, respawn_policy.BackOff] = defaultdict(respawn_policy.BackOff)
-        self._awake_since = self._last_turn = time.monotonic()
-        self._settled = False
-        self._trial: PendingReload | None = None
-        self._proven: ProcessPlan | None = None  # The last whose workers were all ready.
+        self._awake_since = self._last_pass = time.monotonic()
+        self._all_ready = False
+        self._pending_reload: PendingReload | None = None
+        # The last plan whose workers all became ready. A failed reload rolls back to it.
+        self._last_good_plan: ProcessPlan | None = None
         self._refusal: str | None = None
         self._start_errors: dict[str, str] = {}
         super().__init__(Application(self._before_fork, self._child_ended))
@@ -62,34 +63,35 @@ class Master(Arbiter):  # type: ignore[misc]
         """Unlike gunicorn's, this opens no listeners and does not yet tell systemd we are ready."""
         self.pid = self._shared.master
         self.init_signals()
-        self._adopt(self._process_plan)
-        services = " and ".join(self._process_plan.settings.services)
-        public = ", ".join(str(each) for each in self._process_plan.addresses if each.mode != 0o600)
+        self._adopt(self._plan)
+        services = " and ".join(self._plan.settings.services)
+        public = ", ".join(str(each) for each in self._plan.addresses if each.mode != 0o600)
         where = f", and listens on {public}" if public else ""
         LOG.info("metadata-proxy %s runs %s%s", __version__, services, where)
 
-    def _adopt(self, process_plan: ProcessPlan) -> None:
-        self._process_plan = process_plan
-        self.timeout = process_plan.settings.child_timeout
-        senders.send_to(self._shared.log_sending, process_plan.log_levels)
-        for warning in process_plan.settings.warnings:
+    def _adopt(self, plan: ProcessPlan) -> None:
+        self._plan = plan
+        self.timeout = plan.settings.child_timeout
+        senders.send_to(self._shared.log_sending, plan.log_levels)
+        for warning in plan.settings.warnings:
             LOG.warning("%s", warning)
 
     def maybe_promote_master(self) -> None:
-        """Called at the top of each turn. gunicorn has set a title of its own by then."""
-        setproctitle(f"metadata-proxy: master ({','.join(self._process_plan.settings.services)})")
+        """Set the process title. gunicorn calls this on each pass, after setting its own."""
+        setproctitle(f"metadata-proxy: master ({','.join(self._plan.settings.services)})")
 
     def wait_for_signals(self, timeout: float = 1.0) -> Any:
-        return super().wait_for_signals(0.5 if self._settled else 0.02)
+        return super().wait_for_signals(0.5 if self._all_ready else 0.02)
 
     def murder_workers(self) -> None:
+        """Kill the children that have shown no progress for too long."""
         now = time.monotonic()
-        if now - self._last_turn > self.timeout / 2:
-            self._awake_since = now  # We were paused ourselves, and the children with us.
-        self._last_turn = now
+        if now - self._last_pass > self.timeout / 2:
+            self._awake_since = now  # The master was paused, so the children probably were too.
+        self._last_pass = now
         for pid, child in self.WORKERS.items():
-            to_start = self._back_off[child.role.name].starting_allowance()
-            allowed = self.timeout * (1 if child.was_ready else to_start)
+            start_allowance = self._back_off[child.role.name].starting_allowance()
+            allowed = self.timeout * (1 if child.was_ready else start_allowance)
             silent = now - max(liveness.read(child.tmp.fileno())[1], self._awake_since)
             if silent > allowed and not child.aborted:
                 LOG.error(
@@ -100,26 +102,27 @@ class Master(Arbiter):  # type: ignore[misc]
 
     def manage_workers(self) -> None:
         for child in self.WORKERS.values():
-            _observe(child)
-        if rebound := self._listeners.repair(self._process_plan.addresses):
-            self._process_plan = self._process_plan.renewing(rebound)
-            self._proven = self._proven and self._proven.renewing(rebound)
-        if self._trial and self._trial.failure and self._proven:
-            self._roll_back(self._proven, self._trial.failure)
-        roles = self._process_plan.roles
+            _read_phase(child)
+        if rebound := self._listeners.repair(self._plan.addresses):
+            self._plan = self._plan.with_new_roles_for(rebound)
+            if self._last_good_plan:
+                self._last_good_plan = self._last_good_plan.with_new_roles_for(rebound)
+        if self._pending_reload and self._pending_reload.failure and self._last_good_plan:
+            self._roll_back(self._last_good_plan, self._pending_reload.failure)
+        roles = self._plan.roles
         for pid, child in list(self.WORKERS.items()):
             if all(role.name != child.role.name for role in roles):
                 self._dismiss(pid, supervision.RETIRE)
         for role in roles:
             self._manage(role)
         children = list(self.WORKERS.values())
-        self._settled = self._progress.update(self._process_plan, children)
-        if self._progress.ready:
-            self._keep_config()
+        self._all_ready = self._systemd.update(self._plan, children)
+        if self._systemd.ready:
+            self._commit_plan()
         self._publish(children)
 
     def _publish(self, children: list[Child]) -> None:
-        processes = [ProcessInfo("master", self.pid, "ready", self._progress.started)]
+        processes = [ProcessInfo("master", self.pid, "ready", self._systemd.started)]
         for child in children:
             state = child.phase.name.lower()
             processes.append(
@@ -127,24 +130,24 @@ class Master(Arbiter):  # type: ignore[misc]
             )
             if child.phase is Phase.READY:
                 self._start_errors.pop(child.role.name, None)
-        interval = self._process_plan.settings.report_interval
-        notes = MasterStatus(interval, self._refusal, self._socket_problem(), self._start_errors)
-        self._shared.processes.publish(processes, notes)
+        interval = self._plan.settings.report_interval
+        status = MasterStatus(interval, self._refusal, self._socket_problem(), self._start_errors)
+        self._shared.processes.publish(processes, status)
 
     def _socket_problem(self) -> str | None:
-        for worker in self._process_plan.workers:
+        for worker in self._plan.workers:
             for address, check in worker.socket_checks.items():
                 if problem := self._listeners.why_lost(address) or check():
                     return problem
         return None
 
     def _manage(self, role: Role) -> None:
-        seen = [
+        snapshots = [
             respawn_policy.ChildSnapshot(pid, child.phase, current=child.role is role)
             for pid, child in self.WORKERS.items()
             if child.role.name == role.name
         ]
-        step = respawn_policy.plan(seen, role.count, singleton=role.singleton)
+        step = respawn_policy.plan(snapshots, role.count, singleton=role.singleton)
         for pid in step.retire:
             self._dismiss(pid, supervision.RETIRE)
         if time.monotonic() >= self._back_off[role.name].until:
@@ -155,7 +158,7 @@ class Master(Arbiter):  # type: ignore[misc]
         if hazard := forkcheck.hazard():
             raise HaltServer(f"The master refuses to fork, because {hazard}; report this", 1)
         self.worker_class, self._spawning = role.kind, role
-        # Until the child has its own handlers, a signal would land in its copy of our queue.
+        # Until the child sets its handlers, a signal would go to its copy of the master's queue.
         unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self.spawn_worker()
@@ -167,17 +170,15 @@ class Master(Arbiter):  # type: ignore[misc]
 
     def _before_fork(self, _: Arbiter, child: Child) -> None:
         taken = {sibling.scoreboard_row for sibling in self.WORKERS.values()}
-        scoreboard_row = next(
-            scoreboard_row for scoreboard_row in itertools.count(1) if scoreboard_row not in taken
-        )
+        scoreboard_row = next(row for row in itertools.count(1) if row not in taken)
         if scoreboard_row >= scoreboard.ROWS:
             raise OSError("too many children are still running")
-        child.assign(self._spawning, scoreboard_row, self._process_plan.settings, self._shared)
-        child.reload_pending = self._trial is not None
+        child.assign(self._spawning, scoreboard_row, self._plan.settings, self._shared)
+        child.reload_pending = self._pending_reload is not None
 
     def reap_workers(self) -> None:
         for child in self.WORKERS.values():
-            _observe(child)
+            _read_phase(child)
         super().reap_workers()
 
     def _child_ended(self, _: Arbiter, child: Child) -> None:
@@ -190,41 +191,41 @@ class Master(Arbiter):  # type: ignore[misc]
             )
             if not child.was_ready:
                 self._start_errors[child.role.name] = child.why_not_started()
-            if self._trial:
-                self._trial.died(child, self._process_plan)
+            if self._pending_reload:
+                self._pending_reload.died(child, self._plan)
 
-    def _dismiss(self, pid: int, order: int) -> None:
+    def _dismiss(self, pid: int, signal_number: int) -> None:
         child = self.WORKERS[pid]
         child.dismissed, child.phase = True, Phase.LEAVING
-        self.kill_worker(pid, order)
+        self.kill_worker(pid, signal_number)
 
     def reload(self) -> None:
-        """New children take over one by one. A config that cannot be used changes nothing."""
+        """Replace the children one by one. If the new config is unusable, change nothing."""
         try:
-            process_plan = self._reread()
-            self._process_plan.check_reload(process_plan)
-            self._listeners.adjust(process_plan.addresses)
+            plan = self._reread()
+            self._plan.check_reload(plan)
+            self._listeners.apply_mode_and_backlog(plan.addresses)
         except Exception as error:
             self._refuse(str(error), trace=not isinstance(error, ConfigError))
             return
-        self._trial = PendingReload()
-        self._adopt(process_plan)
+        self._pending_reload = PendingReload()
+        self._adopt(plan)
         self._back_off.clear()
-        self._progress.reloading()
+        self._systemd.reloading()
 
-    def _keep_config(self) -> None:
-        if self._trial:
+    def _commit_plan(self) -> None:
+        if self._pending_reload:
             metrics.RELOADS.add("applied")
             LOG.info("Reloaded the config")
-            if not self._trial.superseded:
+            if not self._pending_reload.superseded:
                 self._refusal = None
-        self._proven, self._trial = self._process_plan, None
+        self._last_good_plan, self._pending_reload = self._plan, None
 
     def _roll_back(self, fallback: ProcessPlan, reason: str) -> None:
-        """Old workers that still serve are current again, and those that left are replaced."""
-        self._trial = None
+        """Return to the old plan: keep its workers that still run, and replace the others."""
+        self._pending_reload = None
         try:
-            self._listeners.adjust(fallback.addresses)
+            self._listeners.apply_mode_and_backlog(fallback.addresses)
         except OSError as error:
             LOG.error("Cannot give the sockets their old mode and backlog: %s", error)
         self._adopt(fallback)
@@ -234,10 +235,10 @@ class Master(Arbiter):  # type: ignore[misc]
     def _refuse(self, reason: str, *, trace: bool = False) -> None:
         LOG.error("Reload refused, so the old config stays: %s", reason, exc_info=trace)
         metrics.RELOADS.add("refused")
-        self._progress.refused(reason)
+        self._systemd.refused(reason)
         self._refusal = start_error.one_line(reason)
-        if self._trial:
-            self._trial.superseded = True
+        if self._pending_reload:
+            self._pending_reload.superseded = True
 
     def handle_usr1(self) -> None:
         """Reopen the log, by replacing its writer."""
@@ -246,10 +247,10 @@ class Master(Arbiter):  # type: ignore[misc]
                 self._dismiss(pid, supervision.RETIRE)
 
     def handle_usr2(self) -> None:
-        guru_report.report(self._process_plan.settings.conf)
+        guru_report.report(self._plan.settings.conf)
 
     def handle_ttin(self) -> None:
-        """Only the config sets the number of workers."""
+        """Ignore gunicorn's signals for scaling: only the config sets the number of workers."""
 
     handle_ttou = handle_ttin
 
@@ -265,26 +266,27 @@ class Master(Arbiter):  # type: ignore[misc]
         raise SystemExit(reason or exit_status)
 
     def stop(self, graceful: bool = True) -> None:
-        self._progress.stopping()
+        self._systemd.stopping()
         self._listeners.close()
         writers = {pid for pid, child in self.WORKERS.items() if child.role.name == LOG_WRITER}
         drained = time.monotonic() + DRAIN_SECONDS + 0.6
         self._end(self.WORKERS.keys() - writers, drained - time.monotonic())
         LOG.info("Stopped")
-        # A busy node's last lines may take some of the time that the drain left over.
+        # The log writer stops last, and may use some of the time that the drain left over.
         self._end(writers, min(3, max(0.6, drained - time.monotonic())))
 
-    def _end(self, pids: set[int], patience: float) -> None:
-        for order, seconds in (signal.SIGTERM, patience), (signal.SIGKILL, 0.3):
+    def _end(self, pids: set[int], grace_seconds: float) -> None:
+        for signal_number, seconds in (signal.SIGTERM, grace_seconds), (signal.SIGKILL, 0.3):
             for pid in pids & self.WORKERS.keys():
-                self._dismiss(pid, order)
+                self._dismiss(pid, signal_number)
             deadline = time.monotonic() + seconds
             while pids & self.WORKERS.keys() and time.monotonic() < deadline:
                 time.sleep(0.01)
                 self.reap_workers()
 
 
-def _observe(child: Child) -> None:
+def _read_phase(child: Child) -> None:
+    """Update the master's record of the child's phase, which only ever advances."""
     phase, _ = liveness.read(child.tmp.fileno())
     child.was_ready |= phase is not Phase.STARTING
     child.phase = max(child.phase, phase)

@@ -23,7 +23,7 @@ from metadata_proxy.master.start_error import StartError
 from metadata_proxy.model.account import Account
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.health.descriptors import DescriptorShortage
-from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.logs.writer import LogReceiver
 from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
@@ -36,13 +36,15 @@ _TICK_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Role:
+    """One kind of child process. WorkerSpec explains the fields that the two share."""
+
     name: str
     title: str
     kind: type["Child"]
     count: int = 1
     singleton: bool = False
     addresses: Mapping[str, ListenAddress] = field(default_factory=dict)
-    # For a WsgiWorker. It runs with the master's privileges; the function it returns, without.
+    # Only a WsgiWorker uses the remaining fields.
     prepare: Callable[["Child"], Callable[[], WorkerApp]] | None = None
     account: Account | None = None
     keeps_privileges: bool = False
@@ -50,7 +52,7 @@ class Role:
 
 @dataclass(frozen=True)
 class SharedResources:
-    """What the master holds for its children. None of it is a lock they share, or a connection."""
+    """What children inherit from the master. It includes no shared mutex and no connection."""
 
     master: int
     log_sending: socket.socket
@@ -63,17 +65,13 @@ class SharedResources:
 
 
 class Child(Worker):  # type: ignore[misc]
-    """Made in the master, which keeps its own copy to track the process."""
+    """A child process. The object is made in the master, which uses its copy to track the child."""
 
     def assign(
         self, role: Role, scoreboard_row: int, settings: Settings, shared: SharedResources
     ) -> None:
-        self.role, self.scoreboard_row, self.settings, self.shared = (
-            role,
-            scoreboard_row,
-            settings,
-            shared,
-        )
+        self.role, self.scoreboard_row = role, scoreboard_row
+        self.settings, self.shared = settings, shared
         self.started = time.monotonic()
         self.phase = Phase.STARTING
         self.was_ready = self.dismissed = self.stopping = False
@@ -82,10 +80,10 @@ class Child(Worker):  # type: ignore[misc]
         self.notify()
 
     def init_process(self) -> None:
-        """Never returns: gunicorn would halt the master over a child that fails to boot."""
+        """Run the child, then exit. gunicorn's version halts the master if a child cannot start."""
         status = 1
         try:
-            self._settle()
+            self._set_up_process()
             self.run()
             status = 0
         except BaseException as error:
@@ -96,17 +94,17 @@ class Child(Worker):  # type: ignore[misc]
             os._exit(status)
 
     def why_not_started(self) -> str:
-        """For the master, once the process has ended without having been ready."""
+        """Why the child ended before it was ready. The master calls this after reaping it."""
         return self.start_error.read() or ("it froze" if self.aborted else "it was killed")
 
-    def _settle(self) -> None:
+    def _set_up_process(self) -> None:
         privileges.die_with(self.ppid)
         scoreboard.attach(self.shared.scoreboard, self.scoreboard_row)
         self.listeners = {n: self.shared.listeners[a] for n, a in self.role.addresses.items()}
         for listener in set(self.shared.listeners.values()) - set(self.listeners.values()):
             listener.close()
-        for claim in self.shared.state_locks:
-            os.close(claim)
+        for lock in self.shared.state_locks:
+            os.close(lock)
         if not isinstance(self, LogWriter):
             self.shared.log_receiving.close()
         self.init_signals()
@@ -116,7 +114,7 @@ class Child(Worker):  # type: ignore[misc]
     def init_signals(self) -> None:
         for number in (*self.SIGNALS, signal.SIGTTIN, signal.SIGTTOU):
             signal.signal(number, signal.SIG_DFL)
-        # A terminal or `pkill` sends these to everyone; the master acts for all.
+        # A terminal or `pkill` sends these to every process, and only the master should act.
         for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1:
             signal.signal(number, signal.SIG_IGN)
         for number in signal.SIGTERM, supervision.RETIRE:
@@ -147,19 +145,19 @@ class WsgiWorker(Child):
         kernel.return_large_blocks()
         asyncio.run(self._serve(build()))
 
-    async def _serve(self, service: WorkerApp) -> None:
-        server = HttpServer(service.http_listeners)
+    async def _serve(self, app: WorkerApp) -> None:
+        server = HttpServer(app.http_listeners)
         await server.open()
         self.enter(Phase.READY)
         shortage = DescriptorShortage(self.role.name)
         while self.alive:
             await self._tick()
-            if liveness_error := self._stuck(server, shortage) or service.liveness_error():
+            if liveness_error := self._stuck(server, shortage) or app.liveness_error():
                 LOG.error("Replacing this %s process: %s", self.role.name, liveness_error)
                 break
         self.enter(Phase.LEAVING)
         await drain(server, self._tick, lambda: self.stopping)
-        service.stop(self.stopping)
+        app.stop(self.stopping)
 
     def _stuck(self, server: HttpServer, shortage: DescriptorShortage) -> str | None:
         if shortage.seconds() > self.settings.child_timeout:
@@ -176,15 +174,15 @@ class LogWriter(Child):
     def run(self) -> None:
         receiver = LogReceiver(self.shared.log_receiving, self.settings.conf)
         self.enter(Phase.READY)
-        # A stalled disk blocks only the receiver's thread. A new process would fare no better.
+        # A stalled disk blocks only the receiver's thread, and a new process would stall too.
         while self.alive and receiver.working():
             time.sleep(_TICK_SECONDS / 2)
             self.notify()
-        receiver.finish(leave_the_rest=not self.stopping)
+        receiver.finish(has_successor=not self.stopping)
 
 
 class ReporterChild(Child):
-    """Becomes a fresh interpreter at once. Its signals stay blocked until that can handle them."""
+    """Executes the reporter. Signals stay blocked until the reporter has set its handlers."""
 
     def run(self) -> None:
         shared, settings = self.shared, self.settings

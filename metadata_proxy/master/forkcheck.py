@@ -1,4 +1,7 @@
-"""The master's check, before every fork, that a child can inherit no lock and no connection."""
+"""The check before every fork that the master has no other thread and no network connection.
+
+A child would inherit the thread's locks in a held state, and would share the connection.
+"""
 
 import os
 import socket
@@ -6,9 +9,10 @@ import stat
 
 
 def hazard() -> str | None:
+    """Why forking now is unsafe, or None."""
     if (threads := len(os.listdir("/proc/self/task"))) != 1:
         return f"it has {threads} threads"
-    # The standard streams are whatever our starter chose.
+    # Skip the standard streams: whoever started the master may have made them sockets.
     for descriptor in (int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2):
         if peer := _network_peer(descriptor):
             return f"it is connected to {peer}"

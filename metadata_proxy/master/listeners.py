@@ -46,7 +46,7 @@ def lock_state_dir(folder: Path) -> int:
 
 
 class Listeners:
-    """`inherited` sockets, from systemd, are used where their address is wanted."""
+    """The listening sockets. A socket inherited from systemd is used if its address matches."""
 
     def __init__(self, inherited: Iterable[socket.socket]) -> None:
         self.sockets: dict[ListenAddress, socket.socket] = {}
@@ -70,7 +70,7 @@ class Listeners:
                 "names; make the socket unit's ListenStream match metadata_proxy_socket"
             )
 
-    def adjust(self, addresses: Iterable[ListenAddress]) -> None:
+    def apply_mode_and_backlog(self, addresses: Iterable[ListenAddress]) -> None:
         for address in addresses:
             self.sockets[address].listen(address.backlog)
             if isinstance(address.where, Path) and address.where in self._our_inodes:
@@ -78,7 +78,7 @@ class Listeners:
                     address.where.chmod(address.mode)
 
     def repair(self, addresses: Iterable[ListenAddress]) -> set[ListenAddress]:
-        """Bind again the paths that were removed or left dead by someone else; return those."""
+        """Rebind each unix socket whose file was removed or replaced; return their addresses."""
         repaired = set()
         for address in addresses:
             if not isinstance(path := address.where, Path):
@@ -111,7 +111,7 @@ class Listeners:
         return inode is not None and inode == (self._inherited_inodes | self._our_inodes).get(path)
 
     def _restore_access(self, path: Path, mode: int) -> None:
-        """Undo a change that may have shut a client out. systemd's sockets keep what it gave."""
+        """Restore a mode that has lost write permission. Sockets from systemd are left alone."""
         if path not in self._our_inodes:
             return
         # If this fails and a client is shut out, the worker's socket check reports it.
@@ -154,7 +154,7 @@ class Listeners:
         path.parent.mkdir(0o755, parents=True, exist_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         with unix.short_name(path) as name:
-            if _answers(name):
+            if _has_listener(name):
                 raise AlreadyInUse(
                     f"another agent is listening on {path}; stop it first, or change the path"
                 )
@@ -176,7 +176,7 @@ def _inode(path: Path) -> int | None:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[str]:
-    """A name that stays with this file, so that a link put in its place cannot redirect us."""
+    """Yield a path to this very file, which a symlink swapped in later cannot redirect."""
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         yield f"/proc/self/fd/{descriptor}"
@@ -184,7 +184,7 @@ def _opened(path: Path) -> Iterator[str]:
         os.close(descriptor)
 
 
-def _answers(name: str) -> bool:
+def _has_listener(name: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from metadata_proxy.agents.worker_spec import AlreadyInUse
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.master import roles
+from metadata_proxy.master import process_plan
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import SharedResources
 from metadata_proxy.master.listeners import Listeners, lock_state_dir
 from metadata_proxy.model.constants import STOCK_NAMES
-from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.logs import channel
 from metadata_proxy.runtime import scoreboard, systemd
 
@@ -26,32 +26,32 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     started_as = Path(sys.argv[0]).name
     program = started_as if started_as in STOCK_NAMES.values() else "metadata-proxy"
-    read = functools.partial(roles.read, sys.argv[1:], program)
+    read = functools.partial(process_plan.read, sys.argv[1:], program)
     listeners = Listeners(systemd.inherited_listeners())
     try:
-        process_plan = read()
-        settings = process_plan.settings
-        for worker in process_plan.workers:
+        plan = read()
+        settings = plan.settings
+        for worker in plan.workers:
             worker.check_node()
         state_locks = [
             lock_state_dir(settings.private_folder(service)) for service in settings.services
         ]
-        for worker in process_plan.workers:
+        for worker in plan.workers:
             worker.preflight()
-        listeners.open(process_plan.addresses)
+        listeners.open(plan.addresses)
     except ConfigError as error:
         listeners.close()
         print(f"{program}: {error}", file=sys.stderr)
-        # systemd tries again after any status but that of a bad config.
+        # systemd restarts the unit after any exit status except EX_CONFIG.
         sys.exit(1 if isinstance(error, AlreadyInUse) else os.EX_CONFIG)
 
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 2**16), hard_limit))
     board = scoreboard.create()
     scoreboard.attach(board, row=0)
     shared = SharedResources(
         os.getpid(), *channel.create(), board, ProcessList(), listeners.sockets, state_locks
     )
-    # Collecting would write to, and so copy, the pages that children share with us.
+    # Garbage collection would write to, and so copy, the pages shared with the children.
     gc.freeze()
-    Master(process_plan, read, listeners, shared).run()
+    Master(plan, read, listeners, shared).run()

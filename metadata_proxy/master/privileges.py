@@ -1,4 +1,4 @@
-"""What a child gives up, and how it is tied to the master's life. Call these before any thread."""
+"""Drops a child's privileges and ties its life to the master's. Call before starting threads."""
 
 import ctypes
 import os
@@ -36,7 +36,10 @@ def drop(account: Account | None) -> None:
 
 
 def die_with(master: int) -> None:
-    """The kernel does the killing, so it works on a frozen child. A change of user cancels it."""
+    """Have the kernel kill this process, even if frozen, when the master exits.
+
+    A change of user cancels the request, so call this again afterwards.
+    """
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != master:
         os._exit(1)

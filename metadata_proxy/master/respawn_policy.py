@@ -1,4 +1,4 @@
-"""Compare the children that are wanted with those that exist. No I/O or clocks."""
+"""Decides which children to start and which to retire. It does no I/O and reads no clock."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,25 +20,28 @@ class RespawnStep:
 
 
 def plan(children: Sequence[ChildSnapshot], wanted: int, *, singleton: bool) -> RespawnStep:
-    """One role's next step. An outdated child serves until a current one is ready in its place."""
+    """One role's next step.
+
+    An outdated child serves until its replacement is ready, but a singleton must exit first.
+    """
     staying = [child for child in children if child.phase is not Phase.LEAVING]
     current = [child for child in staying if child.current]
     outdated = [child for child in staying if not child.current]
     if singleton:
         return RespawnStep(0 if children else wanted, tuple(child.pid for child in outdated))
-    stand_ins = max(0, wanted - sum(child.phase is Phase.READY for child in current))
-    kept = [child for child in outdated if child.phase is Phase.READY][:stand_ins]
+    shortfall = max(0, wanted - sum(child.phase is Phase.READY for child in current))
+    kept = [child for child in outdated if child.phase is Phase.READY][:shortfall]
     retire = tuple(child.pid for child in outdated if child not in kept)
     # Reloads in quick succession must not pile up children that are still draining.
-    room = 3 * wanted - len(children)
-    return RespawnStep(max(0, min(wanted - len(current), room)), retire)
+    capacity = 3 * wanted - len(children)
+    return RespawnStep(max(0, min(wanted - len(current), capacity)), retire)
 
 
 class BackOff:
-    """How long a role waits before its next child."""
+    """How many seconds the master waits before it replaces a child of one role."""
 
     FIRST = 0.05
-    # A child that was killed while serving is worth replacing soon; one that cannot start is not.
+    # Longest delays: a child that crashed is replaced sooner than one that could not start.
     AFTER_A_CRASH = 0.5
     AFTER_A_FAILED_START = 5.0
     HEALTHY_LIFE = 10.0
@@ -49,7 +52,10 @@ class BackOff:
         self._failed_starts = 0
 
     def starting_allowance(self) -> int:
-        """In child_timeouts. It grows, or a machine too busy to start in time would never start."""
+        """How long a child may take to start, as a multiple of child_timeout.
+
+        The allowance grows after failed starts, so that a very busy machine starts in the end.
+        """
         return 3 << min(self._failed_starts, 2)
 
     def died(self, now: float, lived: float, *, was_ready: bool) -> None:

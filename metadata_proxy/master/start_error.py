@@ -8,12 +8,12 @@ _URL_PASSWORD = re.compile(r"([/,][^\s/,:@]*:)[^\s@]*@")
 
 
 def one_line(text: str) -> str:
-    """Health replies show it, and a library's error may quote transport_url."""
+    """Flatten the text and mask passwords: health replies show it, and it may quote a URL."""
     return _URL_PASSWORD.sub(r"\1***@", " ".join(text.split()))[:_BYTES]
 
 
 class StartError:
-    """Make it before forking."""
+    """One child's error message. Create it before the fork."""
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _BYTES)

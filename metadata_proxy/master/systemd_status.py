@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from metadata_proxy.master.children import Child, WsgiWorker
-from metadata_proxy.master.roles import ProcessPlan
+from metadata_proxy.master.process_plan import ProcessPlan
 from metadata_proxy.runtime import liveness
 from metadata_proxy.runtime.liveness import Phase
 from metadata_proxy.runtime.systemd import SystemdNotifier
@@ -19,42 +19,40 @@ class SystemdStatus:
     def __init__(self) -> None:
         self.started = time.monotonic()
         self._notifier = SystemdNotifier()
-        self._owes_ready = True
-        self._status = self._remark = ""
+        self._ready_unsent = True
+        self._status = self._refusal_suffix = ""
 
     @property
     def ready(self) -> bool:
         """Whether all the workers have been ready under the present config."""
-        return not self._owes_ready
+        return not self._ready_unsent
 
-    def update(self, process_plan: ProcessPlan, children: Sequence[Child]) -> bool:
-        """Returns whether every role has all its children, under the present config."""
+    def update(self, plan: ProcessPlan, children: Sequence[Child]) -> bool:
+        """Notify systemd. Returns whether every role has all its children ready."""
         self._notifier.flush()
         ready = [child for child in children if child.phase is Phase.READY]
-        lacking = [r for r in process_plan.roles if sum(c.role is r for c in ready) < r.count]
-        if self._owes_ready and not any(role.kind is WsgiWorker for role in lacking):
-            self._owes_ready = False
+        lacking = [r for r in plan.roles if sum(c.role is r for c in ready) < r.count]
+        if self._ready_unsent and not any(role.kind is WsgiWorker for role in lacking):
+            self._ready_unsent = False
             self._notifier.send("READY=1")
             LOG.info("Ready")
-        serving = [child.role.name for child in ready if _beats(child)]
-        services = [
-            role for role in process_plan.roles if role.name in process_plan.settings.services
-        ]
+        serving = [child.role.name for child in ready if _shows_progress(child)]
+        services = [role for role in plan.roles if role.name in plan.settings.services]
         if all(role.name in serving for role in services):
-            self._notifier.pat_watchdog()
+            self._notifier.ping_watchdog()
         counts = (f"{r.name}: {serving.count(r.name)} of {r.count} workers" for r in services)
-        if (status := "; ".join(counts) + self._remark) != self._status:
+        if (status := "; ".join(counts) + self._refusal_suffix) != self._status:
             self._status = status
             self._notifier.send(f"STATUS={status}")
         return not lacking
 
     def reloading(self) -> None:
-        self._owes_ready, self._remark = True, ""
+        self._ready_unsent, self._refusal_suffix = True, ""
         self._notifier.reloading()
 
     def refused(self, reason: str) -> None:
-        self._remark = f"; last reload refused: {' '.join(reason.split())}"
-        if not self._owes_ready:
+        self._refusal_suffix = f"; last reload refused: {' '.join(reason.split())}"
+        if not self._ready_unsent:
             # Type=notify-reload waits for this pair after every SIGHUP.
             self._notifier.reloading()
             self._notifier.send("READY=1")
@@ -63,5 +61,5 @@ class SystemdStatus:
         self._notifier.send("STOPPING=1", "STATUS=Draining")
 
 
-def _beats(child: Child) -> bool:
+def _shows_progress(child: Child) -> bool:
     return time.monotonic() - liveness.read(child.tmp.fileno())[1] < _FRESH_SECONDS

@@ -33,7 +33,7 @@ _reporting = threading.Lock()
 def report(conf: cfg.ConfigOpts, frame: types.FrameType | None = None) -> None:
     """Write to stderr, or to a file in `[oslo_reports] log_dir`. Secrets are masked.
 
-    This holds up the main thread's loop, so a reader that is too slow loses the rest.
+    This blocks the main thread's loop, so the report is cut short if its destination is slow.
     """
     if not _reporting.acquire(blocking=False):
         return
@@ -43,7 +43,7 @@ def report(conf: cfg.ConfigOpts, frame: types.FrameType | None = None) -> None:
         with _time_limit(_WRITE_SECONDS):
             _write(f"{text}\n".encode(errors="backslashreplace"), conf.oslo_reports.log_dir)
     except Exception as error:
-        # A reporter with no master writes its own log, perhaps to the same place.
+        # A standalone reporter writes its log directly, perhaps to the same stalled destination.
         with contextlib.suppress(TimeoutError), _time_limit(_WRITE_SECONDS):
             LOG.warning("Cannot write the whole report that SIGUSR2 asked for: %s", error)
     finally:
@@ -55,14 +55,17 @@ def _write(data: bytes, folder: str | None) -> None:
         stamp = time.strftime(TextGuruMeditation.timestamp_fmt, time.gmtime())
         Path(folder, f"metadata-proxy-{os.getpid()}_gurumeditation_{stamp}").write_bytes(data)
         return
-    # sys.stderr has a lock that a stalled thread may hold, and would keep what it cannot write.
+    # Avoid sys.stderr: a stalled thread may hold its lock, and it buffers what it cannot write.
     while data:
         data = data[os.write(_STDERR, data) :]
 
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """An alarm, as the master may have no thread, and O_NONBLOCK would affect all on stderr."""
+    """Raise TimeoutError in the block after `seconds`, by SIGALRM.
+
+    The master may not start a thread, and O_NONBLOCK would affect every process that shares stderr.
+    """
 
     def expire(*_: object) -> None:
         raise TimeoutError("its destination is stalled")

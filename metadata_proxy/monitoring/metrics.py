@@ -1,4 +1,4 @@
-"""Everything that is counted. One module declares it all, so every process has the same layout."""
+"""The scoreboard's metrics, declared in one module so that every process has the same layout."""
 
 # Columns are given out in the order of declaration. This import puts those of agent_state first in
 # every process, whichever of the two modules a process imports first.
@@ -9,16 +9,16 @@ _PEERS = ("neutron", "nova")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _STATUSES = ("200", "400", "403", "404", "408", "409", "413", "431", "502", "503", "other")
 
-REQUESTS = Counter("requests", "Guests' requests, by the status sent.", "status", _STATUSES)
-LOOKUP_SECONDS = Histogram("lookup_seconds", "A request's wait for its identity.", _SECONDS)
-NOVA_SECONDS = Histogram("nova_seconds", "A request's wait for Nova, retries included.", _SECONDS)
+REQUESTS = Counter("requests", "Metadata requests, by HTTP status.", "status", _STATUSES)
+LOOKUP_SECONDS = Histogram("lookup_seconds", "Time to find a request's instance.", _SECONDS)
+NOVA_SECONDS = Histogram("nova_seconds", "Time waiting for Nova, including retries.", _SECONDS)
 LOOKUP_GUESTS = Histogram(
     "lookup_guests", "Requests that shared one call to Neutron.", (1, 2, 4, 8, 16, 32, 64)
 )
-CACHE_HITS = Counter("identity_cache_hits", "Requests that needed no lookup.")
+CACHE_HITS = Counter("identity_cache_hits", "Requests identified from the cache.")
 RESPAWNS = Counter(
     "respawns",
-    "Children that ended without the master's order.",
+    "Child processes that exited unexpectedly.",
     "role",
     (*SERVICES, "health", "log-writer", "reporter"),
 )
@@ -31,13 +31,13 @@ QUEUE_DEPTH = Gauge(
     ("host", "neutron", "ready"),
 )
 SERVED_SECONDS = Histogram(
-    "dhcp_served_seconds", "From a port's cast until it is served.", _SECONDS
+    "dhcp_served_seconds", "Time from a port's RPC notification until it is served.", _SECONDS
 )
-DNSMASQ = Counter("dhcp_dnsmasq", "Orders to dnsmasq.", "action", ("start", "reload"))
-SYNCS = Counter("dhcp_syncs", "Fetches of all that we serve.", "result", ("done", "failed"))
+DNSMASQ = Counter("dhcp_dnsmasq", "Starts and reloads of dnsmasq.", "action", ("start", "reload"))
+SYNCS = Counter("dhcp_syncs", "Full syncs with Neutron.", "result", ("done", "failed"))
 GUESTS = Gauge("host_guests", "Taps that host mode has matched to a port.")
 UNMATCHED = Gauge("host_unmatched_taps", "Taps for which Neutron lists no usable port.")
-UNUSABLE = Gauge("host_unusable_records", "Records of Neutron's that host mode had to leave out.")
+UNUSABLE = Gauge("host_unusable_records", "Neutron records that host mode could not use.")
 UNSAVED = Gauge("host_state_unsaved", "1 while host mode's latest state is not on the disk.")
 FRAMES = Counter(
     "host_frames",
@@ -73,9 +73,10 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     QUERIES,
 )
 
-READINESS_ASKED = Latest("readiness_asked", "The last probe of readiness.")
-OUT_OF_DESCRIPTORS = Latest("out_of_descriptors", "The last shortage.", "service", SERVICES)
-SECRET_ACCEPTED = Latest("secret_accepted", "The last time that a probe proved the secret.")
-GUEST_SERVED = Latest("guest_served", "A peer's last success for a guest.", "peer", _PEERS)
-FAILING_TENANT = Gauge("failing_tenant", "A checksum of the last that failed.", "peer", _PEERS)
-DROPS_ANNOUNCED = Latest("drops_announced", "The dropped lines that the log has mentioned.")
+# These are not exported. Processes use them to share state.
+READINESS_ASKED = Latest("readiness_asked", "When readiness was last checked.")
+OUT_OF_DESCRIPTORS = Latest("out_of_descriptors", "When descriptors ran out.", "service", SERVICES)
+SECRET_ACCEPTED = Latest("secret_accepted", "When Nova last accepted a probe's signature.")
+GUEST_SERVED = Latest("guest_served", "When a peer last served a guest.", "peer", _PEERS)
+FAILING_TENANT = Gauge("failing_tenant", "The last failing tenant's checksum.", "peer", _PEERS)
+DROPS_ANNOUNCED = Latest("drops_announced", "How many dropped lines the log has reported.")

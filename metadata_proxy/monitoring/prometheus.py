@@ -1,4 +1,4 @@
-"""The scoreboard in Prometheus's format. A scrape reads shared memory and asks nobody."""
+"""The scoreboard in Prometheus's format. A scrape only reads shared memory."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.runtime import scoreboard
 from metadata_proxy.runtime.agent_state import heartbeat_age
 
@@ -34,14 +34,16 @@ class Exporter(Collector):
         yield from map(_family, metrics.EXPORTED)
         ages = GaugeMetricFamily(
             f"{_PREFIX}heartbeat_age_seconds",
-            "Since Neutron last accepted a heartbeat; +Inf before the first.",
+            "Time since Neutron last accepted a heartbeat; +Inf before the first.",
             labels=["service"],
         )
         for service in self._services:
             age = heartbeat_age(service)
             ages.add_metric([service], float("inf") if age is None else age)
         yield ages
-        counts = GaugeMetricFamily(f"{_PREFIX}processes", "Running now.", labels=["role", "state"])
+        counts = GaugeMetricFamily(
+            f"{_PREFIX}processes", "Running processes.", labels=["role", "state"]
+        )
         running = collections.Counter((each.role, each.state) for each in self._processes.read())
         for labels, count in running.items():
             counts.add_metric(labels, count)

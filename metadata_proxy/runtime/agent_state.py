@@ -8,7 +8,9 @@ from metadata_proxy.runtime.scoreboard import Gauge, Latest
 SERVICES = ("metadata", "dhcp")
 
 # Times are by time.monotonic(), which all processes share, and are 0 before the first event.
-LAST_HEARTBEAT = Latest("last_heartbeat", "When Neutron last accepted one.", "service", SERVICES)
+LAST_HEARTBEAT = Latest(
+    "last_heartbeat", "When Neutron last accepted a heartbeat.", "service", SERVICES
+)
 REPORTER_ASKED = Latest("reporter_asked", "When a reporter last asked.", "service", SERVICES)
 # A reload may change the host name, and Neutron does not know the new name until its heartbeat.
 _HEARTBEAT_HOST = Gauge("heartbeat_host", "A checksum of the accepted host.", "service", SERVICES)

@@ -1,23 +1,23 @@
-"""How long to wait before trying again. No clocks."""
+"""How long to wait before trying again."""
 
 import random
 
-_FIRST_REST, _LONGEST_REST = 0.05, 0.5
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 
 def back_off(failures: int, first: float, ceiling: float) -> float:
-    """Doubles with each failure. The jitter keeps hosts that failed together from staying so."""
+    """A delay that doubles with each failure. Jitter spreads out hosts that failed together."""
     return min(ceiling, first * 2.0 ** min(failures - 1, 32)) * random.uniform(0.5, 1)
 
 
 def call_timeout(failures: int, usual: float, ceiling: float) -> float:
-    """A call that is given up still costs Neutron its work, so waiting longer is kinder."""
+    """A timeout that doubles with each failure, since an abandoned call still loads Neutron."""
     return max(usual, min(ceiling, usual * 2.0 ** min(failures, 16)))
 
 
 def debounce(last: float, idle: float) -> float:
-    """The pause after a run that began `idle` seconds later than it could have.
+    """The pause after a run, given the `last` pause and the seconds `idle` since it ended.
 
-    Runs that follow each other rest ever longer, so a burst shares a few and cannot be a flood.
+    The pause doubles while runs follow each other closely, so a burst of events causes few runs.
     """
-    return min(_LONGEST_REST, max(_FIRST_REST, 2 * last if idle < _LONGEST_REST else 0))
+    return min(_LONGEST_PAUSE, max(_FIRST_PAUSE, 2 * last if idle < _LONGEST_PAUSE else 0))

@@ -1,4 +1,4 @@
-"""Files that a reader sees whole or not at all."""
+"""File helpers. Writes are atomic: a reader sees the old file or the whole new one."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from metadata_proxy.runtime import kernel
 
 
 def read(path: Path) -> str:
-    """Empty if the file does not exist."""
+    """The file's text, or an empty string if it does not exist."""
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except FileNotFoundError:
@@ -48,7 +48,7 @@ def update(path: Path, text: str, *, mode: int) -> None:
 
 
 def open_lock(path: Path) -> int:
-    """A descriptor for flock. If the file exists, a read-only or frozen disk is no obstacle."""
+    """Open a file for flock. If the file exists, this works on a read-only or frozen disk too."""
     try:
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     except FileNotFoundError:
@@ -56,7 +56,7 @@ def open_lock(path: Path) -> int:
 
 
 def make_folder(path: Path) -> None:
-    """Open to all, whatever the umask: dnsmasq rereads its files as nobody."""
+    """Make a folder with mode 0755, whatever the umask: dnsmasq rereads its files as nobody."""
     if not path.is_dir():
         make_folder(path.parent)
         with contextlib.suppress(FileExistsError):
@@ -65,7 +65,7 @@ def make_folder(path: Path) -> None:
 
 
 def write_problem(folder: Path) -> str:
-    """Why nothing can be written there, as when the disk is full or read-only. Else empty."""
+    """Why the folder cannot be written, as when the disk is full; an empty string if it can."""
     try:
         make_folder(folder)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -77,7 +77,7 @@ def write_problem(folder: Path) -> str:
 
 @contextlib.contextmanager
 def in_memory(text: str) -> Iterator[str]:
-    """The path of a file that needs no disk. Root can open it until the block ends."""
+    """Yield the path of an in-memory file with this text. Root can open it until the block ends."""
     with open(kernel.memory_file("file"), "wb") as file:
         file.write(text.encode(errors="surrogateescape"))
         file.flush()

@@ -1,16 +1,16 @@
-"""System calls by way of libc. Portable builds of Python, such as conda's, leave these out."""
+"""System calls made through libc, because portable Python builds, such as conda's, lack them."""
 
 import ctypes
 import errno
 import os
 import re
 
-# The same on every architecture that OpenStack runs on.
+# These numbers are the same on every architecture that OpenStack runs on.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-# The first with pidfd_open. Everything that host mode asks of nftables is older.
+# The first release with pidfd_open. The nftables features that host mode uses are older.
 OLDEST_LINUX = (5, 3)
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -39,7 +39,7 @@ def return_large_blocks() -> None:
 
 
 def open_process(pid: int) -> int:
-    """A pidfd: it stands for this process even after its pid is reused."""
+    """Open a pidfd, which refers to this process even after its pid is reused."""
     return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
 
 

@@ -1,7 +1,7 @@
 """How a child shows the master that it makes progress, and which phase it is in.
 
-Both go through gunicorn's heartbeat file, which needs no lock and survives an exec: its time of
-access holds time.monotonic(), and its length holds the phase.
+Both go through gunicorn's per-worker file, which needs no lock and survives an exec. The file's
+access time holds time.monotonic(), and its length holds the phase.
 """
 
 import enum
@@ -26,6 +26,6 @@ def enter(descriptor: int, phase: Phase) -> None:
 
 
 def read(descriptor: int) -> tuple[Phase, float]:
-    """The phase and the time of the last beat. Truncating changes only the other two times."""
+    """The phase, and the time of the last beat. Truncating a file leaves its access time alone."""
     status = os.fstat(descriptor)
     return Phase(min(status.st_size, Phase.LEAVING)), status.st_atime

@@ -1,7 +1,8 @@
 """Numbers that every process adds to and any process can read, with no lock between processes.
 
 The master makes one table in shared memory. Each process writes only its own row, and readers
-combine the rows. A row passes to a later process with its numbers, so totals never fall.
+combine the rows. A new process reuses a dead one's row with its numbers, so totals never fall.
+Columns are allocated as metrics are declared, so all processes must declare them in one order.
 """
 
 import bisect
@@ -40,14 +41,14 @@ _table = _Table()
 
 
 def create() -> int:
-    """A descriptor of a new, zeroed table."""
+    """Create a zeroed table, and return its file descriptor."""
     descriptor = kernel.memory_file("scoreboard")
     os.ftruncate(descriptor, _SIZE)
     return descriptor
 
 
 def attach(descriptor: int, row: int) -> None:
-    """Make `row` this process's. Call it before starting threads."""
+    """Map the shared table, and write to `row` from now on. Call this before starting threads."""
     _table.cells = memoryview(mmap.mmap(descriptor, _SIZE)).cast("d")
     _table.start = row * _COLUMNS
     _table.lock = threading.Lock()

@@ -1,10 +1,10 @@
-"""What the master and a reporter that it executes agree on."""
+"""What the master and the reporter that it executes agree on: a signal and inherited files."""
 
 import os
 import signal
 from dataclasses import astuple, dataclass
 
-# "Finish your work and go; another takes your place", where SIGTERM means "all is ending".
+# Tells a child to finish its work and exit, to be replaced. SIGTERM means the whole agent stops.
 RETIRE = signal.SIGRTMIN
 
 _VARIABLE = "METADATA_PROXY_INHERITANCE"
@@ -15,12 +15,12 @@ class InheritedFds:
     """Three descriptors and a scoreboard row, passed through the environment."""
 
     log: int
-    pulse: int
+    liveness: int
     scoreboard: int
     row: int
 
     def export(self) -> None:
-        for descriptor in self.log, self.pulse, self.scoreboard:
+        for descriptor in self.log, self.liveness, self.scoreboard:
             os.set_inheritable(descriptor, True)
         os.environ[_VARIABLE] = ",".join(map(str, astuple(self)))
 

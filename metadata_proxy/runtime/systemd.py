@@ -1,4 +1,4 @@
-"""The service manager's side of things: sd_notify(3) and sd_listen_fds(3)."""
+"""systemd's protocols for a service: sd_notify(3) and sd_listen_fds(3)."""
 
 import collections
 import os
@@ -7,8 +7,8 @@ import time
 
 from gunicorn.systemd import SD_LISTEN_FDS_START, listen_fds
 
-# systemd counts from the last pat, so a rare one would shorten the stall that it tolerates.
-_PAT_SECONDS = 0.4
+# systemd's timeout runs from the last ping, so rare pings would leave less of it for a stall.
+_PING_SECONDS = 0.4
 
 
 def inherited_listeners() -> list[socket.socket]:
@@ -20,14 +20,14 @@ def inherited_listeners() -> list[socket.socket]:
 
 
 class SystemdNotifier:
-    """Takes the notification socket out of the environment, so that no child speaks for us."""
+    """Sends notifications. It unsets NOTIFY_SOCKET, so that child processes cannot send any."""
 
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6
         os.environ.pop("WATCHDOG_PID", None)
-        self._next_pat = 0.0
+        self._next_ping = 0.0
         self._unsent: collections.deque[bytes] = collections.deque(maxlen=64)
 
     def send(self, *lines: str) -> None:
@@ -36,7 +36,7 @@ class SystemdNotifier:
             self.flush()
 
     def flush(self) -> None:
-        """A busy manager's queue can be full. We must not wait for it, or lose READY=1."""
+        """Send what is queued. If systemd's socket is full, keep the rest for the next call."""
         while self._unsent:
             try:
                 with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -50,8 +50,8 @@ class SystemdNotifier:
     def reloading(self) -> None:
         self.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
-    def pat_watchdog(self) -> None:
+    def ping_watchdog(self) -> None:
         self.flush()
-        if self._watchdog_seconds and time.monotonic() >= self._next_pat and not self._unsent:
-            self._next_pat = time.monotonic() + min(_PAT_SECONDS, self._watchdog_seconds / 4)
+        if self._watchdog_seconds and time.monotonic() >= self._next_ping and not self._unsent:
+            self._next_ping = time.monotonic() + min(_PING_SECONDS, self._watchdog_seconds / 4)
             self.send("WATCHDOG=1")

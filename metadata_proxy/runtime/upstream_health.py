@@ -1,4 +1,4 @@
-"""What this process last saw of the broker, Neutron or Nova. An outage logs two lines in all."""
+"""Tracks whether the upstream peers answer this process: the broker, Neutron and Nova."""
 
 import logging
 import threading
@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 LOG = logging.getLogger(__name__)
 
-# Evidence younger than this needs no probe. These bound the load that health checks can cause.
-_GOOD_NEWS_SECONDS = 5
-_BAD_NEWS_SECONDS = 2
+# A success or failure younger than this needs no probe, which bounds the load from health checks.
+_SUCCESS_VALID_SECONDS = 5
+_FAILURE_VALID_SECONDS = 2
 
 
 class Unavailable(Exception):
-    """A peer failed in a way that may pass."""
+    """A request to a peer failed, perhaps only temporarily."""
 
     def __init__(self, peer: str, reason: str) -> None:
         super().__init__(f"{peer}: {reason}")
@@ -21,10 +21,12 @@ class Unavailable(Exception):
 
 
 class UpstreamUnusable(Unavailable):
-    """A peer answers, but in a way that serves no guest. Further answers do not disprove it."""
+    """A peer answers, but its answers cannot serve guests. Another answer does not clear this."""
 
 
 class UpstreamHealth:
+    """One peer's latest outcome. An outage is logged once as it begins and once as it ends."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.problem: str | None = None
@@ -40,7 +42,7 @@ class UpstreamHealth:
             LOG.info("Outage of %s ended after %.0f s", self.name, seconds)
 
     def failed(self, reason: str, asked_at: float) -> Unavailable:
-        """Note a failure, unless the peer has answered something else since it was asked."""
+        """Record a failure, unless the peer has answered another request since `asked_at`."""
         with self._lock:
             counts = self.answered_at < asked_at
             begins = counts and not self.problem
@@ -54,7 +56,7 @@ class UpstreamHealth:
 
 
 class UpstreamProbe:
-    """Finds the first failing peer on a path, and asks it only if there is no recent news.
+    """Finds the first failing peer on a path. It probes only if there is no recent outcome.
 
     One guest's request can fail for reasons of its own, so only a failed probe counts.
     """
@@ -64,30 +66,33 @@ class UpstreamProbe:
         self._lock = threading.Lock()
         self._asked_at = float("-inf")
         self._failed = False
-        # A failure that the peers take no note of, such as an answer from the wrong server.
-        self._other: dict[str, str] = {}
+        # A failure that UpstreamHealth does not record, such as an answer from the wrong server.
+        self._unusable: dict[str, str] = {}
 
     def suspects(self) -> bool:
-        return bool(self._other or self._first_problem())
+        """Whether a request has failed, though no probe may have confirmed the failure yet."""
+        return bool(self._unusable or self._first_problem())
 
     def problems(self) -> dict[str, str]:
         with self._lock:
             if self.suspects():
-                due = self._asked_at + _BAD_NEWS_SECONDS
+                due = self._asked_at + _FAILURE_VALID_SECONDS
             else:
                 self._failed = False
-                due = max(self._asked_at, self._path[-1].answered_at) + _GOOD_NEWS_SECONDS
+                due = max(self._asked_at, self._path[-1].answered_at) + _SUCCESS_VALID_SECONDS
             if time.monotonic() > due:
                 self._probe()
-            return (self._other or self._first_problem()) if self._failed else {}
+            return (self._unusable or self._first_problem()) if self._failed else {}
 
     def _probe(self) -> None:
         try:
             self._ask()
-            self._failed, self._other = False, {}
+            self._failed, self._unusable = False, {}
         except Unavailable as error:
             self._failed = True
-            self._other = {error.peer: error.reason} if isinstance(error, UpstreamUnusable) else {}
+            self._unusable = (
+                {error.peer: error.reason} if isinstance(error, UpstreamUnusable) else {}
+            )
         finally:
             self._asked_at = time.monotonic()
 

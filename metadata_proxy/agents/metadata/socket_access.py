@@ -1,4 +1,4 @@
-"""Whether haproxy's user may connect to the guests' socket."""
+"""Checks that haproxy's user may connect to the metadata socket."""
 
 import os
 import stat
@@ -10,7 +10,10 @@ _WRITE, _SEARCH = 2, 1
 
 
 def haproxy_account(configured: Account | None, *, group_named: bool) -> Account:
-    """The agents that start haproxy give it their own user and group, unless others are named."""
+    """The account that haproxy runs as.
+
+    The L3 and DHCP agents start haproxy under their own user and group, unless others are named.
+    """
     if configured is None:
         return Account(os.geteuid(), os.getegid(), tuple(os.getgroups()))
     groups = configured.groups if group_named else (*configured.groups, os.getegid())
@@ -18,7 +21,7 @@ def haproxy_account(configured: Account | None, *, group_named: bool) -> Account
 
 
 def permits(found: os.stat_result, account: Account, bit: int) -> bool:
-    """Only the first class that the account belongs to counts: owner, group or others."""
+    """Whether the mode grants `bit` to the account, as its owner, else group, else others."""
     in_group = found.st_gid in (account.gid, *account.groups)
     shift = 6 if found.st_uid == account.uid else 3 if in_group else 0
     return account.uid == 0 or bool(found.st_mode >> shift & bit)

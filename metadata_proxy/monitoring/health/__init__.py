@@ -1,1 +1,5 @@
-"""Status routes, the health listener and metrics."""
+"""Liveness and readiness.
+
+Each service's workers answer the routes in `status` on a private socket. The health process, which
+`service` builds, asks the workers there and answers operators and load balancers.
+"""

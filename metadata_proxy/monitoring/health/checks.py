@@ -8,7 +8,7 @@ from pathlib import Path
 
 from metadata_proxy.http import unix
 from metadata_proxy.monitoring.health import descriptors, status
-from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 
 Failing = dict[str, str]
@@ -19,7 +19,7 @@ _REUSE_SECONDS = 0.25
 
 
 class _CoalescedCheck:
-    """However many probes arrive, one question is out at a time, and a few a second at most."""
+    """Runs one check at a time, and reuses its result briefly, however many probes arrive."""
 
     def __init__(self, find: Callable[[], Failing]) -> None:
         self._find = find
@@ -47,14 +47,16 @@ class HealthChecks:
         self._problems = _CoalescedCheck(self._ask_problems)
 
     def ready(self) -> Failing:
-        notes = self._processes.notes()
+        master_status = self._processes.master_status()
         failing = dict(self.live() or self._problems())
         for service in self._sockets:
-            if service in failing and (error := notes.start_errors.get(service)):
+            if service in failing and (error := master_status.start_errors.get(service)):
                 failing[service] += f"; the last one could not start: {error}"
             if shortage := descriptors.problem(service):
                 failing["descriptors"] = shortage
-        return failing | ({"socket": notes.socket_problem} if notes.socket_problem else {})
+        return failing | (
+            {"socket": master_status.socket_problem} if master_status.socket_problem else {}
+        )
 
     def _live(self) -> Failing:
         failing = {}
@@ -68,7 +70,7 @@ class HealthChecks:
     def _ask_problems(self) -> Failing:
         asked_at = self._worker_problems.ask()
         failing: Failing = {}
-        # In turn, two services' waits for one silent peer would outlast the probe's deadline.
+        # Ask in parallel: in sequence, two services' timeouts would outlast the probe's deadline.
         with ThreadPoolExecutor(len(self._sockets), "problems") as pool:
             for found in pool.map(self._problems_of, self._sockets):
                 failing |= found

@@ -1,4 +1,4 @@
-"""Notice a worker that has run out of file descriptors, and so cannot even be asked about it."""
+"""Detects a worker that has run out of file descriptors, and so cannot accept a health check."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import time
 
 from metadata_proxy.monitoring import metrics
 
-# A guest's request needs one for the guest and one for Nova.
+# A guest's request needs one descriptor for the guest's connection and one for Nova's.
 _NEEDED = 2
 _RECENT_SECONDS = 1
 
@@ -25,7 +25,7 @@ def _are_free(count: int) -> bool:
 
 
 class DescriptorShortage:
-    """The worker's side. Call `seconds` several times a second."""
+    """Records a worker's shortage in the scoreboard. Call `seconds` several times a second."""
 
     def __init__(self, service: str) -> None:
         self._service = service

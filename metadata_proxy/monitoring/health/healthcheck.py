@@ -9,7 +9,7 @@ from metadata_proxy.monitoring.health.checks import Failing
 
 
 class HealthcheckBackend(pluginbase.HealthcheckBaseExtension):
-    """Found by its entry point. The check itself arrives in the middleware's own settings."""
+    """The plugin that oslo.middleware loads by entry point. `handler` passes it the check."""
 
     def healthcheck(self, server_port: int) -> pluginbase.HealthcheckResult:
         failing = self.conf["check"]()

@@ -1,4 +1,4 @@
-"""When heartbeats are overdue, and whether the reporter is the cause. No I/O or clocks."""
+"""Decides when heartbeats are overdue, and whether the reporter is the cause."""
 
 SHORTEST_CALL_SECONDS = 10
 
@@ -8,12 +8,16 @@ _SLACK_SECONDS = 7
 
 
 def longest_silence(interval: float) -> float:
-    """A working reporter asks the workers at least this often, even while Neutron is away."""
+    """The longest gap between a working reporter's requests to the workers, even in an outage."""
     return max(interval, SHORTEST_CALL_SECONDS) + _SLACK_SECONDS
 
 
 def overdue(interval: float, accepted: float, asked: float) -> str | None:
-    """Takes the seconds since Neutron accepted a heartbeat, and since a reporter asked for one."""
+    """Why heartbeats are overdue, or None.
+
+    `accepted` is the seconds since Neutron accepted a heartbeat, and `asked` the seconds since a
+    reporter asked the workers for their state.
+    """
     if not interval or accepted <= max(_INTERVALS * interval, _SLACK_SECONDS):
         return None
     if asked > longest_silence(interval):

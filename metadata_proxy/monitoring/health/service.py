@@ -1,4 +1,4 @@
-"""The health listener: read-only routes, from a process that no guest's request can hold up."""
+"""The health process's read-only routes. It serves no guests, so their load cannot delay it."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from metadata_proxy.http.routes import Handler, Routes, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.monitoring.health import healthcheck, status
 from metadata_proxy.monitoring.health.checks import Failing, HealthChecks
-from metadata_proxy.monitoring.health.processes import ProcessList
+from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.prometheus import Exporter
 from metadata_proxy.runtime.agent_state import heartbeat_age
@@ -27,7 +27,7 @@ def verdict(failing: Failing) -> webob.Response:
 
 
 def open_folders(folders: Mapping[str, Path]) -> dict[str, Path]:
-    """Paths that keep working after root gives up its right to pass through others' folders."""
+    """Open the folders, and return paths to them that work after root drops its capabilities."""
     return {
         service: Path(f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY)}")
         for service, folder in folders.items()
@@ -43,9 +43,9 @@ def build(
     checks = HealthChecks(folders, processes, worker_problems)
 
     def overview(_: webob.Request) -> webob.Response:
-        now, running, notes = time.monotonic(), processes.read(), processes.notes()
+        now, running, master_status = time.monotonic(), processes.read(), processes.master_status()
         started = min((each.started for each in running), default=now)
-        overdue = {s: status.overdue(s, notes.report_interval, started) for s in folders}
+        overdue = {s: status.overdue(s, master_status.report_interval, started) for s in folders}
         return json_reply(
             {
                 "processes": [
@@ -54,7 +54,7 @@ def build(
                 ],
                 "heartbeat_age": {service: heartbeat_age(service) for service in folders},
                 "heartbeats_overdue": {service: why for service, why in overdue.items() if why},
-                "reload_refused": notes.reload_refused,
+                "reload_refused": master_status.reload_refused,
             }
         )
 

@@ -1,4 +1,4 @@
-"""JSON in shared memory, with one writer. In place of a lock, a reader checks a sum."""
+"""JSON records in shared memory. Each has one writer, and a checksum takes the place of a lock."""
 
 import json
 import mmap
@@ -11,7 +11,7 @@ _HEADER = struct.Struct("II")
 
 
 class SharedRecords:
-    """Make it before forking. A record that nobody has written reads as None."""
+    """Create it before forking. A record that nobody has written reads as None."""
 
     def __init__(self, count: int, size: int) -> None:
         self._memory, self._size = mmap.mmap(-1, count * size), size

@@ -1,8 +1,8 @@
-"""A service's private routes, through which the reporter and the health listener know it.
+"""The routes on a service's private socket, which the reporter and the health process use.
 
 GET /state      what to report to Neutron; any answer at all shows that the service is alive
-                (the reporter that sends it on adds ?reporter)
-GET /problems   each peer that keeps it from serving, with the reason
+                (the reporter that holds the lock adds ?reporter, to show that it is working)
+GET /problems   each failing part that keeps the service from working, with the reason
 POST /reported  Neutron's reply to a heartbeat
 """
 
@@ -70,7 +70,7 @@ def http_listener(listener: socket.socket, handlers: Mapping[str, Handler]) -> H
 
 
 class StuckRpcDetector:
-    """Notices calls that stay blocked while the reporter's get through the same broker.
+    """Detects RPC calls that stay blocked while heartbeats pass through the same broker.
 
     Otherwise a worker with a hung transport would look alive and answer only 503.
     """

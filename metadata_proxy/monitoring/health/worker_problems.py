@@ -1,8 +1,7 @@
-"""What each of a service's several workers has found wrong.
+"""Collects readiness problems from all the workers of a service, through shared memory.
 
-A question on the service's socket reaches only one of them. So a worker that has seen a failure
-says so here, and looks into it whenever readiness is asked for. The others cost their peers
-nothing.
+A request on the service's socket reaches only one worker. So each worker that has seen a failure
+flags it here, and probes its peers whenever readiness is checked. The other workers send no probe.
 """
 
 import os
@@ -11,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.monitoring.health.processes import ProcessInfo
+from metadata_proxy.monitoring.health.process_list import ProcessInfo
 from metadata_proxy.monitoring.health.shared_records import SharedRecords
 from metadata_proxy.runtime import scoreboard
 
@@ -21,7 +20,7 @@ _WORKER_POLL_SECONDS, _READER_POLL_SECONDS = 0.2, 0.02
 
 
 class WorkerProblems:
-    """Make it before forking. Each worker writes the record of its own slot."""
+    """Create it before forking. Each worker writes the record for its scoreboard row."""
 
     def __init__(self) -> None:
         self._records = SharedRecords(scoreboard.ROWS, _SIZE)
@@ -32,7 +31,7 @@ class WorkerProblems:
         suspects: Callable[[], bool],
         problems: Callable[[], Mapping[str, str]],
     ) -> None:
-        """Runs for ever, in a thread of the worker's."""
+        """Keep this worker's record up to date. It never returns, so run it in a thread."""
         failing: dict[str, str] = {}
         checked_at = 0.0
         while True:
@@ -52,23 +51,23 @@ class WorkerProblems:
         self._records.write(scoreboard_row, record)
 
     def ask(self) -> float:
-        """Have the workers look. Returns the time to give to `collect`."""
+        """Ask the workers that have seen a failure to probe. Returns `asked_at` for `collect`."""
         metrics.READINESS_ASKED.set(now := time.monotonic())
         return now
 
     def collect(
         self, workers: Sequence[ProcessInfo], asked_at: float, until: float
     ) -> dict[str, str]:
-        """A worker that has not looked again in time counts with what it found last."""
+        """Wait for the workers' probes. If one is not done by `until`, use its last result."""
         while True:
-            records = [record for each in workers if (record := self._suspicion(each))]
+            records = [record for each in workers if (record := self._flagged_record(each))]
             if all(each["at"] >= asked_at for each in records) or time.monotonic() > until:
                 return {part: why for each in records for part, why in each["failing"].items()}
             time.sleep(_READER_POLL_SECONDS)
 
-    def _suspicion(self, worker: ProcessInfo) -> Any:
+    def _flagged_record(self, worker: ProcessInfo) -> Any:
         try:
             record = self._records.read(worker.scoreboard_row)
         except TimeoutError:
-            return None  # It is frozen, so it takes no guests, and the master will replace it.
+            return None  # The worker is frozen: it serves nobody, and will be replaced.
         return record if record and record["pid"] == worker.pid and record["suspects"] else None

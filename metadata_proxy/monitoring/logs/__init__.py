@@ -1,1 +1,5 @@
-"""One log from all processes, which no process ever waits for."""
+"""One log for all processes, which never blocks them.
+
+Each process filters its records (`senders`) and sends them as datagrams (`channel`) to the log
+writer process (`writer`).
+"""

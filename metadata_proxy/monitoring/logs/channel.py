@@ -1,8 +1,8 @@
-"""The way from any process to the log writer: multiprocessing-logging over datagrams.
+"""Carries log records from any process to the log writer: multiprocessing-logging on datagrams.
 
-The package's own queue has a lock that a killed worker can take to its grave, and grows without
-bound. A datagram is delivered whole or not at all, needs no lock, and is dropped and counted
-when the writer falls behind. Records travel as JSON: senders may be less trusted than the writer.
+That library's own queue grows without bound, and has a lock that a killed worker can hold for ever.
+A datagram is delivered whole or not at all, needs no lock, and is dropped and counted when the
+writer falls behind. Records travel as JSON, because senders may be less trusted than the writer.
 """
 
 import json
@@ -47,14 +47,14 @@ def one_line(text: str, limit: int) -> str:
 
 
 class LineContext(context.RequestContext):
-    """The request of one record."""
+    """The request context of a single log record."""
 
     def update_store(self) -> None:
-        """oslo.log would stamp a context that the thread holds on every record that has none."""
+        """Do not store it in the thread, or oslo.log would add it to records that have none."""
 
 
 class DatagramQueue:
-    """As much of multiprocessing.Queue as the package uses."""
+    """The part of multiprocessing.Queue's interface that multiprocessing-logging uses."""
 
     def __init__(self, end: socket.socket) -> None:
         self._end = end
@@ -79,7 +79,7 @@ class DatagramQueue:
         return record
 
     def qsize(self) -> int:
-        """Zero tells a closed receiver that it may end."""
+        """Whether a record is waiting, as 1 or 0. A closed receiver ends when this returns 0."""
         return 0 if self.abandoned else len(select.select([self._end], [], [], 0)[0])
 
     def close(self) -> None:
@@ -90,7 +90,7 @@ class DatagramQueue:
 
 
 class LogSender(MultiProcessingHandler):  # type: ignore[misc]
-    """The package's sending half alone: no thread, no lock and no waiting."""
+    """The sending half of multiprocessing-logging's handler, with no thread, lock or blocking."""
 
     def __init__(self, end: socket.socket) -> None:
         logging.Handler.__init__(self)

@@ -1,4 +1,4 @@
-"""Token buckets that bound how many lines each cause may log. No I/O, clocks or locks."""
+"""Token buckets that limit how many lines each cause may log. They are not thread-safe."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -22,7 +22,7 @@ class LineLimit:
         self._buckets: OrderedDict[Hashable, _Bucket] = OrderedDict()
 
     def admit(self, cause: Hashable, now: float) -> int | None:
-        """None for a line to leave out; otherwise how many were left out since the last."""
+        """Returns None to suppress this line, or else how many were suppressed just before it."""
         if bucket := self._buckets.get(cause):
             self._buckets.move_to_end(cause)
         else:

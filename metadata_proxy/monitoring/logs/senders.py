@@ -1,4 +1,4 @@
-"""Logging in every process but the writer: which records are worth sending."""
+"""Sets up logging in every process but the log writer: levels, rate limits and the sender."""
 
 import configparser
 import logging
@@ -18,7 +18,7 @@ LOG = logging.getLogger(__name__)
 
 Levels = Mapping[str, int]
 
-# Deployers' logging files route the `neutron` logger and may drop the rest, so these follow it.
+# Deployers' logging files often route only the `neutron` logger, so these loggers inherit from it.
 OWN_LOGGERS = ("metadata_proxy", "reporter", "gunicorn")
 _MESSAGING = ("oslo.messaging", "oslo_messaging", "amqp", "kombu")
 _REPEAT_SECONDS = 60
@@ -33,7 +33,7 @@ _PER_REQUEST = (
 
 
 class MessagingLogFilter(logging.Filter):
-    """In a broker outage the messaging libraries complain per attempt; keep a line a minute."""
+    """Limits each message of the messaging libraries to one a minute. They log every retry."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class RateLimitFilter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if not record.name.startswith(_PER_REQUEST):
             return True
-        # The first argument names the peer, and one peer's outages must not hide another's.
+        # The first argument names the peer. Limit each peer apart, so one cannot hide another.
         subject = str(record.args[:1]) if isinstance(record.args, tuple) else ""
         with self._lock:
             skipped = self._limit.admit((record.pathname, record.lineno, subject), time.monotonic())

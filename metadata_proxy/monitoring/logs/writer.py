@@ -75,9 +75,9 @@ def set_up(conf: cfg.ConfigOpts) -> None:
     except Exception as error:
         logging.basicConfig(stream=sys.stderr, force=True)
         LOG.error("Cannot open the log, so writing here until the next reload: %s", error)
-    for own in map(logging.getLogger, OWN_LOGGERS):
-        follows = conf.log_config_append and not own.handlers
-        own.parent = logging.getLogger("neutron") if follows else logging.root
+    for follower in map(logging.getLogger, OWN_LOGGERS):
+        inherits = conf.log_config_append and not follower.handlers
+        follower.parent = logging.getLogger("neutron") if inherits else logging.root
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in getattr(logger, "handlers", ()):
             # The default is a traceback on stderr for each line that a full disk refuses.
@@ -101,15 +101,15 @@ class _Dispatcher(logging.Handler):
             return
         self._next_notice = time.monotonic() + 1
         total = metrics.DROPPED_LINES.read()
-        if (news := total - metrics.DROPS_ANNOUNCED.read()) > 0:
-            LOG.warning("Dropped %d log lines: the log was full, stalled or too slow", news)
+        if (unannounced := total - metrics.DROPS_ANNOUNCED.read()) > 0:
+            LOG.warning("Dropped %d log lines: the log was full, stalled or too slow", unannounced)
             # On a full disk the notice itself is dropped, and must be given again.
             if metrics.DROPPED_LINES.read() == total:
                 metrics.DROPS_ANNOUNCED.set(total)
 
 
 class LogReceiver(MultiProcessingHandler):  # type: ignore[misc]
-    """The package's receiving half alone. Only its thread waits for a disk."""
+    """The receiving half of multiprocessing-logging's handler. Only its thread waits for a disk."""
 
     def __init__(self, end: socket.socket, conf: cfg.ConfigOpts) -> None:
         logging.Handler.__init__(self)
@@ -126,11 +126,11 @@ class LogReceiver(MultiProcessingHandler):  # type: ignore[misc]
     def working(self) -> bool:
         return self._receive_thread.is_alive()
 
-    def finish(self, *, leave_the_rest: bool) -> None:
-        """End after the current record if another writer follows, or else after the last."""
-        self.queue.abandoned = leave_the_rest
+    def finish(self, *, has_successor: bool) -> None:
+        """Stop receiving. A successor gets the queued records; without one, write them first."""
+        self.queue.abandoned = has_successor
         self._is_closed = True
         self._receive_thread.join(5)
 
     def close(self) -> None:
-        """logging.config closes every handler it knows of; this one must outlive that."""
+        """Do nothing: logging.config closes every handler, and this one must keep running."""

@@ -17,7 +17,7 @@ def start_without_health(site, *argv):
     return agent
 
 
-def test_later_files_and_directories_win(site):
+def test_later_config_files_and_directories_override_earlier_ones(site):
     install.apt("iproute2")
     site.configure(metadata_workers=1, metadata_backlog=16, host="first", stock_only_option=1)
     site.socket = site.folder / "made" / "socket"
@@ -47,7 +47,7 @@ def test_later_files_and_directories_win(site):
         ({"metadata_proxy_socket_mode": "all"}, 0o666),
     ],
 )
-def test_socket_mode(site, options, mode):
+def test_socket_mode_follows_the_options(site, options, mode):
     site.socket.write_text("left by another program")
     site.start(**options)
     assert site.socket.stat().st_mode == stat.S_IFSOCK | mode

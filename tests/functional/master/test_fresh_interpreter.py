@@ -57,7 +57,7 @@ def test_master_imports_only_the_agents_that_it_runs(tmp_path, service, mode, im
     config.write_text(f"[DEFAULT]\ndhcp_mode = {mode}\ninterface_driver = openvswitch\n")
     code = (
         "import sys; from metadata_proxy.master import main; "
-        "main.roles.read(sys.argv[1:], 'metadata-proxy'); print(*sys.modules)"
+        "main.process_plan.read(sys.argv[1:], 'metadata-proxy'); print(*sys.modules)"
     )
     modules = run(code, "--config-file", config, "--services", service).split()
     agents = "metadata_proxy.agents.compute", "metadata_proxy.agents.network"

@@ -57,7 +57,7 @@ def test_healthcheck_follows_readiness(shared):
     assert shared.health("/overview")[0] == 404
 
 
-def test_probes_cannot_load_neutron(shared):
+def test_frequent_probes_do_not_overload_neutron(shared):
     before = len(shared.neutron.lookups)
     with guest.Load(lambda: shared.health("/readyz")[0], threads=8, pause=0) as load:
         wait.until(lambda: len(load.outcomes) > 1000, 60, "1,000 probes")
@@ -187,7 +187,7 @@ def test_a_crash_looping_reporter_and_log_writer_cost_no_request(site):
     assert {answer.status for answer in load.outcomes} == {200}
 
 
-def test_a_listening_stranger_keeps_its_socket(site):
+def test_socket_that_another_process_listens_on_is_not_taken_over(site):
     site.configure()
     with socket.socket(socket.AF_UNIX) as stranger:
         stranger.bind(str(site.socket))

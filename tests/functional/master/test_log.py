@@ -1,4 +1,4 @@
-"""One log from every process, which keeps secrets out and cannot wedge the agent."""
+"""One log from every process, which keeps secrets out and cannot block the agent."""
 
 import contextlib
 import fcntl

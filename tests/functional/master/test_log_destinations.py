@@ -49,7 +49,7 @@ def first_with(inbox, text):
     )
 
 
-def test_syslog(site, private):
+def test_use_syslog_sends_lines_to_syslog(site, private):
     syslog = site.enter_context(Inbox(site.folder / "dev/log"))
     site.configure(use_syslog=True, syslog_log_facility="LOG_LOCAL3")
     agent = units.start(site, MASTER_UNIT, prefix=private)
@@ -62,7 +62,7 @@ def test_syslog(site, private):
     assert f" {agent.child(WORKER).pid} INFO " in line
 
 
-def test_the_journal(site, private, journal):
+def test_use_journal_sends_entries_to_the_journal(site, private, journal):
     site.configure(use_journal=True)
     agent = units.start(site, MASTER_UNIT, prefix=private)
     first_with(journal, "Ready")
@@ -77,7 +77,7 @@ def test_the_journal(site, private, journal):
     assert vm.network not in agent.output
 
 
-def test_a_lone_reporter_logs_to_the_journal(site, private, journal):
+def test_standalone_reporter_logs_to_the_journal(site, private, journal):
     site.configure(use_journal=True)
     units.start(site, REPORTER_UNIT, prefix=private)
     entry = fields(first_with(journal, "No heartbeats"))

@@ -89,7 +89,7 @@ def test_a_removed_socket_is_made_again(shared):
     assert_whole(shared)
 
 
-def test_it_starts_while_the_broker_is_down(site):
+def test_agent_starts_while_the_broker_is_down(site):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"rabbit://user:broker-password@127.0.0.1:{closed.getsockname()[1]}/"

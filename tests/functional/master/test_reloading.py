@@ -1,4 +1,4 @@
-"""A config that cannot work never costs the running agent its service."""
+"""A reload with an unusable config does not interrupt the running agent."""
 
 import signal
 import socket
@@ -10,7 +10,7 @@ from tests.support import ctl, guest, units, wait
 from tests.support.agent import WORKER
 from tests.support.deployment import owner
 
-# Nothing that can be checked beforehand kills a worker, so this does, if its host is "fatal".
+# No bad config passes the checks and then kills a worker, so this patch does if host is "fatal".
 SABOTAGE = """\
 import os
 from metadata_proxy.master.children import WsgiWorker
@@ -21,7 +21,7 @@ def doomed(self):
     run(self)
 WsgiWorker.run = doomed
 """
-# As the dhcp role is, but with no need of a host to wire.
+# Makes the metadata worker a singleton like the DHCP worker, which would need a network namespace.
 SINGLETON = """\
 import dataclasses
 from metadata_proxy.agents.metadata import worker

@@ -13,7 +13,7 @@ INTERVAL = 0.5
 
 
 @pytest.mark.parametrize(("configured", "workers"), [(0, 1), (1, 1), (4, 4)])
-def test_one_heartbeat_per_interval_whatever_dies(site, configured, workers):
+def test_one_heartbeat_per_interval_while_children_are_killed(site, configured, workers):
     agent = site.start(metadata_workers=configured, report_interval=INTERVAL)
     site.assert_one_heartbeat_each(INTERVAL)
     for role in WORKER, REPORTER:
@@ -25,7 +25,7 @@ def test_one_heartbeat_per_interval_whatever_dies(site, configured, workers):
     site.boot().assert_served()
 
 
-def test_reports_name_the_stock_agents_row(shared):
+def test_reports_use_the_stock_agents_type_binary_and_host(shared):
     shared.heartbeats(2)
     first, latest = shared.neutron.reports[0].state, shared.neutron.reports[-1].state
     assert first["start_flag"] is True

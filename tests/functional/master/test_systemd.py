@@ -137,7 +137,7 @@ def test_every_reload_is_announced_and_ends_in_ready(site, notes):
     wait.until(lambda: vm.fetch().status == 200, what="the new secret")
 
 
-def test_the_reporter_as_a_unit_of_its_own(site, notes):
+def test_reporter_runs_as_its_own_systemd_unit(site, notes):
     site.configure(report_interval=INTERVAL)
     master = units.start(site, MASTER_UNIT, DROP_IN)
     reporter = units.start(site, REPORTER_UNIT, prefix=notes.prefix)
@@ -181,7 +181,7 @@ def test_of_two_reporters_one_reports_and_the_other_takes_over(site):
     site.assert_one_heartbeat_each(INTERVAL)
 
 
-def test_a_lone_reporter_finds_the_masters_unnamed_files(site):
+def test_standalone_reporter_finds_the_masters_default_config_files(site):
     folder = site.folder / ".neutron/metadata-proxy.conf.d"
     folder.mkdir(parents=True)
     (folder / "bad.conf").write_text("[DEFAULT]\nchild_timeout = soon\n")
@@ -192,7 +192,7 @@ def test_a_lone_reporter_finds_the_masters_unnamed_files(site):
         assert "bad.conf, line 2" in process.output
 
 
-def test_a_link_with_the_stock_name_is_that_agent(site):
+def test_symlink_with_a_stock_agents_name_runs_that_service(site):
     link = site.folder / "neutron-metadata-agent"
     link.symlink_to(COMMAND)
     folder = site.folder / ".neutron/neutron-metadata-agent.conf.d"

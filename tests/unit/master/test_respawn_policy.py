@@ -46,7 +46,7 @@ def test_back_off_grows_to_its_ceiling_and_a_long_life_resets_it(was_ready, ceil
     assert back_off.until == 0
 
 
-def test_each_failed_start_gives_the_next_more_time():
+def test_start_allowance_grows_after_failed_starts():
     back_off, allowances = BackOff(), []
     for was_ready in False, False, False, True:
         back_off.died(0, 30, was_ready=was_ready)

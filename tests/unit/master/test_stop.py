@@ -7,13 +7,13 @@ import pytest
 
 from metadata_proxy.http.drain import DRAIN_SECONDS
 from metadata_proxy.master import arbiter
-from metadata_proxy.master.roles import LOG_WRITER
+from metadata_proxy.master.process_plan import LOG_WRITER
 
 WORKER, WRITER = 11, 12
 
 
-@pytest.mark.parametrize(("drain", "patience"), [(0, 3), (DRAIN_SECONDS - 1, 1.6), (60, 0.6)])
-def test_the_log_writer_gets_what_the_drain_left(monkeypatch, drain, patience):
+@pytest.mark.parametrize(("drain", "grace_seconds"), [(0, 3), (DRAIN_SECONDS - 1, 1.6), (60, 0.6)])
+def test_log_writer_gets_the_time_that_the_drain_left_over(monkeypatch, drain, grace_seconds):
     def end(pids, seconds):
         given.append((pids, seconds))
         clock.monotonic.return_value += drain
@@ -24,4 +24,4 @@ def test_the_log_writer_gets_what_the_drain_left(monkeypatch, drain, patience):
     children = {pid: SimpleNamespace(role=SimpleNamespace(name=n)) for pid, n in roles.items()}
     arbiter.Master.stop(mock.Mock(WORKERS=children, _end=end))
     assert [pids for pids, _ in given] == [{WORKER}, {WRITER}]
-    assert given[-1][1] == pytest.approx(patience)
+    assert given[-1][1] == pytest.approx(grace_seconds)

@@ -1,4 +1,4 @@
-"""When heartbeats go, which reporter sends them, and what is said when Neutron takes none."""
+"""When heartbeats are sent, by which reporter, and what is logged when Neutron accepts none."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ LOST, DISCARDED = Unavailable("neutron", "no reply"), None
 
 
 @pytest.mark.parametrize(
-    ("story", "in_step"),
+    ("history", "waits_full_interval"),
     [
         ([(30, DISCARDED)], True),
         ([(30, DISCARDED), (60, DISCARDED)], False),
@@ -26,16 +26,18 @@ LOST, DISCARDED = Unavailable("neutron", "no reply"), None
         ([(None, DISCARDED)], False),
     ],
 )
-def test_only_the_first_miss_waits_a_whole_interval(tmp_path, monkeypatch, story, in_step):
+def test_only_the_first_miss_waits_a_whole_interval(
+    tmp_path, monkeypatch, history, waits_full_interval
+):
     client = mock.Mock(**{"overdue_seconds.return_value": 0})
     beat = heartbeat.Heartbeat("dhcp", tmp_path, INTERVAL, client)
-    for age, reply in story:
+    for age, reply in history:
         state = {"agent_state": {}, "heartbeat_age": age}
         monkeypatch.setattr(heartbeat.unix, "ask", mock.Mock(return_value=state))
         client.call.side_effect = [reply]
         period = beat._attempt()
-    assert client.call.call_count == len(story)
-    assert period == INTERVAL if in_step else period <= 4
+    assert client.call.call_count == len(history)
+    assert period == INTERVAL if waits_full_interval else period <= 4
 
 
 def attempts(folder, monkeypatch, replies, **state):
@@ -56,7 +58,7 @@ def attempts(folder, monkeypatch, replies, **state):
         ([DISCARDED] * 5, True),
     ],
 )
-def test_only_lasting_discards_are_blamed_on_clocks(
+def test_clock_warning_is_logged_only_after_repeated_discards(
     tmp_path, monkeypatch, caplog, replies, advised
 ):
     attempts(tmp_path, monkeypatch, replies)
@@ -99,5 +101,5 @@ def test_a_stuck_heartbeat_thread_stops_the_reporters_signs_of_progress(tmp_path
     ("interval", "accepted", "asked", "text"),
     [(30, 70, 10, "None"), (0, 900, 900, "None"), (30, 80, 10, "Neutron"), (30, 80, 80, "frozen")],
 )
-def test_overdue_heartbeats_are_put_down_to_their_cause(interval, accepted, asked, text):
+def test_overdue_message_names_neutron_or_the_reporter(interval, accepted, asked, text):
     assert text in str(heartbeats.overdue(interval, accepted, asked))

@@ -6,15 +6,15 @@ from metadata_proxy.runtime import systemd
 from tests.support.units import Notifications
 
 
-def test_a_long_watchdog_is_still_patted_every_second(monkeypatch, tmp_path):
+def test_watchdog_with_a_long_timeout_is_still_pinged_every_second(monkeypatch, tmp_path):
     with Notifications(tmp_path / "notify") as notes:
         monkeypatch.setenv("NOTIFY_SOCKET", notes.name)
         monkeypatch.setenv("WATCHDOG_USEC", "60000000")
         notifier = systemd.SystemdNotifier()
         for second in range(1, 4):
             monkeypatch.setattr(systemd, "time", types.SimpleNamespace(monotonic=second.__float__))
-            notifier.pat_watchdog()
-            notifier.pat_watchdog()
+            notifier.ping_watchdog()
+            notifier.ping_watchdog()
             assert notes.pats() == second
 
 

@@ -1,4 +1,4 @@
-"""Which children a config asks for. Everything that can be wrong with it is found here."""
+"""Reads and checks the config, and lists the child processes that it asks for."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -43,8 +43,11 @@ class ProcessPlan:
                 if running.get(name) != value:
                     raise ConfigError(f"a change of {name} needs a restart")
 
-    def renewing(self, addresses: set[ListenAddress]) -> "ProcessPlan":
-        """A child is current while its Role is, so a copy of the Role has it replaced."""
+    def with_new_roles_for(self, addresses: set[ListenAddress]) -> "ProcessPlan":
+        """A plan that has the master replace the children that listen on these addresses.
+
+        The master compares Roles by identity, so copying a Role makes its children outdated.
+        """
         roles = [replace(r) if addresses & {*r.addresses.values()} else r for r in self.roles]
         return replace(self, roles=roles)
 

@@ -1,4 +1,4 @@
-"""What the master knows, in shared memory for the health listener to read."""
+"""The master's list of processes and its status, in shared memory for the health process."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from metadata_proxy.monitoring.health.shared_records import SharedRecords
 
-_PROCESSES, _NOTES = 0, 1
+_PROCESSES, _MASTER_STATUS = 0, 1
 _SIZE = 2**17
 
 
@@ -30,20 +30,20 @@ class MasterStatus:
 
 
 class ProcessList:
-    """Make it before forking."""
+    """The master writes it and the health process reads it. Create it before forking."""
 
     def __init__(self) -> None:
         self._records = SharedRecords(2, _SIZE)
 
-    def publish(self, processes: Sequence[ProcessInfo], notes: MasterStatus) -> None:
+    def publish(self, processes: Sequence[ProcessInfo], master_status: MasterStatus) -> None:
         self._records.write(_PROCESSES, [dataclasses.astuple(each) for each in processes])
-        self._records.write(_NOTES, dataclasses.asdict(notes))
+        self._records.write(_MASTER_STATUS, dataclasses.asdict(master_status))
 
     def read(self) -> list[ProcessInfo]:
         return [ProcessInfo(*fields) for fields in self._records.read(_PROCESSES) or ()]
 
-    def notes(self) -> MasterStatus:
-        return MasterStatus(**self._records.read(_NOTES) or {})
+    def master_status(self) -> MasterStatus:
+        return MasterStatus(**self._records.read(_MASTER_STATUS) or {})
 
     def close(self) -> None:
         self._records.close()
