@@ -12,7 +12,8 @@ class NetworkBackend(Protocol):
 
     The agent creates a backend for each network that is scheduled here or was found on disk. Each
     pass over a network calls `begin_pass`, then `revive` and `apply`, or else `stop` and `remove`.
-    Only one thread at a time makes a pass, but any thread may call `is_present`, `pids` and
+    The pass that creates the backend of a newly scheduled network calls only `apply`. Only one
+    thread at a time makes a pass, but any thread may call `is_present`, `pids` and
     `watched_devices`. A backend never calls Neutron.
 
     A method that fails raises OSError, and the agent repeats the pass later. The worker may also

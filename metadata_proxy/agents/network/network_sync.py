@@ -48,12 +48,8 @@ class NetworkSync:
         registered: Callable[[], bool],
         synced: Callable[[Sequence[str]], None],
     ) -> None:
-        self._state, self._plugin_api, self._settings, self._host = (
-            state,
-            plugin_api,
-            settings,
-            host,
-        )
+        self._state, self._plugin_api = state, plugin_api
+        self._settings, self._host = settings, host
         self._wanted, self._registered, self._synced = wanted, registered, synced
         self._again_once_registered = False
         self.held = False
