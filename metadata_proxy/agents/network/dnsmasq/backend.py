@@ -105,6 +105,7 @@ class DnsmasqBackend:
             raise errors[0]
 
     def apply(self, network: Network, ports: Mapping[str, Port], *, verify: bool) -> set[str]:
+        self._is_adopted = True  # This pass finds or starts the daemons, so none needs adopting.
         needed = network_plan.segments(network, ports.values(), self._host)
         if not needed:
             self.stop()
