@@ -69,13 +69,13 @@ class UpstreamProbe:
         # A failure that UpstreamHealth does not record, such as an answer from the wrong server.
         self._unusable: dict[str, str] = {}
 
-    def suspects(self) -> bool:
+    def has_seen_failure(self) -> bool:
         """Whether a request has failed, though no probe may have confirmed the failure yet."""
         return bool(self._unusable or self._first_problem())
 
     def problems(self) -> dict[str, str]:
         with self._lock:
-            if self.suspects():
+            if self.has_seen_failure():
                 due = self._asked_at + _FAILURE_VALID_SECONDS
             else:
                 self._failed = False

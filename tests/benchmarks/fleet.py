@@ -68,7 +68,7 @@ class Host:
         present = frozenset(taps.Tap(taps.name_for(key), n) for n, key in enumerate(saved, 1))
         self.guest_table.restore(present, Inventory(saved, networks), {})
         self.source = NeutronSource(
-            client, InventoryScope(name), own.timing, THREADS, hints=own.hints
+            client, InventoryScope(name), own.timing, THREADS, hints=own.fanout_hints
         )
         self.updater = TableUpdater(self.source, self.guest_table, lambda: None, lambda *_: None)
         (folder := folder / name).mkdir()

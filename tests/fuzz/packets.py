@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     from metadata_proxy.model.inventory import Inventory
     from metadata_proxy.protocols.dns import packet, zone_cache
     from metadata_proxy.protocols.dns.answers import DnsAnswer
-    from metadata_proxy.protocols.dns.forwarding import ForwarderPool
+    from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
     from metadata_proxy.protocols.dns.limits import Quota
     from metadata_proxy.protocols.dns.query_handler import QueryHandler
 

@@ -17,9 +17,9 @@ HOST = "node-1"
 SETTINGS = HostSettings(
     dhcp_settings=DhcpSettings(),
     timing=SyncTiming(call=60, longest_call=600, retry=5, interval=300, spread=30, heartbeat=30),
-    hints=True,
+    fanout_hints=True,
     dns=DnsSettings(),
-    switch="",
+    drop_flow_bridge="",
     routes_via_own_address=False,
 )
 

@@ -72,7 +72,7 @@ class ComputeAgent:
         self._pinner.update()
         scope = InventoryScope(settings.host, not metadata, host_settings.dns.routed_only)
         self._source: PortSource = NeutronSource(
-            client, scope, host_settings.timing, self._threads, hints=host_settings.hints
+            client, scope, host_settings.timing, self._threads, hints=host_settings.fanout_hints
         )
         source, self._call_seconds = self._source, host_settings.timing.call
         zones = ZoneCache(self._ports_of, host_settings.dhcp_settings.domain)
@@ -195,7 +195,7 @@ class ComputeAgent:
         return {part: why for each in results for part, why in each.result().items()}
 
     def liveness_error(self) -> str | None:
-        if time.monotonic() - self._packet_loop.turned_at > self._settings.child_timeout:
+        if time.monotonic() - self._packet_loop.last_iteration_at > self._settings.child_timeout:
             return "its packet loop is stuck"
         if self._rule_sync.is_stuck():
             return "its privileged helper does not answer"

@@ -49,6 +49,6 @@ def http_listeners(
         return HttpRequest(request.method, request.target, headers, request.body)
 
     readiness = NovaReadiness(nova := NovaClient(settings.nova))
-    app = MetadataApp(lookup, nova, readiness.saw, _parse)
+    app = MetadataApp(lookup, nova, readiness.record, _parse)
     direct = DirectAccess(queue_key, set_identity_headers, _HEAD_SECONDS)
     return [guest_listener(listeners, app, settings, direct)], readiness

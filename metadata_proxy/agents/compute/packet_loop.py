@@ -30,7 +30,7 @@ class PacketLoop:
     """Passes each frame to its tap's handler.
 
     While `sync_pending` returns true, DHCP requests are deferred briefly, so that they are answered
-    from fresh data. `turned_at` is the time of the loop's last iteration, for the liveness check.
+    from fresh data. The liveness check reads `last_iteration_at`.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class PacketLoop:
         self._counts: collections.Counter[str] = collections.Counter()
         self._has_failed = False
         self._declines_logged = weakref.WeakSet[FrameHandler]()
-        self.turned_at = time.monotonic()
+        self.last_iteration_at = time.monotonic()
 
     def run(self) -> None:
         self._socket.setblocking(False)
@@ -55,7 +55,7 @@ class PacketLoop:
                 _BUSY_MILLISECONDS if self._delayed or self._deferred else _IDLE_MILLISECONDS
             ):
                 self._read()
-            now = self.turned_at = time.monotonic()
+            now = self.last_iteration_at = time.monotonic()
             while self._delayed and self._delayed[0][0] <= now:
                 self._send(self._delayed.popleft()[1])
             if self._deferred and (

@@ -50,7 +50,7 @@ class RuleSync:
     def __init__(
         self, wanted: Callable[[], Mapping[int, TapRedirect]], settings: HostSettings
     ) -> None:
-        self._wanted, self._switch = wanted, settings.switch
+        self._wanted, self._switch = wanted, settings.drop_flow_bridge
         self.changed, self._flows_due = threading.Event(), threading.Event()
         self.applied: Mapping[int, TapRedirect] | None = None
         self.refused: Mapping[int, str] = {}  # nft's errors for taps without rules, by redirect ID.

@@ -17,17 +17,13 @@ from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
 
 @dataclass(frozen=True)
 class HostSettings:
-    """Host mode's settings.
-
-    `hints` is host_fanout_hints. `switch` names the Open vSwitch bridge that needs drop flows, and
-    is empty if none does.
-    """
+    """Host mode's settings. `drop_flow_bridge` is the bridge that needs drop flows, if any."""
 
     dhcp_settings: DhcpSettings
     timing: SyncTiming
-    hints: bool
+    fanout_hints: bool
     dns: DnsSettings
-    switch: str
+    drop_flow_bridge: str
     routes_via_own_address: bool
 
 
@@ -42,7 +38,7 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
             spread=required_number(conf, "host_start_spread"),
             heartbeat=required_number(conf.agent, "report_interval"),
         ),
-        hints=bool(conf.host_fanout_hints),
+        fanout_hints=bool(conf.host_fanout_hints),
         dns=DnsSettings(
             forwarders=_forwarders(conf),
             routed_only=required(conf, "host_dns_forwarding") == "routed",
@@ -50,7 +46,7 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
             open_queries=shared.required_int(conf, "host_dns_open_queries"),
         ),
         routes_via_own_address=bool(conf.host_routes_via_own_address),
-        switch=_bridge(conf) if conf.ovs.datapath_type == "netdev" else "",
+        drop_flow_bridge=_bridge(conf) if conf.ovs.datapath_type == "netdev" else "",
     )
 
 

@@ -67,7 +67,7 @@ def match(taps: Collection[Tap], inventory: Inventory) -> dict[Tap, Port]:
     """
     by_name: dict[str, list[Port]] = {}
     for port in inventory.ports.values():
-        by_name.setdefault(name_for(port.id), []).append(port)
+        by_name.setdefault(port.interface_name or name_for(port.id), []).append(port)
     for name in _unusable_names(inventory):
         by_name.pop(name, None)
     found = {tap: ports[0] for tap in taps if len(ports := by_name.get(tap.name, [])) == 1}

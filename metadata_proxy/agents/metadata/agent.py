@@ -70,18 +70,18 @@ def build(
     of_neutron = NeutronReadiness(client, cached or port_lookup, port_lookup)
     of_nova, stuck_rpc = NovaReadiness(nova), status.StuckRpcDetector(NAME, client.overdue_seconds)
     guests = guest_listener(
-        [listeners["guests"]], MetadataApp(of_neutron, nova, of_nova.saw), metadata
+        [listeners["guests"]], MetadataApp(of_neutron, nova, of_nova.record), metadata
     )
 
-    def suspects() -> bool:
-        return of_neutron.suspects() or of_nova.suspects()
+    def has_seen_failure() -> bool:
+        return of_neutron.has_seen_failure() or of_nova.has_seen_failure()
 
     def problems() -> dict[str, str]:
         return of_neutron.problems() | of_nova.problems()
 
     if metadata.workers > 1:
         threads.start(
-            "problems", lambda: worker_problems.publish(scoreboard_row, suspects, problems)
+            "problems", lambda: worker_problems.publish(scoreboard_row, has_seen_failure, problems)
         )
     routes = status.routes(NAME, lambda: agent_state(settings, metadata), problems)
     return WorkerApp(

@@ -48,8 +48,8 @@ class NeutronReadiness:
         self._samples.served(client.via_id, client)
         return identity
 
-    def suspects(self) -> bool:
-        return self._probe.suspects() or self._deep.suspects()
+    def has_seen_failure(self) -> bool:
+        return self._probe.has_seen_failure() or self._deep.has_seen_failure()
 
     def problems(self) -> dict[str, str]:
         if found := self._probe.problems():

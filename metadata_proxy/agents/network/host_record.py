@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from metadata_proxy.agents.network import network_plan
+from metadata_proxy.model.port import Port
 from metadata_proxy.runtime import disk
-from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPort
 
 LOG = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class HostVerdict(enum.Enum):
 def judge(
     network_id: str,
     devices: Sequence[str],
-    ports: Sequence[DhcpPort],
+    ports: Sequence[Port],
     host: str,
     *,
     is_established: bool,

@@ -28,26 +28,26 @@ class WorkerProblems:
     def publish(
         self,
         scoreboard_row: int,
-        suspects: Callable[[], bool],
+        has_seen_failure: Callable[[], bool],
         problems: Callable[[], Mapping[str, str]],
     ) -> None:
         """Keep this worker's record up to date. It never returns, so run it in a thread."""
         failing: dict[str, str] = {}
         checked_at = 0.0
         while True:
-            if not suspects():
+            if not has_seen_failure():
                 failing = {}
             elif metrics.READINESS_ASKED.read() > checked_at:
                 self._write(scoreboard_row, True, checked_at, failing)
                 failing = {part: why[:_REASON_CHARACTERS] for part, why in problems().items()}
                 checked_at = time.monotonic()
-            self._write(scoreboard_row, suspects(), checked_at, failing)
+            self._write(scoreboard_row, has_seen_failure(), checked_at, failing)
             time.sleep(_WORKER_POLL_SECONDS)
 
     def _write(
-        self, scoreboard_row: int, suspects: bool, at: float, failing: Mapping[str, str]
+        self, scoreboard_row: int, has_seen_failure: bool, at: float, failing: Mapping[str, str]
     ) -> None:
-        record = {"pid": os.getpid(), "suspects": suspects, "at": at, "failing": failing}
+        record = {"pid": os.getpid(), "has_failed": has_seen_failure, "at": at, "failing": failing}
         self._records.write(scoreboard_row, record)
 
     def ask(self) -> float:
@@ -70,4 +70,4 @@ class WorkerProblems:
             record = self._records.read(worker.scoreboard_row)
         except TimeoutError:
             return None  # The worker is frozen: it serves nobody, and will be replaced.
-        return record if record and record["pid"] == worker.pid and record["suspects"] else None
+        return record if record and record["pid"] == worker.pid and record["has_failed"] else None

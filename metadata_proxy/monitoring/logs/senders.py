@@ -12,7 +12,7 @@ from oslo_config import cfg
 
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.monitoring.logs.channel import LogSender
-from metadata_proxy.monitoring.logs.rate import LineLimit
+from metadata_proxy.monitoring.logs.line_limit import LineLimit
 
 LOG = logging.getLogger(__name__)
 

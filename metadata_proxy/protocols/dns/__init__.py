@@ -5,6 +5,6 @@ lookup), `answers` (the choice of reply) and `settings`.
 
 The rest run on the event loop of `resolver`. `udp_server` and `tcp_server` talk to guests, within
 the quotas of `limits`. `query_handler` gathers what `answers` needs: ports from `zone_cache`, which
-fetches them on threads, and outside replies from `forwarding`. `upstream_server` holds the sockets
-to one forwarder, and `forwarder_check` probes the forwarders for /readyz.
+fetches them on threads, and outside replies from `forwarder_pool`. `upstream_server` holds the
+sockets to one forwarder, and `forwarder_check` probes the forwarders for /readyz.
 """

@@ -11,7 +11,7 @@ from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dns import answers, zones
 from metadata_proxy.protocols.dns.answers import DnsAnswer
-from metadata_proxy.protocols.dns.forwarding import ForwarderPool
+from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
 from metadata_proxy.protocols.dns.limits import Quota
 from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.zone_cache import FRESH_SECONDS, CachedZone, ZoneCache, ZoneFetch

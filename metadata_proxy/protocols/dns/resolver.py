@@ -15,7 +15,7 @@ from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dns import tcp_server
 from metadata_proxy.protocols.dns.answers import DnsAnswer
 from metadata_proxy.protocols.dns.forwarder_check import CHECK_SECONDS
-from metadata_proxy.protocols.dns.forwarding import ForwarderPool
+from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
 from metadata_proxy.protocols.dns.limits import DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, QueryHandler

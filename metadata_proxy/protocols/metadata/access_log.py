@@ -6,7 +6,7 @@ import time
 
 from metadata_proxy.http.wsgi import HttpResponse, RequestState
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.monitoring.logs.rate import LineLimit
+from metadata_proxy.monitoring.logs.line_limit import LineLimit
 from metadata_proxy.protocols.metadata import proxy_headers
 
 # Operators use this name in default_log_levels, so it does not follow the module's.

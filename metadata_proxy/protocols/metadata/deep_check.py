@@ -27,7 +27,7 @@ class DeepCheck:
     def suspect(self) -> None:
         self._suspected_at = time.monotonic()
 
-    def suspects(self) -> bool:
+    def has_seen_failure(self) -> bool:
         return bool(self._fault) or self._suspected_at > max(self._began, self._served_at())
 
     def restart(self) -> None:
@@ -38,7 +38,9 @@ class DeepCheck:
     def problems(self) -> dict[str, str]:
         with self._lock:
             waited = time.monotonic() - self._ended
-            if (self.required or self.suspects()) and (waited > self._gap or self._is_disproved()):
+            if (self.required or self.has_seen_failure()) and (
+                waited > self._gap or self._is_disproved()
+            ):
                 self._run(after_long_pause=waited > 2 * _LONGEST_GAP_SECONDS)
             return {self._fault.peer: self._fault.reason} if self._fault else {}
 

@@ -34,7 +34,7 @@ class NovaReadiness:
         self._deep = DeepCheck(self._check, lambda: self._samples.served_at)
         self._deep.required = True
 
-    def saw(self, request: NovaRequest, status: int | None) -> None:
+    def record(self, request: NovaRequest, status: int | None) -> None:
         """Record Nova's status for a guest's request; None if Nova failed until the deadline."""
         if request.body:
             request = dataclasses.replace(request, body=b"")
@@ -46,8 +46,8 @@ class NovaReadiness:
         elif status != 404 or _ALWAYS_PRESENT.search(request.target):
             self._deep.suspect()
 
-    def suspects(self) -> bool:
-        return self._probe.suspects() or self._deep.suspects()
+    def has_seen_failure(self) -> bool:
+        return self._probe.has_seen_failure() or self._deep.has_seen_failure()
 
     def problems(self) -> dict[str, str]:
         if found := self._probe.problems():

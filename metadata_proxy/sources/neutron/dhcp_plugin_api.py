@@ -1,7 +1,6 @@
 """Neutron's RPC API for DHCP agents. Each call may raise Unavailable, or its subclass Rejected."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from metadata_proxy.model.ids import checked_id
 from metadata_proxy.model.network import Network, NetworkSnapshot
@@ -17,15 +16,6 @@ _CREATE_PORT = RpcMethod("create_dhcp_port", version="1.1", refusals=_ABOUT_A_NE
 _UPDATE_PORT = RpcMethod("update_dhcp_port", version="1.1", refusals=_ABOUT_A_NETWORK)
 _RELEASE_PORT = RpcMethod("release_dhcp_port", refusals=_ABOUT_A_NETWORK)
 _READY = RpcMethod("dhcp_ready_on_ports", version="1.5")
-
-
-@dataclass(frozen=True)
-class DhcpPort:
-    """Whose a DHCP port is. `host` is empty if the port is not bound."""
-
-    id: str
-    device_id: str
-    host: str
 
 
 class DhcpPluginApi:
@@ -51,15 +41,12 @@ class DhcpPluginApi:
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
         return _snapshot(reply) if reply else None
 
-    def dhcp_ports(self, network_id: str) -> list[DhcpPort]:
+    def dhcp_ports(self, network_id: str) -> list[Port]:
         """Return the DHCP ports of all agents. A network that does not exist has none."""
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
         with parsing("the network"):
-            return [
-                DhcpPort(port["id"], port["device_id"] or "", port.get("binding:host_id") or "")
-                for port in (reply["ports"] if reply else ())
-                if port["device_owner"] == DHCP_OWNER
-            ]
+            ports = reply["ports"] if reply else ()
+            return [parse_port(raw) for raw in ports if raw["device_owner"] == DHCP_OWNER]
 
     def create_port(
         self, network: Network, device_id: str, fixed_ips: Sequence[Mapping[str, str]]

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from metadata_proxy.protocols.dns import forwarding, limits, tcp_server, zones
+from metadata_proxy.protocols.dns import forwarder_pool, limits, tcp_server, zones
 from tests.functional.compute.dns_peers import (
     OUTSIDE,
     Host,
@@ -28,7 +28,7 @@ GREEDY, MODEST = 5, 6
 @pytest.fixture
 def start(stack, upstream, monkeypatch):
     # On a busy machine, the fake forwarder needs longer than a query's deadline for these bursts.
-    monkeypatch.setattr(forwarding, "QUERY_SECONDS", 120)
+    monkeypatch.setattr(forwarder_pool, "QUERY_SECONDS", 120)
 
     def start(descriptors=65536, **settings):
         with mock.patch("resource.getrlimit", return_value=(descriptors, descriptors)):

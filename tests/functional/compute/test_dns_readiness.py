@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 
 from metadata_proxy.model.port import FixedIp
-from metadata_proxy.protocols.dns import forwarder_check, forwarding
+from metadata_proxy.protocols.dns import forwarder_check, forwarder_pool
 from tests.functional.compute import dns_peers
 from tests.support import host_samples, wait
 
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(forwarding, "QUERY_SECONDS", 1)
+    monkeypatch.setattr(forwarder_pool, "QUERY_SECONDS", 1)
     monkeypatch.setattr(forwarder_check, "_GAP_SECONDS", 0)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import dns.message
 import pytest
 
-from metadata_proxy.protocols.dns import forwarding, query_handler, zone_cache
+from metadata_proxy.protocols.dns import forwarder_pool, query_handler, zone_cache
 from metadata_proxy.runtime.upstream_health import Unavailable
 from tests.functional.compute.dns_peers import (
     NETWORK,
@@ -156,14 +156,14 @@ def test_routed_forwards_only_for_guests_on_a_routed_subnet(
 @BOTH
 @pytest.mark.parametrize("fault", ["silent", "refused", "servfail", "malformed", "closed"])
 def test_failing_forwarder_is_skipped(stack, upstream, monkeypatch, fault, over):
-    monkeypatch.setattr(forwarding, "_NEXT_SERVER_SECONDS", 0.05 if fault == "silent" else 60)
+    monkeypatch.setattr(forwarder_pool, "_NEXT_SERVER_SECONDS", 0.05 if fault == "silent" else 60)
     bad = [stack.enter_context(Upstream(always=fault)) for _ in range(4)]
     host = forwarding_host(stack, *bad, upstream)
     if fault == "closed":
         for each in bad:
             each.close()
     assert host.ask("first.example.org", over=over) == [OUTSIDE]
-    monkeypatch.setattr(forwarding, "_NEXT_SERVER_SECONDS", 60)
+    monkeypatch.setattr(forwarder_pool, "_NEXT_SERVER_SECONDS", 60)
     assert host.ask("second.example.org", over=over) == [OUTSIDE]
     assert not any("second.example.org." in each.names() for each in bad)
 
@@ -182,7 +182,7 @@ def test_late_reply_is_accepted_after_the_next_forwarder_was_asked(stack, upstre
 
 @BOTH
 def test_silent_forwarder_gives_servfail(stack, upstream, monkeypatch, over):
-    monkeypatch.setattr(forwarding, "QUERY_SECONDS", 0.2)
+    monkeypatch.setattr(forwarder_pool, "QUERY_SECONDS", 0.2)
     assert forwarding_host(stack, upstream).ask("silent.example.org", over=over) == "SERVFAIL"
 
 

@@ -11,7 +11,7 @@ from metadata_proxy.http import wsgi
 from metadata_proxy.http.fair_queue import QueueKey
 from metadata_proxy.http.limits import UNKNOWN, ConnectionLimits, ConnectionTable
 from metadata_proxy.http.reply_budget import GRACE_SECONDS, ReplyBudget, Reservation
-from metadata_proxy.monitoring.logs import rate
+from metadata_proxy.monitoring.logs import line_limit
 from metadata_proxy.protocols.metadata import access_log, proxy_headers
 
 NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
@@ -90,7 +90,7 @@ def test_only_a_slow_reply_of_the_guest_that_holds_most_is_revoked():
 
 
 def test_a_line_limit_refills_and_counts_what_it_left_out():
-    limit = rate.LineLimit(burst=2, per_second=1)
+    limit = line_limit.LineLimit(burst=2, per_second=1)
     assert [limit.admit("a", 0) for _ in range(5)] == [0, 0, None, None, None]
     assert limit.admit("b", 0) == 0
     assert [limit.admit("a", 1000) for _ in range(3)] == [3, 0, None]

@@ -207,3 +207,8 @@ def test_a_reader_never_pairs_a_verdict_with_a_seat_from_another_moment(guest_ta
         for instance in "b", "a":
             sync(guest_table, inventory(port(5, instance)))
     assert seen == {("a", PinStatus.CONFIRMED), ("b", PinStatus.MOVED)}
+
+
+def test_port_that_names_its_interface_is_matched_by_that_name():
+    named = port(5, interface_name=OTHER.name)
+    assert tap_state.match([TAP, OTHER], inventory(named)) == {OTHER: named}

@@ -4,13 +4,14 @@ import pytest
 
 from metadata_proxy.agents.network import host_record, network_plan
 from metadata_proxy.agents.network.host_record import HostRecord, HostVerdict
-from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPort
+from metadata_proxy.model.port import Port
 
 NETWORK, PLUGGED, OTHER = "n", "11111111-11", "22222222-22"
 
 
-def port(host, port_id=PLUGGED):
-    return DhcpPort(port_id, network_plan.device_id(host, NETWORK), host)
+def port(host, port_id=PLUGGED, device_id=""):
+    device_id = device_id or network_plan.device_id(host, NETWORK)
+    return Port(port_id, NETWORK, "", (), device_id=device_id, host=host)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ def port(host, port_id=PLUGGED):
         ([port("b")], False, HostVerdict.UNKNOWN),
         ([port("b"), port("a", OTHER)], False, HostVerdict.UNKNOWN),
         ([port("b")], True, HostVerdict.NETWORK_HAS_LEFT),
-        ([DhcpPort(PLUGGED, network_plan.RESERVED, "a")], False, HostVerdict.NETWORK_HAS_LEFT),
+        ([port("a", device_id=network_plan.RESERVED)], False, HostVerdict.NETWORK_HAS_LEFT),
         ([port("b", OTHER)], False, HostVerdict.NETWORK_HAS_LEFT),
         ([], False, HostVerdict.NETWORK_HAS_LEFT),
     ],

@@ -40,21 +40,21 @@ def _no_history(monkeypatch):
 def test_a_served_guest_outweighs_a_failure_on_the_made_up_instance(known, unknown):
     readiness = nova_readiness.NovaReadiness(Nova(known=known, unknown=unknown))
     assert "nova" in readiness.problems()
-    readiness.saw(GUEST, 200)
+    readiness.record(GUEST, 200)
     assert readiness.problems() == {}
 
 
 @pytest.mark.parametrize(("known", "is_named"), [(200, False), (500, True)])
 def test_after_a_guests_failure_a_real_instance_decides(known, is_named):
     readiness = nova_readiness.NovaReadiness(Nova(known=known, unknown=500))
-    readiness.saw(GUEST, 200)
-    readiness.saw(GUEST, None)
+    readiness.record(GUEST, 200)
+    readiness.record(GUEST, None)
     assert ("nova" in readiness.problems()) == is_named
 
 
 def test_wrong_secret_is_reported_even_after_a_guest_was_served():
     readiness = nova_readiness.NovaReadiness(Nova(known=403, unknown=403))
-    readiness.saw(GUEST, 200)
+    readiness.record(GUEST, 200)
     assert "shared secret" in readiness.problems()["nova"]
 
 
