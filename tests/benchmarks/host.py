@@ -25,7 +25,7 @@ from tests.lab.layout import LabError
 from tests.support import bare_dnsmasq, compute_host, wait
 from tests.support.deployment import new_id
 from tests.support.dhcp_clients import Namespace
-from tests.support.host_deployment import HostSite
+from tests.support.host_deployment import HostDeployment
 
 PACKAGES = ("gcc", "libc6-dev", "kea-dhcp4-server", *bare_dnsmasq.PACKAGES, *compute_host.PACKAGES)
 COLUMNS = ("Measure", "dnsmasq", "Kea", "Ours", "Our range", "Target", "Verdict")
@@ -151,7 +151,7 @@ def timed_start(site, load):
 def measure_size(program, samples, count, rounds, seconds):
     report.progress(f"host mode: {count:,} guests")
     with contextlib.ExitStack() as stack:
-        site, guests = stack.enter_context(HostSite()), stack.enter_context(Namespace())
+        site, guests = stack.enter_context(HostDeployment()), stack.enter_context(Namespace())
         ports = populate(site, count)
         taps = list(map(compute_host.tap_name, ports))
         join(site.host, guests, taps)

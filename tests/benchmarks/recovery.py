@@ -14,7 +14,7 @@ from tests.lab.layout import LabError
 from tests.support import agent, bare_dnsmasq, compute_host, dhcp_probe, wait
 from tests.support import guest as guests
 from tests.support.compute_host import SERVER_V4
-from tests.support.host_deployment import HostSite
+from tests.support.host_deployment import HostDeployment
 from tests.support.network_node import Node as DhcpSite
 from tests.support.network_node import bridge, qdhcp
 
@@ -54,7 +54,7 @@ def daemons(samples, rounds):
 
 
 def taps(samples, rounds):
-    with HostSite() as site:
+    with HostDeployment() as site:
         site.start()
         site.wait_synced()
         for _ in range(rounds):

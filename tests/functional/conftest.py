@@ -6,20 +6,20 @@ pytest.register_assert_rewrite(
     *(f"tests.support.{name}" for name in ("demo", "deployment", "host_deployment", "network_node"))
 )
 
-from tests.support.deployment import Site  # noqa: E402
+from tests.support.deployment import Deployment  # noqa: E402
 
 
 @pytest.fixture
 def site():
     """A cloud for one test, which starts its own agent."""
-    with Site() as site:
+    with Deployment() as site:
         yield site
 
 
 @pytest.fixture(scope="module")
 def shared(request):
     """A cloud and an agent for a whole module, configured by the module's OPTIONS."""
-    with Site() as site:
+    with Deployment() as site:
         site.start("--log-file", site.log_file, **getattr(request.module, "OPTIONS", {}))
         site.boot().wait_served()
         yield site

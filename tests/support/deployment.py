@@ -19,7 +19,7 @@ from tests.support.agent import COMMAND, Agent
 from tests.support.fake_neutron.get_ports import Neutron
 from tests.support.fake_nova import Nova
 
-IMPATIENT = Path(__file__).with_name("short_timeouts.py")
+SHORT_TIMEOUTS = Path(__file__).with_name("short_timeouts.py")
 SKIP_RELOAD_CHECK = Path(__file__).with_name("skip_reload_check.py")
 USER_DATA = "/openstack/latest/user_data"
 PASSWORD = "/openstack/2013-04-04/password"
@@ -65,7 +65,7 @@ class Vm:
         assert owner(past_503(self.fetch)) == self.instance.id
 
 
-class Site(contextlib.ExitStack):
+class Deployment(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         # pytest's own folders are private, and too long for a unix socket's path.

@@ -6,11 +6,11 @@ from unittest import mock
 from tests.support import ctl, metrics, wait
 from tests.support.agent import COMMAND, Agent
 from tests.support.compute_host import ComputeHost
-from tests.support.deployment import Site
+from tests.support.deployment import Deployment
 from tests.support.fake_neutron.compute_ports import Neutron
 
 
-class HostSite(Site):
+class HostDeployment(Deployment):
     def __init__(self):
         with mock.patch("tests.support.deployment.Neutron", Neutron):
             super().__init__()

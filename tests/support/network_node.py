@@ -14,7 +14,7 @@ from metadata_proxy.ctl import access
 from metadata_proxy.monitoring.health import status
 from tests.support import ctl, metrics, wait
 from tests.support.agent import COMMAND, Agent, running
-from tests.support.deployment import Site
+from tests.support.deployment import Deployment
 from tests.support.dhcp_clients import Guest, Namespace, offered
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER, Neutron
 
@@ -37,7 +37,7 @@ def option(name, value, version=4):
     return {"extra_dhcp_opts": [{"opt_name": name, "opt_value": value, "ip_version": version}]}
 
 
-class Node(Site):
+class Node(Deployment):
     def __init__(self):
         with contextlib.ExitStack() as stack:
             self.namespace = stack.enter_context(Namespace())

@@ -7,7 +7,7 @@ from tests.functional.compute.dns_peers import Upstream
 from tests.functional.compute.open_vswitch import add_bridge
 from tests.lab import install
 from tests.support import compute_host
-from tests.support.host_deployment import HostSite
+from tests.support.host_deployment import HostDeployment
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,14 +29,14 @@ def upstream(stack):
 @pytest.fixture
 def site():
     """A compute host for one test. The test starts the agent itself."""
-    with HostSite() as site:
+    with HostDeployment() as site:
         yield site
 
 
 @pytest.fixture(scope="module")
 def running(request):
     """A host and an agent for a whole module, configured by the module's OPTIONS."""
-    with HostSite() as site:
+    with HostDeployment() as site:
         site.start(**getattr(request.module, "OPTIONS", {}))
         site.wait_synced()
         yield site

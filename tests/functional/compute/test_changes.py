@@ -12,7 +12,7 @@ import pytest
 from tests.support import dhcp_probe, wait
 from tests.support.agent import DHCP_WORKER
 from tests.support.agent import running as is_running
-from tests.support.deployment import IMPATIENT
+from tests.support.deployment import SHORT_TIMEOUTS
 from tests.support.network_node import option
 
 
@@ -110,7 +110,7 @@ def test_a_helper_that_dies_during_a_call_is_replaced(running, vm):
 
 @pytest.mark.long
 def test_a_frozen_helper_is_replaced_with_its_worker(site):
-    site.start("dhcp", prefix=[sys.executable], command=IMPATIENT, child_timeout=3)
+    site.start("dhcp", prefix=[sys.executable], command=SHORT_TIMEOUTS, child_timeout=3)
     site.boot(network := site.network("10.0.0.0/24"), "10.0.0.5")
     [helper] = site.agent.child(DHCP_WORKER).children()
     helper.suspend()

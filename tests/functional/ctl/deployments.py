@@ -14,7 +14,7 @@ from tests.support import guest, wait
 from tests.support.agent import COMMAND
 from tests.support.compute_host import own_server
 from tests.support.dhcp_clients import offered
-from tests.support.host_deployment import HostSite
+from tests.support.host_deployment import HostDeployment
 from tests.support.network_node import Node
 
 ADDRESS, CIDR = "10.0.0.5", "10.0.0.0/24"
@@ -117,7 +117,7 @@ class HostMode(Scenario):
 
     def __init__(self):
         super().__init__()
-        self.site = self.enter_context(HostSite())
+        self.site = self.enter_context(HostDeployment())
         self.namespace = self.site.host
         self.forwarder = self.enter_context(dns_peers.Upstream(self.namespace))
         self.options = {

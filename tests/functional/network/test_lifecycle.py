@@ -11,7 +11,7 @@ import pytest
 from tests.support import wait
 from tests.support.agent import DHCP_WORKER
 from tests.support.agent import running as is_running
-from tests.support.deployment import IMPATIENT
+from tests.support.deployment import SHORT_TIMEOUTS
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER
 from tests.support.network_node import DAEMONS, bridge, qdhcp
 
@@ -146,7 +146,7 @@ def test_worker_that_receives_no_casts_is_replaced(running):
 
 
 def test_a_frozen_helper_is_replaced_with_its_worker(node):
-    node.start(prefix=[sys.executable], command=IMPATIENT, **OPTIONS)
+    node.start(prefix=[sys.executable], command=SHORT_TIMEOUTS, **OPTIONS)
     network, _ = served(node)
     dnsmasq, [helper] = node.daemon(network), node.agent.child(DHCP_WORKER).children()
     helper.suspend()
