@@ -86,7 +86,9 @@ class Heartbeat:
             return soon
         state = unix.ask(self._folder / SOCKET, "/state?reporter", _WORKER_SECONDS)
         if self._client.overdue_seconds():
-            return soon  # Blocked reports would arrive later, even if the workers had died.
+            # An earlier call is stuck. Another would wait too, and could reach Neutron after the
+            # workers have died.
+            return soon
         age = state["heartbeat_age"]
         if not self._on_schedule:
             if age is not None and age < self._interval:
@@ -120,11 +122,11 @@ class Heartbeat:
     def _discarded(self) -> None:
         self._discards += 1
         if self._discards == 1:
-            LOG.info("Neutron discarded a heartbeat of %s as older than its start", self._service)
+            LOG.info("Neutron discarded a heartbeat of %s, sent before its restart", self._service)
         elif self._discards == _DISCARDS_OF_A_WRONG_CLOCK:
             self._problem = ""  # Log this problem even if another was logged before.
             self._log_problem(
-                "Neutron keeps discarding them as older than its start; check the clocks"
+                "Neutron discards them as dated before its last restart; check the clocks"
             )
 
     def _take_over(self) -> bool:

@@ -10,6 +10,7 @@ from metadata_proxy.protocols.dhcp import packet4, packet6, server4, server6
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS
 from metadata_proxy.protocols.link import frames
+from metadata_proxy.protocols.link.arp_ndp import advertisement, arp_reply
 from metadata_proxy.protocols.link.frames import DHCP4_START
 
 _MAX_CACHED_REPLIES = 4
@@ -24,11 +25,11 @@ class FrameHandler:
 
     __slots__ = (
         "__weakref__",
-        "_by_mac",
         "_macs",
-        "_numbers",
         "_redirect_id",
         "_replies",
+        "_server_numbers",
+        "_siblings",
         "declined_by",
         "guest",
     )
@@ -43,8 +44,8 @@ class FrameHandler:
         self.guest, self._redirect_id = guest, redirect_id
         packed = {frames.packed_address(each.address): each for each in servers}
         self._macs = {address: frames.packed_mac(each.mac) for address, each in packed.items()}
-        self._numbers = {address: each.number for address, each in packed.items()}
-        self._by_mac = {frames.packed_mac(each[0].port.mac): each for each in siblings}
+        self._server_numbers = {address: each.number for address, each in packed.items()}
+        self._siblings = {frames.packed_mac(each[0].port.mac): each for each in siblings}
         self._replies: dict[bytes, tuple[bytes, bytes]] = {}
         self.declined_by = ""  # The id of the first port that has sent a DHCPDECLINE.
 
@@ -58,19 +59,19 @@ class FrameHandler:
         if kind == frames.IPV4:
             return "dhcp4", self._dhcp4(sender, packet[16:20], frames.udp4_payload(packet))
         if kind == frames.ARP:
-            reply = frames.arp_reply(packet, self._macs)
+            reply = arp_reply(packet, self._macs)
             return "neighbour", self._ethernet_header(sender, packet[24:28], kind) + reply
         if kind != frames.IPV6:
             raise MalformedPacket("neither IP nor ARP")
         protocol, source, payload = frames.ipv6_parts(packet)
         if protocol == frames.ICMPV6:
-            advert = frames.advertisement(source, payload, self._macs)
+            advert = advertisement(source, payload, self._macs)
             return "neighbour", advert and self._ethernet_header(
                 sender, payload[8:24], kind
             ) + advert
         if protocol != frames.UDP:
             raise MalformedPacket("neither UDP nor ICMPv6")
-        guest, _ = self._by_mac.get(sender, (self.guest, self._redirect_id))
+        guest, _ = self._siblings.get(sender, (self.guest, self._redirect_id))
         message = server6.answer(packet6.parse(payload), guest)
         server = guest.identity.packed_ipv6
         head = self._ethernet_header(sender, server, kind)
@@ -79,7 +80,7 @@ class FrameHandler:
     def _ethernet_header(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
         return (
             destination
-            + nft_rules.redirect_mac(self._redirect_id, self._numbers.get(server, 0))
+            + nft_rules.redirect_mac(self._redirect_id, self._server_numbers.get(server, 0))
             + kind
         )
 
@@ -89,7 +90,7 @@ class FrameHandler:
         if parts := self._replies.get(key):
             return parts[0] + message[4:8] + parts[1]
         request = packet4.parse(message)
-        guest, redirect_id = self._by_mac.get(request.hardware, (self.guest, self._redirect_id))
+        guest, redirect_id = self._siblings.get(request.hardware, (self.guest, self._redirect_id))
         if request.kind == packet4.DECLINE and not self.declined_by:
             self.declined_by = guest.port.id
         if not (reply := server4.answer(request, guest, socket.inet_ntoa(sent_to))):

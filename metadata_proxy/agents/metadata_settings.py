@@ -11,7 +11,7 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.http import unix
 from metadata_proxy.model.account import Account
-from metadata_proxy.protocols.metadata.nova import NovaEndpoint
+from metadata_proxy.protocols.metadata.nova_client import NovaEndpoint
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 _MODES = {"user": 0o644, "group": 0o664, "all": 0o666}

@@ -72,9 +72,9 @@ def run(argv: Sequence[str], program: str, *, offline: bool) -> Outcome:
 
 
 def _findings(argv: Sequence[str], program: str, offline: bool) -> Iterator[Finding]:
-    survey = config.examine(argv, program)
-    yield from config.findings(survey, offline=offline)
-    if not (settings := survey.settings):
+    errors = config.examine(argv, program)
+    yield from config.findings(errors, offline=offline)
+    if not (settings := errors.settings):
         return
     used, skipped = scopes.in_use(settings), []
     for check in _CHECKS:
@@ -83,10 +83,10 @@ def _findings(argv: Sequence[str], program: str, offline: bool) -> Iterator[Find
             continue
         for_dhcp = check.scope not in (Scope.ALWAYS, Scope.METADATA)
         chosen_by = "" if check.scope is Scope.ALWAYS else "|services" + for_dhcp * "|dhcp_mode"
-        if survey.has_invalid(check.needs + chosen_by):
+        if errors.has_invalid(check.needs + chosen_by):
             skipped.append(check.part)
         else:
-            yield from config.drop_unreliable(find(settings), survey)
+            yield from config.drop_unreliable(find(settings), errors)
     if skipped:
         parts = ", ".join(dict.fromkeys(skipped))
         yield Finding("config", "note", f"not checked, since an option above is unusable: {parts}")

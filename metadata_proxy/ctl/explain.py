@@ -8,19 +8,19 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.model.identity import InstanceNotFound
-from metadata_proxy.protocols.metadata import proxy_headers
+from metadata_proxy.protocols.metadata import haproxy_headers
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.port_finder import NeutronPortFinder
 
 
 def run(settings: Settings, network: str | None, router: str | None, address: str) -> Outcome:
     named = {
-        proxy_headers.NETWORK: network,
-        proxy_headers.ROUTER: router,
-        proxy_headers.FORWARDED: address,
+        haproxy_headers.NETWORK: network,
+        haproxy_headers.ROUTER: router,
+        haproxy_headers.FORWARDED: address,
     }
     try:
-        guest = proxy_headers.parse(
+        guest = haproxy_headers.parse(
             {name: value for name, value in named.items() if value is not None}
         )
         identity = (
@@ -28,7 +28,7 @@ def run(settings: Settings, network: str | None, router: str | None, address: st
             .identify(guest, f"req-{uuid.uuid4()}", time.monotonic() + access.CALL_SECONDS)
             .result()
         )
-    except proxy_headers.MalformedRequest as error:
+    except haproxy_headers.MalformedRequest as error:
         return _refused(400, error)
     except InstanceNotFound as error:
         return _refused(404, error)

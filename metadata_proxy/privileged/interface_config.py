@@ -68,7 +68,7 @@ def configure(driver_fields: Mapping[str, Any], config_fields: Mapping[str, Any]
 def _apply(driver: InterfaceDriver, config: InterfaceConfig) -> str:
     """Configure the device. Returns why guests still cannot reach it, or "" if they can."""
     namespace, device = config.namespace, config.device
-    interface_drivers.finish(driver, device, config.port_id, config.mac, config.mtu)
+    interface_drivers.configure_host_end(driver, device, config.port_id, config.mac, config.mtu)
     with inside(namespace):
         if driver.kind != interface_drivers.NULL:
             system.fill_checksums(device)
@@ -92,7 +92,7 @@ def _faults(
     driver: InterfaceDriver, places: Sequence[Sequence[str]], *, ask_switch: bool
 ) -> list[str]:
     devices = [device for _, device in places]
-    off = interface_drivers.off_switch(driver, devices) if ask_switch else set()
+    off = interface_drivers.detached_veths(driver, devices) if ask_switch else set()
     bridge = driver.bridge or "its bridge"
     return [
         _link_fault(namespace, device)

@@ -51,7 +51,9 @@ def plug(driver: InterfaceDriver, namespace: str, device: str, port_id: str, mac
     ip([f"link set {device} address {mac}", f"link set {device} netns {namespace}"])
 
 
-def finish(driver: InterfaceDriver, device: str, port_id: str, mac: str, mtu: int) -> None:
+def configure_host_end(
+    driver: InterfaceDriver, device: str, port_id: str, mac: str, mtu: int
+) -> None:
     """Configure a veth's outer end, unless the L2 agent has moved it to another namespace."""
     outer = _outer(device)
     if not (driver.veth and has_device(outer)):
@@ -69,7 +71,7 @@ def finish(driver: InterfaceDriver, device: str, port_id: str, mac: str, mtu: in
         _add_to_switch(driver, outer, port_id, mac)
 
 
-def off_switch(driver: InterfaceDriver, devices: Sequence[str]) -> set[str]:
+def detached_veths(driver: InterfaceDriver, devices: Sequence[str]) -> set[str]:
     """The veths whose bridge port is missing or broken. Internal ports lose carrier instead.
 
     Open vSwitch keeps forwarding without its database, so if OVSDB is down no veth is reported.

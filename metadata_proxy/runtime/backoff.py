@@ -2,6 +2,8 @@
 
 import random
 
+# A number of failures that gives the longest delay, for loops that poll slowly while all is well.
+AT_CEILING = 99
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 

@@ -120,6 +120,11 @@ def test_an_unusable_port_does_not_fail_the_others(cloud, port):
     assert [each.id for each in find(cloud, query(port))] == [port["id"]]
 
 
+def test_a_field_that_only_dhcp_needs_does_not_fail_a_search(cloud, port):
+    cloud.update_port(port["id"], allowed_address_pairs=[{"ip_address": "x", "mac_address": None}])
+    assert [each.id for each in find(cloud, query(port, address="10.0.0.5"))] == [port["id"]]
+
+
 def test_an_outage_fails_the_futures_and_shows_in_the_status(cloud, port):
     source = cloud.source
     with cloud.failing():

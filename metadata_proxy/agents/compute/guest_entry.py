@@ -17,9 +17,9 @@ from metadata_proxy.privileged.nft_rules import AllowedSource, ServerAddress, Ta
 from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.policy import PortOffer
-from metadata_proxy.protocols.dhcp.server_addresses import ServerIdentity
+from metadata_proxy.protocols.dhcp.server_addresses import SharedServerAddresses
 
-HOST_IDENTITY = ServerIdentity(SERVER_MAC, SERVER_V4, SERVER_V6)
+HOST_IDENTITY = SharedServerAddresses(SERVER_MAC, SERVER_V4, SERVER_V6)
 
 
 @dataclass(frozen=True)

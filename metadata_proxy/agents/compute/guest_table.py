@@ -109,7 +109,7 @@ class GuestTable:
             tap: Attachment(
                 port,
                 port.device_id if statuses[tap] is PinStatus.CONFIRMED else "",
-                tap_state.is_withheld(states[tap], port),
+                tap_state.may_be_another_instances(states[tap], port),
             )
             for tap, port in ports.items()
         }

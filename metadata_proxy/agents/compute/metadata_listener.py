@@ -11,10 +11,10 @@ from metadata_proxy.http.server import DirectAccess, HttpListener
 from metadata_proxy.model.identity import MetadataClient
 from metadata_proxy.model.instance_lookup import InstanceLookup
 from metadata_proxy.protocols.metadata.app import MetadataApp
+from metadata_proxy.protocols.metadata.haproxy_headers import FORWARDED, NETWORK
 from metadata_proxy.protocols.metadata.listener import guest_listener
-from metadata_proxy.protocols.metadata.nova import NovaClient
+from metadata_proxy.protocols.metadata.nova_client import NovaClient
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
-from metadata_proxy.protocols.metadata.proxy_headers import FORWARDED, NETWORK
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 _PEER = "x-peer"

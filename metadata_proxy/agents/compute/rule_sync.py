@@ -119,7 +119,7 @@ class RuleSync:
                     LOG.error("Cannot %s, and will keep trying: %s", what, error)
                 self._errors[what], settled = str(error), False
             misses = 0 if settled else misses + 1
-            if due.wait(backoff.back_off(misses or 99, 0.1, _RECHECK_SECONDS)):
+            if due.wait(backoff.back_off(misses or backoff.AT_CEILING, 0.1, _RECHECK_SECONDS)):
                 misses = 0
             time.sleep(0.01)  # Taps often come in a burst.
 

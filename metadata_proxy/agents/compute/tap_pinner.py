@@ -1,6 +1,6 @@
-"""Write each tap's pin on its device, and read the instance that Open vSwitch has for the tap.
+"""Store each tap's pin, a hash of its port, instance and project, in the tap's interface alias.
 
-`tap_state` explains pins.
+Also read the tap's instance id from Open vSwitch's `external_ids`, to cross-check the pin.
 """
 
 import logging
@@ -53,7 +53,7 @@ class TapPinner:
         failures, debounce_seconds = 0, 0.0
         while True:
             began = time.monotonic()
-            pause = backoff.back_off(failures or 99, _FIRST_RETRY, _REREAD_SECONDS)
+            pause = backoff.back_off(failures or backoff.AT_CEILING, _FIRST_RETRY, _REREAD_SECONDS)
             self.changed.wait(pause)
             debounce_seconds = backoff.debounce(debounce_seconds, time.monotonic() - began)
             self.changed.clear()

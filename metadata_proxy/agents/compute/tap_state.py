@@ -47,7 +47,7 @@ class PinStatus(enum.Enum):
     CONFIRMED = "its tap is pinned to its instance"
     PENDING = "no lookup has confirmed its tap yet"
     DISPUTED = "Open vSwitch names another instance on its tap"
-    MOVED = "it has gone to another instance since its tap came"
+    MOVED = "it was attached to another instance after its tap was created"
     NO_INSTANCE = "it belongs to no instance"
 
 
@@ -120,7 +120,7 @@ def has_moved(state: TapState, port: Port) -> bool:
     return state.pin not in ("", pin_for(port)) and not state.contradicts(state.proposed)
 
 
-def is_withheld(state: TapState, port: Port) -> bool:
+def may_be_another_instances(state: TapState, port: Port) -> bool:
     """Whether the port's name and options may belong to another instance than the tap's."""
     return has_moved(state, port) or state.contradicts(port.device_id)
 

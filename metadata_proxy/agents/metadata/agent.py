@@ -15,7 +15,7 @@ from metadata_proxy.monitoring.health import status
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.protocols.metadata.app import MetadataApp
 from metadata_proxy.protocols.metadata.listener import guest_listener
-from metadata_proxy.protocols.metadata.nova import NovaClient
+from metadata_proxy.protocols.metadata.nova_client import NovaClient
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 from metadata_proxy.runtime.thread_group import ThreadGroup

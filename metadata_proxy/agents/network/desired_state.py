@@ -17,14 +17,14 @@ from metadata_proxy.monitoring import metrics
 class NetworkView:
     """An immutable copy of one network's desired state.
 
-    `stale` means that the network must be fetched again. `invalidated` means in addition that none
+    `needs_fetch` means that the network must be fetched again. `is_invalidated` adds that none
     of its ports may be reported as ready until then.
     """
 
     network: Network | None
     ports: Mapping[str, Port]
-    stale: bool
-    invalidated: bool = False
+    needs_fetch: bool
+    is_invalidated: bool = False
 
 
 class DesiredState:
@@ -51,7 +51,7 @@ class DesiredState:
         self._reported: dict[str, dict[str, Port]] = {}
         self._cast_at: dict[str, dict[str, float]] = {}
 
-    def begin(self) -> int:
+    def next_tick(self) -> int:
         with self._lock:
             return self._cache.tick()
 
@@ -59,7 +59,9 @@ class DesiredState:
         with self._lock:
             if not (entry := self._cache.networks.get(network_id)):
                 return None
-            return NetworkView(entry.network, dict(entry.ports), entry.needs_fetch, entry.stale)
+            return NetworkView(
+                entry.network, dict(entry.ports), entry.needs_fetch, entry.is_invalidated
+            )
 
     def networks(self) -> list[str]:
         with self._lock:
@@ -95,7 +97,7 @@ class DesiredState:
                 self._mark_changed(network_id, Priority.EVENT)
 
     def _check_if_ours(self, network_id: str) -> None:
-        """Sync for an unknown network: the cast may predate its move to another agent."""
+        """Request a sync if the network is unknown. It may have moved since the cast was sent."""
         if network_id not in self._cache.networks:
             self._want_sync()
 
@@ -107,7 +109,7 @@ class DesiredState:
                 self._start_removal(network_id, entry.network if entry else None)
 
     def request_refetch(self, network_id: str) -> None:
-        """Fetch the network again after a call about a DHCP port failed. Reports continue."""
+        """Refetch a network whose DHCP port call failed. Ready reports go on meanwhile."""
         with self._lock:
             self._cache.request_refetch(network_id)
 
@@ -121,8 +123,8 @@ class DesiredState:
             self._check_if_ours(port.network_id)
             if not self._cache.port_changed(port):
                 return
-            # Neutron may have set a new provisioning block, which only serving the new data may
-            # lift.
+            # Neutron may have set a new provisioning block. The port must not be reported as ready
+            # until the new data is being served.
             self._ready_ports.withdraw(port.id)
             self._reported.get(port.network_id, {}).pop(port.id, None)
             self._cast_at.setdefault(port.network_id, {}).setdefault(port.id, time.monotonic())
@@ -210,7 +212,7 @@ class DesiredState:
             self._cache.invalidate(network_id)  # If the network has returned, its port is gone.
             self._changed(network_id, Priority.EVENT)
 
-    def erased(self, network_id: str) -> None:
+    def removal_finished(self, network_id: str) -> None:
         with self._lock:
             if self._leaving.get(network_id, set()) is None:
                 del self._leaving[network_id]
@@ -237,14 +239,14 @@ class DesiredState:
             reported = self._reported.get(network_id, {})
             return [port for port in ports if port.id not in reported]
 
-    def served(self, view: NetworkView, ports: Iterable[Port]) -> None:
+    def queue_ready_reports(self, view: NetworkView, ports: Iterable[Port]) -> None:
         """Queue these ports as ready, unless their data has changed since `view` was taken."""
         # An invalidated view may hold a deleted port, which blocks its address for the next owner.
-        if view.invalidated or not (network := view.network):
+        if view.is_invalidated or not (network := view.network):
             return
         with self._lock:
             entry = self._cache.networks.get(network.id)
-            if not entry or entry.stale or entry.network != network:
+            if not entry or entry.is_invalidated or entry.network != network:
                 return
             servers = (port for port in view.ports.values() if port.owner == DHCP_OWNER)
             if not all(_same_entry(port, entry.ports.get(port.id)) for port in servers):

@@ -13,7 +13,7 @@ from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
 
 def needs_neutron(view: NetworkView, host: str) -> bool:
     """Return whether the network must be fetched, or its DHCP ports must change."""
-    if view.stale or not view.network:
+    if view.needs_fetch or not view.network:
         return True
     ports = view.ports.values()
     needed = network_plan.segments(view.network, ports, host)
@@ -34,8 +34,8 @@ class DhcpPortManager:
             }:
                 self._plugin_api.release_port(network_id, device_id)
             state.released(network_id)
-        if (view := state.view(network_id)) and view.stale:
-            began = state.begin()
+        if (view := state.view(network_id)) and view.needs_fetch:
+            began = state.next_tick()
             state.fetched(network_id, self._plugin_api.network(network_id), began)
             view = state.view(network_id)
         if not view or not view.network:

@@ -1,8 +1,8 @@
 """Distinguish networks that Neutron has moved away from networks that a wrong `host` option hides.
 
 In both cases a sync lists none of the networks on disk, so the agent saves the host name under
-which it served them. After an upgrade or a switch from the stock agent no name is saved yet, and
-the networks' DHCP ports decide.
+which it served them. If no name is saved yet, as after an upgrade or a swap, the agent inspects
+the networks' DHCP ports to tell the two cases apart.
 """
 
 import enum

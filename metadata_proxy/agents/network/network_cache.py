@@ -35,12 +35,12 @@ class NetworkEntry:
     refetch_requested: int = -1
 
     @property
-    def stale(self) -> bool:
+    def is_invalidated(self) -> bool:
         return self.invalidated > self.fetched
 
     @property
     def needs_fetch(self) -> bool:
-        return self.stale or self.refetch_requested > self.fetched
+        return self.is_invalidated or self.refetch_requested > self.fetched
 
     def put(self, port: Port) -> None:
         self.drop(port.id)

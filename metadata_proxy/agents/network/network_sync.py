@@ -96,7 +96,7 @@ class NetworkSync:
             time.sleep(_SPACING_SECONDS)
 
     def _sync_once(self, seconds: float) -> None:
-        began, registered = self._state.begin(), self._registered()
+        began, registered = self._state.next_tick(), self._registered()
         snapshots, unusable = self._plugin_api.active_networks(seconds)
         self._synced(listed := [*(snapshot.network.id for snapshot in snapshots), *unusable])
         self._again_once_registered = self._state.synced(

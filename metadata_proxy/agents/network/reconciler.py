@@ -128,7 +128,9 @@ class Reconciler:
             verify = True
         served = backend.apply(view.network, view.ports, verify=verify)
         waiting = state.unreported(network_id, view.ports.values())
-        state.served(view, [p for p in waiting if network_plan.is_served(p, view.network, served)])
+        state.queue_ready_reports(
+            view, [p for p in waiting if network_plan.is_served(p, view.network, served)]
+        )
         return not lacking
 
     def _remove(self, network_id: str) -> None:
@@ -145,7 +147,7 @@ class Reconciler:
         self.to_verify.discard(network_id)
         self.to_audit.discard(network_id)
         self.to_review.discard(network_id)
-        self._state.erased(network_id)
+        self._state.removal_finished(network_id)
 
 
 def _take(marked: set[str], key: str) -> bool:

@@ -1,4 +1,7 @@
-"""The checks that `metadata-proxy-ctl check` runs, one module per subject. All are read-only."""
+"""The checks that `metadata-proxy-ctl check` runs, one module per subject. All are read-only.
+
+They may import any package but `demo`, so that they can use the agent's own parsers.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

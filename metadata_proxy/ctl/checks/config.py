@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from metadata_proxy.agents import metadata_settings
 from metadata_proxy.agents.compute import settings as host_settings
 from metadata_proxy.agents.network import settings as dnsmasq_settings
-from metadata_proxy.config import accounts, scopes, survey
+from metadata_proxy.config import accounts, all_errors, scopes
+from metadata_proxy.config.all_errors import Survey
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.scopes import Scope
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.config.survey import Survey
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.master.listeners import parse_health_bind
 from metadata_proxy.monitoring.logs import senders, writer
@@ -36,7 +36,7 @@ _DEPENDS_ON = {"secret": "metadata_proxy_shared_secret", "host": "host|services|
 
 def examine(argv: Sequence[str], program: str) -> Survey:
     parsers = _formats, _levels, _health, _metadata, _account, _dhcp, _switch, _root_helper
-    return survey.take(argv, program, parsers)
+    return all_errors.collect(argv, program, parsers)
 
 
 def _formats(settings: Settings) -> None:

@@ -9,7 +9,7 @@ from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.checks import SECONDS, Finding
 from metadata_proxy.protocols.metadata import nova_check
-from metadata_proxy.protocols.metadata.nova import NovaClient
+from metadata_proxy.protocols.metadata.nova_client import NovaClient
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod

@@ -11,7 +11,11 @@ from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import policy, server_addresses, static_routes
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings, PortOffer, ServicePorts
-from metadata_proxy.protocols.dhcp.server_addresses import DhcpAddress, ServerChoice, ServerIdentity
+from metadata_proxy.protocols.dhcp.server_addresses import (
+    DhcpAddress,
+    ServerChoice,
+    SharedServerAddresses,
+)
 
 # Routes are sent twice (options 121 and 249). At this size both copies fit in a full frame beside
 # the other options, if the file and sname fields are used too.
@@ -35,7 +39,7 @@ class DhcpGuest(Guest):
     metadata too.
     """
 
-    identity: ServerIdentity
+    identity: SharedServerAddresses
     offer: PortOffer
     subnets: Mapping[str, Subnet]
     dhcp_settings: DhcpSettings
@@ -153,7 +157,7 @@ def make(
     port: Port,
     inventory: Inventory,
     dhcp_settings: DhcpSettings,
-    identity: ServerIdentity,
+    identity: SharedServerAddresses,
     *,
     local_metadata: bool,
     routes_via_own_address: bool = False,

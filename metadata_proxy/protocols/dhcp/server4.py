@@ -9,30 +9,20 @@ from metadata_proxy.model.dns_names import DnsName
 from metadata_proxy.protocols.dhcp import packet4, policy, static_routes, values
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest, Offer4
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.protocols.dhcp.lease_times import REBINDING, RENEWAL, lease_options
 from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Dhcp4Reply, Dhcp4Request
-from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dhcp.server_addresses import ServerChoice
 
-FOREVER = 2**32 - 1
-
 _NETMASK, _HOSTNAME, _DOMAIN, _MTU, _BROADCAST = 1, 12, 15, 26, 28
-_RENEWAL, _REBINDING, _SERVER_NAME, _BOOT_FILE, _FQDN = 58, 59, 66, 67, 81
+_SERVER_NAME, _BOOT_FILE, _FQDN = 66, 67, 81
 _IPXE, _NEXT_SERVER = 175, 255
 # For these, an option without a value means that none is sent.
 _WITHHELD_IF_EMPTY = (_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST)
-_SHORTEST_LEASE = 120
 _IP_UDP_HEADER_BYTES = 28
 # The size of a reply without its routes, and the space for routes that every reply has.
 _BYTES_WITHOUT_ROUTES, _MIN_ROUTE_BYTES = 400, 255
 # A BOOTP reply has room for few options, so these come first.
 _FOR_BOOTP = bytes([_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST])
-
-
-def lease_seconds(dhcp_settings: DhcpSettings) -> int:
-    """Return the lease time. As in dnsmasq, it is at least two minutes."""
-    if dhcp_settings.lease == policy.FOREVER:
-        return FOREVER
-    return min(max(_SHORTEST_LEASE, dhcp_settings.lease), FOREVER)
 
 
 def max_reply_bytes(request: Dhcp4Request, guest: DhcpGuest) -> int:
@@ -106,9 +96,9 @@ def _reply(
     tags = ["known", *["ipxe"] * (_IPXE in request.options), *["bootp"] * is_bootp]
     given = {code: _data(o, server_id) for code, o in guest.select(4, offer.options, tags).items()}
     options = {} if is_bootp else {packet4.TYPE: bytes([kind]), packet4.SERVER_ID: server_id}
-    timers = given.pop(_RENEWAL, b""), given.pop(_REBINDING, b"")
+    timers = given.pop(RENEWAL, b""), given.pop(REBINDING, b"")
     if address != NO_ADDRESS and not is_bootp:
-        options |= _lease(request, dhcp_settings, *map(int.from_bytes, timers))
+        options |= lease_options(request, dhcp_settings, *map(int.from_bytes, timers))
     always = {_NETMASK: cidr.netmask.packed, _BROADCAST: cidr.broadcast_address.packed}
     if guest.network.mtu:
         always[_MTU] = min(guest.network.mtu, 2**16 - 1).to_bytes(2)
@@ -175,21 +165,6 @@ def _with_required_routes(given: bytes, offer: Offer4, routers: bytes) -> bytes:
         # RFC 3442: once there are routes, the client ignores the router option.
         given = static_routes.default_route(routers[:4])
     return static_routes.merge(given, offer.required_routes)
-
-
-def _lease(
-    request: Dhcp4Request, dhcp_settings: DhcpSettings, renewal: int, rebinding: int
-) -> dict[int, bytes]:
-    seconds = lease_seconds(dhcp_settings)
-    if len(requested := request.options.get(packet4.LEASE_TIME, b"")) == 4:
-        seconds = min(seconds, max(_SHORTEST_LEASE, int.from_bytes(requested)))
-    if seconds == FOREVER:
-        return {packet4.LEASE_TIME: seconds.to_bytes(4)}
-    renewal, rebinding = renewal or dhcp_settings.renewal, rebinding or dhcp_settings.rebinding
-    rebinding = rebinding if 2 < rebinding < seconds else seconds * 7 // 8
-    renewal = min(renewal if 2 < renewal < seconds else seconds // 2, rebinding - 1)
-    times = {packet4.LEASE_TIME: seconds, _RENEWAL: renewal, _REBINDING: rebinding}
-    return {code: each.to_bytes(4) for code, each in times.items()}
 
 
 def _fqdn(flags: int, hostname: str, domain: str) -> bytes:

@@ -4,9 +4,10 @@ import ipaddress
 import socket
 
 from metadata_proxy.model.errors import MalformedPacket
-from metadata_proxy.protocols.dhcp import packet6, policy, server4, values
+from metadata_proxy.protocols.dhcp import packet6, policy, values
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.protocols.dhcp.lease_times import FOREVER, lease_seconds
 from metadata_proxy.protocols.dhcp.packet6 import Dhcp6Message, Options
 
 MAX_ASSOCIATIONS = 8
@@ -100,7 +101,7 @@ def _addresses_of(guest: DhcpGuest) -> list[list[bytes]]:
 def _assignments(message: Dhcp6Message, guest: DhcpGuest) -> Options:
     """Give each identity association one free address per subnet, preferring one that it holds."""
     free, found = _addresses_of(guest), []
-    seconds = server4.lease_seconds(guest.dhcp_settings)
+    seconds = lease_seconds(guest.dhcp_settings)
     renewing = message.kind in (packet6.RENEW, packet6.REBIND)
     taken = _all_addresses_in(message)
     for code, body in _associations(message):
@@ -139,7 +140,7 @@ def _lifetime(address: bytes, seconds: int) -> tuple[int, bytes]:
 
 
 def _timers(seconds: int) -> bytes:
-    if seconds == server4.FOREVER:
+    if seconds == FOREVER:
         return seconds.to_bytes(4) * 2
     return (seconds // 2).to_bytes(4) + (seconds // 8 * 7).to_bytes(4)
 
@@ -148,7 +149,7 @@ def _settings(message: Dhcp6Message, guest: DhcpGuest) -> Options:
     tags = ["known", "dhcpv6"] + ["ipxe6"] * (b"iPXE" in (message.first(packet6.USER_CLASS) or b""))
     known = {}
     if message.kind == packet6.INFORMATION_REQUEST:
-        seconds = max(_SHORTEST_REFRESH, server4.lease_seconds(guest.dhcp_settings))
+        seconds = max(_SHORTEST_REFRESH, lease_seconds(guest.dhcp_settings))
         known[packet6.REFRESH_TIME] = seconds.to_bytes(4)
     offered = (
         o for each in guest.subnets.values() if each.version == 6 for o in guest.options6(each)

@@ -1,4 +1,4 @@
-"""The addresses at which a guest is answered, and which of them it is told to use. No I/O.
+"""Choose the DHCP server identifier and the default DNS servers for a guest. No I/O.
 
 If the guest's subnet has DHCP ports, the server uses their addresses, so a lease is the same
 whether a network node or this host gave it. Otherwise each port gets its own link-local server
@@ -23,8 +23,8 @@ _IN_COMMON_USE = ("169.254.1.1", "169.254.20.10", "169.254.25.10")
 
 
 @dataclass(frozen=True)
-class ServerIdentity:
-    """The server's own addresses, at which it answers every guest. The agent supplies them."""
+class SharedServerAddresses:
+    """Addresses at which all guests are answered. DHCPv4 usually names another; see `choose`."""
 
     mac: str
     ipv4: str

@@ -5,7 +5,6 @@ The UDP checksums of requests are not verified, because guests offload them to t
 
 import socket
 import struct
-from collections.abc import Mapping
 
 from metadata_proxy.model.errors import MalformedPacket
 
@@ -16,10 +15,7 @@ UDP, ICMPV6 = 17, 58
 # The offset of the DHCP message in a frame that has no IP options.
 DHCP4_START = 42
 
-_ARP_REQUEST, _ARP_REPLY = (b"\0\1" + IPV4 + b"\6\4\0" + bytes([op]) for op in (1, 2))
-_SOLICITATION, _ADVERTISEMENT = b"\x87\0", b"\x88\0"
 _ON_LINK_HOP_LIMIT = 255
-_SOLICITED_OVERRIDE = b"\x60\0\0\0"
 
 
 def packed_mac(mac: str) -> bytes:
@@ -72,7 +68,9 @@ def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:
     return protocol, source, _udp_payload(payload) if protocol == UDP else payload
 
 
-def _ipv6(source: bytes, destination: bytes, protocol: int, body: bytes, sum_at: int) -> bytes:
+def ipv6_packet(
+    source: bytes, destination: bytes, protocol: int, body: bytes, sum_at: int
+) -> bytes:
     total = checksum(source + destination + struct.pack("!II", len(body), protocol) + body)
     if protocol == UDP and not any(total):
         total = b"\xff\xff"  # Zero would mean "no checksum".
@@ -86,31 +84,4 @@ def _ipv6(source: bytes, destination: bytes, protocol: int, body: bytes, sum_at:
 
 def udp6(source: bytes, destination: bytes, ports: tuple[int, int], message: bytes) -> bytes:
     udp_head = struct.pack("!4H", *ports, 8 + len(message), 0)
-    return _ipv6(source, destination, UDP, udp_head + message, sum_at=6)
-
-
-def arp_reply(packet: bytes, server_macs: Mapping[bytes, bytes]) -> bytes:
-    """Answer an ARP request. `server_macs` maps each of the server's addresses to its MAC."""
-    if (
-        len(packet) < 28
-        or packet[:8] != _ARP_REQUEST
-        or (target := packet[24:28]) not in server_macs
-    ):
-        raise MalformedPacket("not an ARP request for a server address")
-    return _ARP_REPLY + server_macs[target] + target + packet[8:18]
-
-
-def advertisement(
-    source: bytes, solicitation: bytes, server_macs: Mapping[bytes, bytes]
-) -> bytes | None:
-    """Answer a neighbour solicitation (RFC 4861, section 7.2.4).
-
-    Return None for duplicate address detection, so that the guest may use the address itself.
-    """
-    target = solicitation[8:24]
-    if solicitation[:2] != _SOLICITATION or len(target) < 16 or target not in server_macs:
-        raise MalformedPacket("not a neighbour solicitation for a server address")
-    if not any(source):
-        return None
-    body = _ADVERTISEMENT + bytes(2) + _SOLICITED_OVERRIDE + target + b"\2\1" + server_macs[target]
-    return _ipv6(target, source, ICMPV6, body, sum_at=2)
+    return ipv6_packet(source, destination, UDP, udp_head + message, sum_at=6)

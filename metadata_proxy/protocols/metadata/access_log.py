@@ -7,7 +7,7 @@ import time
 from metadata_proxy.http.wsgi import HttpResponse, RequestState
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.logs.line_limit import LineLimit
-from metadata_proxy.protocols.metadata import proxy_headers
+from metadata_proxy.protocols.metadata import haproxy_headers
 
 # Operators use this name in default_log_levels, so it does not follow the module's.
 LOG = logging.getLogger("metadata_proxy.metadata.access")
@@ -33,10 +33,10 @@ def line(state: RequestState, answer: HttpResponse, seconds: float) -> str:
             fields["client"] = _word(state.queue_key.client)
         fields["why"] = json.dumps(answer.body.decode().strip())
         return " ".join(['- "-"', *map("=".join, fields.items())])
-    fields["network" if proxy_headers.NETWORK in request.headers else "router"] = _word(
+    fields["network" if haproxy_headers.NETWORK in request.headers else "router"] = _word(
         state.queue_key.group
     )
-    address = _word(proxy_headers.last_forwarded(request.headers))
+    address = _word(haproxy_headers.last_forwarded(request.headers))
     asked = json.dumps(f"{request.method} {request.target}"[:_MAX_TARGET])
     return " ".join([address, asked, *map("=".join, (fields | state.notes).items())])
 

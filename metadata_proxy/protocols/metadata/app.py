@@ -13,8 +13,8 @@ from metadata_proxy.http.reply_budget import ReplyBudget, Reservation
 from metadata_proxy.model.identity import InstanceNotFound, MetadataClient
 from metadata_proxy.model.instance_lookup import InstanceLookup
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.metadata import proxy_headers
-from metadata_proxy.protocols.metadata.nova import NovaClient, NovaRequest
+from metadata_proxy.protocols.metadata import haproxy_headers
+from metadata_proxy.protocols.metadata.nova_client import NovaClient, NovaRequest
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 LOG = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class MetadataApp:
         lookup: InstanceLookup,
         nova: NovaClient,
         on_status: Callable[[NovaRequest, int | None], None],
-        parse: Callable[[Mapping[str, str]], MetadataClient] = proxy_headers.parse,
+        parse: Callable[[Mapping[str, str]], MetadataClient] = haproxy_headers.parse,
     ) -> None:
         self._lookup, self._nova, self._on_status, self._parse = lookup, nova, on_status, parse
         self._budget = ReplyBudget()
@@ -44,7 +44,7 @@ class MetadataApp:
         state: wsgi.RequestState = environ[wsgi.REQUEST_STATE]
         try:
             response = self._relay(webob.Request(environ), state)
-        except proxy_headers.MalformedRequest as error:
+        except haproxy_headers.MalformedRequest as error:
             response = _refuse(state, error, 400, f"Bad request: {error}.")
         except InstanceNotFound as error:
             response = _refuse(state, error, 404, "No instance has this address.")
@@ -67,7 +67,7 @@ class MetadataApp:
         try:
             request.path_info  # noqa: B018 - Nova would answer 500 if this raises.
         except UnicodeDecodeError:
-            raise proxy_headers.MalformedRequest("the path is not UTF-8") from None
+            raise haproxy_headers.MalformedRequest("the path is not UTF-8") from None
         deadline = state.deadline - _MARGIN_SECONDS
         started = time.monotonic()
         try:

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Sequence
 
 from metadata_proxy.http.server import DirectAccess, HttpListener
-from metadata_proxy.protocols.metadata import proxy_headers
+from metadata_proxy.protocols.metadata import haproxy_headers
 from metadata_proxy.protocols.metadata.access_log import AccessLog
 from metadata_proxy.protocols.metadata.app import MetadataApp
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
@@ -24,7 +24,7 @@ def guest_listener(
         backlog=settings.backlog,
         # In host mode the same process also needs descriptors for DNS.
         descriptor_share=1 / 4 if direct else 1 / 2,
-        queue_key=lambda request: proxy_headers.queue_key(request.headers),
+        queue_key=lambda request: haproxy_headers.queue_key(request.headers),
         record=AccessLog(keys_are_ports=bool(direct)).record,
         direct=direct,
     )

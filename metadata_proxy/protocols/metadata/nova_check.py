@@ -8,7 +8,7 @@ import uuid
 from typing import Literal
 
 from metadata_proxy.http.client import HttpReply
-from metadata_proxy.protocols.metadata.nova import TEMPORARY, NovaClient, NovaRequest
+from metadata_proxy.protocols.metadata.nova_client import TEMPORARY, NovaClient, NovaRequest
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamUnusable
 
 Cause = Literal["not nova", "wrong secret", "ignores signatures"]

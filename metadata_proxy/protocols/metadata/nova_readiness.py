@@ -13,7 +13,7 @@ from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health.status import PROBE_SECONDS
 from metadata_proxy.protocols.metadata import nova_check
 from metadata_proxy.protocols.metadata.deep_check import DeepCheck
-from metadata_proxy.protocols.metadata.nova import TEMPORARY, NovaClient, NovaRequest
+from metadata_proxy.protocols.metadata.nova_client import TEMPORARY, NovaClient, NovaRequest
 from metadata_proxy.protocols.metadata.request_samples import RequestSamples
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamProbe
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metadata_proxy.model.account import Account
-from metadata_proxy.protocols.metadata.nova import NovaEndpoint
+from metadata_proxy.protocols.metadata.nova_client import NovaEndpoint
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from metadata_proxy.model.ids import checked_id
 from metadata_proxy.model.network import Network, NetworkSnapshot
 from metadata_proxy.model.port import DHCP_OWNER, Port
 from metadata_proxy.sources.neutron.client import Rejected, RpcClient, RpcMethod, parsing
-from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_snapshot
+from metadata_proxy.sources.neutron.parsing import Raw, parse_port, parse_port_owner, parse_snapshot
 
 _ABOUT_A_NETWORK = ("IpAddressGenerationFailure", "NetworkNotFound", "PortNotFound", "InvalidInput")
 
@@ -46,7 +46,7 @@ class DhcpPluginApi:
         reply = self._call(_NETWORK, network_id=network_id, enable_dhcp=None)
         with parsing("the network"):
             ports = reply["ports"] if reply else ()
-            return [parse_port(raw) for raw in ports if raw["device_owner"] == DHCP_OWNER]
+            return [parse_port_owner(raw) for raw in ports if raw["device_owner"] == DHCP_OWNER]
 
     def create_port(
         self, network: Network, device_id: str, fixed_ips: Sequence[Mapping[str, str]]

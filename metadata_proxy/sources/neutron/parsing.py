@@ -68,6 +68,25 @@ def _address_pair(raw: Raw) -> AddressPair:
     return AddressPair(_mac(raw["mac_address"]), address)
 
 
+def parse_port_owner(raw: Raw) -> Port:
+    """Parse only what shows whose a port is, so that an odd DHCP field cannot fail a lookup.
+
+    The fields are not validated, and must not be put in commands, rules or files.
+    """
+    return Port(
+        id=raw["id"],
+        network_id=raw["network_id"],
+        mac=raw["mac_address"].lower(),
+        fixed_ips=tuple(
+            FixedIp(ip["subnet_id"], _compressed(ip["ip_address"])) for ip in raw["fixed_ips"]
+        ),
+        owner=raw["device_owner"] or "",
+        device_id=raw["device_id"] or "",
+        project_id=raw.get("project_id") or raw.get("tenant_id") or "",
+        host=raw.get("binding:host_id") or "",
+    )
+
+
 def parse_port(raw: Raw) -> Port:
     pairs = raw.get("allowed_address_pairs") or ()
     names = {
@@ -168,7 +187,7 @@ def parse_event(kind: str, data: Mapping[str, Any]) -> FanoutEvent:
 
 def _compressed(address: str) -> str:
     try:
-        return str(ipaddress.ip_address(address))
+        return str(ipaddress.IPv6Address(address)) if ":" in address else address
     except ValueError:
         return address
 

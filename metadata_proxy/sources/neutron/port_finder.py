@@ -9,7 +9,7 @@ from metadata_proxy.model.port import ROUTER_INTERFACES, Port
 from metadata_proxy.model.port_source import FoundPorts, PortQuery
 from metadata_proxy.sources.neutron.batch_loader import BatchLoader
 from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod, parsing
-from metadata_proxy.sources.neutron.parsing import parse_port, parse_usable_ports
+from metadata_proxy.sources.neutron.parsing import parse_port_owner, parse_usable_ports
 
 GET_PORTS = RpcMethod("get_ports")
 # Neutron matches every address of a call in every network of it, and tenants reuse addresses. So
@@ -26,7 +26,7 @@ def get_ports(
     """Raises Rejected if any port is unusable, since leaving it out could hide a second match."""
     reply = client.call(GET_PORTS, {"filters": filters}, timeout, request_id)
     with parsing("the list of ports"):
-        return [parse_port(raw) for raw in reply]
+        return [parse_port_owner(raw) for raw in reply]
 
 
 def ping(client: RpcClient, timeout: float) -> None:

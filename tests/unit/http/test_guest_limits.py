@@ -12,7 +12,7 @@ from metadata_proxy.http.fair_queue import QueueKey
 from metadata_proxy.http.limits import UNKNOWN, ConnectionLimits, ConnectionTable
 from metadata_proxy.http.reply_budget import GRACE_SECONDS, ReplyBudget, Reservation
 from metadata_proxy.monitoring.logs import line_limit
-from metadata_proxy.protocols.metadata import access_log, proxy_headers
+from metadata_proxy.protocols.metadata import access_log, haproxy_headers
 
 NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
 
@@ -51,7 +51,9 @@ def test_connection_with_a_request_in_progress_is_never_evicted():
 def test_freely_forgeable_addresses_share_a_queue_key():
     def queue_keys(*addresses):
         return {
-            proxy_headers.queue_key({proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: a})
+            haproxy_headers.queue_key(
+                {haproxy_headers.NETWORK: NETWORK, haproxy_headers.FORWARDED: a}
+            )
             for a in addresses
         }
 

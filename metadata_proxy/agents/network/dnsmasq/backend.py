@@ -105,7 +105,6 @@ class DnsmasqBackend:
             raise errors[0]
 
     def apply(self, network: Network, ports: Mapping[str, Port], *, verify: bool) -> set[str]:
-        self._is_adopted = True  # This pass finds or starts the daemons, so none needs adopting.
         needed = network_plan.segments(network, ports.values(), self._host)
         if not needed:
             self.stop()
@@ -121,6 +120,7 @@ class DnsmasqBackend:
             self._erase(number)
         if not (plugged := [segment for segment in needed if segment.served]):
             return set()
+        self._is_adopted = True  # This pass finds or starts the daemons, so none needs adopting.
         service_ports = policy.find_service_ports(network, ports.values())
         lines = self._port_lines(network, ports)
         owners = leases.owners(lines)
@@ -130,7 +130,7 @@ class DnsmasqBackend:
         for segment in plugged:
             self._plug(segment, interface_configs[segment.number], verify=verify)
         for daemon in self._daemons():
-            daemon.restarter.may_halt = not readiness.is_impossible(network)
+            daemon.restarter.failure_halts_rollout = not readiness.is_impossible(network)
         # Existing servers go first: one that listens on all devices would block a new one.
         for segment in sorted(
             plugged, key=lambda s: not (self._servers[s.number].folder / "pid").exists()
@@ -209,7 +209,7 @@ class DnsmasqBackend:
     def _on_device_replaced(self, number: int) -> None:
         self._replugged = True
         if (process := self._servers[number].process).find():
-            process.clear()  # Its sockets may be bound to the old device.
+            process.end_all_copies()  # Its sockets may be bound to the old device.
 
     def _probe_target(self, segment: Segment, device: str) -> probe.ProbeTarget:
         by_version = sorted(segment.served, key=lambda subnet: subnet.version)

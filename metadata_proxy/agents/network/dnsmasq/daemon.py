@@ -20,7 +20,7 @@ START_SECONDS = 30
 _STOP_SECONDS = 3
 _START_ATTEMPTS = 3
 # After this many quick exits in a row, each further start is delayed.
-_MOST_SHORT_LIVES, _SHORT_LIFE_SECONDS, _PAUSE_SECONDS = 30, 5, 10
+_MAX_QUICK_EXITS, _SHORT_LIFE_SECONDS, _PAUSE_SECONDS = 30, 5, 10
 
 
 class ExitWatcher:
@@ -65,7 +65,7 @@ def _has_ended(pidfd: int, seconds: float = 0) -> bool:
 
 
 def is_diskless(arguments: Sequence[str]) -> bool:
-    """Return whether a daemon has no pid file. Its last argument is then a file in memory."""
+    """Return whether a daemon has no pid file. Its last argument is then under /proc."""
     return bool(arguments) and arguments[-1].startswith("/proc/")
 
 
@@ -83,7 +83,7 @@ class Daemon:
         self.should_run = False
         self._pidfd: int | None = None
         self._started_at = self._ended_at = float("-inf")
-        self._short_lives = 0
+        self._quick_exits = 0
 
     def runs(self) -> bool:
         return self._pidfd is not None and not _has_ended(self._pidfd)
@@ -146,27 +146,27 @@ class Daemon:
     def _record_exit(self, pid: int | None) -> None:
         spec, self._ended_at = self._spec, time.monotonic()
         was_short = self._ended_at < self._started_at + _SHORT_LIFE_SECONDS
-        self._short_lives = self._short_lives + 1 if was_short else 0
+        self._quick_exits = self._quick_exits + 1 if was_short else 0
         name = f"{spec.program} {pid}" if pid else spec.program
         LOG.warning("Network %s: %s ended unexpectedly", spec.network_id, name)
 
     def reset_crash_count(self) -> None:
-        """Let the next start go ahead at once, because the exit's cause will not affect it."""
+        """Reset the crash-loop delay, when the cause of the last exit no longer applies."""
         self._release_pidfd()
-        self._short_lives = 0
+        self._quick_exits = 0
 
     def start(self, arguments: Sequence[str]) -> None:
         """Start the daemon and wait until it can be found. Stop any earlier process first."""
         spec, self.should_run = self._spec, True
         for attempt in range(_START_ATTEMPTS):
-            is_looping = self._short_lives >= _MOST_SHORT_LIVES
+            is_looping = self._quick_exits >= _MAX_QUICK_EXITS
             if is_looping and time.monotonic() < self._ended_at + _PAUSE_SECONDS:
                 raise OSError(
                     f"{spec.program} keeps ending, so its starts are {_PAUSE_SECONDS} s apart; "
                     "see its log in syslog"
                 )
             if attempt:
-                self.clear()
+                self.end_all_copies()
             self._started_at = time.monotonic()
             daemons.start(spec.namespace, spec.program, arguments, spec.tag)
             if self._wait_until_started(diskless=is_diskless(arguments)):
@@ -211,10 +211,10 @@ class Daemon:
             )
 
     def stop(self) -> None:
-        self.clear()
+        self.end_all_copies()
         self.should_run = False
 
-    def clear(self) -> None:
+    def end_all_copies(self) -> None:
         """End the daemon and any duplicate or half-started copy, and wait for them to exit."""
         spec = self._spec
         self._release_pidfd()

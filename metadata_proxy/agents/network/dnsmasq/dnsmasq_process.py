@@ -186,7 +186,7 @@ class DnsmasqProcess:
             if self.process.runs():
                 break
         outcome = "does not answer" if self.process.runs() else "ended"
-        self.process.clear()
+        self.process.end_all_copies()
         raise OSError(
             f"dnsmasq was started but {outcome}; "
             "see its log in syslog, and check dnsmasq_config_file"
@@ -203,7 +203,7 @@ class DnsmasqProcess:
     def _start(self, chosen: LaunchRecord, owners: Mapping[str, LeaseOwner]) -> None:
         self._loaded_generation = None
         if (self.folder / "leases").exists() or self.process.should_run:
-            self.process.clear()
+            self.process.end_all_copies()
         cidrs = chosen.cidrs()
         owners = {key: owner for key, owner in owners.items() if _is_in(key, cidrs)}
         seeds = leases.seeded(self._leases(), owners, self._earlier_owners())

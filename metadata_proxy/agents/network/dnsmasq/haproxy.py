@@ -153,7 +153,7 @@ class HaproxyProcess:
                 return
         if process.runs() and not self._answers():
             LOG.warning("Network %s: haproxy does not answer; restarting it", self._network_id)
-            process.clear()
+            process.end_all_copies()
         if not process.runs():
             self._recover(text, may_keep_old=_serves(self._text, identity_header, v6_device))
         elif restart and v6_device:
@@ -208,12 +208,12 @@ class HaproxyProcess:
                 time.sleep(0.05)
             if self.process.runs():
                 break
-        self.process.clear()
+        self.process.end_all_copies()
         raise OSError("haproxy was started but does not answer; see its log in syslog")
 
     def _start(self, text: str) -> None:
         if self._file.exists() or self.process.should_run:
-            self.process.clear()
+            self.process.end_all_copies()
         problem = self.restarter.disk_problem()
         if disk.read(self._file) != text:
             disk.write(self._file, text)

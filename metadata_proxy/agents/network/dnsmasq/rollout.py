@@ -76,12 +76,18 @@ class Rollout:
 
     @contextlib.contextmanager
     def permit(
-        self, network_id: str, program: str, *, wait: bool, forced: bool, may_halt: bool = True
+        self,
+        network_id: str,
+        program: str,
+        *,
+        wait: bool,
+        forced: bool,
+        failure_halts_rollout: bool = True,
     ) -> Iterator[None]:
         """Hold one of the limited permits to restart a daemon.
 
         Raises RestartDeferred if none is free and `wait` is false, or OSError if the rollout has
-        halted. An OSError inside the block halts the rollout if `may_halt` is true.
+        halted. An OSError inside the block halts the rollout if `failure_halts_rollout` is true.
         """
         version = self._version(program)
         with self._changed:
@@ -98,7 +104,7 @@ class Rollout:
         try:
             yield
         except OSError as error:
-            if not may_halt:
+            if not failure_halts_rollout:
                 raise
             reason = (
                 f"restarts have stopped, since the {program} of network {network_id} did not come "
@@ -126,7 +132,10 @@ class Rollout:
         return halted == working or halted.split()[0] != working.split()[0]
 
     def wake_deferred(self) -> None:
-        """Queue deferred networks. Call this periodically too: a woken one may not restart."""
+        """Queue the networks whose restart was deferred.
+
+        Also call this on a timer: a queued network may skip its restart, and not queue the next.
+        """
         with self._changed:
             woken = [*self._deferred][: None if self._halted else AT_ONCE - self._running]
             for network_id in woken:
@@ -139,8 +148,9 @@ class Restarter:
     """One daemon's part in the rollout. Only one thread at a time may use it.
 
     `needs_review` asks for a restart if the program or its config has changed, and `is_forced` for
-    one in any case. `refusal` says why the last restart did not happen. `may_halt` is false if the
-    tenant's network itself would explain a failure.
+    one in any case. `refusal` says why the last restart did not happen.
+    `failure_halts_rollout` is false if this network's own data could cause a failure, so that the
+    other networks still restart.
     """
 
     def __init__(
@@ -149,7 +159,7 @@ class Restarter:
         self._rollout, self._network_id, self._program = rollout, network_id, program
         self._folders = folders
         self.needs_review, self.is_forced, self.is_deferred = True, False, False
-        self.refusal, self.may_halt = "", True
+        self.refusal, self.failure_halts_rollout = "", True
         self._failed: tuple[object, float, str] | None = None
 
     def ask(self, *, force: bool) -> None:
@@ -163,7 +173,7 @@ class Restarter:
         return self._rollout.preflight_problem(self._program)
 
     def has_failed(self, change: object) -> bool:
-        """Whether a start with this change has been tried, here or on another network."""
+        """Whether a start with this change has already failed, here or on another network."""
         return bool(self._recent_failure(change)) or self._rollout.has_failed(self._program)
 
     def _recent_failure(self, change: object) -> str:
@@ -185,7 +195,10 @@ class Restarter:
         place = self._network_id, self._program
         if everywhere or self.is_forced:
             permit = self._rollout.permit(
-                *place, wait=urgent, forced=self.is_forced, may_halt=self.may_halt
+                *place,
+                wait=urgent,
+                forced=self.is_forced,
+                failure_halts_rollout=self.failure_halts_rollout,
             )
         earlier, self.refusal = (
             self.refusal,

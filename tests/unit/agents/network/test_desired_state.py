@@ -53,10 +53,12 @@ class Agent:
         self.wants_sync = True
 
     def sync(self, *snapshots):
-        self.state.synced(snapshots, self.state.begin(), may_remove=True)
+        self.state.synced(snapshots, self.state.next_tick(), may_remove=True)
 
     def serve(self, view):
-        self.state.served(view, self.state.unreported(view.network.id, view.ports.values()))
+        self.state.queue_ready_reports(
+            view, self.state.unreported(view.network.id, view.ports.values())
+        )
 
 
 def pick(items, number):
@@ -133,7 +135,9 @@ class Cloud(RuleBasedStateMachine):
     @rule(network_id=st.none() | NETWORKS)
     def ask(self, network_id):
         asked = [network_id] if network_id else sorted(self.ours)
-        self.replies.append((network_id, self.agent.state.begin(), [*map(self.snapshot, asked)]))
+        self.replies.append(
+            (network_id, self.agent.state.next_tick(), [*map(self.snapshot, asked)])
+        )
 
     @precondition(lambda self: self.replies)
     @rule(number=PICK)
@@ -171,7 +175,7 @@ class Cloud(RuleBasedStateMachine):
         self.agent.serve(view)
         if self.agent.reports - before:
             now = self.agent.state.view(view.network.id)
-            assert (now.network, now.stale, view.stale) == (view.network, False, False)
+            assert (now.network, now.needs_fetch, view.needs_fetch) == (view.network, False, False)
 
     def held(self):
         views = map(self.agent.state.view, self.agent.state.networks())
@@ -197,7 +201,11 @@ class Cloud(RuleBasedStateMachine):
         assert set(state.networks()) == self.ours
         for network_id in self.ours:
             view, truth = state.view(network_id), self.snapshot(network_id)
-            assert (view.network, view.ports, view.stale) == (truth.network, truth.ports, False)
+            assert (view.network, view.ports, view.needs_fetch) == (
+                truth.network,
+                truth.ports,
+                False,
+            )
             self.agent.serve(view)
         assert self.agent.reports == self.held().keys()
 
@@ -214,12 +222,12 @@ def serving(*ports):
 
 def test_a_port_on_an_unknown_subnet_stops_reports_until_a_later_fetch():
     agent, state = serving()
-    early, new = state.begin(), port(1, subnet_number=1)
+    early, new = state.next_tick(), port(1, subnet_number=1)
     state.port_changed(new, cast=True)
     state.fetched("a", snapshot(), early)
     agent.serve(state.view("a"))
-    assert (state.view("a").stale, agent.reports) == (True, set())
-    state.fetched("a", snapshot(new, subnets=2), state.begin())
+    assert (state.view("a").needs_fetch, agent.reports) == (True, set())
+    state.fetched("a", snapshot(new, subnets=2), state.next_tick())
     agent.serve(state.view("a"))
     assert agent.reports == {new.id}
 
@@ -233,19 +241,19 @@ def with_second_subnet_off(*ports):
 def test_an_address_without_dhcp_holds_back_its_own_port_until_a_later_fetch(others):
     agent = Agent()
     agent.sync(with_second_subnet_off())
-    state, early = agent.state, agent.state.begin()
+    state, early = agent.state, agent.state.next_tick()
     new = port(1, subnet_number=1)
     new = replace(new, fixed_ips=others + new.fixed_ips)
     for each in new, new, port(2):
         state.port_changed(each, cast=True)
     for _ in range(2):
         agent.serve(state.view("a"))
-        assert (state.view("a").stale, agent.reports) == (True, {port(2).id})
+        assert (state.view("a").needs_fetch, agent.reports) == (True, {port(2).id})
         state.fetched("a", with_second_subnet_off(), early)
-    state.fetched("a", with_second_subnet_off(new, port(2)), state.begin())
+    state.fetched("a", with_second_subnet_off(new, port(2)), state.next_tick())
     state.port_changed(replace(new, revision=2), cast=True)
     agent.serve(state.view("a"))
-    assert (state.view("a").stale, agent.reports) == (False, {new.id, port(2).id})
+    assert (state.view("a").needs_fetch, agent.reports) == (False, {new.id, port(2).id})
 
 
 def test_no_port_is_reported_if_the_dhcp_port_was_deleted_during_the_pass():
@@ -262,7 +270,7 @@ def test_port_is_not_reported_while_its_addresses_previous_owner_is_served():
     heir = replace(port(2), fixed_ips=port(1).fixed_ips)
     state.port_changed(heir, cast=True)
     with_both = state.view("a")
-    state.fetched("a", snapshot(heir), state.begin())
+    state.fetched("a", snapshot(heir), state.next_tick())
     agent.serve(with_both)
     assert agent.reports == set()
     agent.serve(state.view("a"))
@@ -273,7 +281,7 @@ def test_a_failed_call_about_our_port_asks_for_a_fetch_but_stops_no_report():
     agent, state = serving(port(1))
     state.request_refetch("a")
     agent.serve(state.view("a"))
-    assert (state.view("a").stale, agent.reports) == (True, {port(1).id})
+    assert (state.view("a").needs_fetch, agent.reports) == (True, {port(1).id})
 
 
 def test_a_network_known_only_from_a_cast_asks_for_a_sync():
@@ -288,7 +296,7 @@ def test_a_network_known_only_from_a_cast_asks_for_a_sync():
 
 def test_network_that_leaves_during_a_sync_stays_gone_but_is_reconciled():
     agent = Agent()
-    began = agent.state.begin()
+    began = agent.state.next_tick()
     agent.state.network_left("a")
     agent.state.synced([snapshot()], began, may_remove=True)
     assert (agent.state.networks(), agent.changed) == ([], {"a"})

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from metadata_proxy.protocols.dhcp import packet4, packet6, policy, server4, server6
-from metadata_proxy.protocols.dhcp.server_addresses import ServerIdentity
+from metadata_proxy.protocols.dhcp.server_addresses import SharedServerAddresses
 from tests.support import host_packets as packets
 from tests.support.host_packets import ip
 
-IDENTITY = ServerIdentity("fa:16:3e:00:00:02", "10.0.0.2", "fe80::2")
+IDENTITY = SharedServerAddresses("fa:16:3e:00:00:02", "10.0.0.2", "fe80::2")
 GUEST = replace(packets.handler().guest, identity=IDENTITY)
 
 

@@ -5,7 +5,7 @@ import pytest
 from metadata_proxy.http.client import HttpReply
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.metadata import deep_check, nova_readiness
-from metadata_proxy.protocols.metadata.nova import NovaRequest
+from metadata_proxy.protocols.metadata.nova_client import NovaRequest
 from metadata_proxy.protocols.metadata.request_samples import RequestSamples
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 

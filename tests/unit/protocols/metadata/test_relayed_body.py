@@ -8,7 +8,7 @@ from metadata_proxy.http import parsing, wsgi
 from metadata_proxy.http.client import HttpReply
 from metadata_proxy.http.limits import UNKNOWN
 from metadata_proxy.model.identity import Identity
-from metadata_proxy.protocols.metadata import proxy_headers
+from metadata_proxy.protocols.metadata import haproxy_headers
 from metadata_proxy.protocols.metadata.app import MetadataApp
 
 NETWORK = "7cd4a3f2-5b1e-4c8d-9a60-0123456789ab"
@@ -20,7 +20,7 @@ def test_the_largest_body_needs_no_disk(monkeypatch, tmp_path):
     identity = Identity("instance", "project", "port", NETWORK, "lookup")
     lookup = mock.Mock(**{"identify.return_value.result.return_value": identity})
     app = MetadataApp(lookup, nova, lambda *_: None)
-    headers = {proxy_headers.NETWORK: NETWORK, proxy_headers.FORWARDED: "10.0.0.5"}
+    headers = {haproxy_headers.NETWORK: NETWORK, haproxy_headers.FORWARDED: "10.0.0.5"}
     request = parsing.HttpRequest("POST", "/", headers, b"x" * parsing.MAX_BODY)
     exchange = wsgi.RequestState(time.monotonic() + 60, UNKNOWN, request=request)
     assert wsgi.call(app, request, exchange).status == 200

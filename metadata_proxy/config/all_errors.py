@@ -35,7 +35,7 @@ class Survey:
         return any(not each.option or re.fullmatch(pattern, each.option) for each in self.faults)
 
 
-def take(argv: Sequence[str], program: str, parsers: Sequence[Parser]) -> Survey:
+def collect(argv: Sequence[str], program: str, parsers: Sequence[Parser]) -> Survey:
     faults: list[Fault] = []
 
     def note(message: str, option: str | None) -> None:
