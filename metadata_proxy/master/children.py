@@ -21,7 +21,7 @@ from metadata_proxy.http.server import HttpServer, WorkerApp
 from metadata_proxy.master import privileges
 from metadata_proxy.master.start_error import StartError
 from metadata_proxy.model.account import Account
-from metadata_proxy.monitoring import guru_report
+from metadata_proxy.monitoring import activity, guru_report
 from metadata_proxy.monitoring.health.descriptors import DescriptorShortage
 from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
@@ -100,6 +100,7 @@ class Child(Worker):  # type: ignore[misc]
     def _set_up_process(self) -> None:
         privileges.die_with(self.ppid)
         scoreboard.attach(self.shared.scoreboard, self.scoreboard_row)
+        activity.TABLE.attach(self.scoreboard_row)
         self.listeners = {n: self.shared.listeners[a] for n, a in self.role.addresses.items()}
         for listener in set(self.shared.listeners.values()) - set(self.listeners.values()):
             listener.close()

@@ -51,6 +51,39 @@ QUERIES = Counter(
     "result",
     ("local", "forwarded", "refused", "failed", "dropped"),
 )
+REQUEST_SECONDS = Histogram(
+    "request_seconds", "Time from a metadata request's arrival until its answer.", _SECONDS
+)
+NOT_FOUND = Counter(
+    "not_found", "Metadata requests that got 404, by who gave it.", "by", ("agent", "nova")
+)
+NETWORKS = Gauge(
+    "networks",
+    "The DHCP worker's networks, by the state that `networks` shows.",
+    "state",
+    ("served", "pending", "failing", "unneeded", "held", "leaving"),
+)
+DHCP_REPLIES = Counter(
+    "dhcp_replies",
+    "DHCP replies sent in host mode.",
+    "type",
+    ("offer", "ack", "nak", "advertise", "reply"),
+)
+DNS_SECONDS = Histogram(
+    "dns_seconds",
+    "Time from a DNS query's arrival until its answer, in host mode.",
+    (0.001, 0.0025, *_SECONDS),
+)
+DROPS = Counter(
+    "drops",
+    "Guests' packets and requests that a limit has refused.",
+    "limit",
+    (
+        *("frame_rate", "packet_rate", "dns_rate", "connection_rate"),
+        *("dns_buffer", "dns_open_queries", "dns_connections"),
+        *("metadata_connections", "metadata_queue", "metadata_reply_memory"),
+    ),
+)
 
 EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     REQUESTS,
@@ -71,9 +104,16 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     UNSAVED,
     FRAMES,
     QUERIES,
+    REQUEST_SECONDS,
+    NOT_FOUND,
+    NETWORKS,
+    DHCP_REPLIES,
+    DNS_SECONDS,
+    DROPS,
 )
 
 # These are not exported. Processes use them to share state.
+LAST_SYNC = Latest("last_sync", "When the last sync succeeded, by time.monotonic().")
 READINESS_ASKED = Latest("readiness_asked", "When readiness was last checked.")
 OUT_OF_DESCRIPTORS = Latest("out_of_descriptors", "When descriptors ran out.", "service", SERVICES)
 SECRET_ACCEPTED = Latest("secret_accepted", "When Nova last accepted a probe's signature.")

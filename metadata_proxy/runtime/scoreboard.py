@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from metadata_proxy.runtime import kernel
 
 ROWS = 1024
-_COLUMNS = 256
+_COLUMNS = 512
 _SIZE = ROWS * _COLUMNS * 8
 
 

@@ -1,0 +1,50 @@
+"""What a worker tells an operator about one guest. `guests --json` prints these records."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from metadata_proxy.model.port import Port
+
+GuestState = Literal["served", "pending", "disabled", "failing", "unmatched"]
+
+
+@dataclass
+class ServiceUse:
+    """A guest's use of DHCP, DNS or metadata. `dropped` counts what its limits have refused.
+
+    `last_at` is a time.time(). `last_result` is the HTTP status, the DNS response code or the type
+    of the DHCP reply.
+    """
+
+    last_at: float | None = None
+    last_result: int | str | None = None
+    requests: int = 0
+    dropped: int = 0
+
+
+@dataclass
+class GuestStatus:
+    """A guest that is served here, or a tap that matches no port and so has only its name.
+
+    `problem` says why the state is not "served". `load` counts the requests of the last minute.
+    """
+
+    state: GuestState
+    port_id: str = ""
+    instance_id: str = ""
+    network_id: str = ""
+    mac: str = ""
+    addresses: list[str] = field(default_factory=list)
+    tap: str = ""
+    problem: str = ""
+    load: int = 0
+    dhcp: ServiceUse = field(default_factory=ServiceUse)
+    dns: ServiceUse = field(default_factory=ServiceUse)
+    metadata: ServiceUse = field(default_factory=ServiceUse)
+
+    @classmethod
+    def of(cls, port: Port, state: GuestState, tap: str = "", problem: str = "") -> "GuestStatus":
+        addresses = [ip.address for ip in port.fixed_ips]
+        return cls(
+            state, port.id, port.device_id, port.network_id, port.mac, addresses, tap, problem
+        )
