@@ -2,8 +2,10 @@
 
 import socket
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from metadata_proxy.model.errors import MalformedPacket
+from metadata_proxy.monitoring.activity import DHCP_RESULTS, GuestKey
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.privileged.nft_rules import ServerAddress
 from metadata_proxy.protocols.dhcp import packet4, packet6, server4, server6
@@ -14,6 +16,16 @@ from metadata_proxy.protocols.link.arp_ndp import advertisement, arp_reply
 from metadata_proxy.protocols.link.frames import DHCP4_START
 
 _MAX_CACHED_REPLIES = 4
+_OFFER, _ACK, _NAK, _ADVERTISE, _REPLY, _NO_REPLY = range(len(DHCP_RESULTS))
+_RESULTS4 = {bytes([packet4.OFFER]): _OFFER, bytes([packet4.NAK]): _NAK}
+
+
+class DhcpExchange(NamedTuple):
+    """A DHCP request's message type, and what it got as an index of DHCP_RESULTS."""
+
+    guest: GuestKey
+    request: int
+    result: int
 
 
 class FrameHandler:
@@ -21,6 +33,7 @@ class FrameHandler:
 
     `redirect_id` goes into each reply's source MAC, by which nftables sends the reply to the tap.
     `siblings` are the same instance's ports on the same network, each with its tap's redirect ID.
+    `last_exchange` describes the last frame for which `respond` returned "dhcp4" or "dhcp6".
     """
 
     __slots__ = (
@@ -32,7 +45,9 @@ class FrameHandler:
         "_siblings",
         "declined_by",
         "guest",
+        "last_exchange",
     )
+    last_exchange: DhcpExchange
 
     def __init__(
         self,
@@ -46,7 +61,7 @@ class FrameHandler:
         self._macs = {address: frames.packed_mac(each.mac) for address, each in packed.items()}
         self._server_numbers = {address: each.number for address, each in packed.items()}
         self._siblings = {frames.packed_mac(each[0].port.mac): each for each in siblings}
-        self._replies: dict[bytes, tuple[bytes, bytes]] = {}
+        self._replies: dict[bytes, tuple[bytes, bytes, DhcpExchange]] = {}
         self.declined_by = ""  # The id of the first port that has sent a DHCPDECLINE.
 
     def respond(self, frame: bytes) -> tuple[str, bytes | None]:
@@ -73,9 +88,14 @@ class FrameHandler:
             raise MalformedPacket("neither UDP nor ICMPv6")
         guest, _ = self._siblings.get(sender, (self.guest, self._redirect_id))
         message = server6.answer(packet6.parse(payload), guest)
+        result = _ADVERTISE if message and message[0] == packet6.ADVERTISE else _REPLY
+        self._note(guest, payload[0], result if message else _NO_REPLY)
         server = guest.identity.packed_ipv6
         head = self._ethernet_header(sender, server, kind)
         return "dhcp6", message and head + frames.udp6(server, source, packet6.PORTS, message)
+
+    def _note(self, guest: DhcpGuest, request: int, result: int) -> None:
+        self.last_exchange = DhcpExchange(GuestKey.of_guest(guest), request, result)
 
     def _ethernet_header(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
         return (
@@ -88,13 +108,17 @@ class FrameHandler:
         """Answer a DHCPv4 message. Replies are cached, as retries differ only in xid and secs."""
         key = sender + sent_to + message[:4] + message[10:]
         if parts := self._replies.get(key):
+            self.last_exchange = parts[2]
             return parts[0] + message[4:8] + parts[1]
         request = packet4.parse(message)
         guest, redirect_id = self._siblings.get(request.hardware, (self.guest, self._redirect_id))
         if request.kind == packet4.DECLINE and not self.declined_by:
             self.declined_by = guest.port.id
         if not (reply := server4.answer(request, guest, socket.inet_ntoa(sent_to))):
+            self._note(guest, request.kind, _NO_REPLY)
             return None
+        # A BOOTP reply has no type. Like an ACK, it gives the client its address.
+        self._note(guest, request.kind, _RESULTS4.get(reply.options.get(packet4.TYPE, b""), _ACK))
         # Choose the destination as in RFC 2131, section 4.1.
         if reply.client_address != NO_ADDRESS:
             mac, address = sender, reply.client_address
@@ -115,7 +139,7 @@ class FrameHandler:
         frame = head + frames.udp4(server, address, packet4.PORTS, encoded)
         if len(self._replies) >= _MAX_CACHED_REPLIES:
             self._replies.clear()
-        self._replies[key] = frame[: DHCP4_START + 4], frame[DHCP4_START + 8 :]
+        self._replies[key] = frame[: DHCP4_START + 4], frame[DHCP4_START + 8 :], self.last_exchange
         return frame
 
 

@@ -12,6 +12,7 @@ import threading
 import time
 from typing import Literal, NamedTuple
 
+from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.port import Port
 from metadata_proxy.runtime import kernel, scoreboard
@@ -50,6 +51,12 @@ class GuestKey(NamedTuple):
         address = port.fixed_ips[0].address if port.fixed_ips else ""
         return cls(port.id, port.device_id, port.network_id, address)
 
+    @classmethod
+    def of_guest(cls, guest: Guest) -> "GuestKey":
+        """A withheld guest's requests are not recorded as those of its port's instance."""
+        key = cls.of(guest.port)
+        return key._replace(instance_id="") if guest.is_withheld else key
+
 
 class ActivityTable:
     """Make it before forking, and `attach` it in each process that records. Thread-safe."""
@@ -77,19 +84,20 @@ class ActivityTable:
             numbers[at + _AT], numbers[at + _RESULT] = now, result
             numbers[at + _REQUESTS] += 1
 
-    def record_drop(self, service: Service, guest: GuestKey) -> None:
-        """Count a request that one of the guest's limits has refused."""
+    def record_drop(self, service: Service, guest: GuestKey, count: int = 1) -> None:
+        """Count requests that one of the guest's limits has refused."""
         with self._lock:
-            self._numbers[self._count(guest, time.time()) + _OFFSETS[service] + _DROPS] += 1
+            start = self._count(guest, time.time(), count)
+            self._numbers[start + _OFFSETS[service] + _DROPS] += count
 
-    def _count(self, guest: GuestKey, now: float) -> int:
-        """Add one to the guest's load, and return the index of its first number."""
+    def _count(self, guest: GuestKey, now: float, count: int = 1) -> int:
+        """Add to the guest's load, and return the index of its first number."""
         start = self._starts.get(guest) or self._add(guest)
         numbers, minute = self._numbers, now // 60
         if (gap := minute - numbers[start + _MINUTE]) != 0:
             numbers[start + _LAST_MINUTE] = numbers[start + _THIS_MINUTE] if gap == 1 else 0
             numbers[start + _MINUTE], numbers[start + _THIS_MINUTE] = minute, 0
-        numbers[start + _THIS_MINUTE] += 1
+        numbers[start + _THIS_MINUTE] += count
         numbers[start + _LAST_AT] = now
         return start
 

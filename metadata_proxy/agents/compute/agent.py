@@ -6,7 +6,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from metadata_proxy.agents.compute import metadata_listener, readiness, rule_sync, taps
+from metadata_proxy.agents.compute import (
+    guest_statuses,
+    metadata_listener,
+    readiness,
+    rule_sync,
+    taps,
+)
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.packet_loop import PacketLoop
 from metadata_proxy.agents.compute.settings import HostSettings
@@ -17,6 +23,7 @@ from metadata_proxy.agents.compute.tap_lookup import TapLookup
 from metadata_proxy.agents.compute.tap_pinner import TapDevices, TapPinner
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import HttpListener
+from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.port import Port
 from metadata_proxy.model.port_source import PortQuery, PortSource
 from metadata_proxy.monitoring import metrics
@@ -231,6 +238,20 @@ class ComputeAgent:
             }
             for network_id, ports in sorted(found.items())
         ]
+
+    def guests(self) -> list[GuestStatus]:
+        table, rules = self._table, self._rule_sync
+        facts = guest_statuses.HostFacts(
+            *table.snapshot(),
+            entries=table.entries,
+            unserved=table.unserved,
+            applied=rules.applied or {},
+            refused=rules.refused,
+            rule_error=rules.error,
+            pin_error=self._pinner.error,
+            local_metadata=bool(self.http_listeners),
+        )
+        return guest_statuses.describe(facts)
 
     def offer(self, port_id: str) -> dict[str, object] | None:
         for guest in (entry.handler.guest for entry in self._table.entries.values()):

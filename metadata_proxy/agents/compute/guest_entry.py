@@ -137,7 +137,9 @@ class GuestEntryBuilder:
             local_metadata=self._local_metadata,
             routes_via_own_address=self._settings.routes_via_own_address,
         )
-        return replace(guest, offer=PortOffer(), subnets={}) if attachment.withheld else guest
+        if attachment.withheld:
+            return replace(guest, offer=PortOffer(), subnets={}, is_withheld=True)
+        return guest
 
     def _redirect(self, tap: Tap, guest: DhcpGuest, siblings: Sequence[DhcpGuest]) -> TapRedirect:
         entry = self._entries.get(tap)

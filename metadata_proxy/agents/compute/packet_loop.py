@@ -11,9 +11,11 @@ from collections.abc import Callable
 
 from metadata_proxy.agents import frame_handler
 from metadata_proxy.agents.compute.guest_table import GuestTable
-from metadata_proxy.agents.frame_handler import FrameHandler
+from metadata_proxy.agents.frame_handler import DhcpExchange, FrameHandler
 from metadata_proxy.model.errors import MalformedPacket
-from metadata_proxy.monitoring import metrics
+from metadata_proxy.monitoring import activity, metrics
+from metadata_proxy.monitoring.activity import DHCP_RESULTS
+from metadata_proxy.monitoring.logs.guest_log import GuestLog
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.sources.neutron.sync_scheduler import PATIENCE_SECONDS
 
@@ -24,6 +26,20 @@ _BATCH = 256
 # udhcpc reopens its socket after sending a renewal, and misses a reply that comes sooner.
 _RENEWAL_DELAY = 0.05
 _BUSY_MILLISECONDS, _IDLE_MILLISECONDS = 5, 500
+# The names of the requests by message type, from RFC 2132 and RFC 8415.
+_REQUESTS = {
+    "dhcp4": {-1: "BOOTP", 1: "DISCOVER", 3: "REQUEST", 4: "DECLINE", 7: "RELEASE", 8: "INFORM"},
+    "dhcp6": {
+        1: "SOLICIT",
+        3: "REQUEST",
+        4: "CONFIRM",
+        5: "RENEW",
+        6: "REBIND",
+        8: "RELEASE",
+        9: "DECLINE",
+        11: "INFORMATION-REQUEST",
+    },
+}
 
 
 class PacketLoop:
@@ -42,6 +58,7 @@ class PacketLoop:
         self._deferred: dict[bytes, bytes] = {}
         self._deferred_at = 0.0
         self._counts: collections.Counter[str] = collections.Counter()
+        self._guest_log = GuestLog(LOG)
         self._has_failed = False
         self._declines_logged = weakref.WeakSet[FrameHandler]()
         self.last_iteration_at = time.monotonic()
@@ -102,6 +119,19 @@ class PacketLoop:
         elif handler.declined_by and handler not in self._declines_logged:
             self._declines_logged.add(handler)
             LOG.warning("Port %s declines its address: another machine has it", handler.declined_by)
+        if kind in _REQUESTS:
+            self._record(kind, handler.last_exchange)
+
+    def _record(self, kind: str, exchange: DhcpExchange) -> None:
+        guest, request, result = exchange
+        activity.TABLE.record("dhcp", guest, result)
+        if (outcome := DHCP_RESULTS[result]) != "no reply":
+            metrics.DHCP_REPLIES.add(outcome)
+        if LOG.isEnabledFor(logging.DEBUG):
+            name = _REQUESTS[kind].get(request, f"message of type {request}")
+            line = "Port %s on network %s: DHCPv%s %s got %s"
+            details = guest.port_id, guest.network_id, kind[-1], name, outcome
+            self._guest_log.log(logging.DEBUG, guest.port_id, line, *details)
 
     def _send(self, reply: bytes) -> None:
         with contextlib.suppress(OSError):  # The guest asks again.

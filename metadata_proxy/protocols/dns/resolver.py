@@ -12,7 +12,7 @@ from typing import Any
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dns import tcp_server
+from metadata_proxy.protocols.dns import recording, tcp_server
 from metadata_proxy.protocols.dns.answers import DnsAnswer
 from metadata_proxy.protocols.dns.forwarder_check import CHECK_SECONDS
 from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
@@ -99,21 +99,23 @@ class Resolver:
                 continue
             guest = self._guest_at(peer[0])
             if guest and self._limits.connections.take(guest.port.id):
-                task = asyncio.create_task(self._serve_connection(accepted, peer[0], guest.port.id))
+                task = asyncio.create_task(self._serve_connection(accepted, peer[0], guest))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
             else:
+                if guest:
+                    recording.refused(guest, "dns_connections")
                 reset_on_close(accepted)
                 accepted.close()
             await asyncio.sleep(0)
 
-    async def _serve_connection(self, accepted: socket.socket, peer: str, port_id: str) -> None:
+    async def _serve_connection(self, accepted: socket.socket, peer: str, opener: Guest) -> None:
         def answer(query: DnsQuery) -> DnsAnswer | DeferredAnswer | None:
             guest = self._guest_at(peer)
             return self._query_handler.answer(query, guest, over_tcp=True) if guest else None
 
         try:
-            await tcp_server.DnsConnection(accepted, port_id, self._limits, answer).serve()
+            await tcp_server.DnsConnection(accepted, opener, self._limits, answer).serve()
         finally:
             accepted.close()
-            self._limits.connections.release(port_id)
+            self._limits.connections.release(opener.port.id)

@@ -7,11 +7,13 @@ no query.
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Callable
 
 from metadata_proxy.http.tcp import reset_on_close
+from metadata_proxy.model.guest import Guest
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns import packet, recording
 from metadata_proxy.protocols.dns.answers import DnsAnswer, refusal
 from metadata_proxy.protocols.dns.limits import DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
@@ -37,11 +39,12 @@ class DnsConnection:
     def __init__(
         self,
         accepted: socket.socket,
-        port_id: str,
+        guest: Guest,
         limits: DnsLimits,
         answer: Callable[[DnsQuery], DnsAnswer | DeferredAnswer | None],
     ) -> None:
-        self._socket, self._port_id, self._limits, self._answer = accepted, port_id, limits, answer
+        self._socket, self._limits, self._answer = accepted, limits, answer
+        self._guest, self._port_id = guest, guest.port.id
         self._loop, self._sending = asyncio.get_running_loop(), asyncio.Lock()
         self._idle, self._open = asyncio.timeout(IDLE_SECONDS), 0
 
@@ -59,6 +62,7 @@ class DnsConnection:
 
     def _hold(self, size: int) -> None:
         if not self._limits.tcp_bytes.take(self._port_id, size):
+            recording.refused(self._guest, "dns_buffer")
             raise ConnectionAbortedError("the guest has exceeded its quota of buffered bytes")
 
     def _release(self, size: int) -> None:
@@ -76,6 +80,7 @@ class DnsConnection:
         self._hold(size)
         try:
             query = packet.parse_query(await receive_exactly(self._socket, size))
+            arrived_at = time.monotonic()
             self._count_open(1)
             # Even a delay of 0 lets the loop serve other guests.
             await asyncio.sleep(self._limits.tcp_rate.delay(self._port_id))
@@ -83,23 +88,26 @@ class DnsConnection:
                 metrics.QUERIES.add("dropped")
                 return False
             if isinstance(answer, DnsAnswer):
-                await self._send(answer)
+                await self._send(answer, arrived_at)
             elif await self._limits.open_queries.wait(self._port_id):
-                self._start(answer, size, tasks)
+                self._start(answer, arrived_at, size, tasks)
                 size = 0
             else:
-                await self._send(refusal(query))
+                recording.refused(self._guest, "dns_open_queries")
+                await self._send(refusal(query), arrived_at)
         finally:
             if size:
                 self._release(size)
         async with self._sending:  # Read no more until the guest has read its replies.
             return True
 
-    def _start(self, answer: DeferredAnswer, size: int, tasks: asyncio.TaskGroup) -> None:
+    def _start(
+        self, answer: DeferredAnswer, arrived_at: float, size: int, tasks: asyncio.TaskGroup
+    ) -> None:
         """Answer in a new task, which then releases the query's quotas: one query, `size` bytes."""
 
         async def finish() -> None:
-            await self._send(await answer())
+            await self._send(await answer(), arrived_at)
 
         def release(_: object) -> None:
             self._limits.open_queries.release(self._port_id)
@@ -108,8 +116,9 @@ class DnsConnection:
         # Unlike a `finally`, this also runs for a task that is cancelled before it starts.
         tasks.create_task(finish()).add_done_callback(release)
 
-    async def _send(self, answer: DnsAnswer) -> None:
+    async def _send(self, answer: DnsAnswer, arrived_at: float) -> None:
         metrics.QUERIES.add(answer.result)
+        recording.answered(self._guest, answer, arrived_at)
         data = len(answer.message).to_bytes(2) + answer.message
         self._hold(len(data))
         try:

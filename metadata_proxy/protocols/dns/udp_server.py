@@ -7,13 +7,14 @@ server drains that queue early, which is cheap, into one queue per guest.
 import asyncio
 import contextlib
 import socket
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from metadata_proxy.model.guest import Guest
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.dns import packet
+from metadata_proxy.protocols.dns import packet, recording
 from metadata_proxy.protocols.dns.answers import DnsAnswer, refusal
 from metadata_proxy.protocols.dns.limits import DATAGRAM_OVERHEAD_BYTES, DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
@@ -27,14 +28,16 @@ class _Datagram(NamedTuple):
     data: bytes
     peer: Any
     listener: socket.socket
+    arrived_at: float
 
     def cost(self) -> int:
         return len(self.data) + DATAGRAM_OVERHEAD_BYTES
 
-    def reply(self, query: DnsQuery, answer: DnsAnswer) -> None:
+    def reply(self, guest: Guest, query: DnsQuery, answer: DnsAnswer) -> None:
         metrics.QUERIES.add(answer.result)
         with contextlib.suppress(OSError):
             self.listener.sendto(packet.fitted(query, answer.message, query.udp_size), self.peer)
+        recording.answered(guest, answer, self.arrived_at)
 
 
 class UdpServer:
@@ -54,9 +57,10 @@ class UdpServer:
         asyncio.get_running_loop().add_reader(listener.fileno(), self._receive, listener)
 
     def _receive(self, listener: socket.socket) -> None:
+        now = time.monotonic()
         for _ in range(_READS_PER_BATCH):
             try:
-                datagram = _Datagram(*listener.recvfrom(MAX_DATAGRAM_BYTES), listener)
+                datagram = _Datagram(*listener.recvfrom(MAX_DATAGRAM_BYTES), listener, now)
             except OSError:
                 break
             guest = self._guest_at(datagram.peer[0])
@@ -64,6 +68,8 @@ class UdpServer:
                 self._queues.setdefault(guest.port.id, deque()).append(datagram)
             else:
                 metrics.QUERIES.add("dropped")
+                if guest:
+                    recording.refused(guest, "dns_buffer")
         if not self._is_scheduled:
             self._answer_some()
 
@@ -90,18 +96,19 @@ class UdpServer:
             return
         answer = self._query_handler.answer(query, guest, over_tcp=False)
         if isinstance(answer, DnsAnswer):
-            datagram.reply(query, answer)
+            datagram.reply(guest, query, answer)
         elif self._limits.open_queries.take(guest.port.id):
-            task = asyncio.create_task(self._finish(datagram, query, answer, guest.port.id))
+            task = asyncio.create_task(self._finish(datagram, query, answer, guest))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         else:
-            datagram.reply(query, refusal(query))
+            recording.refused(guest, "dns_open_queries")
+            datagram.reply(guest, query, refusal(query))
 
     async def _finish(
-        self, datagram: _Datagram, query: DnsQuery, answer: DeferredAnswer, port_id: str
+        self, datagram: _Datagram, query: DnsQuery, answer: DeferredAnswer, guest: Guest
     ) -> None:
         try:
-            datagram.reply(query, await answer())
+            datagram.reply(guest, query, await answer())
         finally:
-            self._limits.open_queries.release(port_id)
+            self._limits.open_queries.release(guest.port.id)
