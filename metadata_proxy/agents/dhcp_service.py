@@ -1,6 +1,7 @@
 """What the DHCP workers of both modes share: their start, and these routes on the status socket.
 
 GET /networks        each network, with its state and last error
+GET /guests          each guest, with its state and its last requests
 GET /offer?port=ID   the addresses and options that DHCP offers that port
 POST /resync         fetch everything from Neutron again
 
@@ -26,7 +27,7 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.routes import Handler, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
-from metadata_proxy.monitoring.health import status
+from metadata_proxy.monitoring.health import guest_list, status
 from metadata_proxy.privileged import helper
 from metadata_proxy.runtime import disk, kernel
 from metadata_proxy.runtime.upstream_health import UpstreamProbe
@@ -161,6 +162,7 @@ def build(
         "GET /networks": lambda _: json_reply(agent.networks()),
         "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
         "POST /resync": resync,
+        **guest_list.routes(lambda: agent.guests()),  # type: ignore[attr-defined]
         **_restart_routes(agent),
     }
     return WorkerApp(

@@ -59,7 +59,7 @@ class HttpConnection:
     ) -> None:
         self._owner, self._loop, self._socket, self.peer = owner, owner.loop, sock, peer
         self.state, self.since = ConnectionState.READING, time.monotonic()
-        self.request_state = RequestState(self.since + seconds, queue_key)
+        self.request_state = RequestState(self.since + seconds, queue_key, peer)
         self._timer = self._loop.call_at(self.request_state.deadline, self.expire)
         self._parser: RequestParser | None = RequestParser()
         self._reading = self._writing = self._client_done = False
@@ -104,9 +104,10 @@ class HttpConnection:
         else:
             self.answer(wsgi.plain(408, "The request did not arrive in time."))
 
-    def turn_away(self, reason: str) -> None:
+    def turn_away(self, reason: str, limit: wsgi.LimitName | None = None) -> None:
         """Answer 503, unless a response is already being sent."""
         if self.state in (ConnectionState.READING, ConnectionState.WORKING):
+            self.request_state.refused_by = limit
             self.request_state.notes.setdefault("why", f'"{reason}"')
             self.answer(wsgi.plain(503, f"{reason}; try again."))
 

@@ -130,7 +130,7 @@ class _ListenerState:
     def _track(self, connection: HttpConnection) -> None:
         self.connections.put(connection, connection.request_state.queue_key, idle=True)
         if surplus := self.connections.surplus(connection.request_state.queue_key):
-            surplus.turn_away("Too many connections are open")
+            surplus.turn_away("Too many connections are open", "connections")
             surplus.close()
 
     def on_head(self, connection: HttpConnection, head: HttpRequest) -> None:
@@ -149,7 +149,7 @@ class _ListenerState:
         if self._fair_queue.add(connection, request_state.queue_key):
             self._dispatch()
         else:
-            connection.turn_away("Too many requests are waiting")
+            connection.turn_away("Too many requests are waiting", "queue")
 
     def on_answer(self, connection: HttpConnection, answer: HttpResponse) -> None:
         request_state = connection.request_state

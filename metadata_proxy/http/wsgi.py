@@ -8,14 +8,16 @@ import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from metadata_proxy.http.fair_queue import QueueKey
 from metadata_proxy.http.parsing import HttpRequest
 from metadata_proxy.http.reply_budget import Reservation
+from metadata_proxy.model.identity import Identity
 
 WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+LimitName = Literal["connections", "queue", "reply_memory"]
 
 # The key of the RequestState in the WSGI environ.
 REQUEST_STATE = "metadata_proxy.request_state"
@@ -32,12 +34,14 @@ class RequestState:
 
     deadline: float
     queue_key: QueueKey
+    peer: str = ""  # The client's address, or empty on a unix socket.
     arrived: float = field(default_factory=time.monotonic)
     id: str = field(default_factory=_request_id)
     request: HttpRequest | None = None
     notes: dict[str, str] = field(default_factory=dict)
+    refused_by: LimitName | None = None
     # The app sets these once it has identified the guest. The server releases the reservation.
-    port_id: str = ""
+    identity: Identity | None = None
     reservation: Reservation | None = None
 
 

@@ -13,13 +13,18 @@ class ServiceUse:
     """A guest's use of DHCP, DNS or metadata. `dropped` counts what its limits have refused.
 
     `last_at` is a time.time(). `last_result` is the HTTP status, the DNS response code or the type
-    of the DHCP reply.
+    of the DHCP reply. dnsmasq mode knows only the last lease: it counts no DHCP requests, and an
+    infinite or DHCPv6 lease has a result but no time.
+
+    `complete_since` is set if a request before that time.time() may be missing from this record,
+    whatever the worker says of its records in general. It is the present if any may be missing.
     """
 
     last_at: float | None = None
     last_result: int | str | None = None
     requests: int = 0
     dropped: int = 0
+    complete_since: float | None = None
 
 
 @dataclass

@@ -32,6 +32,7 @@ class Identity:
     """The instance that a request is answered as.
 
     `depends_on` holds the ids of the Neutron objects whose change could make this identity wrong.
+    `address` is the port's first address, whichever the request came from.
     """
 
     instance_id: str
@@ -41,6 +42,7 @@ class Identity:
     lookup_id: str
     subnet_id: str = ""
     depends_on: tuple[str, ...] = ()
+    address: str = ""
 
 
 def check_ids(port_id: str, instance_id: str, project_id: str) -> None:

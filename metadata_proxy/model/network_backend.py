@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from metadata_proxy.model.guest_status import ServiceUse
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import Port
 
@@ -13,8 +14,8 @@ class NetworkBackend(Protocol):
     The agent creates a backend for each network that is scheduled here or was found on disk. Each
     pass over a network calls `begin_pass`, then `revive` and `apply`, or else `stop` and `remove`.
     The pass that creates the backend of a newly scheduled network calls only `apply`. Only one
-    thread at a time makes a pass, but any thread may call `is_present`, `pids` and
-    `watched_devices`. A backend never calls Neutron.
+    thread at a time makes a pass, but any thread may call `is_present`, `pids`,
+    `watched_devices`, `last_leases` and `leases_changed_at`. A backend never calls Neutron.
 
     A method that fails raises OSError, and the agent repeats the pass later. The worker may also
     be killed at any point, so a new backend must be able to finish from what is on disk.
@@ -72,6 +73,16 @@ class NetworkBackend(Protocol):
 
     def pids(self) -> list[int]:
         """Return the process IDs of the network's DHCP servers."""
+
+    def last_leases(self, network: Network, ports: Mapping[str, Port]) -> dict[str, ServiceUse]:
+        """Return each port's last lease from this host, by port ID. This never raises OSError.
+
+        A port without a known lease has an empty record. Its `complete_since` must be set if the
+        backend could have missed or forgotten a lease, or if another server could have given one.
+        """
+
+    def leases_changed_at(self) -> float:
+        """Return a time.time() that changes whenever a lease is given or renewed. It is cheap."""
 
     def watched_devices(self) -> list[tuple[str, str]]:
         """Return the namespace and name of each device that should be attached to the switch."""

@@ -117,12 +117,17 @@ class ActivityTable:
     def _header(self, row: int) -> tuple[float, float]:
         return _HEADER.unpack(os.pread(self._file, _HEADER.size, row * _HEADER.size))
 
+    def _headers(self) -> list[tuple[float, float]]:
+        return list(_HEADER.iter_unpack(os.pread(self._file, scoreboard.ROWS * _HEADER.size, 0)))
+
+    def since(self) -> float:
+        """The time.time() after which no request is missing."""
+        return max(self._created_at, *(lost_until for _, lost_until in self._headers()))
+
     def read(self) -> "ActivitySnapshot":
-        headers = os.pread(self._file, scoreboard.ROWS * _HEADER.size, 0)
-        snapshot, now = ActivitySnapshot(self._created_at), time.time()
-        for row, (written, lost_until) in enumerate(_HEADER.iter_unpack(headers)):
+        snapshot, now = ActivitySnapshot(self.since()), time.time()
+        for row, (written, _) in enumerate(self._headers()):
             if written:
-                snapshot.since = max(snapshot.since, lost_until)
                 size = min(int(written), MAX_GUESTS) * _RECORD_BYTES
                 data = os.pread(self._file, size, _region_start(row))
                 for text, *numbers in _RECORD.iter_unpack(data):

@@ -10,6 +10,7 @@ from metadata_proxy.http.parsing import HttpRequest
 from metadata_proxy.http.server import DirectAccess, HttpListener
 from metadata_proxy.model.identity import MetadataClient
 from metadata_proxy.model.instance_lookup import InstanceLookup
+from metadata_proxy.monitoring.activity import GuestKey
 from metadata_proxy.protocols.metadata.app import MetadataApp
 from metadata_proxy.protocols.metadata.haproxy_headers import FORWARDED, NETWORK
 from metadata_proxy.protocols.metadata.listener import guest_listener
@@ -40,6 +41,9 @@ def http_listeners(
             return UNKNOWN
         return QueueKey(entry.handler.guest.port.network_id, entry.handler.guest.port.id)
 
+    def guest_at(peer: str) -> GuestKey | None:
+        return GuestKey.of(entry.handler.guest.port) if (entry := entry_at(peer)) else None
+
     def set_identity_headers(request: HttpRequest, peer: str) -> HttpRequest:
         """Replace all the guest's headers with ours."""
         headers = {_PEER: peer}
@@ -51,4 +55,4 @@ def http_listeners(
     readiness = NovaReadiness(nova := NovaClient(settings.nova))
     app = MetadataApp(lookup, nova, readiness.record, _parse)
     direct = DirectAccess(queue_key, set_identity_headers, _HEAD_SECONDS)
-    return [guest_listener(listeners, app, settings, direct)], readiness
+    return [guest_listener(listeners, app, settings, direct, guest_at)], readiness

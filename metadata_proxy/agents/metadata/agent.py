@@ -11,7 +11,7 @@ from metadata_proxy.agents.metadata.port_lookup import PortLookup
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
-from metadata_proxy.monitoring.health import status
+from metadata_proxy.monitoring.health import guest_list, status
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.protocols.metadata.app import MetadataApp
 from metadata_proxy.protocols.metadata.listener import guest_listener
@@ -84,6 +84,7 @@ def build(
             "problems", lambda: worker_problems.publish(scoreboard_row, has_seen_failure, problems)
         )
     routes = status.routes(NAME, lambda: agent_state(settings, metadata), problems)
+    routes |= guest_list.routes()
     return WorkerApp(
         http_listeners=[guests, status.http_listener(listeners["status"], routes)],
         liveness_error=lambda: stuck_rpc.liveness_error() or threads.liveness_error(),

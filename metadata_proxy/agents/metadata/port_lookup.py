@@ -38,6 +38,7 @@ def _identity(
         *(port.device_id, port.project_id, port.id, port.network_id, found.read_id),
         subnet_id=next(iter(subnet_ids), ""),
         depends_on=(port.id, port.network_id, *subnet_ids, *(each.id for each in interfaces)),
+        address=port.fixed_ips[0].address if port.fixed_ips else "",
     )
 
 

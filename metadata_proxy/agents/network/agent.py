@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from metadata_proxy.agents.network import namespace, network_sync, notifications, readiness
+from metadata_proxy.agents.network import guests, namespace, network_sync, notifications, readiness
 from metadata_proxy.agents.network.desired_state import DesiredState
 from metadata_proxy.agents.network.devices import DeviceMonitor
 from metadata_proxy.agents.network.dhcp_port_manager import DhcpPortManager
@@ -16,7 +16,8 @@ from metadata_proxy.agents.network.reconciler import Reconciler
 from metadata_proxy.agents.network.settings import DnsmasqSettings
 from metadata_proxy.agents.network.work_queue import Priority, WorkQueue
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.monitoring import metrics
+from metadata_proxy.model.guest_status import GuestStatus
+from metadata_proxy.monitoring import activity, metrics
 from metadata_proxy.runtime import agent_state
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.sources.neutron.client import RpcClient
@@ -185,7 +186,7 @@ class NetworkAgent:
 
     def _describe_network(self, network_id: str, special_state: str | None) -> dict[str, object]:
         queues = self._host_queue, self._neutron_queue
-        error = "; ".join(filter(None, (queue.error(network_id) for queue in queues)))
+        error = self._error(network_id)
         view, backend = self._state.view(network_id), self._reconciler.backends.get(network_id)
         busy = any(queue.is_busy(network_id) for queue in queues)
         idle = "served" if backend and backend.is_present() else "unneeded"
@@ -196,6 +197,17 @@ class NetworkAgent:
             "pids": backend.pids() if backend else [],
             "error": error,
         }
+
+    def _error(self, network_id: str) -> str:
+        queues = self._host_queue, self._neutron_queue
+        return "; ".join(filter(None, (queue.error(network_id) for queue in queues)))
+
+    def guests(self) -> list[GuestStatus]:
+        snapshot, found = activity.TABLE.read(), []
+        for key in self._state.networks():
+            backend = self._reconciler.backends.get(key)
+            found += guests.of_network(self._state, key, backend, self._error(key), snapshot)
+        return found
 
     def offer(self, port_id: str) -> dict[str, object] | None:
         for view in map(self._state.view, self._state.networks()):

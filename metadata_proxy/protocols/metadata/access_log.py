@@ -1,11 +1,10 @@
-"""Count each response to a guest, and write its access log line, rate-limited per guest."""
+"""Write the access log line of each response to a guest, rate-limited per guest."""
 
 import json
 import logging
 import time
 
 from metadata_proxy.http.wsgi import HttpResponse, RequestState
-from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.logs.line_limit import LineLimit
 from metadata_proxy.protocols.metadata import haproxy_headers
 
@@ -54,8 +53,7 @@ class AccessLog:
         self._groups = LineLimit(LINES_PER_GROUP, LINES_PER_GROUP_SECOND)
 
     def record(self, state: RequestState, answer: HttpResponse) -> None:
-        status, now = str(answer.status), time.monotonic()
-        metrics.REQUESTS.add(status if status in metrics.REQUESTS.columns else "other")
+        now = time.monotonic()
         if not LOG.isEnabledFor(logging.INFO) or (skipped := self._admit(state, now)) is None:
             return
         text = line(state, answer, now - state.arrived)
@@ -70,7 +68,8 @@ class AccessLog:
 
     def _admit(self, state: RequestState, now: float) -> int | None:
         queue_key = state.queue_key
-        if port_id := queue_key.client if self._keys_are_ports else state.port_id:
+        identified = state.identity and state.identity.port_id
+        if port_id := queue_key.client if self._keys_are_ports else identified:
             return self._guests.admit(port_id, now)
         if (of_guest := self._guests.admit(queue_key, now)) is None:
             return None

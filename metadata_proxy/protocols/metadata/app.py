@@ -53,6 +53,8 @@ class MetadataApp:
         except (Unavailable, client.NoReplyMemory) as error:
             response = _refuse(state, error, 503, "Metadata is not available; try again.")
             response.headers["Retry-After"] = "1"
+            if isinstance(error, client.NoReplyMemory):
+                state.refused_by = "reply_memory"
         if state.reservation and state.reservation.size > len(response.body):
             state.reservation.resize(len(response.body))
         # WebOb would drop the body of a HEAD, but the server needs it to state Content-Length.
@@ -76,7 +78,7 @@ class MetadataApp:
             identified = time.monotonic()
             metrics.LOOKUP_SECONDS.observe(identified - started)
         state.notes.update(instance=identity.instance_id, lookup=identity.lookup_id)
-        state.port_id = identity.port_id
+        state.identity = identity
         reservation = state.reservation = Reservation(self._budget, identity.port_id)
         nova_request = NovaRequest(
             method=request.method,

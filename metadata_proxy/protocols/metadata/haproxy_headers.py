@@ -14,6 +14,8 @@ ROUTER = "x-neutron-router-id"
 FORWARDED = "x-forwarded-for"
 
 _MAX_ID = 64
+# The router id in openstack-helm's liveness and readiness probes.
+_PROBE_ROUTER = "pod-health-probe-check-ignore-errors"
 
 
 class MalformedRequest(Exception):
@@ -54,6 +56,14 @@ def queue_key(headers: Mapping[str, str]) -> QueueKey:
         return QueueKey(via_id, parse(headers).ip_or_mac)
     except (MalformedRequest, InstanceNotFound):
         return QueueKey(via_id[:_MAX_ID], "")
+
+
+def is_probe(headers: Mapping[str, str]) -> bool:
+    """Whether this is a deployer's health probe, which comes straight to the socket.
+
+    A guest's request never matches, because haproxy puts a real network or router id in it.
+    """
+    return headers.get(ROUTER) == _PROBE_ROUTER and NETWORK not in headers
 
 
 def last_forwarded(headers: Mapping[str, str]) -> str:

@@ -1,12 +1,15 @@
 """The HTTP listener for guests' metadata requests, with its limits and access log."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from metadata_proxy.http.server import DirectAccess, HttpListener
+from metadata_proxy.http.wsgi import HttpResponse, RequestState
+from metadata_proxy.monitoring.activity import GuestKey
 from metadata_proxy.protocols.metadata import haproxy_headers
 from metadata_proxy.protocols.metadata.access_log import AccessLog
 from metadata_proxy.protocols.metadata.app import MetadataApp
+from metadata_proxy.protocols.metadata.request_counter import RequestCounter
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 
 
@@ -15,7 +18,15 @@ def guest_listener(
     app: MetadataApp,
     settings: MetadataSettings,
     direct: DirectAccess | None = None,
+    guest_at: Callable[[str], GuestKey | None] | None = None,
 ) -> HttpListener:
+    """Host mode passes `direct`, and `guest_at` to name the guest behind a source address."""
+    counter, access_log = RequestCounter(guest_at), AccessLog(keys_are_ports=bool(direct))
+
+    def record(state: RequestState, answer: HttpResponse) -> None:
+        counter.count(state, answer.status)
+        access_log.record(state, answer)
+
     return HttpListener(
         listeners,
         app,
@@ -25,6 +36,6 @@ def guest_listener(
         # In host mode the same process also needs descriptors for DNS.
         descriptor_share=1 / 4 if direct else 1 / 2,
         queue_key=lambda request: haproxy_headers.queue_key(request.headers),
-        record=AccessLog(keys_are_ports=bool(direct)).record,
+        record=record,
         direct=direct,
     )

@@ -11,6 +11,7 @@ from metadata_proxy.http import wsgi
 from metadata_proxy.http.fair_queue import QueueKey
 from metadata_proxy.http.limits import UNKNOWN, ConnectionLimits, ConnectionTable
 from metadata_proxy.http.reply_budget import GRACE_SECONDS, ReplyBudget, Reservation
+from metadata_proxy.model.identity import Identity
 from metadata_proxy.monitoring.logs import line_limit
 from metadata_proxy.protocols.metadata import access_log, haproxy_headers
 
@@ -105,5 +106,6 @@ def test_forged_addresses_do_not_raise_a_guests_log_limit(caplog):
         log.record(wsgi.RequestState(0, QueueKey(NETWORK, str(number))), answer)
     assert access_log.LINES_PER_GROUP <= len(caplog.records) < 1.5 * access_log.LINES_PER_GROUP
     caplog.clear()
-    log.record(wsgi.RequestState(0, QueueKey(NETWORK, "10.0.0.5"), port_id="a real port"), answer)
+    identity = Identity("instance", "project", "a real port", NETWORK, "lookup")
+    log.record(wsgi.RequestState(0, QueueKey(NETWORK, "10.0.0.5"), identity=identity), answer)
     assert len(caplog.records) == 1

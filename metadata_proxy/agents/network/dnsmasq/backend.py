@@ -1,11 +1,12 @@
 """The NetworkBackend that runs one dnsmasq for each segment, and one haproxy for metadata."""
 
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from metadata_proxy.agents.network import network_plan, readiness
-from metadata_proxy.agents.network.dnsmasq import leases, probe, render
+from metadata_proxy.agents.network.dnsmasq import last_lease, leases, probe, render
 from metadata_proxy.agents.network.dnsmasq.daemon import Daemon, DaemonSpec, ExitWatcher, end
 from metadata_proxy.agents.network.dnsmasq.dnsmasq_process import DnsmasqProcess, DnsmasqSpec
 from metadata_proxy.agents.network.dnsmasq.haproxy import HaproxyProcess
@@ -13,6 +14,7 @@ from metadata_proxy.agents.network.dnsmasq.rollout import Restarter, Rollout
 from metadata_proxy.agents.network.namespace import DhcpNamespace
 from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.agents.network.settings import DnsmasqSettings
+from metadata_proxy.model.guest_status import ServiceUse
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import daemons
@@ -256,6 +258,13 @@ class DnsmasqBackend:
 
     def pids(self) -> list[int]:
         return [pid for server in self._servers.copy().values() if (pid := server.process.pid)]
+
+    def last_leases(self, network: Network, ports: Mapping[str, Port]) -> dict[str, ServiceUse]:
+        records = filter(None, (server.lease_record() for server in self._servers.copy().values()))
+        return last_lease.by_port(list(records), network, ports, time.time())
+
+    def leases_changed_at(self) -> float:
+        return max((each.leases_changed_at() for each in self._servers.copy().values()), default=0)
 
     def watched_devices(self) -> list[tuple[str, str]]:
         watched = self._namespace.devices.watched.copy()

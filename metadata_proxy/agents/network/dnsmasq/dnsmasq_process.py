@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from metadata_proxy.agents.network.dnsmasq import launch, leases, probe, render
+from metadata_proxy.agents.network.dnsmasq import last_lease, launch, leases, probe, render
 from metadata_proxy.agents.network.dnsmasq.daemon import Daemon, is_diskless
 from metadata_proxy.agents.network.dnsmasq.launch import LaunchRecord
 from metadata_proxy.agents.network.dnsmasq.leases import LeaseOwner
@@ -31,6 +31,7 @@ _RELEASE_SECONDS = 0.3
 # Each release makes dnsmasq rewrite its lease file, so past this many a restart is quicker.
 _MOST_RELEASES = 100
 _MOST_RELEASES_V6 = 4
+_REREADS, _REREAD_SECONDS = 3, 0.002
 
 
 @dataclass(frozen=True)
@@ -279,6 +280,34 @@ class DnsmasqProcess:
 
     def _leases(self) -> leases.LeaseFile:
         return leases.parse(disk.read(self.folder / "leases"))
+
+    def lease_record(self) -> last_lease.LeaseRecord | None:
+        """Read the leases, unless dnsmasq does not keep them on disk. Any thread may call this."""
+        if not (started := self._launch) or is_diskless(self.process.arguments):
+            return None
+        try:
+            text = disk.read(path := self.folder / "leases")
+            # dnsmasq empties the file and then writes it again, so a new file may be incomplete.
+            for _ in range(_REREADS if time.time() - path.stat().st_mtime < 1 else 0):
+                time.sleep(_REREAD_SECONDS)
+                text, before = disk.read(path), text
+                if text and text == before:
+                    break
+            started_at = (self.folder / "pid").stat().st_mtime
+        except OSError:
+            return None
+        return last_lease.LeaseRecord(
+            {lease.address: lease for lease in leases.parse(text).leases},
+            started.cidrs(),
+            last_lease.lease_seconds(started.arguments),
+            started_at,
+        )
+
+    def leases_changed_at(self) -> float:
+        try:
+            return (self.folder / "leases").stat().st_mtime
+        except OSError:
+            return 0
 
     def _release(self, wanted: DnsmasqSpec) -> bool:
         """Release the stale leases, which block their addresses. Return whether none is left."""

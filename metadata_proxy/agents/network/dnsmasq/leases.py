@@ -26,6 +26,11 @@ class Lease:
     client_id: str
 
     @property
+    def expiry(self) -> int:
+        """A time.time(), or 0 for an infinite lease and for a seeded one."""
+        return int(self.line.split()[0])
+
+    @property
     def is_v6(self) -> bool:
         return ":" in self.address
 
