@@ -73,7 +73,7 @@ class Host:
         self.updater = TableUpdater(self.source, self.guest_table, lambda: None, lambda *_: None)
         (folder := folder / name).mkdir()
         listener = socket.create_server(str(folder / status.SOCKET), family=socket.AF_UNIX)
-        self.door = status.http_listener(
+        self.http_listener = status.http_listener(
             listener, {"GET /state": self._state, "POST /reported": self._took}
         )
         self.heartbeat = Heartbeat(
@@ -95,7 +95,7 @@ class Host:
 
 
 async def serve(hosts):
-    await HttpServer([host.door for host in hosts]).open()
+    await HttpServer([host.http_listener for host in hosts]).open()
     print("ready", flush=True)
     await asyncio.to_thread(sys.stdin.readline)
     for host in hosts:
