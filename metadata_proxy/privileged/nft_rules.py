@@ -34,8 +34,13 @@ MAX_SERVERS, MAX_SOURCES = 64, 256
 FRAMES_PER_SECOND = 100
 CONNECTIONS_PER_SECOND = 200
 PACKETS_PER_SECOND = 10_000
+# The rate limits, by their labels in the metrics. A dropped packet's mark holds an index of these.
+RATE_LIMITS = ("frame_rate", "packet_rate", "dns_rate", "connection_rate")
+# The set that counts drops has an element for each mark that was seen within the timeout.
+MAX_DROP_MARKS, DROP_TIMEOUT_SECONDS = 16_384, 3600
 
 _REDIRECT_ID_BITS = 2**24 - 1
+_METADATA_BIT = 4
 # Matches the reset that answers a SYN when nothing listens. The namespace can outlive its worker;
 # with the reset dropped, a guest repeats its SYN until the next worker accepts it.
 _REFUSAL = "tcp flags rst tcp sequence 0"
@@ -153,11 +158,21 @@ def remove_table() -> str:
     return f"add table {TABLE}\ndelete table {TABLE}\n"
 
 
-def new_table() -> str:
+def new_table(drop_set: str = "drops") -> str:
+    """`drop` has a rule of its own, because a set that is full ends the rule that updates it."""
     return f"""{remove_table()}table {TABLE} {{
         map by_mark {{ type ether_addr : verdict; }}
         map by_v4 {{ type ipv4_addr : verdict; }}
         map by_v6 {{ type ipv6_addr : verdict; }}
+        set {drop_set} {{
+            type mark; size {MAX_DROP_MARKS}; flags dynamic, timeout;
+            timeout {DROP_TIMEOUT_SECONDS}s;
+        }}
+        chain over_limit {{
+            tcp dport 80 meta mark set meta mark | {_METADATA_BIT}
+            update @{drop_set} {{ meta mark counter }}
+            drop
+        }}
         chain from_frames {{
             type filter hook ingress device "{FRAMES}" priority 0; policy drop;
         }}
@@ -192,8 +207,15 @@ def show(each: TapRedirect, serial: int) -> list[str]:
     return [f"list chain {TABLE} tap_{serial}", f"list chain {TABLE} from_stack", "; ".join(keys)]
 
 
-def _limit(rate: int) -> str:
-    return f"limit rate over {rate}/second burst {2 * rate} packets counter drop"
+def _limit(each: TapRedirect, name: str, rate: int) -> str:
+    mark = each.redirect_id << 3 | RATE_LIMITS.index(name)
+    over = f"limit rate over {rate}/second burst {2 * rate} packets"
+    return f"{over} meta mark set {mark} goto over_limit"
+
+
+def parse_drop_mark(mark: int) -> tuple[int, str, bool]:
+    """Return a dropped packet's redirect ID, its rate limit, and whether it was for metadata."""
+    return mark >> 3, RATE_LIMITS[mark & 3], bool(mark & _METADATA_BIT)
 
 
 def _any_of(values: Sequence[str]) -> str:
@@ -205,7 +227,7 @@ def add(each: TapRedirect, serial: int, frames_index: int, stack_index: int) -> 
     """The commands that add a tap's rules. `serial` names its chains, and is never reused."""
     chains = {
         "frames": [
-            _limit(FRAMES_PER_SECOND),
+            _limit(each, "frame_rate", FRAMES_PER_SECOND),
             f"ether daddr set {redirect_mac(each.redirect_id).hex(':')} fwd to {frames_index}",
         ],
         "server": [
@@ -213,9 +235,9 @@ def add(each: TapRedirect, serial: int, frames_index: int, stack_index: int) -> 
             for address, _, number in each.servers
         ],
         "stack": [
-            _limit(max(PACKETS_PER_SECOND, 4 * each.queries_per_second)),
-            f"meta l4proto udp {_limit(each.queries_per_second)}",
-            f"tcp flags syn {_limit(CONNECTIONS_PER_SECOND)}",
+            _limit(each, "packet_rate", max(PACKETS_PER_SECOND, 4 * each.queries_per_second)),
+            f"meta l4proto udp {_limit(each, 'dns_rate', each.queries_per_second)}",
+            f"tcp flags syn {_limit(each, 'connection_rate', CONNECTIONS_PER_SECOND)}",
             *(
                 f"ether saddr {mac} {_from_guest(address, redirect_id)} goto server_{serial}"
                 for mac, address, redirect_id in each.sources

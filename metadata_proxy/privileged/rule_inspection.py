@@ -3,32 +3,23 @@
 import contextlib
 import json
 import random
-import socket
-import struct
 from collections.abc import Sequence
 
-from metadata_proxy.privileged import links, nft_rules, rule_conflicts, system
+from metadata_proxy.privileged import links, nft_rules, nft_socket, rule_conflicts, system
 from metadata_proxy.privileged.nft_rules import TapRedirect
 
 # A rule that blocks every guest shows on any tap, so sampling a few taps can rule it out.
 _SAMPLED_TAPS = 3
-_NETLINK_NETFILTER, _NFPROTO_NETDEV, _NFT_MSG_GETTABLE, _NLM_F_REQUEST = 12, 5, 0xA01, 1
-_NLMSG_ERROR, _NFTA_TABLE_NAME, _NFTA_TABLE_FLAGS, _NFT_TABLE_F_DORMANT = 2, 1, 2, 1
-_HEADERS = struct.Struct("=IHHIIB3x")
+_NFT_MSG_GETTABLE, _NFTA_TABLE_NAME, _NFTA_TABLE_FLAGS, _NFT_TABLE_F_DORMANT = 0xA01, 1, 2, 1
 
 
 def is_table_active() -> bool:
     """Whether the table exists and is not dormant. Uses netlink, as nft would list every rule."""
-    name = nft_rules.TABLE.split()[1].encode() + b"\0"
-    attribute = struct.pack("=HH", 4 + len(name), _NFTA_TABLE_NAME) + name + bytes(-len(name) % 4)
-    size = _HEADERS.size + len(attribute)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as kernel:
-        head = _HEADERS.pack(size, _NFT_MSG_GETTABLE, _NLM_F_REQUEST, 1, 0, _NFPROTO_NETDEV)
-        kernel.send(head + attribute)
-        reply = kernel.recv(2**16)
-    if _HEADERS.unpack_from(reply)[1] == _NLMSG_ERROR:
+    with nft_socket.request(_NFT_MSG_GETTABLE, {_NFTA_TABLE_NAME: nft_socket.TABLE_NAME}) as kernel:
+        kind, body = next(nft_socket.replies(kernel))
+    if kind == nft_socket.NLMSG_ERROR:
         return False
-    flags = dict(links.attributes(reply[_HEADERS.size :])).get(_NFTA_TABLE_FLAGS, b"")
+    flags = dict(links.attributes(body[nft_socket.FAMILY_BYTES :])).get(_NFTA_TABLE_FLAGS, b"")
     return not int.from_bytes(flags) & _NFT_TABLE_F_DORMANT
 
 

@@ -22,6 +22,7 @@ from metadata_proxy.privileged import (
     rule_inspection,
     system,
 )
+from metadata_proxy.privileged.drop_counts import DropCollector
 from metadata_proxy.privileged.drop_flows import DropFlows
 from metadata_proxy.privileged.nft_rules import FRAMES, STACK, TapRedirect
 
@@ -40,6 +41,7 @@ _redirects: dict[int, tuple[TapRedirect, int]] = {}
 _ruleset_id = ""
 _transactions = 0  # Incremented before and after each nft transaction, so odd during one.
 _flows: DropFlows | None = None
+_drops = DropCollector()
 
 
 @CONTEXT.entrypoint
@@ -48,7 +50,7 @@ def create(address: str) -> None:
     # The worker is about to parse guests' packets, so from now on allow only these entry points.
     allowed: tuple[object, ...]
     allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
-    allowed += pins.ENTRY_POINTS
+    allowed += (take_drops, *pins.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
     for device in FRAMES, STACK:
         interface_drivers.delete_device(device)
@@ -128,13 +130,25 @@ def _apply_redirects(
     indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
     new = {fields["redirect_id"]: (TapRedirect(**fields), next(_serials)) for fields in added}
     gone = set(_redirects) if afresh else _redirects.keys() & {*removed, *new}
-    parts = [nft_rules.new_table()] if afresh else [nft_rules.remove(*_redirects[n]) for n in gone]
+    # Each table's set has a new name, so that one table's counts are never taken for another's.
+    drop_set = f"drops_{ruleset_id}"
+    if afresh:
+        parts = [nft_rules.new_table(drop_set)]
+    else:
+        parts = [nft_rules.remove(*_redirects[n]) for n in gone]
     parts += [nft_rules.add(each, serial, *indexes) for each, serial in new.values()]
-    system.run("nft", "-f", "-", text="".join([*parts, nft_rules.sign(ruleset_id)]))
+    with _drops.replacing(drop_set) if afresh else contextlib.nullcontext():
+        system.run("nft", "-f", "-", text="".join([*parts, nft_rules.sign(ruleset_id)]))
     _ruleset_id = ruleset_id
     for redirect_id in gone:
         del _redirects[redirect_id]
     _redirects.update(new)
+
+
+@CONTEXT.entrypoint
+def take_drops() -> list[tuple[int, int]]:
+    """Return each mark, with the packets that a rate limit has dropped since the last call."""
+    return list(_drops.take().items())
 
 
 @CONTEXT.entrypoint

@@ -13,6 +13,8 @@ from metadata_proxy.agents.compute import (
     rule_sync,
     taps,
 )
+from metadata_proxy.agents.compute.change_log import ChangeLog
+from metadata_proxy.agents.compute.drop_poller import DropPoller
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.packet_loop import PacketLoop
 from metadata_proxy.agents.compute.settings import HostSettings
@@ -26,7 +28,7 @@ from metadata_proxy.http.server import HttpListener
 from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.port import Port
 from metadata_proxy.model.port_source import PortQuery, PortSource
-from metadata_proxy.monitoring import metrics
+from metadata_proxy.monitoring import activity, metrics
 from metadata_proxy.privileged import nft_rules, system
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dns.resolver import Resolver
@@ -67,6 +69,7 @@ class ComputeAgent:
         state_file, devices = StateFile(folder, settings.host, taps.epoch()), TapDevices()
         self._taps, self._is_synced = taps.TapMonitor(), False
         self._rule_sync = rule_sync.RuleSync(self._redirects, host_settings)
+        self._change_log = ChangeLog()
         table = self._table = GuestTable(
             host_settings, self._changed, local_metadata=bool(metadata)
         )
@@ -77,6 +80,7 @@ class ComputeAgent:
         self._has_saved = saved is not None
         table.restore(present, saved or table.inventory, states)
         self._pinner.update()
+        self._drop_poller = DropPoller(table)
         scope = InventoryScope(settings.host, not metadata, host_settings.dns.routed_only)
         self._source: PortSource = NeutronSource(
             client, scope, host_settings.timing, self._threads, hints=host_settings.fanout_hints
@@ -112,6 +116,8 @@ class ComputeAgent:
         self._threads.start("taps", self._follow_taps)
         self._threads.start("pins", self._pinner.run)
         self._threads.start("saver", self._saver.run)
+        self._threads.start("drops", self._drop_poller.run)
+        self._threads.start("change log", self._change_log.run)
         self._updater.start()
 
     def _ports_of(self, network_id: str) -> list[Port]:
@@ -133,6 +139,7 @@ class ComputeAgent:
     def _changed(self) -> None:
         self._rule_sync.changed.set()
         table = self._table
+        self._change_log.note(table.inventory, table.states)
         metrics.GUESTS.set(len(table.entries))
         metrics.UNMATCHED.set(len(readiness.unmatched(table.inventory, table.states)))
         metrics.UNUSABLE.set(len(table.inventory.unusable) + len(table.unserved))
@@ -165,6 +172,7 @@ class ComputeAgent:
 
     def stop(self, final: bool) -> None:
         """Stop. In a reload the rules stay, so that no other DHCP server answers meanwhile."""
+        self._drop_poller.refresh()  # The next worker does not read this worker's counts.
         if final:
             self._rule_sync.close()
         self._saver.finish()
@@ -240,6 +248,7 @@ class ComputeAgent:
         ]
 
     def guests(self) -> list[GuestStatus]:
+        self._drop_poller.refresh()
         table, rules = self._table, self._rule_sync
         facts = guest_statuses.HostFacts(
             *table.snapshot(),
@@ -251,7 +260,7 @@ class ComputeAgent:
             pin_error=self._pinner.error,
             local_metadata=bool(self.http_listeners),
         )
-        return guest_statuses.describe(facts)
+        return list(map(activity.TABLE.read().fill, guest_statuses.describe(facts)))
 
     def offer(self, port_id: str) -> dict[str, object] | None:
         for guest in (entry.handler.guest for entry in self._table.entries.values()):

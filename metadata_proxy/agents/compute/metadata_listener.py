@@ -42,7 +42,7 @@ def http_listeners(
         return QueueKey(entry.handler.guest.port.network_id, entry.handler.guest.port.id)
 
     def guest_at(peer: str) -> GuestKey | None:
-        return GuestKey.of(entry.handler.guest.port) if (entry := entry_at(peer)) else None
+        return GuestKey.of_guest(entry.handler.guest) if (entry := entry_at(peer)) else None
 
     def set_identity_headers(request: HttpRequest, peer: str) -> HttpRequest:
         """Replace all the guest's headers with ours."""

@@ -82,6 +82,12 @@ class DatagramQueue:
         """Whether a record is waiting, as 1 or 0. A closed receiver ends when this returns 0."""
         return 0 if self.abandoned else len(select.select([self._end], [], [], 0)[0])
 
+    def wait_for_room(self) -> None:
+        # Linux reports a unix socket as writable while at most a quarter of its buffer is used.
+        poll = select.poll()
+        poll.register(self._end, select.POLLOUT)
+        poll.poll()
+
     def close(self) -> None:
         self._end.close()
 
@@ -116,3 +122,10 @@ class LogSender(MultiProcessingHandler):  # type: ignore[misc]
 
     def close(self) -> None:
         logging.Handler.close(self)
+
+
+def wait_for_room() -> None:
+    """Block until most of the channel is free. Only a thread with no other work may call this."""
+    for handler in logging.root.handlers:
+        if isinstance(handler, LogSender):
+            handler.queue.wait_for_room()

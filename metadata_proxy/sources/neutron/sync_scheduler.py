@@ -204,10 +204,18 @@ class SyncScheduler:
             metrics.SYNCS.add("failed")
             if not self._failures:
                 LOG.warning("The sync failed, so guests get what was last known: %s", error)
+            else:
+                LOG.info("The sync failed again, after %.2f s: %s", time.monotonic() - began, error)
             self._failures, self.error = self._failures + 1, str(error)
             result.set_exception(Unavailable(error.peer, error.reason))
             return backoff.back_off(self._failures, timing.retry, _LONGEST_RETRY)
         metrics.SYNCS.add("done")
+        metrics.LAST_SYNC.set(ended := time.monotonic())
+        LOG.info(
+            "Synced in %.2f s: ports=%d networks=%d unusable=%d",
+            *(ended - began, len(inventory.ports), len(inventory.networks)),
+            len(inventory.unusable),
+        )
         self._failures, self.error, self.fetched_at = 0, "", began
         self._awaits_port = look_again is not None
         result.set_result(inventory)

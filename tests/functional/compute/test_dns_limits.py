@@ -9,7 +9,9 @@ from unittest import mock
 
 import pytest
 
-from metadata_proxy.protocols.dns import forwarder_pool, limits, tcp_server, zones
+from metadata_proxy.model.guest_status import GuestStatus
+from metadata_proxy.monitoring import activity, metrics
+from metadata_proxy.protocols.dns import forwarder_pool, limits, tcp_server, udp_server, zones
 from tests.functional.compute.dns_peers import (
     OUTSIDE,
     Host,
@@ -41,6 +43,19 @@ def start(stack, upstream, monkeypatch):
     return start
 
 
+@pytest.fixture
+def drops(monkeypatch):
+    """Return a function that gives a limit's drops in this test: the metric's and the guest's."""
+    monkeypatch.setattr(activity, "TABLE", table := activity.ActivityTable())
+    before = {limit: metrics.DROPS.read(limit) for limit in metrics.DROPS.columns}
+
+    def drops(limit):
+        greedy = table.read().fill(GuestStatus.of(GUESTS[0], "served"))
+        return metrics.DROPS.read(limit) - before[limit], greedy.dns.dropped
+
+    return drops
+
+
 def numbered(pattern, count):
     return [query(pattern.format(number), id=number) for number in range(count)]
 
@@ -54,13 +69,14 @@ def assert_served(host, guest):
         assert host.ask("www.example.org", over=over, guest=guest) == [OUTSIDE]
 
 
-def test_open_queries_are_counted_across_a_guests_addresses(stack, start, upstream):
+def test_open_queries_are_counted_across_a_guests_addresses(stack, start, upstream, drops):
     host = start()
     clients = [stack.enter_context(host.connect("udp", GREEDY, alias)) for alias in (0, 1)]
     for number, each in enumerate(numbered("held.{}.example.org", 256)):
         clients[number % 2].send(each)
     wait.until(lambda: len(upstream.names()) == 256)
     assert host.ask("www.example.org", guest=GREEDY) == "REFUSED"
+    assert drops("dns_open_queries") == (1, 1)
     assert host.ask("modest", guest=GREEDY) == ["10.0.0.6"], "a known name needs no open query"
     assert_served(host, MODEST)
     assert len({each.port for each in upstream.received if each.over == "udp"}) <= 33
@@ -88,6 +104,14 @@ def test_a_whole_burst_is_answered(start):
             for each in numbered("modest.openstacklocal", 2048):
                 client.send(each)
         assert {int.from_bytes(client.recv(512)[:2]) for _ in range(2048)} == set(range(2048))
+
+
+def test_udp_queries_beyond_the_buffer_are_counted_as_drops(start, drops, monkeypatch):
+    host = start()
+    monkeypatch.setattr(udp_server, "DATAGRAM_OVERHEAD_BYTES", limits.UDP_BYTES_IN_ALL)
+    with host.connect("udp") as client:
+        client.send(query("modest"))
+    wait.until(lambda: drops("dns_buffer") == (1, 1), what="the drop")
 
 
 def test_a_query_does_not_wait_behind_another_guests_backlog(start, upstream):
@@ -144,10 +168,11 @@ def test_the_rate_over_tcp_is_shared_by_a_guests_connections(stack, start):
 
 
 @pytest.mark.parametrize(("descriptors", "allowed"), [(65536, 256), (1024, 128)])
-def test_connections_past_the_limit_are_reset(stack, start, descriptors, allowed):
+def test_connections_past_the_limit_are_reset(stack, start, drops, descriptors, allowed):
     host = start(descriptors)
     clients = [stack.enter_context(host.connect("tcp", GREEDY, n % 4)) for n in range(allowed + 1)]
     assert read_frame(clients.pop()) is None
+    assert drops("dns_connections") == (1, 1)
     assert_served(host, MODEST)
     for each in clients:
         pipeline(each, [query("modest")])
@@ -178,13 +203,14 @@ def test_a_guest_that_does_not_read_loses_its_connection_at_the_limit(start, ups
     assert len(host.ask("huge.example.org", over="tcp", guest=GREEDY)) == 4000
 
 
-def test_unfinished_queries_count_as_buffered(stack, start, monkeypatch):
+def test_unfinished_queries_count_as_buffered(stack, start, drops, monkeypatch):
     monkeypatch.setattr(tcp_server, "IDLE_SECONDS", 600)
     host, fitting = start(), limits.TCP_BYTES // 0xFFFF
     clients = [stack.enter_context(host.connect("tcp")) for _ in range(fitting + 3)]
     for each in clients:
         each.sendall(b"\xff\xff")
     wait.until(lambda: sum(map(is_reset, clients)) == 3, what="three resets")
+    assert drops("dns_buffer") == (3, 3)
     assert_served(host, MODEST)
 
 

@@ -8,6 +8,8 @@ from unittest import mock
 
 import pytest
 
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.monitoring import metrics
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import sync_scheduler as syncs
@@ -56,7 +58,7 @@ class Outage:
         if self._over:
             threading.Event().wait()
         self.fetches.append(self.sync.fetched_at)
-        return None, None if self._complete else 0.1
+        return Inventory(), None if self._complete else 0.1
 
     def __enter__(self):
         threading.Thread(target=self.sync.run, daemon=True).start()
@@ -168,7 +170,7 @@ def test_many_shared_changes_keep_one_random_delay_and_replies_do_not_wait():
 
 
 def test_three_failures_in_a_row_are_a_problem_until_a_sync_works():
-    fetch = mock.Mock(side_effect=[*[Unavailable("neutron", "it broke")] * 3, (None, None)])
+    fetch = mock.Mock(side_effect=[*[Unavailable("neutron", "it broke")] * 3, (Inventory(), None)])
     sync, problems = SyncScheduler(fetch, USUAL), []
     for _ in range(4):
         sync._attempt(time.monotonic(), Future())
@@ -179,8 +181,28 @@ def test_three_failures_in_a_row_are_a_problem_until_a_sync_works():
 def test_a_sync_that_never_ends_is_a_problem():
     timing = SyncTiming(call=0.01, longest_call=1, retry=1, interval=3600, spread=0, heartbeat=1)
     release = threading.Event()
-    sync = SyncScheduler(lambda _: (release.wait(), None), timing)
+    sync = SyncScheduler(lambda _: (release.wait() and Inventory(), None), timing)
     threading.Thread(target=sync.run, daemon=True).start()
     assert "overdue" in wait.until(sync.outage)
     release.set()
     wait.until(lambda: not sync.outage())
+
+
+def test_only_a_sync_that_succeeds_sets_the_time_of_the_last_sync(monkeypatch):
+    monkeypatch.setattr(metrics, "LAST_SYNC", last_sync := mock.Mock())
+    timing = SyncTiming(call=1, longest_call=1, retry=0.01, interval=3600, spread=0, heartbeat=1)
+    release = threading.Event()
+
+    def fetch(_):
+        if not release.is_set():
+            raise Unavailable("neutron", "it broke")
+        return Inventory(), None
+
+    sync = SyncScheduler(fetch, timing)
+    threading.Thread(target=sync.run, daemon=True).start()
+    assert sync.request_urgent().exception(30)
+    last_sync.set.assert_not_called()
+    release.set()
+    began = time.monotonic()
+    sync.request_urgent().result(30)
+    assert began <= last_sync.set.call_args.args[0] <= time.monotonic()
