@@ -5,7 +5,7 @@ GET /guests          each guest, with its state and its last requests
 GET /offer?port=ID   the addresses and options that DHCP offers that port
 POST /resync         fetch everything from Neutron again
 
-dnsmasq mode has two more:
+Both also serve the routes of `explaining.routes`. dnsmasq mode has two more:
 
 POST /restart        restart the daemons of one network, or of all
 GET /restart         the outcome of each requested restart
@@ -21,12 +21,15 @@ from typing import Any, Protocol, runtime_checkable
 
 import webob
 
+from metadata_proxy.agents.explaining.routes import explain_routes
 from metadata_proxy.agents.worker_spec import ListenAddress, WorkerContext, WorkerSpec
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.routes import Handler, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.model.diagnosis import Explainer
+from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.monitoring.health import guest_list, status
 from metadata_proxy.privileged import helper
 from metadata_proxy.runtime import disk, kernel
@@ -44,6 +47,12 @@ _held_locks: list[io.FileIO] = []
 
 class DhcpAgent(Protocol):
     """What the routes need from the compute agent or the network agent."""
+
+    @property
+    def explainer(self) -> Explainer: ...
+
+    @property
+    def finder(self) -> PortFinder: ...
 
     def describe(self) -> dict[str, Any]:
         """This mode's part of the state that is reported to Neutron."""
@@ -163,6 +172,7 @@ def build(
         "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
         "POST /resync": resync,
         **guest_list.routes(lambda: agent.guests()),  # type: ignore[attr-defined]
+        **explain_routes(agent.explainer, agent.finder),
         **_restart_routes(agent),
     }
     return WorkerApp(

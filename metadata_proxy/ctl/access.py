@@ -11,18 +11,26 @@ from metadata_proxy.sources.neutron.client import RpcClient
 CALL_SECONDS = 8
 
 
+class NotListening(Failure):
+    """The service is not running."""
+
+
+class NoAnswer(Failure):
+    """The service listens, but gave no usable answer in time."""
+
+
 def ask_agent(path: Path, route: str, timeout: float, post: object = None) -> Any:
     try:
         return unix.ask(path, route, timeout, post)
     except PermissionError:
         raise Failure(f"{path} is private; run this as root or as the agent's user") from None
     except (FileNotFoundError, ConnectionRefusedError):
-        raise Failure(
+        raise NotListening(
             f"no agent is listening in {path.parent}; start it, or give this command the same "
             "--config-file and --services"
         ) from None
     except OSError as error:
-        raise Failure(f"the agent did not answer on {path}: {error}; see its log") from None
+        raise NoAnswer(f"the agent did not answer on {path}: {error}; see its log") from None
 
 
 def connect(settings: Settings) -> RpcClient:

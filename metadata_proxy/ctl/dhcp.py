@@ -13,6 +13,8 @@ from metadata_proxy.protocols.dhcp.codes import CODES
 
 _POLL_SECONDS = 0.2
 _NAMES = {(version, code): name for (version, name), code in CODES.items()}
+# Options that the agent sends, but for which dnsmasq, and so `offer`, has no name.
+_MORE_NAMES = {(4, 249): "ms-classless-static-route"}
 
 
 def _ask(settings: Settings, route: str, post: object = None) -> Any:
@@ -34,20 +36,43 @@ def offer(settings: Settings, port_id: str) -> Outcome:
     found = _ask(settings, f"/offer?port={urllib.parse.quote(port_id.lower())}")
     if found is None:
         raise Failure(f"this agent does not serve port {port_id}; give its full id")
-    rows = [(key, found[key]) for key in ("port", "network", "mac", "mtu")]
+    rows = [(key, found[key]) for key in ("port", "network", "mac")]
+    return Outcome(True, found, table([*rows, *offer_rows(found)]))
+
+
+def offer_rows(found: Mapping[str, Any]) -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = [("mtu", found["mtu"])]
     for each in found["addresses"]:
         how = "" if each["leased"] else ", not by DHCP"
         rows += [("address", f"{each['address']}{how}, as {each['name']}"), *_rows(each["options"])]
     if found["options"]:
         rows += [("port options", "these take precedence"), *_rows(found["options"])]
-    rows += [("skipped", reason) for reason in found["skipped"]]
-    return Outcome(True, found, table(rows))
+    return rows + [("skipped", reason) for reason in found["skipped"]]
+
+
+def with_names(found: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the offer with a `name` in each option."""
+
+    names = _NAMES | _MORE_NAMES
+
+    def named(holder: Mapping[str, Any]) -> dict[str, Any]:
+        options = [
+            {**each, "name": names.get((each["ip_version"], each["code"]), "")}
+            for each in holder["options"]
+        ]
+        return {**holder, "options": options}
+
+    return named(found) | {"addresses": list(map(named, found["addresses"]))}
+
+
+def _name(option: Mapping[str, Any]) -> str:
+    return option.get("name") or _NAMES.get((option["ip_version"], option["code"]), "")
 
 
 def _rows(options: Iterable[Mapping[str, Any]]) -> list[tuple[str, str]]:
     return [
         (
-            f"  {each['code']} {_NAMES.get((each['ip_version'], each['code']), '')}",
+            f"  {each['code']} {_name(each)}",
             (each["value"] or "withheld") + "".join(f" if {tag}" for tag in each["tags"]),
         )
         for each in options

@@ -14,7 +14,7 @@ from metadata_proxy import __version__
 from metadata_proxy.config import options
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
-from metadata_proxy.ctl import check, dhcp, explain, status
+from metadata_proxy.ctl import dhcp, explain, ticket
 from metadata_proxy.ctl.outcome import Failure, Outcome
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.logs.channel import one_line
@@ -105,11 +105,19 @@ def _parser() -> argparse.ArgumentParser:
         help="the agent's command, if it is installed as neutron-metadata-agent or "
         "neutron-dhcp-agent; the name selects the default service and config files",
     )
-    sub = command("explain", "show which port and instance a guest's address resolves to")
-    via = sub.add_mutually_exclusive_group(required=True)
+    sub = command("explain", "check one guest's whole path, up to the first broken step")
+    sub.epilog = (
+        "With --network or --router, WHAT is the guest's IP address. The command then shows only "
+        "the port and instance that the address resolves to, and needs no running agent."
+    )
+    via = sub.add_mutually_exclusive_group()
     via.add_argument("--network", metavar="ID", help="the guest's network, if DHCP serves metadata")
     via.add_argument("--router", metavar="ID", help="the guest's router, if that serves metadata")
-    sub.add_argument("address", help="the guest's IP address")
+    sub.add_argument(
+        "what",
+        metavar="WHAT",
+        help="an instance's id, a port's id or its start, an IP address, a MAC or a tap's name",
+    )
     command("networks", "list the DHCP worker's networks, with their state and last error")
     sub = command("offer", "show the addresses and options that DHCP offers a port")
     sub.add_argument("port", metavar="PORT_ID", help="the port's full ID")
@@ -127,16 +135,24 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
+    # `check` and `status` are imported only when they run: their imports would double the time
+    # that the other commands take.
     if args.command == "check":
+        from metadata_proxy.ctl import check
+
         return check.run(agent_argv, args.program, offline=args.offline)
-    if args.command == "explain":
+    if args.command == "explain" and (args.network, args.router) != (None, None):
         settings = load(agent_argv, _AGENT, options.MASTER)
-        return explain.run(settings, args.network, args.router, args.address)
+        return explain.run(settings, args.network, args.router, args.what)
     # The files may have become invalid since the agent read them, so read only the options that
     # locate its sockets.
     settings = load(agent_argv, _AGENT, options.MASTER, only=("state_path", "services"))
     if args.command == "status":
+        from metadata_proxy.ctl import status
+
         return status.run(settings, live_only=args.live)
+    if args.command == "explain":
+        return ticket.run(settings, args.what)
     if args.command == "networks":
         return dhcp.networks(settings)
     if args.command == "offer":

@@ -46,6 +46,7 @@ class Port:
     """`host` is the port's binding. It changes nothing that a guest is told, so `==` ignores it.
 
     `interface_name` is the tap's name if the source states one. Otherwise it follows from the id.
+    Only an operator's search fills in `vif_type` and `created_at`, which is a time.time().
     """
 
     id: str
@@ -63,3 +64,5 @@ class Port:
     address_pairs: tuple[AddressPair, ...] = ()
     host: str = field(default="", compare=False)
     interface_name: str = ""
+    vif_type: str = field(default="", compare=False)
+    created_at: float | None = field(default=None, compare=False)

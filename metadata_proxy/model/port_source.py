@@ -19,6 +19,10 @@ class PortQuery:
 
     The source retries a query until its deadline, and may combine it with others. With
     `single_try` it does neither. `request_id` marks the read in the source's own log.
+
+    An operator's search sets `any_network` or `owner`, and may then also select by `port_ids` or
+    `instance_id`. It gets a single try, and finds the ports that meet all of its conditions,
+    with their state and binding. Without any condition it finds nothing.
     """
 
     network_ids: frozenset[str] = frozenset()
@@ -27,6 +31,10 @@ class PortQuery:
     router_id: str = ""
     single_try: bool = False
     request_id: str = ""
+    any_network: bool = False
+    owner: str = ""
+    port_ids: frozenset[str] = frozenset()
+    instance_id: str = ""
 
 
 class FoundPorts(NamedTuple):

@@ -88,6 +88,12 @@ def faults(
     return _faults(InterfaceDriver(**driver_fields), places, ask_switch=ask_switch)
 
 
+@CONTEXT.entrypoint
+def vlan_tag(driver_fields: Mapping[str, Any], device: str) -> int | None:
+    """The tag of the device's Open vSwitch port, if it has one. Changes nothing."""
+    return interface_drivers.vlan_tag(InterfaceDriver(**driver_fields), device)
+
+
 def _faults(
     driver: InterfaceDriver, places: Sequence[Sequence[str]], *, ask_switch: bool
 ) -> list[str]:

@@ -88,6 +88,12 @@ def detached_veths(driver: InterfaceDriver, devices: Sequence[str]) -> set[str]:
     return {device for device in devices if _outer(device) not in working}
 
 
+def vlan_tag(driver: InterfaceDriver, device: str) -> int | None:
+    if not (record := ovsdb.port_record(driver.vsctl, _outer(device))):
+        raise OSError(f"it has no port {_outer(device)}")
+    return record[0]
+
+
 def _has_left_bridge(outer: str) -> bool:
     """Whether the device was on a bridge and no longer is. The L2 agent will not reattach it."""
     try:

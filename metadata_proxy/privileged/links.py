@@ -18,7 +18,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 _NLMSG_ERROR, _RTM_GETLINK, _RTM_SETLINK = 2, 18, 19
 _NLM_F_REQUEST, _NLM_F_ACK, _NLA_TYPE_MASK = 1, 4, 0x3FFF
 _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT = 3, 18, 20, 47
-_IFLA_MASTER, _IFLA_INFO_KIND = 10, 1
+_IFLA_ADDRESS, _IFLA_MASTER, _IFLA_INFO_KIND = 1, 10, 1
 _IFF_LOWER_UP = 0x10000
 
 
@@ -62,6 +62,11 @@ def has_carrier(index: int) -> bool:
 def has_master(index: int) -> bool:
     """Whether the device is a port of a bridge."""
     return _IFLA_MASTER in dict(attributes(_request(_RTM_GETLINK, 0, index)[_INFO.size :]))
+
+
+def mac(index: int) -> str:
+    found = dict(attributes(_request(_RTM_GETLINK, 0, index)[_INFO.size :]))
+    return found.get(_IFLA_ADDRESS, bytes(6)).hex(":")
 
 
 def set_alias(index: int, alias: bytes) -> None:

@@ -1,7 +1,7 @@
-"""Ask Open vSwitch's database (OVSDB) which interfaces work.
+"""Ask Open vSwitch's database (OVSDB) which interfaces work, and how a port is set up.
 
-This may run on every port event, so it uses the OVSDB protocol (RFC 7047) directly where it can,
-which costs far less than starting ovs-vsctl.
+The first may run on every port event, so it uses the OVSDB protocol (RFC 7047) directly where it
+can, which costs far less than starting ovs-vsctl.
 """
 
 import contextlib
@@ -30,6 +30,19 @@ def working_interfaces(vsctl: Sequence[str], name: str | None) -> set[str]:
             return {row["name"] for row in _select(connection, name) if _works(row)}
         except (LookupError, TypeError) as error:
             raise OSError(f"Open vSwitch's database gave an unexpected reply: {error!r}") from None
+
+
+def port_record(vsctl: Sequence[str], name: str) -> tuple[int | None, str] | None:
+    """A port's VLAN tag and its iface-id, or None if there is no such port. Raises OSError."""
+    words = [*vsctl, f"--timeout={_SECONDS}", "--format=json"]
+    for table, column in ("Port", "tag"), ("Interface", "external_ids"):
+        words += ["--", f"--columns={column}", "find", table, f"name={system.checked(name)}"]
+    listings = system.run("ovs-vsctl", *words).splitlines()
+    ports, interfaces = (json.loads(listing)["data"] for listing in listings)
+    if not (ports and interfaces):
+        return None
+    [tag], [(_, pairs)] = ports[0], interfaces[0]
+    return tag if isinstance(tag, int) else None, dict(pairs).get("iface-id", "")
 
 
 def _connect(vsctl: Sequence[str]) -> socket.socket | None:

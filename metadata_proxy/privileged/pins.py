@@ -13,7 +13,7 @@ import shutil
 import threading
 from collections.abc import Callable, Sequence
 
-from metadata_proxy.privileged import CONTEXT, links, system
+from metadata_proxy.privileged import CONTEXT, links, ovsdb, system
 from metadata_proxy.privileged.links import Link
 
 TAP_NAME = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
@@ -85,4 +85,19 @@ def switch_instances() -> dict[str, list[str]] | None:
     return found
 
 
-ENTRY_POINTS: tuple[Callable[..., object], ...] = (pin_taps, switch_instances)
+@CONTEXT.entrypoint
+def switch_port(tap: str) -> tuple[int | None, str] | None:
+    """A tap's VLAN tag and iface-id. None if it is not on Open vSwitch, or that is not running."""
+    if not TAP_NAME.fullmatch(tap):
+        raise OSError(f"{tap!r} is not a tap")
+    if not shutil.which("ovs-vsctl", path=system.search_path()):
+        return None
+    try:
+        return ovsdb.port_record((), tap) or ovsdb.port_record((), f"qvo{tap[3:]}")
+    except OSError as error:
+        if "database connection failed" in str(error):
+            return None
+        raise
+
+
+ENTRY_POINTS: tuple[Callable[..., object], ...] = (pin_taps, switch_instances, switch_port)

@@ -6,11 +6,22 @@ import logging
 import sys
 from pathlib import Path
 
-from tests.benchmarks import cloud, dhcp, growth, host, metadata, recovery, report
+from tests.benchmarks import cloud, dhcp, growth, host, metadata, recovery, report, tickets
 from tests.lab import control
 from tests.lab.layout import Lab, LabError
 
-SUITES = ("metadata", "boots", "workers", "dhcp", "growth", "host", "recovery", "cloud", "soak")
+SUITES = (
+    "metadata",
+    "boots",
+    "workers",
+    "dhcp",
+    "growth",
+    "host",
+    "tickets",
+    "recovery",
+    "cloud",
+    "soak",
+)
 
 
 def tables(suite, lab, args):
@@ -31,6 +42,8 @@ def tables(suite, lab, args):
         return [("Growth", growth.COLUMNS, growth.measure(args.rounds, args.networks, args.ports))]
     if suite == "host":
         return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
+    if suite == "tickets":
+        return [("Tickets", tickets.COLUMNS, tickets.measure(args.rounds))]
     if suite == "recovery":
         return [("Recovery", recovery.COLUMNS, recovery.measure(lab, args.rounds))]
     storm, costs = cloud.measure(lab, args.hosts, args.outage)

@@ -94,6 +94,23 @@ def test_a_search_returns_only_its_own_matches(cloud, port, single_try):
     assert ids(address="10.0.0.6") == set()
 
 
+def test_an_operators_search_covers_every_network_and_shows_the_state(cloud, port):
+    cloud.add_subnet(elsewhere := cloud.add_network(), "10.0.0.0/24")
+    twin = cloud.create_port(elsewhere, "10.0.0.5", device_id=port["id"], admin_state_up=False)
+    cloud.update_port(twin["id"], created_at="2001-09-09T01:46:40Z")
+    server = cloud.add_dhcp_port(elsewhere, "10.0.0.2")
+
+    def search(**fields):
+        return {each.id: each for each in find(cloud, PortQuery(any_network=True, **fields))}
+
+    assert search(address="10.0.0.5").keys() >= {port["id"], twin["id"]}
+    assert [*search(mac=twin["mac_address"])] == [*search(instance_id=port["id"])] == [twin["id"]]
+    [found] = search(port_ids=frozenset([twin["id"]])).values()
+    assert (found.admin_state_up, found.host, found.created_at) == (False, compute_ports.HOST, 1e9)
+    assert [each.id for each in find(cloud, query(twin, owner="network:dhcp"))] == [server["id"]]
+    assert search() == {}
+
+
 def test_answers_come_from_a_read_that_started_after_the_call(cloud, port):
     for instance in "second", "third":
         cloud.update_port(port["id"], device_id=instance)

@@ -24,6 +24,7 @@ _INSTALLED = "sudo -u neutron /opt/metadata-proxy/bin/"
 # The parts of the output that differ from run to run.
 _VARYING = {
     r"\b[0-9a-f]{8}-[0-9a-f-]{27}\b|\b[0-9a-f]{32}\b": "ID",
+    r"\btap[0-9a-f]{8}-[0-9a-f]{2}\b": "TAP",
     r"\bfa:16:3e(:[0-9a-f]{2}){3}\b": "MAC",
     r"\b\d+ +(?=starting|ready|leaving)": "PID ",
     r"\b\d+ s\b": "N s",

@@ -15,6 +15,7 @@ from metadata_proxy.agents.compute import (
 )
 from metadata_proxy.agents.compute.change_log import ChangeLog
 from metadata_proxy.agents.compute.drop_poller import DropPoller
+from metadata_proxy.agents.compute.explainer import ComputeExplainer
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.packet_loop import PacketLoop
 from metadata_proxy.agents.compute.settings import HostSettings
@@ -33,6 +34,7 @@ from metadata_proxy.privileged import nft_rules, system
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dns.resolver import Resolver
 from metadata_proxy.protocols.dns.zone_cache import ZoneCache
+from metadata_proxy.protocols.metadata.nova_client import NovaClient
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
 from metadata_proxy.runtime.thread_group import ThreadGroup
@@ -104,11 +106,16 @@ class ComputeAgent:
         )
         self.http_listeners: list[HttpListener] = []
         self._nova: NovaReadiness | None = None
-        if metadata:
+        nova = NovaClient(metadata.nova) if metadata else None
+        self.finder = source
+        self.explainer = ComputeExplainer(
+            table, self._rule_sync, self.offer, source, nova, settings.host
+        )
+        if metadata and nova:
             lookup = TapLookup(table, devices, source.refresh_for_guest)
             self._threads.start("lookups", lookup.run)
             self.http_listeners, self._nova = metadata_listener.http_listeners(
-                listeners, table.entry_at, lookup, metadata
+                listeners, table.entry_at, lookup, nova, metadata
             )
         self._threads.start("packets", self._respond)
         self._rule_sync.start(self._threads)
@@ -148,6 +155,7 @@ class ComputeAgent:
 
     def _on_synced(self) -> None:
         self._has_saved = self._is_synced = True
+        self.explainer.note_sync()
         self._pinner.changed.set()
         self._saver.request()
         unmatched = set(readiness.unmatched(*self._table.snapshot()))

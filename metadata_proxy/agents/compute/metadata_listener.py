@@ -32,6 +32,7 @@ def http_listeners(
     listeners: Sequence[socket.socket],
     entry_at: Callable[[str], GuestEntry | None],
     lookup: InstanceLookup,
+    nova: NovaClient,
     settings: MetadataSettings,
 ) -> tuple[list[HttpListener], NovaReadiness]:
     """Put all sockets in one HttpListener, so that a guest's limits cover both IPv4 and IPv6."""
@@ -52,7 +53,7 @@ def http_listeners(
             headers |= {NETWORK: network_id, FORWARDED: entry.address_at(peer)}
         return HttpRequest(request.method, request.target, headers, request.body)
 
-    readiness = NovaReadiness(nova := NovaClient(settings.nova))
+    readiness = NovaReadiness(nova)
     app = MetadataApp(lookup, nova, readiness.record, _parse)
     direct = DirectAccess(queue_key, set_identity_headers, _HEAD_SECONDS)
     return [guest_listener(listeners, app, settings, direct, guest_at)], readiness

@@ -5,7 +5,9 @@ import socket
 import threading
 from collections.abc import Mapping
 
+from metadata_proxy.agents.explaining.routes import explain_routes
 from metadata_proxy.agents.metadata.caching_lookup import CachingLookup
+from metadata_proxy.agents.metadata.explainer import MetadataExplainer
 from metadata_proxy.agents.metadata.neutron_readiness import NeutronReadiness
 from metadata_proxy.agents.metadata.port_lookup import PortLookup
 from metadata_proxy.config.settings import Settings
@@ -61,7 +63,8 @@ def build(
 ) -> WorkerApp:
     client, nova = RpcClient(settings.conf, f"{NAME}{scoreboard_row}"), NovaClient(metadata.nova)
     threading.Thread(target=_connect, args=(client,), name="connect", daemon=True).start()
-    threads, port_lookup = ThreadGroup(), PortLookup(NeutronPortFinder(client))
+    finder = NeutronPortFinder(client)
+    threads, port_lookup = ThreadGroup(), PortLookup(finder)
     cached = None
     if metadata.cache_seconds:
         name = f"{settings.host}.{NAME}{scoreboard_row}"
@@ -85,6 +88,7 @@ def build(
         )
     routes = status.routes(NAME, lambda: agent_state(settings, metadata), problems)
     routes |= guest_list.routes()
+    routes |= explain_routes(MetadataExplainer(port_lookup, nova), finder)
     return WorkerApp(
         http_listeners=[guests, status.http_listener(listeners["status"], routes)],
         liveness_error=lambda: stuck_rpc.liveness_error() or threads.liveness_error(),

@@ -3,25 +3,31 @@
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from metadata_proxy.agents.network import guests, namespace, network_sync, notifications, readiness
 from metadata_proxy.agents.network.desired_state import DesiredState
 from metadata_proxy.agents.network.devices import DeviceMonitor
 from metadata_proxy.agents.network.dhcp_port_manager import DhcpPortManager
 from metadata_proxy.agents.network.dnsmasq.driver import DnsmasqDriver
+from metadata_proxy.agents.network.explainer import NetworkExplainer
 from metadata_proxy.agents.network.host_record import HostRecord
 from metadata_proxy.agents.network.ready_port_queue import ReadyPortQueue
 from metadata_proxy.agents.network.reconciler import Reconciler
 from metadata_proxy.agents.network.settings import DnsmasqSettings
 from metadata_proxy.agents.network.work_queue import Priority, WorkQueue
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.model.guest_status import GuestStatus
+from metadata_proxy.model.diagnosis import Explainer
+from metadata_proxy.model.guest_status import GuestStatus, ServiceUse
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import Port
+from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.monitoring import activity, metrics
 from metadata_proxy.runtime import agent_state
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.dhcp_plugin_api import DhcpPluginApi
+from metadata_proxy.sources.neutron.port_finder import NeutronPortFinder
 
 _RECONCILERS = 16
 # A pass that takes this long is stuck, because each of its steps has a shorter timeout.
@@ -68,6 +74,10 @@ class NetworkAgent:
             self._sync_wanted,
             is_registered,
             self._listed,
+        )
+        self.finder: PortFinder = NeutronPortFinder(client)
+        self.explainer: Explainer = NetworkExplainer(
+            self, self._state, self.finder, dnsmasq_settings, host
         )
         monitor = DeviceMonitor(
             dnsmasq_settings.driver, self._reconciler.backends.copy, self._state.device_changed
@@ -186,7 +196,7 @@ class NetworkAgent:
 
     def _describe_network(self, network_id: str, special_state: str | None) -> dict[str, object]:
         queues = self._host_queue, self._neutron_queue
-        error = self._error(network_id)
+        error = self.network_error(network_id)
         view, backend = self._state.view(network_id), self._reconciler.backends.get(network_id)
         busy = any(queue.is_busy(network_id) for queue in queues)
         idle = "served" if backend and backend.is_present() else "unneeded"
@@ -198,7 +208,7 @@ class NetworkAgent:
             "error": error,
         }
 
-    def _error(self, network_id: str) -> str:
+    def network_error(self, network_id: str) -> str:
         queues = self._host_queue, self._neutron_queue
         return "; ".join(filter(None, (queue.error(network_id) for queue in queues)))
 
@@ -206,8 +216,12 @@ class NetworkAgent:
         snapshot, found = activity.TABLE.read(), []
         for key in self._state.networks():
             backend = self._reconciler.backends.get(key)
-            found += guests.of_network(self._state, key, backend, self._error(key), snapshot)
+            found += guests.of_network(self._state, key, backend, self.network_error(key), snapshot)
         return found
+
+    def last_leases(self, network: Network, ports: Mapping[str, Port]) -> dict[str, ServiceUse]:
+        backend = self._reconciler.backends.get(network.id)
+        return backend.last_leases(network, ports) if backend else {}
 
     def offer(self, port_id: str) -> dict[str, object] | None:
         for view in map(self._state.view, self._state.networks()):

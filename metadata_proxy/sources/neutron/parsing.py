@@ -1,10 +1,12 @@
 """Parse Neutron's records into the model's. The only I/O is logging a record that is left out."""
 
+import contextlib
 import functools
 import ipaddress
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from metadata_proxy.model.constants import MAC
@@ -84,6 +86,20 @@ def parse_port_owner(raw: Raw) -> Port:
         device_id=raw["device_id"] or "",
         project_id=raw.get("project_id") or raw.get("tenant_id") or "",
         host=raw.get("binding:host_id") or "",
+    )
+
+
+def parse_port_state(raw: Raw) -> Port:
+    """Like `parse_port_owner`, but with the state that an operator's search needs."""
+    created_at = None
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        created_at = datetime.fromisoformat(raw["created_at"]).replace(tzinfo=UTC).timestamp()
+    return replace(
+        parse_port_owner(raw),
+        active=raw.get("status") == "ACTIVE",
+        admin_state_up=raw.get("admin_state_up") is not False,
+        vif_type=text_field(raw, "binding:vif_type"),
+        created_at=created_at,
     )
 
 

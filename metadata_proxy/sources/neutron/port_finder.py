@@ -9,7 +9,11 @@ from metadata_proxy.model.port import ROUTER_INTERFACES, Port
 from metadata_proxy.model.port_source import FoundPorts, PortQuery
 from metadata_proxy.sources.neutron.batch_loader import BatchLoader
 from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod, parsing
-from metadata_proxy.sources.neutron.parsing import parse_port_owner, parse_usable_ports
+from metadata_proxy.sources.neutron.parsing import (
+    parse_port_owner,
+    parse_port_state,
+    parse_usable_ports,
+)
 
 GET_PORTS = RpcMethod("get_ports")
 # Neutron matches every address of a call in every network of it, and tenants reuse addresses. So
@@ -80,6 +84,33 @@ def _select(queries: Sequence[PortQuery], ports: Sequence[Port]) -> list[list[Po
     ]
 
 
+def _search_filters(query: PortQuery) -> dict[str, object]:
+    """The filters for an operator's search."""
+    columns = {
+        "id": sorted(query.port_ids),
+        "network_id": [] if query.any_network else sorted(query.network_ids) or [_NO_PORT],
+        "device_id": [query.instance_id],
+        "device_owner": [query.owner],
+        "mac_address": [query.mac],
+    }
+    filters: dict[str, object] = {name: values for name, values in columns.items() if any(values)}
+    if query.address:
+        filters["fixed_ips"] = {"ip_address": [query.address]}
+    # Neutron takes an empty filter to mean every port in the cloud.
+    return filters or {"id": [_NO_PORT]}
+
+
+def _meets(port: Port, query: PortQuery) -> bool:
+    return (
+        (query.any_network or port.network_id in query.network_ids)
+        and (not query.port_ids or port.id in query.port_ids)
+        and query.instance_id in ("", port.device_id)
+        and query.owner in ("", port.owner)
+        and query.mac in ("", port.mac)
+        and query.address in ("", *(ip.address for ip in port.fixed_ips))
+    )
+
+
 class NeutronPortFinder:
     """Implements PortFinder. A query for all the ports of a network always gets a single try."""
 
@@ -91,6 +122,8 @@ class NeutronPortFinder:
         self._unbatched = ThreadPoolExecutor(_UNBATCHED_THREADS, "search")
 
     def find_ports(self, query: PortQuery, deadline: float) -> Future[FoundPorts]:
+        if query.any_network or query.owner:
+            return self._unbatched.submit(self._search, query, deadline - time.monotonic())
         if query.single_try or not _key(query):
             return self._unbatched.submit(self._read_alone, query, deadline - time.monotonic())
         loader = (
@@ -102,6 +135,13 @@ class NeutronPortFinder:
         read_id = queries[0].request_id
         ports = get_ports(self._client, _filters(queries), timeout, read_id)
         return [FoundPorts(matches, read_id) for matches in _select(queries, ports)]
+
+    def _search(self, query: PortQuery, timeout: float) -> FoundPorts:
+        arguments = {"filters": _search_filters(query)}
+        reply = self._client.call(GET_PORTS, arguments, timeout, query.request_id)
+        with parsing("the list of ports"):
+            ports = [port for port in map(parse_port_state, reply) if _meets(port, query)]
+        return FoundPorts(ports, query.request_id)
 
     def _read_alone(self, query: PortQuery, timeout: float) -> FoundPorts:
         if _key(query):

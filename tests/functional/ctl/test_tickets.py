@@ -1,0 +1,121 @@
+"""`explain WHAT` on a node that runs only the metadata service."""
+
+import pytest
+
+from metadata_proxy.agents.explaining.search import MAX_MATCHES
+from tests.support import ctl, wait
+from tests.support.deployment import new_id
+from tests.support.fake_nova import raw_reply
+from tests.support.tickets import assert_broken, explain, new_port_fields, results
+
+OPTIONS = {"metadata_workers": 2}
+
+
+def boot(site, address="10.0.0.5", **fields):
+    vm = site.boot(address, **new_port_fields(site, **fields))
+    vm.instance = site.nova.instances.get(vm.port["device_id"])
+    return vm
+
+
+def ask(site, vm):
+    """Make a request as the guest. The agent records it just after it has replied."""
+    vm.wait_served()
+    wait.until(lambda: results(explain(site, vm.port["id"])).get("metadata") == "ok")
+    return vm
+
+
+def test_a_healthy_guest_passes_and_no_secret_is_fetched_or_printed(shared):
+    vm = ask(shared, boot(shared))
+    done = ctl.run("explain", vm.instance.id, "--config-file", shared.config)
+    assert (done.returncode, done.stderr) == (0, "")
+    steps = [line.split()[:2] for line in done.stdout.partition("\n\n")[2].splitlines()]
+    assert steps == [["ok", name] for name in ("port", "binding", "lookup", "metadata", "nova")]
+    assert "user-data" not in done.stdout
+    assert shared.nova.secret not in done.stdout
+    targets = {request.target for request in shared.nova.requests_of(vm.instance)}
+    assert targets == {"/openstack/latest/meta_data.json", "/openstack"}
+
+
+def test_every_spelling_finds_the_port(shared):
+    vm = ask(shared, boot(shared, "fd00:7::a"))
+    port_id, mac = vm.port["id"], vm.port["mac_address"]
+    bare = mac.replace(":", "")
+    for what in (
+        *(vm.instance.id.upper(), port_id, port_id[:8], f"tap{port_id[:11]}", "FD00:7:0::000A"),
+        *(mac.upper(), mac.replace(":", "-"), bare, f"{bare[:4]}.{bare[4:8]}.{bare[8:]}"),
+        *(f"fe{mac[2:]}", port_id.replace("-", "")[:12]),
+    ):
+        found = explain(shared, what)
+        assert (found["ok"], [each["port"] for each in found["matches"]]) == (True, [port_id]), what
+
+
+def test_several_matches_are_listed_up_to_a_limit_with_local_ports_first(shared):
+    vm = ask(shared, boot(shared, "10.9.9.9"))
+    second = shared.neutron.add_port(new_id(), "10.9.9.9", device_id=vm.instance.id)
+    done = ctl.run("explain", vm.instance.id, "--config-file", shared.config)
+    listed = [line.split()[0] for line in done.stdout.splitlines()[:3]]
+    assert (done.returncode, listed) == (1, ["PORT", vm.port["id"], second["id"]])
+    for _ in range(MAX_MATCHES):
+        shared.neutron.add_port(new_id(), "10.9.9.9")
+    found = explain(shared, "10.9.9.9")
+    assert_broken(found, "match", "more than 20 ports")
+    assert [each["local"] for each in found["matches"]] == [True] + [False] * (MAX_MATCHES - 1)
+
+
+def test_text_that_names_no_port_is_reported(shared):
+    assert_broken(explain(shared, new_id()), "match", "no port in Neutron")
+    assert_broken(explain(shared, new_id()[:13]), "match", "full id")
+    assert "a MAC or a tap" in ctl.data("explain", "web-1", "--config-file", shared.config)["error"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "step", "words"),
+    [
+        ({"admin_state_up": False}, "port", "port set --enable"),
+        ({"device_owner": "network:dhcp"}, "port", "not to a guest"),
+        ({"binding:vif_type": "binding_failed"}, "binding", "could not bind"),
+        ({"device_id": ""}, "lookup", "attached to no instance"),
+        ({"device_id": "\x1b[2J\r\nX: y"}, "lookup", "is not an id"),
+        ({}, "metadata", "never asked"),
+    ],
+)
+def test_a_fault_of_the_port_is_named(shared, fields, step, words):
+    assert_broken(explain(shared, boot(shared, **fields).port["id"]), step, words)
+
+
+def test_a_guest_older_than_the_record_is_unknown_and_asking_nova_is_not_its_request(shared):
+    vm = boot(shared, created_at="2020-01-01T00:00:00Z")
+    for _ in range(2):
+        found = explain(shared, vm.port["id"])
+        assert (results(found)["metadata"], results(found)["nova"]) == ("unknown", "ok")
+        assert (found["ok"], found["matches"][0]["local"]) == (True, False)
+
+
+def test_an_unknown_instance_a_wrong_secret_and_an_outage_are_told_apart(shared, monkeypatch):
+    port_id = (vm := ask(shared, boot(shared))).port["id"]
+    with monkeypatch.context() as patch:
+        patch.setattr(shared.nova, "secret", "another")
+        assert_broken(explain(shared, port_id), "nova", "refuses the shared secret")
+    with shared.nova.outage():
+        assert_broken(explain(shared, port_id), "nova", "unreachable")
+    with monkeypatch.context() as patch:
+        patch.setitem(shared.nova.faults, vm.instance.id, lambda _: raw_reply(500))
+        assert_broken(explain(shared, port_id), "nova", "status 500")
+    del shared.nova.instances[vm.instance.id]
+    assert_broken(explain(shared, port_id), "nova", f"knows no instance {vm.instance.id}")
+
+
+def test_a_failing_neutron_is_the_broken_step(shared):
+    def fail(filters):
+        if "10.8.8.8" in str(filters):
+            raise RuntimeError("the database is down")
+
+    with shared.neutron.fault(fail):
+        assert_broken(explain(shared, "10.8.8.8"), "neutron", "the database is down")
+
+
+def test_a_missing_agent_or_service_is_the_broken_step(shared, site):
+    site.configure()
+    assert_broken(explain(site, "10.0.0.5"), "agent", "no agent is running")
+    found = explain(shared, "10.0.0.5", "--services=metadata,dhcp")
+    assert_broken(found, "agent", "dhcp service is not running")
