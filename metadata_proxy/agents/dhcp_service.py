@@ -11,11 +11,15 @@ POST /restart        restart the daemons of one network, or of all
 GET /restart         the outcome of each requested restart
 """
 
+import collections
 import fcntl
 import functools
 import io
+import logging
 import os
 import socket
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -29,7 +33,9 @@ from metadata_proxy.http.routes import Handler, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.model.diagnosis import Explainer
+from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.port_source import PortFinder
+from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health import guest_list, status
 from metadata_proxy.privileged import helper
 from metadata_proxy.runtime import disk, kernel
@@ -37,7 +43,10 @@ from metadata_proxy.runtime.upstream_health import UpstreamProbe
 from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
 
+LOG = logging.getLogger(__name__)
+
 NAME = "dhcp"
+_COUNT_SECONDS = 3
 
 BuildApp = Callable[[WorkerContext, RpcClient], WorkerApp]
 
@@ -64,6 +73,8 @@ class DhcpAgent(Protocol):
     def liveness_error(self) -> str | None: ...
 
     def networks(self) -> list[dict[str, object]]: ...
+
+    def guests(self) -> list[GuestStatus]: ...
 
     def offer(self, port_id: str) -> dict[str, object] | None: ...
 
@@ -142,6 +153,19 @@ def agent_state(settings: Settings, description: dict[str, Any]) -> dict[str, ob
     }
 
 
+def _count_networks(agent: DhcpAgent) -> None:
+    """Keep the `networks` metric current. Setting every state replaces an earlier worker's."""
+    while True:
+        try:
+            counts = collections.Counter(each["state"] for each in agent.networks())
+        except Exception:
+            LOG.exception("Cannot count the networks for the metrics")
+        else:
+            for state in metrics.NETWORKS.columns:
+                metrics.NETWORKS.set(counts[state], state)
+        time.sleep(_COUNT_SECONDS)
+
+
 def build(
     settings: Settings,
     client: RpcClient,
@@ -154,6 +178,7 @@ def build(
     probe = UpstreamProbe(
         [client.broker, client.server], lambda: port_finder.ping(client, status.PROBE_SECONDS)
     )
+    threading.Thread(target=_count_networks, args=(agent,), name="count", daemon=True).start()
     stuck_rpc = status.StuckRpcDetector(NAME, client.overdue_seconds)
 
     def problems() -> dict[str, str]:
@@ -171,8 +196,8 @@ def build(
         "GET /networks": lambda _: json_reply(agent.networks()),
         "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
         "POST /resync": resync,
-        **guest_list.routes(lambda: agent.guests()),  # type: ignore[attr-defined]
         **explain_routes(agent.explainer, agent.finder),
+        **guest_list.routes(agent.guests),
         **_restart_routes(agent),
     }
     return WorkerApp(

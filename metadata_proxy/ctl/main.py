@@ -14,7 +14,7 @@ from metadata_proxy import __version__
 from metadata_proxy.config import options
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
-from metadata_proxy.ctl import dhcp, explain, ticket
+from metadata_proxy.ctl import dhcp, explain, guests, ticket
 from metadata_proxy.ctl.outcome import Failure, Outcome
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.logs.channel import one_line
@@ -118,6 +118,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="WHAT",
         help="an instance's id, a port's id or its start, an IP address, a MAC or a tap's name",
     )
+    sub = command("guests", "list this node's guests, with their last lease and request")
+    sub.add_argument(
+        "--sort",
+        choices=guests.SORTS,
+        default="address",
+        help="the order of the rows; load puts the busiest guest first (default: address)",
+    )
     command("networks", "list the DHCP worker's networks, with their state and last error")
     sub = command("offer", "show the addresses and options that DHCP offers a port")
     sub.add_argument("port", metavar="PORT_ID", help="the port's full ID")
@@ -153,6 +160,8 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
         return status.run(settings, live_only=args.live)
     if args.command == "explain":
         return ticket.run(settings, args.what)
+    if args.command == "guests":
+        return guests.run(settings, args.sort)
     if args.command == "networks":
         return dhcp.networks(settings)
     if args.command == "offer":

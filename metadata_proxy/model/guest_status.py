@@ -1,11 +1,21 @@
 """What a worker tells an operator about one guest. `guests --json` prints these records."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from metadata_proxy.model.port import Port
 
-GuestState = Literal["served", "pending", "disabled", "failing", "unmatched"]
+# Only `guests` gives the state "seen", to a guest that only the metadata service knows.
+GuestState = Literal["served", "pending", "disabled", "failing", "unmatched", "seen"]
+
+_MAX_FIELD = 45
+_PLAIN = re.compile("[ -~]*")
+
+
+def printable(text: str) -> str:
+    """Make an id short and safe to print. A tenant can set device_id to any text."""
+    return text[:_MAX_FIELD] if _PLAIN.fullmatch(text) else ascii(text)[1:-1][:_MAX_FIELD]
 
 
 @dataclass

@@ -15,7 +15,8 @@ class NetworkBackend(Protocol):
     pass over a network calls `begin_pass`, then `revive` and `apply`, or else `stop` and `remove`.
     The pass that creates the backend of a newly scheduled network calls only `apply`. Only one
     thread at a time makes a pass, but any thread may call `is_present`, `pids`,
-    `watched_devices`, `last_leases` and `leases_changed_at`. A backend never calls Neutron.
+    `watched_devices` and `last_leases`, and one more thread `newly_leased`.
+    A backend never calls Neutron.
 
     A method that fails raises OSError, and the agent repeats the pass later. The worker may also
     be killed at any point, so a new backend must be able to finish from what is on disk.
@@ -81,8 +82,11 @@ class NetworkBackend(Protocol):
         backend could have missed or forgotten a lease, or if another server could have given one.
         """
 
-    def leases_changed_at(self) -> float:
-        """Return a time.time() that changes whenever a lease is given or renewed. It is cheap."""
+    def newly_leased(self) -> list[str]:
+        """Return the addresses leased or renewed since the last call. This never raises OSError.
+
+        The agent polls this for its DEBUG log, so it must be cheap while nothing changes.
+        """
 
     def watched_devices(self) -> list[tuple[str, str]]:
         """Return the namespace and name of each device that should be attached to the switch."""

@@ -13,7 +13,7 @@ import time
 from typing import Literal, NamedTuple
 
 from metadata_proxy.model.guest import Guest
-from metadata_proxy.model.guest_status import GuestStatus
+from metadata_proxy.model.guest_status import GuestStatus, printable
 from metadata_proxy.model.port import Port
 from metadata_proxy.runtime import kernel, scoreboard
 
@@ -35,7 +35,6 @@ _OFFSETS: dict[Service, int] = {"dhcp": 4, "dns": 8, "metadata": 12}
 _HEADER = struct.Struct("2d")
 _HEADERS_BYTES = 2**16
 _REGION_BYTES = MAX_GUESTS * _RECORD_BYTES
-_MAX_FIELD = 45
 
 
 class GuestKey(NamedTuple):
@@ -109,7 +108,7 @@ class ActivityTable:
             lost_until = max(lost_until, self._numbers[start + _LAST_AT])
         self._starts.pop(self._keys.get(place, guest), None)
         self._starts[guest], self._keys[place] = start, guest
-        text = "\n".join(map(_printable, guest)).encode()
+        text = "\n".join(map(printable, guest)).encode()
         _RECORD.pack_into(self._memory, place * _RECORD_BYTES, text, *[0] * 16)
         os.pwrite(self._file, _HEADER.pack(written + 1, lost_until), self._row * _HEADER.size)
         return start
@@ -144,7 +143,7 @@ class ActivitySnapshot:
 
     def fill(self, status: GuestStatus) -> GuestStatus:
         """Copy the guest's activity into its status, and return that."""
-        if found := self.guests.get((status.port_id, _printable(status.instance_id))):
+        if found := self.guests.get((status.port_id, printable(status.instance_id))):
             status.load = found.load
             status.dhcp, status.dns, status.metadata = found.dhcp, found.dns, found.metadata
         return status
@@ -177,11 +176,6 @@ def _last_60_seconds(numbers: list[float], now: float) -> int:
 
 def _region_start(row: int) -> int:
     return _HEADERS_BYTES + row * _REGION_BYTES
-
-
-def _printable(text: str) -> str:
-    """A tenant can set device_id to any text."""
-    return ascii(text)[1:-1][:_MAX_FIELD]
 
 
 # The master imports this module before it forks, so all its children share this table.

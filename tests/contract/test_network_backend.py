@@ -91,6 +91,15 @@ def test_change_is_served_when_apply_returns(harness):
         assert harness.offer() == address
 
 
+def test_a_port_that_only_got_an_offer_has_no_lease(harness):
+    port = harness.port("10.0.0.5")
+    ports = {each.id: each for each in (harness.dhcp_port, port)}
+    harness.apply(*ports.values())
+    assert harness.offer() == "10.0.0.5"
+    assert harness.backend.last_leases(harness.network, ports)[port.id].last_result is None
+    assert harness.backend.newly_leased() == []
+
+
 def test_dead_server_is_unhealthy_until_it_is_revived(harness):
     harness.serve()
     assert harness.backend.is_healthy()

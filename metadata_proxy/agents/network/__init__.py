@@ -5,6 +5,7 @@ dhcp_port_manager              fetches a network, and manages this host's DHCP p
 reconciler                     applies the desired state through each network's NetworkBackend
 namespace, devices             manage the namespaces, devices and folders that any backend needs
 dnsmasq/                       is the backend that runs dnsmasq and haproxy
+guests, guest_events           list the guests for the operator, and log their events
 ready_port_queue               tells Neutron which ports are served
 
 It may import the shared modules in `agents` and the layers below, but no other agent.

@@ -11,6 +11,7 @@ from metadata_proxy.agents.network.devices import DeviceMonitor
 from metadata_proxy.agents.network.dhcp_port_manager import DhcpPortManager
 from metadata_proxy.agents.network.dnsmasq.driver import DnsmasqDriver
 from metadata_proxy.agents.network.explainer import NetworkExplainer
+from metadata_proxy.agents.network.guest_events import LeaseLog, ReadyLog
 from metadata_proxy.agents.network.host_record import HostRecord
 from metadata_proxy.agents.network.ready_port_queue import ReadyPortQueue
 from metadata_proxy.agents.network.reconciler import Reconciler
@@ -46,7 +47,7 @@ class NetworkAgent:
             DhcpPluginApi(client, host, dnsmasq_settings.call_seconds),
             namespace.on_disk(dnsmasq_settings.folder),
         )
-        self._ready_ports = ReadyPortQueue(plugin_api.ready)
+        self._ready_ports = ReadyPortQueue(plugin_api.ready, ReadyLog().reported)
         self._state = DesiredState(found, self._ready_ports, self._changed, self._sync_wanted.set)
         self._port_manager = DhcpPortManager(self._state, plugin_api, host)
         self._driver = DnsmasqDriver(dnsmasq_settings, host, self._request_pass)
@@ -121,6 +122,7 @@ class NetworkAgent:
 
     def _run_periodic_tasks(self) -> None:
         next_audit = time.monotonic() + self._dnsmasq_settings.audit_seconds
+        lease_log = LeaseLog(self._state)
         while True:
             metrics.QUEUE_DEPTH.set(self._host_queue.depth(), "host")
             metrics.QUEUE_DEPTH.set(self._neutron_queue.depth(), "neutron")
@@ -129,6 +131,7 @@ class NetworkAgent:
                 next_audit = time.monotonic() + (self._dnsmasq_settings.audit_seconds or 60)
                 self._audit()
             self._driver.rollout.wake_deferred()
+            lease_log.poll(self._reconciler.backends.copy())
             time.sleep(0.5)
 
     def _audit(self) -> None:

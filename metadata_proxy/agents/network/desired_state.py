@@ -259,7 +259,7 @@ class DesiredState:
                     reported[port.id] = port
                     if when := cast_at.pop(port.id, None):
                         metrics.SERVED_SECONDS.observe(time.monotonic() - when)
-                    self._ready_ports.add(port.id, urgent=bool(when))
+                    self._ready_ports.add(port, urgent=bool(when))
             self._reported[network.id] = reported
             self._cast_at[network.id] = {k: v for k, v in cast_at.items() if k in entry.ports}
 

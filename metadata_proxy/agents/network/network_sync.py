@@ -92,10 +92,12 @@ class NetworkSync:
                 self._wanted.set()
             else:
                 metrics.SYNCS.add("done")
+                metrics.LAST_SYNC.set(time.monotonic())
                 failures, self.problem = 0, None
             time.sleep(_SPACING_SECONDS)
 
     def _sync_once(self, seconds: float) -> None:
+        started = time.monotonic()
         began, registered = self._state.next_tick(), self._registered()
         snapshots, unusable = self._plugin_api.active_networks(seconds)
         self._synced(listed := [*(snapshot.network.id for snapshot in snapshots), *unusable])
@@ -110,7 +112,10 @@ class NetworkSync:
             self._record.confirm()
         self._record.save()
         self.held = registered and bool(found_on_disk)
-        LOG.info("Synced: Neutron lists %d networks", len(listed))
+        ports, took = sum(len(each.ports) for each in snapshots), time.monotonic() - started
+        LOG.info(
+            "Synced: Neutron lists %d networks and %d ports, after %.1f s", len(listed), ports, took
+        )
         if self.held:
             LOG.error("%s", HELD.format(count=len(found_on_disk), host=self._host))
 

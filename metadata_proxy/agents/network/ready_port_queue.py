@@ -5,7 +5,9 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from metadata_proxy.model.port import Port
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 
@@ -15,19 +17,33 @@ _FAILURES_UNTIL_UNREADY = 3
 _NO_PORT = str(uuid.UUID(int=0))
 
 
-class ReadyPortQueue:
-    """Two queues, each with a thread, so new ports never wait behind those re-sent at a restart."""
+@dataclass(eq=False, slots=True)
+class _QueuedPort:
+    """A new object for each `add`, so that a port that is queued again is sent again."""
 
-    def __init__(self, send: Callable[[Sequence[str]], None]) -> None:
-        self._send = send
-        self._waiting: dict[bool, dict[str, object]] = {True: {}, False: {}}
+    port: Port
+
+
+class ReadyPortQueue:
+    """Two queues, each with a thread, so new ports never wait behind those re-sent at a restart.
+
+    `reported` gets each accepted batch, whether it was urgent, and whether its queue is now empty.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[Sequence[str]], None],
+        reported: Callable[[Sequence[Port], bool, bool], None],
+    ) -> None:
+        self._send, self._reported = send, reported
+        self._waiting: dict[bool, dict[str, _QueuedPort]] = {True: {}, False: {}}
         self._changed = threading.Condition()
         self._errors = {True: "", False: ""}
 
-    def add(self, port_id: str, *, urgent: bool) -> None:
+    def add(self, port: Port, *, urgent: bool) -> None:
         with self._changed:
-            self.withdraw(port_id)
-            self._waiting[urgent][port_id] = time.monotonic()
+            self.withdraw(port.id)
+            self._waiting[urgent][port.id] = _QueuedPort(port)
             self._changed.notify_all()
 
     def withdraw(self, port_id: str) -> None:
@@ -75,6 +91,8 @@ class ReadyPortQueue:
                             queue[port_id] = added
             if failures:
                 time.sleep(backoff.back_off(failures, 0.5, 5))
+            else:
+                self._reported([each.port for each in batch.values()], urgent, not queue)
 
     def _accepts_empty_report(self) -> bool:
         try:

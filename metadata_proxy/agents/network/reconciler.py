@@ -9,6 +9,7 @@ from metadata_proxy.agents.network import dhcp_port_manager, network_plan
 from metadata_proxy.agents.network.desired_state import DesiredState
 from metadata_proxy.agents.network.restart_requests import RestartRequests
 from metadata_proxy.model.network_backend import NetworkBackend
+from metadata_proxy.monitoring.logs.guest_log import GuestLog
 
 LOG = logging.getLogger(__name__)
 
@@ -74,6 +75,8 @@ class Reconciler:
         self.to_audit: set[str] = set()
         self.to_review: set[str] = set()
         self.restarts = RestartRequests()
+        self._log = GuestLog(LOG)
+        self._serving: set[str] = set()
 
     def reconcile(self, network_id: str) -> None:
         force, review = self.restarts.begin(network_id), _take(self.to_review, network_id)
@@ -127,11 +130,18 @@ class Reconciler:
             LOG.warning("The dnsmasq of network %s does not answer; repairing it", network_id)
             verify = True
         served = backend.apply(view.network, view.ports, verify=verify)
+        if bool(served) != (network_id in self._serving):
+            self._log_change(network_id, is_served=bool(served))
         waiting = state.unreported(network_id, view.ports.values())
         state.queue_ready_reports(
             view, [p for p in waiting if network_plan.is_served(p, view.network, served)]
         )
         return not lacking
+
+    def _log_change(self, network_id: str, *, is_served: bool) -> None:
+        (self._serving.add if is_served else self._serving.discard)(network_id)
+        when = "now" if is_served else "no longer"
+        self._log.log(logging.INFO, network_id, "Network %s is %s served here", network_id, when)
 
     def _remove(self, network_id: str) -> None:
         if unreleased := self._state.unreleased(network_id) is not None:
@@ -143,7 +153,7 @@ class Reconciler:
         if backend:
             backend.remove()
             del self.backends[network_id]
-            LOG.info("Network %s is no longer served here", network_id)
+            self._log_change(network_id, is_served=False)
         self.to_verify.discard(network_id)
         self.to_audit.discard(network_id)
         self.to_review.discard(network_id)

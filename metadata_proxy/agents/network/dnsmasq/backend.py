@@ -263,8 +263,9 @@ class DnsmasqBackend:
         records = filter(None, (server.lease_record() for server in self._servers.copy().values()))
         return last_lease.by_port(list(records), network, ports, time.time())
 
-    def leases_changed_at(self) -> float:
-        return max((each.leases_changed_at() for each in self._servers.copy().values()), default=0)
+    def newly_leased(self) -> list[str]:
+        servers = self._servers.copy().values()
+        return [address for each in servers for address in each.lease_reader.newly_leased()]
 
     def watched_devices(self) -> list[tuple[str, str]]:
         watched = self._namespace.devices.watched.copy()

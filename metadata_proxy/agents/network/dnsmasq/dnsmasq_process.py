@@ -14,6 +14,7 @@ from pathlib import Path
 from metadata_proxy.agents.network.dnsmasq import last_lease, launch, leases, probe, render
 from metadata_proxy.agents.network.dnsmasq.daemon import Daemon, is_diskless
 from metadata_proxy.agents.network.dnsmasq.launch import LaunchRecord
+from metadata_proxy.agents.network.dnsmasq.lease_reader import LeaseReader
 from metadata_proxy.agents.network.dnsmasq.leases import LeaseOwner
 from metadata_proxy.agents.network.dnsmasq.rollout import Restarter
 from metadata_proxy.model.port import Cidr
@@ -31,7 +32,6 @@ _RELEASE_SECONDS = 0.3
 # Each release makes dnsmasq rewrite its lease file, so past this many a restart is quicker.
 _MOST_RELEASES = 100
 _MOST_RELEASES_V6 = 4
-_REREADS, _REREAD_SECONDS = 3, 0.002
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ def _is_in(address: str, cidrs: Sequence[Cidr]) -> bool:
 class DnsmasqProcess:
     def __init__(self, folder: Path, process: Daemon, restarter: Restarter) -> None:
         self.folder, self.process, self.restarter = folder, process, restarter
+        self.lease_reader = LeaseReader(folder)
         self._launch: LaunchRecord | None = None
         self._launch_pid: int | None = None
         self._loaded_generation: bytes | None = None
@@ -285,29 +286,7 @@ class DnsmasqProcess:
         """Read the leases, unless dnsmasq does not keep them on disk. Any thread may call this."""
         if not (started := self._launch) or is_diskless(self.process.arguments):
             return None
-        try:
-            text = disk.read(path := self.folder / "leases")
-            # dnsmasq empties the file and then writes it again, so a new file may be incomplete.
-            for _ in range(_REREADS if time.time() - path.stat().st_mtime < 1 else 0):
-                time.sleep(_REREAD_SECONDS)
-                text, before = disk.read(path), text
-                if text and text == before:
-                    break
-            started_at = (self.folder / "pid").stat().st_mtime
-        except OSError:
-            return None
-        return last_lease.LeaseRecord(
-            {lease.address: lease for lease in leases.parse(text).leases},
-            started.cidrs(),
-            last_lease.lease_seconds(started.arguments),
-            started_at,
-        )
-
-    def leases_changed_at(self) -> float:
-        try:
-            return (self.folder / "leases").stat().st_mtime
-        except OSError:
-            return 0
+        return self.lease_reader.record(started)
 
     def _release(self, wanted: DnsmasqSpec) -> bool:
         """Release the stale leases, which block their addresses. Return whether none is left."""

@@ -76,7 +76,7 @@ def _of_address(record: LeaseRecord, port: Port, address: str, now: float) -> Se
             return ServiceUse(
                 leased_at if record.started_at - 2 < leased_at <= now else None, result
             )
-        if lease.expiry or lease.client_id != "*":
+        if lease.is_given:
             return ServiceUse(None, result)
         return ServiceUse(complete_since=record.started_at if record.seconds else now)
     if record.seconds and record.started_at < now - record.seconds:

@@ -31,6 +31,11 @@ class Lease:
         return int(self.line.split()[0])
 
     @property
+    def is_given(self) -> bool:
+        """Whether a guest is known to have asked for this lease, which a seeded one never shows."""
+        return bool(self.expiry) or self.client_id != "*"
+
+    @property
     def is_v6(self) -> bool:
         return ":" in self.address
 

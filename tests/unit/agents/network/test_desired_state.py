@@ -40,8 +40,8 @@ class Agent:
             {key: {0} for key in on_disk}, self, self._change, self._want_sync
         )
 
-    def add(self, port_id, *, urgent):
-        self.reports.add(port_id)
+    def add(self, port, *, urgent):
+        self.reports.add(port.id)
 
     def withdraw(self, port_id):
         self.reports.discard(port_id)
