@@ -6,7 +6,7 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from metadata_proxy.config import accounts
+from metadata_proxy.config import accounts, shared_secret
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.http import unix
@@ -29,6 +29,7 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
             f"metadata_proxy_socket {path} is longer than {unix.MAX_PATH} bytes; "
             "shorten it, or state_path"
         )
+    host, *fallbacks = required(conf, "nova_metadata_host").split(",")
     return MetadataSettings(
         socket=path,
         socket_mode=_MODES[mode],
@@ -39,10 +40,11 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
         cache_seconds=required_number(conf, "identity_cache_seconds"),
         account=account,
         nova=NovaEndpoint(
-            host=required(conf, "nova_metadata_host"),
+            host=host,
+            fallbacks=tuple(fallbacks),
             port=int(required(conf, "nova_metadata_port")),
             tls=_tls(conf) if conf.nova_metadata_protocol == "https" else None,
-            secret=conf.metadata_proxy_shared_secret,
+            secret=shared_secret.read(conf),
         ),
     )
 

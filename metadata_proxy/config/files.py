@@ -113,10 +113,15 @@ def read_only(paths: Iterable[Path], names: Collection[str]) -> tuple[ConfigFile
     while True:
         found = tuple(tidy(text, source, wanted) for text, source in texts)
         values = [entry.value for file in found for entry in file.entries if "$" in entry.value]
-        referred = {word for each in _REFERENCE.findall(" ".join(values)) for word in each if word}
+        referred = references(" ".join(values))
         if referred <= wanted:
             return found
         wanted |= referred
+
+
+def references(value: str) -> set[str]:
+    """The names of the options that a value refers to with $, without their sections."""
+    return {word for each in _REFERENCE.findall(value) for word in each if word}
 
 
 def _text(path: Path) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from oslo_config import cfg
 
-from metadata_proxy.config import options
+from metadata_proxy.config import options, shared_secret
 from metadata_proxy.config.files import ConfigEntry, ConfigError
 
 KnownOptions = Mapping[tuple[str, str], cfg.Opt]
@@ -56,6 +56,11 @@ def warnings(entries: Sequence[ConfigEntry], known: KnownOptions) -> list[str]:
         # Messages quote the values of all options but the secret ones.
         if not option.secret and _SECRET_REFERENCE.search(entry.value.replace("$$", "")):
             raise ConfigError(f"{entry.place}: {entry.name} may not refer to a secret")
+        if entry.name == shared_secret.FILE_OPTION and "CREDENTIALS_DIRECTORY" in entry.value:
+            raise ConfigError(
+                f"{entry.place}: $ does not refer to environment variables; "
+                f"set {shared_secret.CREDENTIAL_OPTION} to the credential's ID instead"
+            )
         if (problem := _stray_text(entry.value)) and not entry.name.endswith(
             ("_string", "_format")
         ):

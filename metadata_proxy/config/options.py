@@ -2,12 +2,25 @@
 
 import socket
 
-from oslo_config import cfg
+from oslo_config import cfg, types
 
 from metadata_proxy.config import dhcp_options as dhcp
 from metadata_proxy.model.constants import STOCK_NAMES
 
 MAX_WORKERS = 256
+
+
+class _HostList(types.HostAddress):
+    """Hosts separated by commas. The value stays a string, so that $ can still refer to it."""
+
+    def __call__(self, value: object) -> str:
+        text, check = str(value), super().__call__
+        # A pasted URL is reported whole, since only then can its password be masked.
+        listed = [text] if "://" in text else [each.strip() for each in text.split(",")]
+        if not (hosts := [check(each) for each in listed if each]):
+            raise ValueError("it names no host; give it one, or remove the line for its default")
+        return ",".join(dict.fromkeys(hosts))
+
 
 SERVICES = cfg.ListOpt(
     "services",
@@ -129,8 +142,12 @@ METADATA = [
         "address moves to another instance and Neutron's notification is late or lost, the "
         "new instance can read the old one's metadata for this long.",
     ),
-    cfg.HostAddressOpt(
-        "nova_metadata_host", default="127.0.0.1", help="The host of Nova's metadata API."
+    cfg.Opt(
+        "nova_metadata_host",
+        type=_HostList(type_name="list of host addresses"),
+        default="127.0.0.1",
+        help="The host of Nova's metadata API, or several separated by commas. Requests go to the "
+        "first host that works. The stock agent accepts only one host.",
     ),
     cfg.PortOpt("nova_metadata_port", default=8775, min=1, help="The port of Nova's metadata API."),
     cfg.StrOpt(
@@ -144,6 +161,16 @@ METADATA = [
         default="",
         secret=True,
         help="The secret that signs requests to Nova. It must equal the same option in nova.conf.",
+    ),
+    cfg.StrOpt(
+        "metadata_proxy_shared_secret_file",
+        help="The absolute path of a file that holds only the shared secret. A reload reads it "
+        "again. Set it instead of metadata_proxy_shared_secret.",
+    ),
+    cfg.StrOpt(
+        "metadata_proxy_shared_secret_credential",
+        help="The ID of the systemd credential that holds the shared secret, as in the unit's "
+        "LoadCredential=ID:PATH. Set it instead of metadata_proxy_shared_secret.",
     ),
     cfg.BoolOpt("nova_metadata_insecure", default=False, help="Do not verify Nova's certificate."),
     cfg.StrOpt(

@@ -33,7 +33,8 @@ _TABLE = {
     (Scope.METADATA,): """
         metadata_proxy_socket_mode metadata_backlog metadata_workers metadata_threads
         metadata_request_deadline identity_cache_seconds nova_metadata_host nova_metadata_port
-        nova_metadata_protocol metadata_proxy_shared_secret""",
+        nova_metadata_protocol metadata_proxy_shared_secret metadata_proxy_shared_secret_file
+        metadata_proxy_shared_secret_credential""",
     (Scope.NOVA_TLS,): "nova_metadata_insecure auth_ca_cert nova_client_cert nova_client_priv_key",
     (Scope.METADATA, Scope.HAPROXY): "metadata_proxy_socket",
     (Scope.METADATA, Scope.HOST, Scope.HAPROXY): "metadata_proxy_user metadata_proxy_group",
@@ -104,6 +105,13 @@ def in_use(settings: Settings) -> set[Scope]:
     return {scope for scope in Scope if applies[scope]}
 
 
+def why_ignored(section: str, name: str, used: Collection[Scope]) -> str | None:
+    """Why an option has no effect in these scopes, or None if it may have one."""
+    if (section, name) in _OUR_OPTIONS and not {*SCOPES[name]} & {*used}:
+        return f"it is used only {', or '.join(scope.value for scope in SCOPES[name])}"
+    return _NEVER_READ.get((section, name))
+
+
 def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
     for file in settings.files:
         # All of Neutron's programs share this file, so it holds DHCP options on any node.
@@ -112,11 +120,10 @@ def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
             key, start = (entry.section, entry.name), f"{entry.place}: {entry.name} is ignored"
             if key in _NEVER_READ:
                 yield Ignored(f"{start}; {_NEVER_READ[key]}", is_expected=True)
-            elif key in _OUR_OPTIONS and entry.value and not {*SCOPES[entry.name]} & {*used}:
+            elif key in _OUR_OPTIONS and entry.value and (reason := why_ignored(*key, used)):
                 scopes = SCOPES[entry.name]
                 for_metadata = scopes[0] in (Scope.METADATA, Scope.NOVA_TLS)
                 runs = (Scope.METADATA if for_metadata else Scope.DHCP) in used
-                reason = f"it is used only {', or '.join(scope.value for scope in scopes)}"
                 mode = " in host mode" if runs and Scope.HOST in used and not for_metadata else ""
                 hint = "" if runs else f" (services is {','.join(settings.services)})"
                 yield Ignored(f"{start}{mode}; {reason}{hint}", is_shared and not runs)

@@ -125,6 +125,11 @@ def required_number(conf: cfg.ConfigOpts, name: str) -> float:
     return float(text)
 
 
+def known_options(flags: Sequence[cfg.Opt]) -> lint.KnownOptions:
+    """The agent's and its libraries' options, by section and name."""
+    return _register(cfg.ConfigOpts(), flags)
+
+
 def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.KnownOptions:
     conf.register_cli_opts([options.SERVICES, *flags])
     log.register_options(conf)
@@ -189,7 +194,13 @@ def _check_value(conf: cfg.ConfigOpts, section: str, option: cfg.Opt, place: str
     except _BAD_REFERENCE:
         raise ConfigError(f"{place}: a $ in {option.dest} {_PLAIN_DOLLAR}") from None
     except (cfg.Error, ValueError) as error:
-        detail = "" if option.secret else f": {str(error).partition('is not valid: ')[2] or error}"
+        # The files may not refer to a secret, but the environment may.
+        variable = os.environ.get(f"OS_{section}__{option.dest}".upper(), "")
+        detail = (
+            ""
+            if option.secret or "$" in variable
+            else f": {str(error).partition('is not valid: ')[2] or error}"
+        )
         for python_wording, plain_wording in _NUMBER_WORDS.items():
             detail = detail.replace(python_wording, plain_wording)
         # A URL may have been pasted where a host belongs.

@@ -11,10 +11,10 @@ from pathlib import Path
 from oslo_config import cfg
 
 from metadata_proxy import __version__
-from metadata_proxy.config import options
+from metadata_proxy.config import options, shared_secret
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
-from metadata_proxy.ctl import dhcp, explain, guests, ticket
+from metadata_proxy.ctl import config, dhcp, explain, guests, ticket
 from metadata_proxy.ctl.outcome import Failure, Outcome
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.logs.channel import one_line
@@ -76,6 +76,19 @@ def _add_common(parser: argparse.ArgumentParser, dest: str) -> None:
     )
 
 
+def _add_program(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "program",
+        nargs="?",
+        default=_AGENT,
+        type=lambda path: Path(path).name,
+        choices=[_AGENT, *STOCK_NAMES.values()],
+        metavar="PROGRAM",
+        help="the agent's command, if it is installed as neutron-metadata-agent or "
+        "neutron-dhcp-agent; the name selects the default service and config files",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         PROGRAM,
@@ -95,16 +108,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--live", action="store_true", help="check only that the workers respond")
     sub = command("check", "check the config, this node, RabbitMQ, Neutron and Nova for problems")
     sub.add_argument("--offline", action="store_true", help="check only the config files")
-    sub.add_argument(
-        "program",
-        nargs="?",
-        default=_AGENT,
-        type=lambda path: Path(path).name,
-        choices=[_AGENT, *STOCK_NAMES.values()],
-        metavar="PROGRAM",
-        help="the agent's command, if it is installed as neutron-metadata-agent or "
-        "neutron-dhcp-agent; the name selects the default service and config files",
-    )
+    _add_program(sub)
+    _add_program(command("config", "show each option's value in the files now, and its source"))
     sub = command("explain", "check one guest's whole path, up to the first broken step")
     sub.epilog = (
         "With --network or --router, WHAT is the guest's IP address. The command then shows only "
@@ -148,6 +153,8 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
         from metadata_proxy.ctl import check
 
         return check.run(agent_argv, args.program, offline=args.offline)
+    if args.command == "config":
+        return config.run(agent_argv, args.program)
     if args.command == "explain" and (args.network, args.router) != (None, None):
         settings = load(agent_argv, _AGENT, options.MASTER)
         return explain.run(settings, args.network, args.router, args.what)
@@ -174,6 +181,7 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
 def main() -> None:
     args = _parser().parse_args()
     logging.disable()  # Every problem is reported in the Outcome.
+    shared_secret.use_running_units_credentials()
     stream = sys.stdout
     try:
         outcome = _run(args, getattr(args, "before", []) + getattr(args, "after", []))

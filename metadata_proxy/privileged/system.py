@@ -42,7 +42,8 @@ def is_script(path: str) -> bool:
 
 
 def _environment() -> dict[str, str]:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NOTIFY_", "WATCHDOG_"))}
+    private = "NOTIFY_", "WATCHDOG_", "CREDENTIALS_", "OS_DEFAULT__METADATA_PROXY_SHARED_SECRET"
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(private)}
     return inherited | {"PATH": search_path()}
 
 

@@ -41,7 +41,7 @@ def agent_state(settings: Settings, metadata: MetadataSettings) -> dict[str, obj
         "topic": "N/A",
         "configurations": {
             "metadata_proxy_socket": str(metadata.socket),
-            "nova_metadata_host": metadata.nova.host,
+            "nova_metadata_host": ",".join(metadata.nova.hosts),
             "nova_metadata_port": metadata.nova.port,
             "log_agent_heartbeats": bool(settings.conf.agent.log_agent_heartbeats),
         },

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from metadata_proxy.agents import metadata_settings
 from metadata_proxy.agents.compute import settings as host_settings
 from metadata_proxy.agents.network import settings as dnsmasq_settings
-from metadata_proxy.config import accounts, all_errors, scopes
+from metadata_proxy.config import accounts, all_errors, scopes, shared_secret
 from metadata_proxy.config.all_errors import Survey
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.scopes import Scope
@@ -17,11 +17,12 @@ from metadata_proxy.master.listeners import parse_health_bind
 from metadata_proxy.monitoring.logs import senders, writer
 from metadata_proxy.runtime.disk import is_missing
 
-# These errors depend on the node's users and /etc/resolv.conf, so --offline makes them notes.
+# These errors depend on the node's users and files, so --offline makes them notes.
 _NODE_SPECIFIC_ERRORS = (
     "there is no user",
     "there is no group",
     "/etc/resolv.conf names no server",
+    f"cannot read {shared_secret.FILE_OPTION}",
 )
 # The options that decide which scopes are in use.
 _SCOPE_OPTIONS = (
@@ -31,7 +32,7 @@ _SCOPE_OPTIONS = (
 _SUSPICIOUS_OPTIONS = "services|report_interval|nova_client_.*|dhcp_lease_duration"
 _OVSDB_ADDRESS = re.compile(r"(tcp|ssl):\S+|unix:.+")
 # A finding about one of these parts is unreliable if a matching option is invalid.
-_DEPENDS_ON = {"secret": "metadata_proxy_shared_secret", "host": "host|services|dhcp_mode"}
+_DEPENDS_ON = {"secret": "metadata_proxy_shared_secret.*", "host": "host|services|dhcp_mode"}
 
 
 def examine(argv: Sequence[str], program: str) -> Survey:
@@ -100,12 +101,15 @@ def findings(found: Survey, *, offline: bool) -> Iterator[Finding]:
     node_specific = [
         f for f in found.faults if offline and any(w in f.message for w in _NODE_SPECIFIC_ERRORS)
     ]
-    if (settings := found.settings) and len(node_specific) == len(found.faults):
+    outside_unit = [f for f in found.faults if shared_secret.OUTSIDE_UNIT in f.message]
+    if (settings := found.settings) and len(node_specific + outside_unit) == len(found.faults):
         sources = ", ".join(each.source for each in settings.files)
         yield Finding("config", "ok", f"read {sources or 'no file'}")
     for fault in found.faults:
         if fault in node_specific:
             yield Finding("config", "note", f"{fault.message} here, which may differ on the node")
+        elif fault in outside_unit:
+            yield Finding("config", "note", f"{fault.message}, so the secret was not checked")
         else:
             yield Finding("config", "error", fault.message)
     if not settings:

@@ -1,15 +1,18 @@
 """Check that the broker, Neutron and Nova answer, and that Neutron knows this host."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import oslo_messaging
 
 from metadata_proxy.agents import metadata_settings
+from metadata_proxy.config import shared_secret
 from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.checks import SECONDS, Finding
 from metadata_proxy.protocols.metadata import nova_check
-from metadata_proxy.protocols.metadata.nova_client import NovaClient
+from metadata_proxy.protocols.metadata.nova_client import NovaClient, NovaEndpoint
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod
@@ -31,7 +34,7 @@ def broker_configured(settings: Settings) -> Iterator[Finding]:
 
 
 def secret_configured(settings: Settings) -> Iterator[Finding]:
-    if not settings.conf.metadata_proxy_shared_secret:
+    if not shared_secret.read(settings.conf):
         message = "metadata_proxy_shared_secret is empty; set it here and in nova.conf"
         yield Finding("secret", "warning", message)
 
@@ -81,7 +84,18 @@ def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
 
 
 def nova(settings: Settings) -> Iterator[Finding]:
-    endpoint = metadata_settings.parse(settings.conf).nova
+    endpoints = metadata_settings.parse(settings.conf).nova.per_host()
+    with ThreadPoolExecutor(len(endpoints)) as pool:
+        results = list(pool.map(lambda each: list(_nova_host(settings, each)), endpoints))
+    for endpoint, findings in zip(endpoints, results, strict=True):
+        for each in findings:
+            is_clear = len(endpoints) == 1 or endpoint.authority in each.message
+            yield (
+                each if is_clear else replace(each, message=f"{endpoint.authority}: {each.message}")
+            )
+
+
+def _nova_host(settings: Settings, endpoint: NovaEndpoint) -> Iterator[Finding]:
     server = NovaClient(endpoint)
     try:
         nova_check.check_api(server, SECONDS)

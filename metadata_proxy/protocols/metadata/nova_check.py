@@ -5,10 +5,10 @@ log. `check_secret` leaves up to two lines there, so it should not be repeated o
 """
 
 import uuid
-from typing import Literal
+from typing import Literal, Protocol
 
 from metadata_proxy.http.client import HttpReply
-from metadata_proxy.protocols.metadata.nova_client import TEMPORARY, NovaClient, NovaRequest
+from metadata_proxy.protocols.metadata.nova_host import TEMPORARY, NovaRequest
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamUnusable
 
 Cause = Literal["not nova", "wrong secret", "ignores signatures"]
@@ -16,6 +16,18 @@ Cause = Literal["not nova", "wrong secret", "ignores signatures"]
 NOT_NOVA = "This is not Nova's metadata API"
 # Every release of Nova lists these among its versions.
 _VERSIONS = {b"2009-04-04", b"latest"}
+
+
+class NovaProbes(Protocol):
+    """The part of `NovaClient` that the checks use."""
+
+    authority: str
+
+    def ping(self, timeout: float) -> HttpReply | None: ...
+
+    def ask_once(
+        self, nova_request: NovaRequest, timeout: float, *, forged: bool = False
+    ) -> HttpReply: ...
 
 
 class NovaMisconfigured(UpstreamUnusable):
@@ -26,14 +38,14 @@ class NovaMisconfigured(UpstreamUnusable):
         self.cause = cause
 
 
-def check_api(nova: NovaClient, timeout: float) -> None:
+def check_api(nova: NovaProbes, timeout: float) -> None:
     """Raises NovaMisconfigured, or Unavailable if the server is unreachable or failing."""
     reply = nova.ping(timeout)
     if fault := judge_versions(reply, nova.authority):
         raise fault
 
 
-def check_secret(nova: NovaClient, timeout: float) -> None:
+def check_secret(nova: NovaProbes, timeout: float) -> None:
     """Ask for a made-up instance, with a valid and a forged signature. Raises as `check_api`.
 
     This works because Nova checks the signature before it looks for the instance.

@@ -1,48 +1,27 @@
 """The client that forwards guests' requests to Nova's metadata API, over keep-alive connections."""
 
-import collections
 import functools
 import hashlib
 import hmac
-import socket
-import ssl
 import time
-from dataclasses import dataclass, field
 
 import tenacity
 
 from metadata_proxy.http import client
 from metadata_proxy.http.client import HttpReply, Reserve
-from metadata_proxy.protocols.metadata.connector import Connector
+from metadata_proxy.protocols.metadata import nova_failover
+from metadata_proxy.protocols.metadata.nova_failover import Accept, NovaFailover
+from metadata_proxy.protocols.metadata.nova_host import (
+    TEMPORARY,
+    Encode,
+    MaybeDelivered,
+    NovaEndpoint,
+    NovaHost,
+    NovaRequest,
+)
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 
-TEMPORARY = frozenset({429, 500, 502, 503, 504})
-# Firewalls and load balancers silently drop idle connections, on which a request would hang.
-_IDLE_SECONDS = 15
-_HANDSHAKE_SECONDS = 3
-
-
-@dataclass(frozen=True)
-class NovaEndpoint:
-    host: str
-    port: int
-    tls: ssl.SSLContext | None
-    secret: str = field(repr=False)
-
-    @property
-    def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-@dataclass(frozen=True)
-class NovaRequest:
-    method: str
-    target: str
-    body: bytes = field(repr=False)
-    instance_id: str
-    project_id: str
-    address: str
-    request_id: str
+__all__ = ["TEMPORARY", "NovaClient", "NovaEndpoint", "NovaRequest"]
 
 
 @functools.lru_cache(4096)
@@ -54,12 +33,30 @@ class _NotRetryable(Unavailable):
     """Nova may have acted on the request, so it must not be sent again."""
 
 
+class _Unrecorded(UpstreamHealth):
+    """Discards outcomes, since one of several hosts says nothing about Nova as a whole."""
+
+    def answered(self) -> None:
+        pass
+
+    def failed(self, reason: str, asked_at: float) -> Unavailable:
+        return Unavailable(self.name, reason)
+
+
 class NovaClient:
-    def __init__(self, endpoint: NovaEndpoint) -> None:
-        self.peer = UpstreamHealth("nova")
+    """Asks Nova. With several hosts, each method fails over, and `peer` fails only if all do."""
+
+    def __init__(self, endpoint: NovaEndpoint, peer: UpstreamHealth | None = None) -> None:
+        self.peer = peer or UpstreamHealth("nova")
         self._endpoint, self.authority = endpoint, endpoint.authority
-        self._connector = Connector(endpoint.host, endpoint.port)
-        self._idle: collections.deque[tuple[float, socket.socket]] = collections.deque()
+        self._hosts: NovaHost | NovaFailover
+        if endpoint.fallbacks:
+            each = endpoint.per_host()
+            self._hosts = NovaFailover(
+                [(NovaHost(one), NovaClient(one, _Unrecorded("nova"))) for one in each]
+            )
+        else:
+            self._hosts = NovaHost(endpoint)
 
     def ask(
         self, nova_request: NovaRequest, deadline: float, reserve: Reserve | None = None
@@ -68,7 +65,7 @@ class NovaClient:
         method = "GET" if nova_request.method == "HEAD" else nova_request.method
         # If Nova left a GET's body unread, it would parse that as the next guest's request.
         body = b"" if method == "GET" else nova_request.body
-        request = client.encode(method, nova_request.target, self._headers(nova_request), body)
+        request = _encoder(method, nova_request.target, self._headers(nova_request), body)
         try:
             # Make the first attempt without tenacity, whose setup takes longer than most requests.
             return self._attempt(request, deadline, reserve, repeatable=method == "GET")
@@ -85,10 +82,10 @@ class NovaClient:
 
     def ping(self, timeout: float) -> HttpReply | None:
         """Get Nova's version list, which needs no identity. None if the reply cannot be read."""
-        request = client.encode("GET", "/", {"Host": self.authority})
+        request, accept = nova_failover.encode_ping, nova_failover.lists_versions
         started = time.monotonic()
         try:
-            reply = self._send(request, started + timeout, None, repeatable=True)
+            reply = self._send(request, started + timeout, None, repeatable=True, accept=accept)
         except (client.NotHttp, client.ReplyDeclined):
             return None
         except OSError as error:
@@ -105,16 +102,18 @@ class NovaClient:
         headers = self._headers(nova_request)
         if forged:
             headers["X-Instance-ID-Signature"] = "0" * 64
-        request = client.encode("GET", nova_request.target, headers)
+        request = _encoder("GET", nova_request.target, headers)
+        accept = _is_not_temporary if forged else nova_failover.is_final
         try:
-            return self._send(request, time.monotonic() + timeout, None, repeatable=True)
+            return self._send(
+                request, time.monotonic() + timeout, None, repeatable=True, accept=accept
+            )
         except OSError as error:
             reason = f"{self.authority} gives no answer about an instance: {error}"
             raise Unavailable("nova", reason) from None
 
     def _headers(self, nova_request: NovaRequest) -> dict[str, str]:
         return {
-            "Host": self._endpoint.authority,
             "Accept-Encoding": "identity",
             "X-Instance-ID": nova_request.instance_id,
             "X-Tenant-ID": nova_request.project_id,
@@ -124,13 +123,15 @@ class NovaClient:
         }
 
     def _attempt(
-        self, request: bytes, deadline: float, reserve: Reserve | None, *, repeatable: bool
+        self, request: Encode, deadline: float, reserve: Reserve | None, *, repeatable: bool
     ) -> HttpReply:
         started = time.monotonic()
         try:
             reply = self._send(request, deadline, reserve, repeatable)
         except client.ReplyDeclined:
             raise
+        except MaybeDelivered as error:
+            raise _NotRetryable("nova", self._failed(error, started).reason) from None
         except OSError as error:
             raise self._failed(error, started) from None
         # A 500 may concern only one instance, and shows that Nova itself is up.
@@ -143,62 +144,26 @@ class NovaClient:
         return reply
 
     def _send(
-        self, request: bytes, deadline: float, reserve: Reserve | None, repeatable: bool
-    ) -> HttpReply:
-        # An idle connection may turn out closed, so only a repeatable request can risk one.
-        if repeatable and (connection := self._take_idle()):
-            try:
-                return self._exchange(connection, request, deadline, reserve, keep=True)
-            except client.NoReply:
-                pass
-        connection, started = self._connect(deadline), time.monotonic()
-        try:
-            return self._exchange(connection, request, deadline, reserve, keep=repeatable)
-        except OSError as error:
-            if repeatable or isinstance(error, client.ReplyDeclined):
-                raise
-            raise _NotRetryable("nova", self._failed(error, started).reason) from None
-
-    def _failed(self, error: OSError, started: float) -> Unavailable:
-        return self.peer.failed(f"{self._endpoint.authority}: {error}", started)
-
-    def _exchange(
         self,
-        connection: socket.socket,
-        request: bytes,
+        request: Encode,
         deadline: float,
         reserve: Reserve | None,
-        *,
-        keep: bool,
+        repeatable: bool,
+        accept: Accept = nova_failover.is_final,
     ) -> HttpReply:
-        try:
-            reply = client.exchange(connection, request, deadline, reserve)
-        except OSError:
-            connection.close()
-            raise
-        if keep and reply.reusable:
-            self._idle.append((time.monotonic(), connection))
-        else:
-            connection.close()
-        return reply
+        if isinstance(self._hosts, NovaHost):
+            return self._hosts.send(request, deadline, reserve, repeatable)
+        return self._hosts.send(request, deadline, reserve, repeatable, accept)
 
-    def _take_idle(self) -> socket.socket | None:
-        """Take the most recently used connection, after closing those idle for too long."""
-        try:
-            while time.monotonic() - self._idle[0][0] > _IDLE_SECONDS:
-                self._idle.popleft()[1].close()
-            return self._idle.pop()[1]
-        except IndexError:
-            return None
+    def _failed(self, error: OSError, started: float) -> Unavailable:
+        # With several hosts, the error already names each host.
+        reason = str(error) if self._endpoint.fallbacks else f"{self.authority}: {error}"
+        return self.peer.failed(reason, started)
 
-    def _connect(self, deadline: float) -> socket.socket:
-        endpoint, connection = self._endpoint, self._connector.connect(deadline)
-        try:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if endpoint.tls:
-                connection.settimeout(min(_HANDSHAKE_SECONDS, client.remaining(deadline)))
-                return endpoint.tls.wrap_socket(connection, server_hostname=endpoint.host)
-        except OSError:
-            connection.close()
-            raise
-        return connection
+
+def _encoder(method: str, target: str, headers: dict[str, str], body: bytes = b"") -> Encode:
+    return lambda authority: client.encode(method, target, {"Host": authority, **headers}, body)
+
+
+def _is_not_temporary(reply: HttpReply) -> bool:
+    return reply.status not in TEMPORARY

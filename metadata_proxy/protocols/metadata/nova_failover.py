@@ -1,0 +1,218 @@
+"""Sends a request to the first of several Nova hosts that answers it.
+
+A GET that one host is slow to answer is also sent to the next host, and the first usable reply
+wins. Giving each host a share of the deadline instead would fail every guest when all hosts are
+slow. Any other request is sent once, to a host that has just answered a GET.
+"""
+
+import collections
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from metadata_proxy.http import client
+from metadata_proxy.http.client import HttpReply, Reserve
+from metadata_proxy.protocols.metadata import nova_check
+from metadata_proxy.protocols.metadata.nova_check import NovaProbes
+from metadata_proxy.protocols.metadata.nova_host import (
+    TEMPORARY,
+    Cancellation,
+    Encode,
+    MaybeDelivered,
+    NovaHost,
+)
+from metadata_proxy.protocols.metadata.nova_monitor import HostMonitor
+
+# The longest wait for one host before the next is asked too.
+_NEXT_HOST_SECONDS = 2
+# These statuses may concern only one instance, so they never mark a host as failing.
+_OF_ONE_INSTANCE = frozenset({429, 500})
+
+# Whether a reply ends the search. If no host's reply does, the best of the others is returned.
+Accept = Callable[[HttpReply], bool]
+
+
+def encode_ping(authority: str) -> bytes:
+    """The request for Nova's version list, which needs no identity."""
+    return client.encode("GET", "/", {"Host": authority})
+
+
+def lists_versions(reply: HttpReply) -> bool:
+    return nova_check.judge_versions(reply, "") is None
+
+
+def is_final(reply: HttpReply) -> bool:
+    """Whether other hosts would give the same status. Nova gives 403 only for a wrong secret."""
+    return reply.status not in TEMPORARY and reply.status != 403
+
+
+def in_order(monitors: Sequence[HostMonitor]) -> list[HostMonitor]:
+    """The hosts to try: the working ones as listed, and then the failing ones as a last resort.
+
+    A misconfigured host would give guests wrong answers, so it is left out. If all are, the first
+    is used alone, and the node fails and reports the cause as it does with a single host.
+    """
+    usable = [each for each in monitors if not each.is_misconfigured] or [monitors[0]]
+    return sorted(usable, key=lambda each: (0, 0.0) if each.works else (1, -each.served_at))
+
+
+class NovaFailover:
+    """Has `NovaHost.send`'s contract, for several hosts. It starts no thread until it is used."""
+
+    def __init__(self, hosts: Sequence[tuple[NovaHost, NovaProbes]]) -> None:
+        self._changed = threading.Condition()
+        self._monitors = [HostMonitor(host, probes, self._changed) for host, probes in hosts]
+
+    def send(
+        self,
+        encode: Encode,
+        deadline: float,
+        reserve: Reserve | None,
+        repeatable: bool,
+        accept: Accept = is_final,
+    ) -> HttpReply:
+        if repeatable:
+            monitor, reply = self._race(encode, deadline, reserve, accept)
+        else:
+            monitor, reply = self._race(encode_ping, deadline, None, lists_versions)
+            if not lists_versions(reply):
+                raise OSError(f"{monitor.host.authority} does not list Nova's versions")
+            try:
+                reply = monitor.host.send(encode, deadline, reserve, repeatable=False)
+            except client.ReplyDeclined:
+                raise
+            except OSError as error:
+                monitor.failed(str(error))
+                kind = MaybeDelivered if isinstance(error, MaybeDelivered) else OSError
+                raise kind(f"{monitor.host.authority}: {error}") from None
+        if reply.status != 200:
+            monitor.suspect(with_secret=not accept(reply))
+        elif encode is not encode_ping:
+            monitor.served_at = time.monotonic()
+        return reply
+
+    def _race(
+        self, encode: Encode, deadline: float, reserve: Reserve | None, accept: Accept
+    ) -> tuple[HostMonitor, HttpReply]:
+        race = _Race(encode, deadline, reserve)
+        try:
+            return race.run(self._candidates(deadline), accept)
+        except RuntimeError as error:  # The thread limit was reached, perhaps briefly.
+            raise OSError(str(error)) from None
+        except _NoReplies:
+            problems = (
+                f"{each.host.authority}: {race.errors.get(each) or each.problem or 'not asked'}"
+                for each in self._monitors
+            )
+            raise OSError("; ".join(problems)) from None
+        finally:
+            race.cancel()
+
+    def _candidates(self, deadline: float) -> list[HostMonitor]:
+        """The hosts to try. A new worker first waits for a check, so as to skip the wrong ones."""
+        monitors = self._monitors
+        with self._changed:
+            for monitor in monitors:
+                monitor.start()
+            self._changed.wait_for(
+                lambda: any(m.works for m in monitors) or all(m.problem for m in monitors),
+                client.remaining(deadline) / 2,
+            )
+            return in_order(monitors)
+
+
+class _NoReplies(Exception):
+    """No host gave any reply."""
+
+
+class _Race:
+    """One GET, sent to one host after another until a reply is accepted. Each gets a thread."""
+
+    def __init__(self, encode: Encode, deadline: float, reserve: Reserve | None) -> None:
+        self._encode, self._deadline, self._reserve = encode, deadline, reserve
+        self._results: queue.SimpleQueue[tuple[HostMonitor, HttpReply | Exception]]
+        self._results = queue.SimpleQueue()
+        self._running: dict[HostMonitor, Cancellation] = {}
+        self._rejected: dict[HostMonitor, HttpReply] = {}
+        self.errors: dict[HostMonitor, str] = {}
+        # The guest's one reservation covers the large replies of all the running attempts.
+        self._lock = threading.Lock()
+        self._reserved: dict[HostMonitor, int] = {}
+
+    def run(self, hosts: Sequence[HostMonitor], accept: Accept) -> tuple[HostMonitor, HttpReply]:
+        patience = min(_NEXT_HOST_SECONDS, client.remaining(self._deadline) / (len(hosts) + 1))
+        waiting = collections.deque(hosts)
+        while (waiting or self._running) and (left := self._deadline - time.monotonic()) > 0:
+            if waiting:
+                self._start(waiting.popleft())
+            try:
+                monitor, result = self._results.get(timeout=min(patience, left))
+            except queue.Empty:
+                # A host that hangs must not keep the others from being retried.
+                waiting = waiting or collections.deque(h for h in hosts if h not in self._running)
+                continue
+            if (reply := self._finish(monitor, result)) and accept(reply):
+                self._mark_failing(hosts[: hosts.index(monitor)])
+                return monitor, reply
+            if reply:
+                self._rejected[monitor] = reply
+                monitor.suspect(with_secret=True)
+        for monitor in self._running:
+            self.errors[monitor] = "timed out"
+            monitor.suspect(with_secret=True)
+        if not self._rejected:
+            raise _NoReplies
+        # Prefer a temporary failure, which is retried, to one host's 403.
+        return min(self._rejected.items(), key=lambda each: each[1].status not in TEMPORARY)
+
+    def cancel(self) -> None:
+        with self._lock:
+            running, self._running = self._running, {}
+        for cancellation in running.values():
+            cancellation.cancel()
+
+    def _start(self, monitor: HostMonitor) -> None:
+        cancellation = self._running[monitor] = Cancellation()
+
+        def reserve(size: int) -> bool:
+            with self._lock:
+                if monitor not in self._running:
+                    return False
+                others = sum(n for each, n in self._reserved.items() if each is not monitor)
+                if self._reserve and not self._reserve(others + size):
+                    if others:  # Leave the memory to the reply that is already arriving.
+                        raise OSError("no memory for a second copy of the reply")
+                    return False
+                self._reserved[monitor] = size
+                return True
+
+        def send() -> None:
+            try:
+                reply = monitor.host.send(self._encode, self._deadline, reserve, True, cancellation)
+                self._results.put((monitor, reply))
+            except Exception as error:
+                self._results.put((monitor, error.with_traceback(None)))
+
+        threading.Thread(target=send, name="nova-request", daemon=True).start()
+
+    def _finish(self, monitor: HostMonitor, result: HttpReply | Exception) -> HttpReply | None:
+        """Record the end of one host's attempt, and return its reply if there is one."""
+        with self._lock:
+            del self._running[monitor]
+            self._reserved.pop(monitor, None)
+        if isinstance(result, HttpReply):
+            return result
+        if isinstance(result, client.ReplyDeclined) or not isinstance(result, OSError):
+            raise result
+        self.errors[monitor] = str(result)
+        monitor.suspect(with_secret=False)
+        return None
+
+    def _mark_failing(self, passed_over: Sequence[HostMonitor]) -> None:
+        """Mark the hosts that failed a request which a later host has served."""
+        for monitor in passed_over:
+            if not (reply := self._rejected.get(monitor)):
+                monitor.failed(self.errors.get(monitor, "another host answered first"))
+            elif reply.status not in _OF_ONE_INSTANCE:
+                monitor.failed(f"status {reply.status}")
