@@ -2,10 +2,9 @@
 
 import socket
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from metadata_proxy.model.errors import MalformedPacket
-from metadata_proxy.monitoring.activity import DHCP_RESULTS, GuestKey
+from metadata_proxy.monitoring.activity import DHCP_RESULTS
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.privileged.nft_rules import ServerAddress
 from metadata_proxy.protocols.dhcp import packet4, packet6, server4, server6
@@ -19,13 +18,9 @@ _MAX_CACHED_REPLIES = 4
 _OFFER, _ACK, _NAK, _ADVERTISE, _REPLY, _NO_REPLY = range(len(DHCP_RESULTS))
 _RESULTS4 = {bytes([packet4.OFFER]): _OFFER, bytes([packet4.NAK]): _NAK}
 
-
-class DhcpExchange(NamedTuple):
-    """A DHCP request's message type, and what it got as an index of DHCP_RESULTS."""
-
-    guest: GuestKey
-    request: int
-    result: int
+# The guest, the IP version, the request's message type, and its result as an index of DHCP_RESULTS.
+# One is made for each request, and a plain tuple is the cheapest.
+DhcpExchange = tuple[DhcpGuest, int, int, int]
 
 
 class FrameHandler:
@@ -89,13 +84,10 @@ class FrameHandler:
         guest, _ = self._siblings.get(sender, (self.guest, self._redirect_id))
         message = server6.answer(packet6.parse(payload), guest)
         result = _ADVERTISE if message and message[0] == packet6.ADVERTISE else _REPLY
-        self._note(guest, payload[0], result if message else _NO_REPLY)
+        self.last_exchange = guest, 6, payload[0], result if message else _NO_REPLY
         server = guest.identity.packed_ipv6
         head = self._ethernet_header(sender, server, kind)
         return "dhcp6", message and head + frames.udp6(server, source, packet6.PORTS, message)
-
-    def _note(self, guest: DhcpGuest, request: int, result: int) -> None:
-        self.last_exchange = DhcpExchange(GuestKey.of_guest(guest), request, result)
 
     def _ethernet_header(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
         return (
@@ -115,10 +107,11 @@ class FrameHandler:
         if request.kind == packet4.DECLINE and not self.declined_by:
             self.declined_by = guest.port.id
         if not (reply := server4.answer(request, guest, socket.inet_ntoa(sent_to))):
-            self._note(guest, request.kind, _NO_REPLY)
+            self.last_exchange = guest, 4, request.kind, _NO_REPLY
             return None
         # A BOOTP reply has no type. Like an ACK, it gives the client its address.
-        self._note(guest, request.kind, _RESULTS4.get(reply.options.get(packet4.TYPE, b""), _ACK))
+        result = _RESULTS4.get(reply.options.get(packet4.TYPE, b""), _ACK)
+        self.last_exchange = guest, 4, request.kind, result
         # Choose the destination as in RFC 2131, section 4.1.
         if reply.client_address != NO_ADDRESS:
             mac, address = sender, reply.client_address

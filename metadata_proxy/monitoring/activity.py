@@ -75,13 +75,13 @@ class ActivityTable:
         self._starts: dict[GuestKey, int] = {}
         self._keys: dict[int, GuestKey] = {}
 
-    def record(self, service: Service, guest: GuestKey, result: int) -> None:
-        """Count a request. `result` is an HTTP status, a DNS code or an index of DHCP_RESULTS."""
+    def record(self, service: Service, guest: GuestKey, result: int, count: int = 1) -> None:
+        """Count requests. `result` is an HTTP status, a DNS code or an index of DHCP_RESULTS."""
         numbers, now = self._numbers, time.time()
         with self._lock:
-            at = self._count(guest, now) + _OFFSETS[service]
+            at = self._count(guest, now, count) + _OFFSETS[service]
             numbers[at + _AT], numbers[at + _RESULT] = now, result
-            numbers[at + _REQUESTS] += 1
+            numbers[at + _REQUESTS] += count
 
     def record_drop(self, service: Service, guest: GuestKey, count: int = 1) -> None:
         """Count requests that one of the guest's limits has refused."""

@@ -6,6 +6,7 @@ Columns are allocated as metrics are declared, so all processes must declare the
 """
 
 import bisect
+import math
 import mmap
 import os
 import threading
@@ -114,6 +115,15 @@ class Histogram:
         with _table.lock:
             _table.cells[_table.start + bucket] += 1
             _table.cells[_table.start + self._sum] += number
+
+    def observe_all(self, numbers: Sequence[float]) -> None:
+        ordered, below = sorted(numbers), 0
+        with _table.lock:
+            for offset, bound in enumerate([*self._bounds, math.inf]):
+                up_to = bisect.bisect_right(ordered, bound)
+                _table.cells[_table.start + self._first + offset] += up_to - below
+                below = up_to
+            _table.cells[_table.start + self._sum] += sum(ordered)
 
     def total(self) -> float:
         return sum(_table.column(self._sum))

@@ -180,7 +180,7 @@ class ComputeAgent:
 
     def stop(self, final: bool) -> None:
         """Stop. In a reload the rules stay, so that no other DHCP server answers meanwhile."""
-        self._drop_poller.refresh()  # The next worker does not read this worker's counts.
+        self._update_activity()  # What this worker has not recorded by its end is lost.
         if final:
             self._rule_sync.close()
         self._saver.finish()
@@ -255,8 +255,13 @@ class ComputeAgent:
             for network_id, ports in sorted(found.items())
         ]
 
-    def guests(self) -> list[GuestStatus]:
+    def _update_activity(self) -> None:
         self._drop_poller.refresh()
+        self._packet_loop.recorder.flush()
+        self._resolver.recorder.flush()
+
+    def guests(self) -> list[GuestStatus]:
+        self._update_activity()
         table, rules = self._table, self._rule_sync
         facts = guest_statuses.HostFacts(
             *table.snapshot(),

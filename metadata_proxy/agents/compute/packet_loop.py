@@ -1,7 +1,6 @@
 """The thread that reads guests' frames in the service namespace and sends the replies."""
 
 import collections
-import contextlib
 import logging
 import select
 import socket
@@ -10,12 +9,12 @@ import weakref
 from collections.abc import Callable
 
 from metadata_proxy.agents import frame_handler
+from metadata_proxy.agents.compute.dhcp_recording import ExchangeRecorder
 from metadata_proxy.agents.compute.guest_table import GuestTable
-from metadata_proxy.agents.frame_handler import DhcpExchange, FrameHandler
+from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.errors import MalformedPacket
-from metadata_proxy.monitoring import activity, metrics
-from metadata_proxy.monitoring.activity import DHCP_RESULTS
-from metadata_proxy.monitoring.logs.guest_log import GuestLog
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.monitoring.batch import FLUSH_SECONDS
 from metadata_proxy.protocols.link import frames
 from metadata_proxy.sources.neutron.sync_scheduler import PATIENCE_SECONDS
 
@@ -26,20 +25,6 @@ _BATCH = 256
 # udhcpc reopens its socket after sending a renewal, and misses a reply that comes sooner.
 _RENEWAL_DELAY = 0.05
 _BUSY_MILLISECONDS, _IDLE_MILLISECONDS = 5, 500
-# The names of the requests by message type, from RFC 2132 and RFC 8415.
-_REQUESTS = {
-    "dhcp4": {-1: "BOOTP", 1: "DISCOVER", 3: "REQUEST", 4: "DECLINE", 7: "RELEASE", 8: "INFORM"},
-    "dhcp6": {
-        1: "SOLICIT",
-        3: "REQUEST",
-        4: "CONFIRM",
-        5: "RENEW",
-        6: "REBIND",
-        8: "RELEASE",
-        9: "DECLINE",
-        11: "INFORMATION-REQUEST",
-    },
-}
 
 
 class PacketLoop:
@@ -58,7 +43,7 @@ class PacketLoop:
         self._deferred: dict[bytes, bytes] = {}
         self._deferred_at = 0.0
         self._counts: collections.Counter[str] = collections.Counter()
-        self._guest_log = GuestLog(LOG)
+        self.recorder, self._flush_at = ExchangeRecorder(), 0.0
         self._has_failed = False
         self._declines_logged = weakref.WeakSet[FrameHandler]()
         self.last_iteration_at = time.monotonic()
@@ -68,9 +53,8 @@ class PacketLoop:
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         while True:
-            if poll.poll(
-                _BUSY_MILLISECONDS if self._delayed or self._deferred else _IDLE_MILLISECONDS
-            ):
+            timeout = FLUSH_SECONDS * 1000 if self.recorder.events else _IDLE_MILLISECONDS
+            if poll.poll(_BUSY_MILLISECONDS if self._delayed or self._deferred else timeout):
                 self._read()
             now = self.last_iteration_at = time.monotonic()
             while self._delayed and self._delayed[0][0] <= now:
@@ -80,6 +64,9 @@ class PacketLoop:
             ):
                 while self._deferred:
                     self._answer(self._deferred.popitem()[1])
+            if self.recorder.events and now >= self._flush_at:
+                self._flush_at = now + FLUSH_SECONDS
+                self.recorder.flush()
             while self._counts:
                 metrics.FRAMES.add(*self._counts.popitem())
 
@@ -112,6 +99,8 @@ class PacketLoop:
                 LOG.exception("Cannot answer a frame from port %s", handler.guest.port.id)
             kind, reply = "malformed", None
         self._counts[kind] += 1
+        if kind in ("dhcp4", "dhcp6"):
+            self.recorder.events.append(handler.last_exchange)
         if reply and frame_handler.is_renewal(reply):
             self._delayed.append((time.monotonic() + _RENEWAL_DELAY, reply))
         elif reply:
@@ -119,20 +108,9 @@ class PacketLoop:
         elif handler.declined_by and handler not in self._declines_logged:
             self._declines_logged.add(handler)
             LOG.warning("Port %s declines its address: another machine has it", handler.declined_by)
-        if kind in _REQUESTS:
-            self._record(kind, handler.last_exchange)
-
-    def _record(self, kind: str, exchange: DhcpExchange) -> None:
-        guest, request, result = exchange
-        activity.TABLE.record("dhcp", guest, result)
-        if (outcome := DHCP_RESULTS[result]) != "no reply":
-            metrics.DHCP_REPLIES.add(outcome)
-        if LOG.isEnabledFor(logging.DEBUG):
-            name = _REQUESTS[kind].get(request, f"message of type {request}")
-            line = "Port %s on network %s: DHCPv%s %s got %s"
-            details = guest.port_id, guest.network_id, kind[-1], name, outcome
-            self._guest_log.log(logging.DEBUG, guest.port_id, line, *details)
 
     def _send(self, reply: bytes) -> None:
-        with contextlib.suppress(OSError):  # The guest asks again.
+        try:  # noqa: SIM105 (contextlib.suppress is too slow for each packet)
             self._socket.send(reply)
+        except OSError:
+            pass  # The guest asks again.

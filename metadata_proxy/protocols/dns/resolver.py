@@ -42,7 +42,7 @@ class Resolver:
         zone_cache: ZoneCache,
         settings: DnsSettings,
     ) -> None:
-        self._guest_at = guest_at
+        self._guest_at, self.recorder = guest_at, recording.AnswerRecorder()
         self._limits = DnsLimits(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         forwarders = ForwarderPool(settings.forwarders, self._limits.upstream_connections)
         self._check = forwarders.check
@@ -66,7 +66,7 @@ class Resolver:
         """Runs until it is cancelled."""
         loop = self._loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._log_error)
-        udp = UdpServer(self._guest_at, self._query_handler, self._limits)
+        udp = UdpServer(self._guest_at, self._query_handler, self._limits, self.recorder)
         for each in datagrams:
             udp.listen(each)
         await asyncio.gather(loop.create_future(), *map(self._accept, streams))
@@ -115,7 +115,9 @@ class Resolver:
             return self._query_handler.answer(query, guest, over_tcp=True) if guest else None
 
         try:
-            await tcp_server.DnsConnection(accepted, opener, self._limits, answer).serve()
+            await tcp_server.DnsConnection(
+                accepted, opener, self._limits, self.recorder, answer
+            ).serve()
         finally:
             accepted.close()
             self._limits.connections.release(opener.port.id)

@@ -41,10 +41,11 @@ class DnsConnection:
         accepted: socket.socket,
         guest: Guest,
         limits: DnsLimits,
+        recorder: recording.AnswerRecorder,
         answer: Callable[[DnsQuery], DnsAnswer | DeferredAnswer | None],
     ) -> None:
         self._socket, self._limits, self._answer = accepted, limits, answer
-        self._guest, self._port_id = guest, guest.port.id
+        self._guest, self._port_id, self._recorder = guest, guest.port.id, recorder
         self._loop, self._sending = asyncio.get_running_loop(), asyncio.Lock()
         self._idle, self._open = asyncio.timeout(IDLE_SECONDS), 0
 
@@ -118,7 +119,7 @@ class DnsConnection:
 
     async def _send(self, answer: DnsAnswer, arrived_at: float) -> None:
         metrics.QUERIES.add(answer.result)
-        recording.answered(self._guest, answer, arrived_at)
+        self._recorder.add(self._guest, answer, arrived_at)
         data = len(answer.message).to_bytes(2) + answer.message
         self._hold(len(data))
         try:

@@ -5,7 +5,6 @@ server drains that queue early, which is cheap, into one queue per guest.
 """
 
 import asyncio
-import contextlib
 import socket
 import time
 from collections import OrderedDict, deque
@@ -33,12 +32,6 @@ class _Datagram(NamedTuple):
     def cost(self) -> int:
         return len(self.data) + DATAGRAM_OVERHEAD_BYTES
 
-    def reply(self, guest: Guest, query: DnsQuery, answer: DnsAnswer) -> None:
-        metrics.QUERIES.add(answer.result)
-        with contextlib.suppress(OSError):
-            self.listener.sendto(packet.fitted(query, answer.message, query.udp_size), self.peer)
-        recording.answered(guest, answer, self.arrived_at)
-
 
 class UdpServer:
     def __init__(
@@ -46,7 +39,9 @@ class UdpServer:
         guest_at: Callable[[str], Guest | None],
         query_handler: QueryHandler,
         limits: DnsLimits,
+        recorder: recording.AnswerRecorder,
     ) -> None:
+        self._recorder = recorder
         self._guest_at, self._query_handler, self._limits = guest_at, query_handler, limits
         self._queues: OrderedDict[str, deque[_Datagram]] = OrderedDict()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -96,19 +91,28 @@ class UdpServer:
             return
         answer = self._query_handler.answer(query, guest, over_tcp=False)
         if isinstance(answer, DnsAnswer):
-            datagram.reply(guest, query, answer)
+            self._reply(datagram, guest, query, answer)
         elif self._limits.open_queries.take(guest.port.id):
             task = asyncio.create_task(self._finish(datagram, query, answer, guest))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         else:
             recording.refused(guest, "dns_open_queries")
-            datagram.reply(guest, query, refusal(query))
+            self._reply(datagram, guest, query, refusal(query))
 
     async def _finish(
         self, datagram: _Datagram, query: DnsQuery, answer: DeferredAnswer, guest: Guest
     ) -> None:
         try:
-            datagram.reply(guest, query, await answer())
+            self._reply(datagram, guest, query, await answer())
         finally:
             self._limits.open_queries.release(guest.port.id)
+
+    def _reply(self, datagram: _Datagram, guest: Guest, query: DnsQuery, answer: DnsAnswer) -> None:
+        metrics.QUERIES.add(answer.result)
+        self._recorder.add(guest, answer, datagram.arrived_at)
+        message = packet.fitted(query, answer.message, query.udp_size)
+        try:  # noqa: SIM105 (contextlib.suppress is too slow for each packet)
+            datagram.listener.sendto(message, datagram.peer)
+        except OSError:
+            pass

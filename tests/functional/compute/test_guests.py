@@ -87,6 +87,9 @@ def test_dns_queries_are_recorded_and_timed(running, ask):
         wait_result(running, vm, "dns", code)
     assert listed(running, vm)["dns"]["requests"] == 2
     assert running.metric("dns_seconds_count") == timed + 2
+    with vm.inside():
+        ask(query, SERVER_V4, timeout=30)
+    wait.until(lambda: running.metric("dns_seconds_count") == timed + 3, what="the periodic flush")
 
 
 def test_a_taps_whole_life_is_listed_and_logged(running):

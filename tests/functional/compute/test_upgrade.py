@@ -109,3 +109,15 @@ def test_a_tap_keeps_its_instance_if_the_port_moves_during_the_upgrade(site, gue
         return answer.status == 404
 
     wait.until(is_refused, 60, "a 404", interval=0.1)
+
+
+@pytest.mark.long
+def test_the_earlier_agent_replaces_the_rules_of_a_killed_current_one(site, earlier):
+    agent = site.start()
+    vm = site.boot(site.network("10.0.0.0/24"), ADDRESS)
+    assert vm.wire.offered(vm.mac, seconds=30) == ADDRESS
+    agent.close()
+    assert "chain over_limit" in site.host.rules()
+    site.start(prefix=earlier)
+    assert vm.wire.offered(vm.mac, seconds=60) == ADDRESS
+    assert "chain over_limit" not in site.host.rules()

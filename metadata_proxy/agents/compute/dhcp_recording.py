@@ -1,0 +1,39 @@
+"""Record DHCP exchanges in the metrics, in the guests' activity and, at DEBUG, in the log."""
+
+import collections
+import logging
+
+from metadata_proxy.agents.frame_handler import DhcpExchange
+from metadata_proxy.monitoring import activity, metrics
+from metadata_proxy.monitoring.activity import DHCP_RESULTS, GuestKey
+from metadata_proxy.monitoring.batch import EventBatch
+from metadata_proxy.monitoring.logs.guest_log import GuestLog
+
+LOG = logging.getLogger(__name__)
+
+# The names of the requests by IP version and message type, from RFC 2132 and RFC 8415.
+_REQUESTS = {
+    4: {-1: "BOOTP", 1: "DISCOVER", 3: "REQUEST", 4: "DECLINE", 7: "RELEASE", 8: "INFORM"},
+    6: {1: "SOLICIT", 3: "REQUEST", 4: "CONFIRM", 5: "RENEW", 6: "REBIND", 8: "RELEASE"}
+    | {9: "DECLINE", 11: "INFORMATION-REQUEST"},
+}
+
+
+class ExchangeRecorder(EventBatch[DhcpExchange]):
+    def __init__(self) -> None:
+        super().__init__(self._record_all)
+        self._log = GuestLog(LOG)
+
+    def _record_all(self, exchanges: list[DhcpExchange]) -> None:
+        # Counted in reverse, each guest's latest exchange comes first, and so is recorded last.
+        counts = collections.Counter(reversed(exchanges))
+        for (guest, _, _, result), count in reversed(counts.items()):
+            if DHCP_RESULTS[result] != "no reply":
+                metrics.DHCP_REPLIES.add(DHCP_RESULTS[result], count)
+            activity.TABLE.record("dhcp", GuestKey.of_guest(guest), result, count)
+        if LOG.isEnabledFor(logging.DEBUG):
+            for guest, version, request, result in exchanges:
+                name = _REQUESTS[version].get(request, f"message of type {request}")
+                line = "Port %s on network %s: DHCPv%d %s got %s"
+                details = guest.port.id, guest.network.id, version, name, DHCP_RESULTS[result]
+                self._log.log(logging.DEBUG, guest.port.id, line, *details)
