@@ -1,6 +1,7 @@
 """The metadata service counts each guest's requests, and no deployer's probe."""
 
 import contextlib
+import threading
 
 from tests.support import ctl, guest, metrics, wait
 from tests.support.deployment import new_id
@@ -70,10 +71,24 @@ def test_refusals_by_a_limit_count_for_the_guest_at_that_address(shared, backgro
             for _ in range(300):  # More than two workers allow a guest.
                 connection = stack.enter_context(guest.connect(shared.socket))
                 connection.sendall(vm.request(method="POST", headers=[("Content-Length", 1)]))
-            first = guests(shared, "--sort", "drops")[0]
-        return first["metadata"]["dropped"] and first
+            listed = guests(shared, "--sort", "drops")
+        [own] = [each for each in listed if each["port_id"] == vm.port["id"]]
+        return own["metadata"]["dropped"] and own
 
     found = wait.until(has_drops, 60, "the guest's refusals")
-    assert (found["port_id"], found["metadata"]["last_result"]) == (vm.port["id"], 200)
+    assert found["metadata"]["last_result"] == 200
     counted = metrics.parse(shared.health("/metrics")[1])["drops_total", "metadata_connections"]
     assert counted >= found["metadata"]["dropped"]
+
+
+def test_requests_past_a_guests_share_of_the_queue_are_drops(shared):
+    vm, release = shared.boot(), threading.Event()
+    shared.nova.faults[vm.instance.id] = lambda _: release.wait(60) and None
+    with contextlib.ExitStack() as stack:
+        stack.callback(release.set)
+        for _ in range(160):  # More than two workers run and queue for a guest.
+            stack.enter_context(guest.connect(shared.socket)).sendall(vm.request())
+        wait.until(
+            lambda: metrics.parse(shared.health("/metrics")[1])["drops_total", "metadata_queue"],
+            what="a refusal",
+        )

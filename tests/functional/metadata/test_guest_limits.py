@@ -6,7 +6,7 @@ import select
 from concurrent.futures import ThreadPoolExecutor
 
 from metadata_proxy.protocols.metadata import access_log
-from tests.support import guest, wait
+from tests.support import guest, metrics, wait
 from tests.support.agent import WORKER, Agent
 from tests.support.deployment import USER_DATA, assert_try_again, new_id
 from tests.support.fake_nova import raw_reply
@@ -48,6 +48,7 @@ def test_post_is_not_repeated_when_its_reply_exceeds_the_buffer_limit(shared):
         assert_try_again(vm.fetch(method="POST", body=b"x"))
     assert [seen.method for seen in shared.nova.requests_of(vm.instance)] == ["GET", "GET", "POST"]
     assert "Outage" not in shared.log()
+    assert metrics.parse(shared.health("/metrics")[1])["drops_total", "metadata_reply_memory"] >= 1
 
 
 def test_guests_that_never_read_cannot_keep_all_the_memory_from_another(site):
