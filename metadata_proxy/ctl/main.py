@@ -147,8 +147,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
-    # `check` and `status` are imported only when they run: their imports would double the time
-    # that the other commands take.
+    # `check` and `status` are imported only when they run: their imports would add more than
+    # half to the start-up time of every other command.
     if args.command == "check":
         from metadata_proxy.ctl import check
 
