@@ -109,7 +109,7 @@ class ComputeAgent:
         nova = NovaClient(metadata.nova) if metadata else None
         self.finder = source
         self.explainer = ComputeExplainer(
-            table, self._rule_sync, self.offer, source, nova, settings.host
+            table, self._rule_sync, self.offer, self._update_activity, source, nova, settings.host
         )
         if metadata and nova:
             lookup = TapLookup(table, devices, source.refresh_for_guest)

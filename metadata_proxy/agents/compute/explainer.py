@@ -32,20 +32,24 @@ _PIN_FIXES = {
 
 
 class ComputeExplainer:
-    """Implements Explainer. `nova` is None if guests get metadata from routers instead."""
+    """Implements Explainer. `nova` is None if guests get metadata from routers instead.
+
+    `update_activity` records the requests and drops that the agent has so far only counted.
+    """
 
     def __init__(
         self,
         table: GuestTable,
         rules: RuleSync,
         offer: Callable[[str], dict[str, object] | None],
+        update_activity: Callable[[], None],
         finder: PortFinder,
         nova: NovaClient | None,
         host: str,
     ) -> None:
         self._table, self._rules, self._offer = table, rules, offer
         self._finder, self._nova, self._host = finder, nova, host
-        self._started_at = time.time()
+        self._update_activity, self._started_at = update_activity, time.time()
         self._migrated: set[str] = set()
 
     def note_sync(self) -> None:
@@ -92,6 +96,7 @@ class ComputeExplainer:
         yield self._device(tap, self._table.entries.get(tap), verdict(states[tap], known))
         yield self._vlan(name)
         yield steps.offer(self._offer(port.id))
+        self._update_activity()
         record = activity.TABLE.read()
         status = record.fill(GuestStatus.of(port, "served"))
         # An earlier worker may have seen the guest migrate here.
