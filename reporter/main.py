@@ -17,6 +17,7 @@ from metadata_proxy.config.settings import Settings, load
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.logs import senders
+from metadata_proxy.monitoring.usage import UsageMeter
 from metadata_proxy.runtime import liveness, scoreboard, supervision
 from metadata_proxy.sources.neutron.client import RpcClient
 from reporter.heartbeat import Heartbeat
@@ -73,7 +74,13 @@ def _join_master(settings: Settings, inherited: supervision.InheritedFds) -> Cal
     scoreboard.attach(inherited.scoreboard, inherited.row)
     senders.send_to(socket.socket(fileno=inherited.log), senders.levels(settings.conf))
     liveness.enter(inherited.liveness, liveness.Phase.READY)
-    return lambda: liveness.beat(inherited.liveness)
+    usage = UsageMeter("reporter")
+
+    def show_progress() -> None:
+        liveness.beat(inherited.liveness)
+        usage.record()
+
+    return show_progress
 
 
 def _report(

@@ -37,7 +37,7 @@ from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health import guest_list, status
-from metadata_proxy.privileged import helper
+from metadata_proxy.privileged import helper, helper_usage
 from metadata_proxy.runtime import disk, kernel
 from metadata_proxy.runtime.upstream_health import UpstreamProbe
 from metadata_proxy.sources.neutron import port_finder
@@ -111,6 +111,7 @@ def worker_spec(settings: Settings, mode: str, prepare_agent: Callable[[], Build
 
         def attach_and_build() -> WorkerApp:
             attach_helper()
+            helper_usage.start_recording()
             return build_app(context, RpcClient(settings.conf, NAME))
 
         return attach_and_build

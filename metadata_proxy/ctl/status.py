@@ -1,20 +1,10 @@
 """`status`: the running agent's processes, and whether it reaches the broker, Neutron and Nova."""
 
-from collections.abc import Mapping, Sequence
-
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.access import ask_agent
 from metadata_proxy.ctl.outcome import Outcome, table
 from metadata_proxy.monitoring.health import service as health
-
-
-def peer_states(services: Sequence[str], failing: Mapping[str, str]) -> dict[str, str]:
-    """Each upstream's state: "unknown" while a worker is failing, or, for Neutron, the broker."""
-    peers = ["broker", "neutron", *(["nova"] if "metadata" in services else [])]
-    hidden = set(peers) if failing.keys() & set(services) else set()
-    if "broker" in failing:
-        hidden.add("neutron")
-    return {peer: failing.get(peer, "unknown" if peer in hidden else "ok") for peer in peers}
+from metadata_proxy.monitoring.health.peers import peer_states
 
 
 def _heartbeat(age: float | None, overdue: str | None) -> str:

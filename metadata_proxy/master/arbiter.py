@@ -30,6 +30,7 @@ from metadata_proxy.master.systemd_status import SystemdStatus
 from metadata_proxy.monitoring import guru_report, metrics
 from metadata_proxy.monitoring.health.process_list import MasterStatus, ProcessInfo
 from metadata_proxy.monitoring.logs import senders
+from metadata_proxy.monitoring.usage import UsageMeter
 from metadata_proxy.runtime import liveness, scoreboard, supervision
 from metadata_proxy.runtime.liveness import Phase
 
@@ -49,6 +50,7 @@ class Master(Arbiter):  # type: ignore[misc]
         self._plan, self._reread = plan, reread
         self._listeners, self._shared = listeners, shared
         self._systemd = SystemdStatus()
+        self._usage = UsageMeter("master")
         self._back_off: dict[str, respawn_policy.BackOff] = defaultdict(respawn_policy.BackOff)
         self._awake_since = self._last_pass = time.monotonic()
         self._all_ready = False
@@ -120,6 +122,7 @@ class Master(Arbiter):  # type: ignore[misc]
         if self._systemd.ready:
             self._commit_plan()
         self._publish(children)
+        self._usage.record()
 
     def _publish(self, children: list[Child]) -> None:
         processes = [ProcessInfo("master", self.pid, "ready", self._systemd.started)]

@@ -26,6 +26,7 @@ from metadata_proxy.monitoring.health.descriptors import DescriptorShortage
 from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.logs.writer import LogReceiver
+from metadata_proxy.monitoring.usage import UsageMeter
 from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
 from metadata_proxy.runtime.liveness import Phase
 
@@ -101,6 +102,7 @@ class Child(Worker):  # type: ignore[misc]
         privileges.die_with(self.ppid)
         scoreboard.attach(self.shared.scoreboard, self.scoreboard_row)
         activity.TABLE.attach(self.scoreboard_row)
+        self.usage = UsageMeter(self.role.name)
         self.listeners = {n: self.shared.listeners[a] for n, a in self.role.addresses.items()}
         for listener in set(self.shared.listeners.values()) - set(self.listeners.values()):
             listener.close()
@@ -169,6 +171,7 @@ class WsgiWorker(Child):
     async def _tick(self, seconds: float = _TICK_SECONDS) -> None:
         await asyncio.sleep(seconds)
         self.notify()
+        self.usage.record()
 
 
 class LogWriter(Child):
@@ -179,6 +182,7 @@ class LogWriter(Child):
         while self.alive and receiver.working():
             time.sleep(_TICK_SECONDS / 2)
             self.notify()
+            self.usage.record()
         receiver.finish(has_successor=not self.stopping)
 
 

@@ -88,11 +88,12 @@ def _worker(spec: WorkerSpec) -> Role:
 
 def _health(settings: Settings) -> Role:
     folders = {service: settings.private_folder(service) for service in settings.services}
+    mode = settings.conf.dhcp_mode if "dhcp" in settings.services else "metadata"
 
     def prepare(child: Child) -> Callable[[], WorkerApp]:
         shared = child.shared.processes, child.shared.worker_problems
         return functools.partial(
-            health.build, health.open_folders(folders), child.listeners, *shared
+            health.build, health.open_folders(folders), mode, child.listeners, *shared
         )
 
     addresses = {

@@ -3,7 +3,7 @@
 # Columns are given out in the order of declaration. This import puts those of agent_state first in
 # every process, whichever of the two modules a process imports first.
 from metadata_proxy.runtime.agent_state import SERVICES
-from metadata_proxy.runtime.scoreboard import Counter, Gauge, Histogram, Latest
+from metadata_proxy.runtime.scoreboard import Counter, Gauge, Histogram, Latest, PerProcess
 
 _PEERS = ("neutron", "nova")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -110,6 +110,13 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     DHCP_REPLIES,
     DNS_SECONDS,
     DROPS,
+)
+
+# These are exported only for the roles that have run.
+_ROLES = ("master", *SERVICES, "helper", "health", "log-writer", "reporter")
+CPU_SECONDS = Counter("cpu_seconds", "CPU time used by each role's processes.", "role", _ROLES)
+MEMORY_BYTES = PerProcess(
+    "memory_bytes", "Resident memory of each role's processes.", "role", _ROLES
 )
 
 # These are not exported. Processes use them to share state.

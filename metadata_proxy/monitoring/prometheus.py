@@ -1,7 +1,9 @@
-"""The scoreboard in Prometheus's format. A scrape only reads shared memory."""
+"""Serves /metrics: the scoreboard, the processes and the node's readiness."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
 
 import prometheus_client
 import webob
@@ -13,41 +15,125 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from metadata_proxy import __version__
+from metadata_proxy.http.routes import json_reply
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health.process_list import ProcessList
+from metadata_proxy.monitoring.health.scrape_check import ScrapeCheck
 from metadata_proxy.runtime import scoreboard
 from metadata_proxy.runtime.agent_state import heartbeat_age
 
 _PREFIX = "metadata_proxy_"
 
+# The service or mode without which a metric is left out. Other metrics are on every node.
+_NEEDS = {
+    metrics.REQUEST_SECONDS: "metadata",
+    metrics.NOT_FOUND: "metadata",
+    metrics.NETWORKS: "dhcp",
+    metrics.DHCP_REPLIES: "host",
+    metrics.DNS_SECONDS: "host",
+}
 
-class Exporter(Collector):
-    def __init__(self, services: Sequence[str], processes: ProcessList) -> None:
-        self._services, self._processes = services, processes
 
-    def handle(self, _: webob.Request) -> webob.Response:
-        response = webob.Response(prometheus_client.generate_latest(self))
+class _Scrape(Collector):
+    def __init__(self, families: Sequence[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Sequence[Metric]:
+        return [family for family in self._families if family.samples]
+
+
+class Exporter:
+    """`mode` is the DHCP service's `dhcp_mode`, or "metadata" if that service does not run."""
+
+    def __init__(
+        self, services: Sequence[str], mode: str, processes: ProcessList, check: ScrapeCheck
+    ) -> None:
+        self._services, self._mode = services, mode
+        self._processes, self._check = processes, check
+
+    def handle(self, request: webob.Request) -> webob.Response:
+        if (checks := request.GET.get("checks", "true")) not in ("true", "false"):
+            return json_reply({"error": "checks must be true or false"}, 400)
+        # The check comes first because it may wait, and the other values should be current.
+        families = [*self._readiness()] if checks == "true" else []
+        families += [self._build_info(), *self._counts(), *self._ages(), *self._usage()]
+        response = webob.Response(prometheus_client.generate_latest(_Scrape(families)))
         response.headers["Content-Type"] = "text/plain; version=0.0.4; charset=utf-8"
         return response
 
-    def collect(self) -> Iterator[Metric]:
-        yield from map(_family, metrics.EXPORTED)
-        ages = GaugeMetricFamily(
-            f"{_PREFIX}heartbeat_age_seconds",
+    def _build_info(self) -> Metric:
+        doc = "Always 1. The labels give the agent's version and mode."
+        return _gauge("build_info", doc, ["version", "mode"], {(__version__, self._mode): 1})
+
+    def _readiness(self) -> Iterator[Metric]:
+        found = self._check()
+        if found.ready is not None:
+            yield _gauge("ready", "1 if /readyz would return 200.", [], {(): found.ready})
+        yield _gauge(
+            "peer_up",
+            "1 if the peer works, 0 if it fails; missing while that is unknown.",
+            ["peer"],
+            {(peer,): is_up for peer, is_up in found.peers_up.items()},
+        )
+
+    def _counts(self) -> Iterator[Metric]:
+        running = {*self._services, self._mode}
+        for metric in metrics.EXPORTED:
+            if metric in _NEEDS and _NEEDS[metric] not in running:
+                continue
+            family = _family(metric)
+            if metric is metrics.DROPS:
+                family.samples = [
+                    each for each in family.samples if _enforcer(each.labels["limit"]) in running
+                ]
+            yield family
+
+    def _ages(self) -> Iterator[Metric]:
+        ages = {(service,): heartbeat_age(service) for service in self._services}
+        yield _gauge(
+            "heartbeat_age_seconds",
             "Time since Neutron last accepted a heartbeat; +Inf before the first.",
-            labels=["service"],
+            ["service"],
+            {labels: math.inf if age is None else age for labels, age in ages.items()},
         )
-        for service in self._services:
-            age = heartbeat_age(service)
-            ages.add_metric([service], float("inf") if age is None else age)
-        yield ages
-        counts = GaugeMetricFamily(
-            f"{_PREFIX}processes", "Running processes.", labels=["role", "state"]
-        )
-        running = collections.Counter((each.role, each.state) for each in self._processes.read())
-        for labels, count in running.items():
-            counts.add_metric(labels, count)
-        yield counts
+        if "dhcp" in self._services:
+            synced = metrics.LAST_SYNC.read()
+            yield _gauge(
+                "last_sync_age_seconds",
+                "Time since the last successful sync with Neutron; +Inf before the first.",
+                [],
+                {(): time.monotonic() - synced if synced else math.inf},
+            )
+
+    def _usage(self) -> Iterator[Metric]:
+        running = self._processes.read()
+        counts = collections.Counter[tuple[str, ...]]((p.role, p.state) for p in running)
+        yield _gauge("processes", "Running processes.", ["role", "state"], counts)
+        cpu = _family(metrics.CPU_SECONDS)
+        cpu.samples = [each for each in cpu.samples if each.value]
+        yield cpu
+        memory: dict[tuple[str, ...], float] = {}
+        for role in metrics.MEMORY_BYTES.columns:
+            writer = "dhcp" if role == "helper" else role
+            rows = [each.scoreboard_row for each in running if each.role == writer]
+            if total := metrics.MEMORY_BYTES.total(rows, role):
+                memory[role,] = total
+        yield _gauge(metrics.MEMORY_BYTES.name, metrics.MEMORY_BYTES.doc, ["role"], memory)
+
+
+def _enforcer(limit: str) -> str:
+    """The service or mode that has this limit."""
+    return "metadata" if limit.startswith("metadata_") else "host"
+
+
+def _gauge(
+    name: str, doc: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]
+) -> Metric:
+    family = GaugeMetricFamily(_PREFIX + name, doc, labels=labels)
+    for label_values, value in values.items():
+        family.add_metric(label_values, value)
+    return family
 
 
 def _family(metric: scoreboard.Counter | scoreboard.Gauge | scoreboard.Histogram) -> Metric:

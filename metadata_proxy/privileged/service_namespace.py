@@ -16,6 +16,7 @@ from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, S
 from metadata_proxy.privileged import (
     CONTEXT,
     drop_flows,
+    helper_usage,
     interface_drivers,
     nft_rules,
     pins,
@@ -50,7 +51,7 @@ def create(address: str) -> None:
     # The worker is about to parse guests' packets, so from now on allow only these entry points.
     allowed: tuple[object, ...]
     allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
-    allowed += (take_drops, *pins.ENTRY_POINTS)
+    allowed += (take_drops, helper_usage.measure, *pins.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
     for device in FRAMES, STACK:
         interface_drivers.delete_device(device)

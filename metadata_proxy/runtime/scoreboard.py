@@ -11,7 +11,7 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from metadata_proxy.runtime import kernel
 
@@ -102,6 +102,16 @@ class Gauge(Metric):
         """The latest number of each process that has set one after this moment."""
         times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
         return frozenset(n for at, n in zip(times, numbers, strict=True) if at > max(moment, 0))
+
+
+class PerProcess(Metric):
+    """A number that lasts only as long as its process. The reader says whose rows are in use."""
+
+    def set(self, number: float, value: str = "") -> None:
+        _table.cells[_table.start + self.columns[value]] = number
+
+    def total(self, rows: Iterable[int], value: str = "") -> float:
+        return sum(_table.cells[row * _COLUMNS + self.columns[value]] for row in rows)
 
 
 class Histogram:

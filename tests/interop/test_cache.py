@@ -14,7 +14,8 @@ LIFETIME = 30
 
 
 def hits(node):
-    text = guests.send(node.dir / "health", guests.request(None, "/metrics")).body.decode()
+    request = guests.request(None, "/metrics?checks=false")
+    text = guests.send(node.dir / "health", request).body.decode()
     return float(re.search(r"^metadata_proxy_identity_cache_hits_total (\S+)", text, re.M)[1])
 
 

@@ -61,7 +61,8 @@ class HostDeployment(Deployment):
         wait.until(lambda: len(self.topics()) == 3, what="the three fanouts")
 
     def metric(self, *name):
-        return metrics.parse(self.health("/metrics")[1]).get(name if name[1:] else name[0], 0)
+        values = metrics.parse(self.health("/metrics?checks=false")[1])
+        return values.get(name if name[1:] else name[0], 0)
 
     def ctl(self, *argv):
         return ctl.data(*argv, "--config-file", self.config)

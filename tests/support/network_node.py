@@ -50,6 +50,7 @@ class Node(Deployment):
         self.made = []
         self.agent = None
         self.uses_bridges = True
+        self.health_address = "127.0.0.1"
         self._plugging, self._closing = threading.Lock(), threading.Event()
         self._plugged = set()
         l2_agent = threading.Thread(target=self._keep_plugging)
@@ -90,7 +91,7 @@ class Node(Deployment):
             file.write(f"kill_scripts_path = {self.bin}\n{sections}\n")
         path = f"PATH={self.bin}:/usr/sbin:/usr/bin:/sbin:/bin"
         argv = ["--config-file", self.config, "--services", services]
-        argv.append(f"--health-bind=127.0.0.1:{self.health_port}")
+        argv.append(f"--health-bind={self.health_address}:{self.health_port}")
         prefix = [*self.namespace.prefix, "env", path, *prefix]
         self.agent = self.enter_context(Agent(*argv, prefix=prefix, command=command))
         return self.agent
@@ -106,7 +107,8 @@ class Node(Deployment):
         wait.until(is_ready, 60, "/readyz", interval=0.1)
 
     def metric(self, *name):
-        return metrics.parse(self.health("/metrics")[1]).get(name if name[1:] else name[0], 0)
+        values = metrics.parse(self.health("/metrics?checks=false")[1])
+        return values.get(name if name[1:] else name[0], 0)
 
     def ctl(self, *argv):
         return ctl.data(*argv, "--config-file", self.config)

@@ -13,6 +13,7 @@ from metadata_proxy.http.server import HttpListener, WorkerApp
 from metadata_proxy.monitoring.health import healthcheck, status
 from metadata_proxy.monitoring.health.checks import Failing, HealthChecks
 from metadata_proxy.monitoring.health.process_list import ProcessList
+from metadata_proxy.monitoring.health.scrape_check import ScrapeCheck
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.prometheus import Exporter
 from metadata_proxy.runtime.agent_state import heartbeat_age
@@ -36,11 +37,14 @@ def open_folders(folders: Mapping[str, Path]) -> dict[str, Path]:
 
 def build(
     folders: Mapping[str, Path],
+    mode: str,
     listeners: Mapping[str, socket.socket],
     processes: ProcessList,
     worker_problems: WorkerProblems,
 ) -> WorkerApp:
     checks = HealthChecks(folders, processes, worker_problems)
+    services = list(folders)
+    exporter = Exporter(services, mode, processes, ScrapeCheck(services, checks.ready))
 
     def overview(_: webob.Request) -> webob.Response:
         now, running, master_status = time.monotonic(), processes.read(), processes.master_status()
@@ -62,7 +66,7 @@ def build(
         "GET /livez": lambda _: verdict(checks.live()),
         "GET /readyz": lambda _: verdict(checks.ready()),
         "GET /healthcheck": healthcheck.handler(checks.ready),
-        "GET /metrics": Exporter(list(folders), processes).handle,
+        "GET /metrics": exporter.handle,
     }
     for_ctl: dict[str, Handler] = {
         "GET /overview": overview,

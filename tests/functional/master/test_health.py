@@ -15,7 +15,7 @@ OPTIONS = {"metadata_workers": 2, "metadata_threads": 4}
 
 
 def scrape(site):
-    status, body = site.health("/metrics")
+    status, body = site.health("/metrics?checks=false")
     assert status == 200
     return metrics.parse(body)
 

@@ -12,7 +12,7 @@ NEUTRON_ID_HEADERS = ("x-neutron-router-id", "x-neutron-network-id")
 
 
 def counts(site):
-    found = metrics.parse(site.health("/metrics")[1])
+    found = metrics.parse(site.health("/metrics?checks=false")[1])
     names = [("not_found_total", "agent"), ("not_found_total", "nova"), ("requests_total", "404")]
     return [found[name] for name in (*names, "request_seconds_count")]
 
@@ -77,7 +77,9 @@ def test_refusals_by_a_limit_count_for_the_guest_at_that_address(shared, backgro
 
     found = wait.until(has_drops, 60, "the guest's refusals")
     assert found["metadata"]["last_result"] == 200
-    counted = metrics.parse(shared.health("/metrics")[1])["drops_total", "metadata_connections"]
+    counted = metrics.parse(shared.health("/metrics?checks=false")[1])[
+        "drops_total", "metadata_connections"
+    ]
     assert counted >= found["metadata"]["dropped"]
 
 
@@ -89,6 +91,8 @@ def test_requests_past_a_guests_share_of_the_queue_are_drops(shared):
         for _ in range(160):  # More than two workers run and queue for a guest.
             stack.enter_context(guest.connect(shared.socket)).sendall(vm.request())
         wait.until(
-            lambda: metrics.parse(shared.health("/metrics")[1])["drops_total", "metadata_queue"],
+            lambda: metrics.parse(shared.health("/metrics?checks=false")[1])[
+                "drops_total", "metadata_queue"
+            ],
             what="a refusal",
         )

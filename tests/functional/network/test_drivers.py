@@ -166,6 +166,7 @@ def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
 
     worker = node.agent.child(DHCP_WORKER)
     assert_unprivileged(worker)
+    wait.until(lambda: node.metric("memory_bytes", "helper"), what="the helper's usage")
     daemons = node.daemon(network), node.daemon(network, "haproxy")
     assert [each.username() for each in (worker, *daemons)] == [USER, "nobody", USER]
     [helper] = wait.until(lambda: len(found := node.namespace.processes(HELPER)) == 1 and found)
