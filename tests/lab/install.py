@@ -27,6 +27,7 @@ PACKAGES = (
     "mariadb-server",
     "nftables",
     "openvswitch-switch",
+    "prometheus",
     "rabbitmq-server",
     "radvd",
     "udhcpc",

@@ -32,7 +32,8 @@ def headings(language):
 def test_every_shell_block_is_run_by_some_test():
     assert sorted(headings("sh")) == sorted(followed_in(TESTS.rglob("*.py")))
     # A shell block under another label would escape this test.
-    assert {block.language for block in manual.blocks()} <= {"sh", "text", "ini", "dockerfile", ""}
+    labels = {"sh", "text", "ini", "yaml", "dockerfile", ""}
+    assert {block.language for block in manual.blocks()} <= labels
 
 
 def test_every_output_is_compared_in_the_default_suite():
