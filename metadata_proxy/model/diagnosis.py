@@ -29,6 +29,9 @@ class Explainer(Protocol):
     def local_port_ids(self, prefix: str) -> Collection[str]:
         """Return the ids that start with `prefix`, of the ports that this agent has met."""
 
+    def synced_ports(self) -> Collection[Port]:
+        """Return the ports as of the agent's last sync, without asking Neutron."""
+
     def steps(self, port: Port, earlier: Sequence[Step]) -> Iterator[Step]:
         """Check this agent's part of the path, in order. `earlier` are the steps checked so far.
 

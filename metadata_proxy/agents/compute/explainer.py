@@ -65,6 +65,9 @@ class ComputeExplainer:
             found |= {key for key in self._ports_behind(tap) if key.startswith(prefix)}
         return found
 
+    def synced_ports(self) -> list[Port]:
+        return [*self._table.inventory.ports.values()]
+
     def _ports_behind(self, tap: taps.Tap) -> list[str]:
         """Trace a tap whose port is not bound here, by Open vSwitch's iface-id or by its MAC."""
         ids, macs = list[str](), tuple[str, ...]()

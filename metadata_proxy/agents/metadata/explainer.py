@@ -23,6 +23,9 @@ class MetadataExplainer:
     def local_port_ids(self, prefix: str) -> set[str]:
         return {key for key, _ in activity.TABLE.read().guests if key.startswith(prefix)}
 
+    def synced_ports(self) -> list[Port]:
+        return []
+
     def steps(self, port: Port, earlier: Sequence[Step]) -> Iterator[Step]:
         results = {each.step: each.result for each in earlier}
         if nova_step.NAME in results:  # In host mode, the DHCP worker serves metadata itself.

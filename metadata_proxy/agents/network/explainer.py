@@ -47,6 +47,10 @@ class NetworkExplainer:
         views = filter(None, map(self._state.view, self._state.networks()))
         return [key for view in views for key in view.ports if key.startswith(prefix)]
 
+    def synced_ports(self) -> list[Port]:
+        views = filter(None, map(self._state.view, self._state.networks()))
+        return [port for view in views for port in view.ports.values()]
+
     def steps(self, port: Port, earlier: Sequence[Step]) -> Iterator[Step]:
         yield steps.binding(port)
         view = self._state.view(port.network_id)
