@@ -50,9 +50,12 @@ class Vm(Guest):
 
     def unplug(self):
         """The kernel removes a namespace's devices only some time later, so the tap goes first."""
-        if self.path.exists() and DEVICE in self.devices():
-            self.ip(f"link delete {DEVICE}")
-        self.remove()
+        try:
+            if self.path.exists():
+                # The kernel may be removing the device right now, with its peer's namespace.
+                self.run("sh", "-c", f"ip link delete {DEVICE} || ! ip link show {DEVICE}")
+        finally:
+            self.remove()
 
     def __exit__(self, *_):
         self.unplug()
