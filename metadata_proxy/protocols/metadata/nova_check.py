@@ -50,13 +50,22 @@ def check_secret(nova: NovaProbes, timeout: float) -> None:
 
     This works because Nova checks the signature before it looks for the instance.
     """
-    fake_id = str(uuid.uuid4())
-    probe = NovaRequest("GET", "/openstack", b"", fake_id, fake_id, "192.0.2.1", f"req-{fake_id}")
+    probe = _made_up_request()
     signed = nova.ask_once(probe, timeout).status
     # A refusal already shows that signatures are checked.
     forged = signed if signed == 403 else nova.ask_once(probe, timeout, forged=True).status
     if fault := judge_signatures(signed, forged):
         raise fault
+
+
+def refuses_forgery(nova: NovaProbes, timeout: float) -> bool:
+    """Whether Nova checks signatures, which it can do without a database. Raises Unavailable."""
+    return nova.ask_once(_made_up_request(), timeout, forged=True).status == 403
+
+
+def _made_up_request() -> NovaRequest:
+    fake_id = str(uuid.uuid4())
+    return NovaRequest("GET", "/openstack", b"", fake_id, fake_id, "192.0.2.1", f"req-{fake_id}")
 
 
 def judge_versions(reply: HttpReply | None, authority: str) -> NovaMisconfigured | None:

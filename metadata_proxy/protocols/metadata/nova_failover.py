@@ -26,6 +26,8 @@ from metadata_proxy.protocols.metadata.nova_monitor import HostMonitor
 
 # The longest wait for one host before the next is asked too.
 _NEXT_HOST_SECONDS = 2
+# A 404 is normal for an optional document, but then comes right after a 200.
+_JUST_SERVED_SECONDS = 2
 # These statuses may concern only one instance, so they never mark a host as failing.
 _OF_ONE_INSTANCE = frozenset({429, 500})
 
@@ -83,11 +85,12 @@ class NovaFailover:
             except client.ReplyDeclined:
                 raise
             except OSError as error:
-                monitor.failed(str(error))
+                monitor.suspect(with_secret=True)  # Perhaps only the guest's time ran out.
                 kind = MaybeDelivered if isinstance(error, MaybeDelivered) else OSError
                 raise kind(f"{monitor.host.authority}: {error}") from None
         if reply.status != 200:
-            monitor.suspect(with_secret=not accept(reply))
+            has_just_served = time.monotonic() - monitor.served_at < _JUST_SERVED_SECONDS
+            monitor.suspect(with_secret=not (accept(reply) and has_just_served))
         elif encode is not encode_ping:
             monitor.served_at = time.monotonic()
         return reply
@@ -134,6 +137,7 @@ class _Race:
         self._results: queue.SimpleQueue[tuple[HostMonitor, HttpReply | Exception]]
         self._results = queue.SimpleQueue()
         self._running: dict[HostMonitor, Cancellation] = {}
+        self._started_at: dict[HostMonitor, float] = {}
         self._rejected: dict[HostMonitor, HttpReply] = {}
         self.errors: dict[HostMonitor, str] = {}
         # The guest's one reservation covers the large replies of all the running attempts.
@@ -174,6 +178,7 @@ class _Race:
 
     def _start(self, monitor: HostMonitor) -> None:
         cancellation = self._running[monitor] = Cancellation()
+        self._started_at.setdefault(monitor, time.monotonic())
 
         def reserve(size: int) -> bool:
             with self._lock:
@@ -200,19 +205,24 @@ class _Race:
         """Record the end of one host's attempt, and return its reply if there is one."""
         with self._lock:
             del self._running[monitor]
+            if isinstance(result, HttpReply):
+                return result  # Its memory stays reserved, as a rejected reply is kept too.
             self._reserved.pop(monitor, None)
-        if isinstance(result, HttpReply):
-            return result
         if isinstance(result, client.ReplyDeclined) or not isinstance(result, OSError):
             raise result
         self.errors[monitor] = str(result)
-        monitor.suspect(with_secret=False)
+        monitor.suspect(with_secret=True)  # It may be restarting with another config.
         return None
 
     def _mark_failing(self, passed_over: Sequence[HostMonitor]) -> None:
         """Mark the hosts that failed a request which a later host has served."""
         for monitor in passed_over:
-            if not (reply := self._rejected.get(monitor)):
-                monitor.failed(self.errors.get(monitor, "another host answered first"))
-            elif reply.status not in _OF_ONE_INSTANCE:
-                monitor.failed(f"status {reply.status}")
+            if reply := self._rejected.get(monitor):
+                if reply.status not in _OF_ONE_INSTANCE:
+                    monitor.failed(f"status {reply.status}")
+            elif error := self.errors.get(monitor):
+                monitor.failed(error)
+            elif time.monotonic() - self._started_at[monitor] >= _NEXT_HOST_SECONDS / 2:
+                monitor.failed("another host answered first")
+            else:  # A guest that had little time left proves nothing about the host.
+                monitor.suspect(with_secret=False)

@@ -111,8 +111,10 @@ class HostMonitor:
         except NovaMisconfigured:
             raise
         except Unavailable:
-            # Nova may fail only for the made-up instance, which is in no cell. Such a failure
-            # still shows that Nova no longer refuses the secret.
+            # Nova may fail only for the made-up instance, which is in no cell. But a host that
+            # ignores signatures could fail in the same way, and must get no guest's request.
+            if not nova_check.refuses_forgery(self._probes, _CHECK_SECONDS):
+                raise
             self.is_misconfigured = False
             if time.monotonic() - self.served_at > _RECENTLY_SERVED_SECONDS:
                 raise

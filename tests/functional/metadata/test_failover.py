@@ -272,6 +272,53 @@ def test_a_misconfigured_host_gets_no_guest_and_cannot_make_the_node_ready(pair,
     assert "nova" in NovaReadiness(pair.client).problems()
 
 
+def ignoring_signatures(nova, status):
+    """Such a Nova looks for the instance by our own address, whatever the headers say."""
+    versions = DemoReply(200, b"2009-04-04\nlatest")
+    return answering(nova, lambda request: versions if request.target == "/" else DemoReply(status))
+
+
+def test_a_host_that_ignores_signatures_is_left_out_until_it_checks_them(pair):
+    first = pair.monitors[0]
+    with ignoring_signatures(pair.first, 404):
+        assert pair.ask().status == 404
+        pair.check()
+        assert "ignores signatures" in first.problem
+        assert pair.ask().status == 200
+    with ignoring_signatures(pair.first, 500):
+        first.served_at = time.monotonic()
+        pair.check()
+        assert (first.works, first.is_misconfigured) == (False, True)
+    pair.check()
+    assert first.works
+
+
+def test_a_host_that_fails_only_for_a_made_up_instance_is_used_again(pair):
+    first, answer = pair.monitors[0], pair.first.answer
+
+    def with_a_cell_down(request):
+        reply = answer(request)
+        return DemoReply(500) if reply.status == 404 else reply
+
+    first.failed("a test", misconfigured=True)
+    with answering(pair.first, with_a_cell_down):
+        first.served_at = float("inf")
+        pair.check()
+    assert first.works
+
+
+def test_a_guest_with_little_time_left_marks_no_host_as_failing(pair, monkeypatch):
+    monkeypatch.setattr("metadata_proxy.protocols.metadata.nova_failover._NEXT_HOST_SECONDS", 600)
+
+    def is_served():
+        with contextlib.suppress(Unavailable):
+            return pair.ask(seconds=0.9).status == 200
+
+    with hanging(pair.first):
+        wait.until(is_served, 40)
+    assert [monitor.works for monitor in pair.monitors] == [True, True]
+
+
 def test_a_flapping_host_is_logged_a_limited_number_of_times(pair, caplog):
     for _ in range(8):
         with FAULTS["503"](pair.first):
