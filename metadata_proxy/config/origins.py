@@ -14,7 +14,7 @@ from metadata_proxy.config.settings import Settings, known_options
 MASK = "***"
 
 _URL_CREDENTIALS = re.compile(r"://.*@", re.DOTALL)
-_PASSWORD_PARAMETER = re.compile(r"((?:password|passwd|secret|token)=)[^&\s]+", re.IGNORECASE)
+_PASSWORD_PARAMETER = re.compile(r"((?:password|passwd|secret|token)\s*=\s*)[^&\s]+", re.I)
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,9 @@ def effective(settings: Settings, flags: Sequence[str]) -> list[EffectiveOption]
     key = "DEFAULT", shared_secret.OPTION
     if not found[key].ignored:
         found[key] = _with_secret_file(found[key], conf)
+    for name in shared_secret.FILE_OPTION, shared_secret.CREDENTIAL_OPTION:
+        if conf[name] and not _names_a_file(conf):
+            found["DEFAULT", name] = replace(found["DEFAULT", name], value=MASK)
     return sorted(found.values(), key=lambda o: (o.section != "DEFAULT", o.section, o.name))
 
 
@@ -113,10 +116,18 @@ def _without_passwords(value: object) -> object:
     return value
 
 
+def _names_a_file(conf: cfg.ConfigOpts) -> bool:
+    """If not, the option for the secret's file or credential may hold the secret by mistake."""
+    try:
+        return bool((stored := shared_secret.locate(conf)) and stored.is_safe_to_show())
+    except ConfigError:
+        return False
+
+
 def _with_secret_file(option: EffectiveOption, conf: cfg.ConfigOpts) -> EffectiveOption:
     try:
         if stored := shared_secret.locate(conf):
-            place = str(stored.path or stored.name)
+            place = str(stored.path) if stored.is_safe_to_show() else None
             option = replace(option, value=MASK, source=stored.kind, place=place)
             shared_secret.read(conf)
     except ConfigError as error:

@@ -33,19 +33,24 @@ class SecretFile:
     name: str
     path: Path | None
 
+    def is_safe_to_show(self) -> bool:
+        """A credential that does not exist may be the secret itself, set by mistake."""
+        return self.kind == "secret file" or bool(self.path and os.path.lexists(self.path))
+
 
 def read(conf: cfg.ConfigOpts) -> str:
     """The shared secret, read anew on each call. Raises ConfigError."""
     if not (source := locate(conf)):
         return str(conf[OPTION])
     if not source.path:
-        raise ConfigError(f"{source.option} {source.name} {OUTSIDE_UNIT}{source.name}:PATH")
+        raise ConfigError(f"{source.option} {OUTSIDE_UNIT}ID:PATH")
+    place = source.path if source.is_safe_to_show() else f"in ${_VARIABLE}"
     try:
         return parse(_content(source.path))
     except OSError as error:
-        raise ConfigError(f"cannot read {source.option} {source.path}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {source.option} {place}: {error.strerror}") from None
     except ValueError as error:
-        raise ConfigError(f"{source.option} {source.path} {error}") from None
+        raise ConfigError(f"{source.option} {place} {error}") from None
 
 
 def locate(conf: cfg.ConfigOpts) -> SecretFile | None:

@@ -66,6 +66,22 @@ def test_secrets_are_masked_wherever_they_appear(argv, monkeypatch):
     assert "only after a reload" in outcome.lines[0]
 
 
+@pytest.mark.parametrize("has_credentials", [False, True])
+@pytest.mark.parametrize("option", [f"{SECRET}_file", f"{SECRET}_credential"])
+def test_a_secret_in_the_wrong_option_is_masked(
+    argv, tmp_path, monkeypatch, option, has_credentials
+):
+    monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path) if has_credentials else "")
+    _, rows = shown(argv(f"{option} = s3cr"))
+    assert rows[option]["value"] == "***"
+    assert option in rows[SECRET]["error"]
+
+
+def test_a_secret_joined_to_another_line_is_masked(argv):
+    _, rows = shown(argv(f"dns_domain = a.example {SECRET} = s3cr"))
+    assert rows["dns_domain"]["value"].endswith("secret = ***")
+
+
 def test_a_credential_is_shown_even_outside_its_unit(argv, tmp_path, monkeypatch):
     words = argv(f"{SECRET}_credential = nova")
     monkeypatch.delenv("CREDENTIALS_DIRECTORY", raising=False)

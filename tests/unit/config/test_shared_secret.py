@@ -75,7 +75,7 @@ def test_a_bad_file_is_refused_with_the_cause(argv, tmp_path, content, cause):
         (f"{FILE_OPTION} = /a\n{OPTION} = s3cr", "keep only one"),
         (f"{FILE_OPTION} = /a\n{CREDENTIAL_OPTION} = a", "keep only one"),
         (f"{CREDENTIAL_OPTION} = a:/b", "only the ID"),
-        (f"{CREDENTIAL_OPTION} = a", "LoadCredential=a:PATH"),
+        (f"{CREDENTIAL_OPTION} = s3cr", "LoadCredential=ID:PATH"),
         ("nova_metadata_host = a, b:8775", "b:8775 is not a valid host"),
         ("nova_metadata_host = ,", "names no host"),
         ("nova_metadata_host = a, http://u:s3cr,s3cr@b", "not a valid host"),
