@@ -112,7 +112,8 @@ class DropCollector:
                 collect()
 
         collect()
-        threading.Thread(target=keep_collecting, name="drops", daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # At the thread limit, a few drops go uncounted.
+            threading.Thread(target=keep_collecting, name="drops", daemon=True).start()
         try:
             yield
         finally:
