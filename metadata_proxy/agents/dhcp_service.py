@@ -190,6 +190,7 @@ def build(
         agent.resync(confirm_removal=request.json_body["confirm_removal"])
         return json_reply({})
 
+    metadata_socket = os.path.abspath(settings.conf.metadata_proxy_socket or "")
     routes = status.routes(
         NAME, lambda: agent_state(settings, agent.describe()), problems, agent.reported
     )
@@ -197,7 +198,7 @@ def build(
         "GET /networks": lambda _: json_reply(agent.networks()),
         "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
         "POST /resync": resync,
-        **explain_routes(agent.explainer, agent.finder),
+        **explain_routes(agent.explainer, agent.finder, metadata_socket),
         **guest_list.routes(agent.guests),
         **_restart_routes(agent),
     }

@@ -4,10 +4,11 @@ import ipaddress
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.ctl import access
+from metadata_proxy.ctl import absent_service, access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.model.guest_status import GuestStatus, ServiceUse, printable
 from metadata_proxy.monitoring.health import status
@@ -59,22 +60,27 @@ SORTS: dict[str, Callable[[GuestStatus], Any]] = {
 
 def run(settings: Settings, sort: str) -> Outcome:
     """Ask both services whatever `services` says, because each may have its own master."""
-    listings, errors = {}, []
+    listings, errors, absent = {}, [], []
     for service in "dhcp", "metadata":
         path = settings.private_folder(service) / status.SOCKET
         try:
             reply = access.ask_agent(path, "/guests", access.CALL_SECONDS)
             listings[service] = GuestListing.parse(reply)
         except access.NotListening:
-            continue
+            absent.append(service)
         except access.NoAnswer as error:
-            errors.append(str(error))
+            errors.append(f"{error}; {absent_service.RESTART_FIX}")
     if not listings:
         raise Failure(
             "; ".join(errors)
             or f"no agent is listening in {settings.state_path}; start it, or give this command "
             "the same --config-file"
         )
+    for service in absent:
+        metadata_socket = Path(settings.conf.metadata_proxy_socket or "")
+        step = absent_service.judge(settings, service, metadata_socket)
+        if step.result == "broken":
+            errors.append(f"{step.detail}; {step.fix}")
     guests = merge(listings.get("dhcp"), listings.get("metadata"))
     guests = sorted(sorted(guests, key=_by_address), key=SORTS[sort])
     since, now = max(each.since for each in listings.values()), time.time()

@@ -160,7 +160,8 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
         return explain.run(settings, args.network, args.router, args.what)
     # The files may have become invalid since the agent read them, so read only the options that
     # locate its sockets.
-    settings = load(agent_argv, _AGENT, options.MASTER, only=("state_path", "services"))
+    only = ["state_path", "services", *["metadata_proxy_socket"] * (args.command == "guests")]
+    settings = load(agent_argv, _AGENT, options.MASTER, only=only)
     if args.command == "status":
         from metadata_proxy.ctl import status
 

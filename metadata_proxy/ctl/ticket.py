@@ -1,12 +1,12 @@
 """`explain WHAT`: find the port that a ticket names, and have the workers check its whole path."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.ctl import access, dhcp
+from metadata_proxy.ctl import absent_service, access, dhcp
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.model import port_reference
 from metadata_proxy.model.diagnosis import Step
@@ -16,7 +16,6 @@ from metadata_proxy.monitoring.health import status
 _SERVICES = ("dhcp", "metadata")
 # Longer than the workers' own deadline for a private route.
 _ANSWER_SECONDS = 12
-_START_FIX = "start it, or give this command the agent's --config-file"
 
 _PortFields = Mapping[str, Any]
 
@@ -26,7 +25,9 @@ class _Walk:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._sockets: dict[str, Path] = {}
+        self._running: list[str] = []
+        self._outages: list[Step] = []
+        self._metadata_socket = Path()  # The DHCP service states it.
         self.ports: dict[str, _PortFields] = {}
         self.local: set[str] = set()
         self.more = False
@@ -42,41 +43,88 @@ class _Walk:
         try:
             reply = access.ask_agent(path, route, _ANSWER_SECONDS, body)
         except access.NoAnswer as error:
-            fix = "run `metadata-proxy-ctl status`; after an upgrade, restart the agent"
-            reply = {"steps": [asdict(Step("agent", "broken", str(error), fix))]}
-        self._sockets[service] = path
+            step = Step("agent", "broken", str(error), absent_service.RESTART_FIX)
+            reply = {"steps": [asdict(step)]}
         self.steps += [Step(**each) for each in reply.get("steps", ())]
         return reply
 
-    def find(self, what: str) -> None:
-        for service in _SERVICES:
+    def find(self, what: str, *, is_address: bool) -> None:
+        """Collect the matching ports. An address is searched among the local ports first."""
+        self._search(what, _SERVICES, local_address=is_address)
+        if not self.is_broken:
+            self._require_services()
+        if is_address and not self.is_broken:
+            if self.ports:
+                detail = f"only local ports were searched; guests elsewhere may also have {what}"
+                self.steps.append(Step("match", "ok", detail))
+            elif not self._outages:
+                # Every service would get the same ports from Neutron, so one search is enough.
+                self._search(what, self._running[:1], local_address=False)
+        if self._outages and not self.is_broken:
+            outage = min(self._outages, key=lambda step: step.result == "broken")
+            self.steps.append(replace(outage, result="unknown") if self.ports else outage)
+
+    def _search(self, what: str, services: Sequence[str], *, local_address: bool) -> None:
+        for service in services:
             try:
-                found = self._ask(service, "/find", {"what": what})
+                found = self._ask(service, "/find", {"what": what, "local_address": local_address})
             except access.NotListening:
-                continue
+                if service not in self._running:
+                    continue
+                self.steps.append(_has_stopped(service))
             if self.is_broken:
                 return
+            self._running += [service] * (service not in self._running)
             self.ports |= {port["id"]: port for port in found["ports"]}
             self.local.update(found["local"])
             self.more |= found["more"]
-        # "metadata" alone is also the default of `services`, so it does not show what should run.
-        expected = {*self._settings.services} if "dhcp" in self._settings.services else set()
-        if not self._sockets:
+            if found["outage"]:
+                self._outages.append(Step(**found["outage"]))
+            if found["metadata_socket"]:
+                self._metadata_socket = Path(found["metadata_socket"])
+
+    def _require_services(self) -> None:
+        """Add a step for an absent service. The metadata service's usually waits for `check`."""
+        if not self._running:
             detail = f"no agent is running with state_path {self._settings.state_path}"
-            self.steps.append(Step("agent", "broken", detail, _START_FIX))
-        elif missing := expected - self._sockets.keys():
-            detail = f"the {missing.pop()} service is not running"
-            self.steps.append(Step("agent", "broken", detail, _START_FIX))
+            self.steps.append(Step("agent", "broken", detail, absent_service.START_FIX))
+        elif "dhcp" not in self._running:
+            self._note_absent("dhcp")
+        elif "metadata" not in self._running and absent_service.is_configured(
+            self._settings, "metadata"
+        ):
+            self._note_absent("metadata")
+
+    def _note_absent(self, service: str) -> None:
+        results = {step.step: step.result for step in self.steps}
+        if "nova" in results:
+            detail = "no metadata service runs, and in host mode this guest needs none"
+            step = Step("agent", "skipped", detail)
+        else:
+            step = absent_service.judge(
+                self._settings,
+                service,
+                self._metadata_socket,
+                has_proxy=results.get("proxy") == "ok",
+            )
+        self.steps.append(step)
 
     def check(self, port: _PortFields) -> None:
-        for service in [*self._sockets]:
+        for service in self._running:
             earlier = [asdict(step) | {"offer": None} for step in self.steps]
-            self._ask(service, "/explain", {"port": port, "earlier": earlier})
+            try:
+                self._ask(service, "/explain", {"port": port, "earlier": earlier})
+            except access.NotListening:
+                self.steps.append(_has_stopped(service))
             if self.is_broken:
                 return
-        if "metadata" not in self._sockets:
-            detail = "this node does not run the metadata service"
-            self.steps.append(Step("metadata", "skipped", detail))
+        if "metadata" not in self._running:
+            self._note_absent("metadata")
+
+
+def _has_stopped(service: str) -> Step:
+    detail = f"the {service} service stopped while this command ran"
+    return Step("agent", "broken", detail, "start it, and run this command again")
 
 
 def run(settings: Settings, what: str) -> Outcome:
@@ -85,7 +133,7 @@ def run(settings: Settings, what: str) -> Outcome:
     except ValueError as error:
         raise Failure(str(error)) from None
     walk = _Walk(settings)
-    walk.find(what)
+    walk.find(what, is_address=bool(reference.address))
     ports = sorted(walk.ports.values(), key=lambda p: (p["id"] not in walk.local, p["id"]))
     if not walk.is_broken:
         if len(ports) == 1:
@@ -110,7 +158,7 @@ def _no_single_port(
         detail = f"{'more than ' * more}{count} ports match {what}"
         return Step("match", "broken", detail, "run this command again with one port's id")
     if reference.id_prefix:
-        detail = f"no port that this node has met matches {what}"
+        detail = f"no port on this node matches {what}, and Neutron cannot search by part of an id"
         return Step("match", "broken", detail, "give the port's full id, address or MAC")
     fix = "look the guest up with `openstack port list --server`; a floating IP is not searched"
     return Step("match", "broken", f"no port in Neutron matches {what}", fix)

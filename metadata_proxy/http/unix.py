@@ -27,6 +27,19 @@ def short_name(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
+def is_listening(path: Path) -> bool:
+    """Raises PermissionError if this user may not connect to the socket."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe, short_name(path) as name:
+            probe.setblocking(False)
+            probe.connect(name)
+    except PermissionError:
+        raise
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # It listens, but its backlog is full.
+    return True
+
+
 def ask(path: Path, route: str, timeout: float, post: object = None) -> Any:
     """GET the route, or POST to it, and return the JSON of a 200 reply. Raises OSError."""
     deadline = time.monotonic() + timeout

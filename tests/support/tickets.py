@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from metadata_proxy.config import options
 from metadata_proxy.config.settings import load
 from metadata_proxy.ctl import ticket
+from tests.support import wait
 
 
 def new_port_fields(site, **fields):
@@ -23,12 +24,25 @@ def new_port_fields(site, **fields):
     } | fields
 
 
-def explain(site, what, *argv):
-    """Return the command's JSON. This runs it in the test's process, which saves its start-up."""
+def explain(site, what, *argv, outage=False):
+    """Return the command's JSON. This runs it in the test's process, which saves its start-up.
+
+    A stalled machine can miss the search's deadline. So a run in which Neutron did not reply is
+    repeated, unless the test expects an `outage`.
+    """
     argv = ["--config-file", str(site.config), *argv]
     settings = load(argv, "metadata-proxy", options.MASTER, only=("state_path", "services"))
-    outcome = ticket.run(settings, what)
-    return {"ok": outcome.ok, **outcome.data}
+
+    def attempt():
+        outcome = ticket.run(settings, what)
+        found = {"ok": outcome.ok, **outcome.data}
+        return (outage or not any(map(_is_unanswered, found["steps"]))) and found
+
+    return wait.until(attempt, 60, "a run of explain in which Neutron replies in time")
+
+
+def _is_unanswered(step):
+    return step["step"] == "neutron" and "get_ports raised" not in step["detail"]
 
 
 def results(found):

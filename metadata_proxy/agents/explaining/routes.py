@@ -1,9 +1,15 @@
 """The routes for `explain` on a service's private socket. Neither changes anything.
 
-POST /find      {"what": TEXT} -> {"ports": [...], "local": [ID, ...], "more": BOOL}, or {"steps"}
+POST /find      {"what": TEXT, "local_address": BOOL}
+                -> {"ports": [...], "local": [ID, ...], "more": BOOL, "outage": STEP or null,
+                    "metadata_socket": PATH or ""}
 POST /explain   {"port": one of those, "earlier": [STEP, ...]} -> {"steps": [STEP, ...]}
+
+With `local_address`, TEXT is an IP address and only local ports are searched. `outage` is set if
+Neutron could not be searched, and the ports then come from the last sync.
 """
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -18,15 +24,20 @@ from metadata_proxy.model.port import FixedIp, Port
 from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.runtime.upstream_health import Unavailable
 
+_RESTORE = "restore the broker and Neutron; `metadata-proxy-ctl check` tests both"
 
-def explain_routes(explainer: Explainer, finder: PortFinder) -> dict[str, Handler]:
+
+def explain_routes(
+    explainer: Explainer, finder: PortFinder, metadata_socket: str = ""
+) -> dict[str, Handler]:
+    """`metadata_socket` is where a DHCP agent's haproxy sends guests' requests."""
+
     def find(request: webob.Request) -> webob.Response:
-        reference = port_reference.parse(request.json_body["what"])
-        try:
-            found = search.find(reference, explainer, finder)
-        except Unavailable as error:
-            return json_reply({"steps": [asdict(_outage(error))]})
-        return json_reply(asdict(found))
+        body = request.json_body
+        reference = port_reference.parse(body["what"])
+        found, outage = _find(reference, explainer, finder, is_local=body["local_address"])
+        extras = {"outage": outage and asdict(outage), "metadata_socket": metadata_socket}
+        return json_reply(asdict(found) | extras)
 
     def explain(request: webob.Request) -> webob.Response:
         body = request.json_body
@@ -37,12 +48,41 @@ def explain_routes(explainer: Explainer, finder: PortFinder) -> dict[str, Handle
     return {"POST /find": find, "POST /explain": explain}
 
 
+def _find(
+    reference: port_reference.PortReference,
+    explainer: Explainer,
+    finder: PortFinder,
+    *,
+    is_local: bool,
+) -> tuple[search.PortMatches, Step | None]:
+    """Return the matches, and a `neutron` step if Neutron could not be searched."""
+    started = time.monotonic()
+    try:
+        if is_local:
+            return search.find_local_address(reference.address, explainer, finder), None
+        return search.find(reference, explainer, finder), None
+    except Unavailable as error:
+        # The RPC client's timer may end a moment before the search's own deadline.
+        has_timed_out = time.monotonic() - started > 0.9 * search.SECONDS
+        found, step = search.find_in_last_sync(reference, explainer), _outage(error)
+        if found.ports:
+            step = replace(step, result="unknown", detail=f"using the last sync, as {step.detail}")
+        elif has_timed_out and reference.address and not is_local:
+            detail = f"the search of the whole cloud for {reference.address} timed out: {error}"
+            fix = (
+                "many ports may have this address, so give the guest's MAC, or its port's or "
+                f"instance's id; if that fails too, {_RESTORE}"
+            )
+            step = replace(step, detail=detail, fix=fix)
+        return found, step
+
+
 def _port(fields: Mapping[str, Any]) -> Port:
     return replace(Port(**fields), fixed_ips=tuple(FixedIp(**ip) for ip in fields["fixed_ips"]))
 
 
 def _path(explainer: Explainer, port: Port, earlier: Sequence[Step]) -> Iterator[Step]:
-    if not earlier:
+    if not any(step.step == "port" for step in earlier):
         yield steps.port_state(port)
     yield from explainer.steps(port, earlier)
 
@@ -58,5 +98,4 @@ def _until_broken(path: Iterator[Step]) -> Iterator[Step]:
 
 
 def _outage(error: Unavailable) -> Step:
-    fix = "restore the broker and Neutron; `metadata-proxy-ctl check` tests both"
-    return Step("neutron", "broken", f"the agent cannot search Neutron's ports: {error}", fix)
+    return Step("neutron", "broken", f"the agent cannot search Neutron's ports: {error}", _RESTORE)

@@ -113,7 +113,7 @@ def metadata_socket(settings: Settings) -> Iterator[Finding]:
         return
     path = Path(settings.conf.metadata_proxy_socket).absolute()
     try:
-        if _is_listening(path):
+        if unix.is_listening(path):
             yield Finding("socket", "ok", f"a metadata agent listens on {path}")
         else:
             message = (
@@ -123,19 +123,6 @@ def metadata_socket(settings: Settings) -> Iterator[Finding]:
             yield Finding("socket", "error", message)
     except PermissionError:
         yield Finding("socket", "note", f"this user may not connect to {path}")
-
-
-def _is_listening(path: Path) -> bool:
-    """Raises PermissionError if this user may not connect to the socket."""
-    try:
-        with socket.socket(socket.AF_UNIX) as probe, unix.short_name(path) as name:
-            probe.setblocking(False)
-            probe.connect(name)
-    except PermissionError:
-        raise
-    except OSError as error:
-        return isinstance(error, BlockingIOError)  # It listens, but its backlog is full.
-    return True
 
 
 def health_listener(settings: Settings) -> Iterator[Finding]:
@@ -158,6 +145,6 @@ def health_listener(settings: Settings) -> Iterator[Finding]:
 def _may_be_running(settings: Settings) -> bool:
     try:
         folders = map(settings.private_folder, settings.services)
-        return any(_is_listening(folder / health.SOCKET) for folder in folders)
+        return any(unix.is_listening(folder / health.SOCKET) for folder in folders)
     except PermissionError:
         return True

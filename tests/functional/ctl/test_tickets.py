@@ -3,6 +3,8 @@
 import pytest
 
 from metadata_proxy.agents.explaining.search import MAX_MATCHES
+from metadata_proxy.ctl import access, ticket
+from metadata_proxy.ctl.outcome import Outcome
 from tests.support import ctl, wait
 from tests.support.deployment import new_id
 from tests.support.fake_nova import raw_reply
@@ -29,7 +31,8 @@ def test_a_healthy_guest_passes_and_no_secret_is_fetched_or_printed(shared):
     done = ctl.run("explain", vm.instance.id, "--config-file", shared.config)
     assert (done.returncode, done.stderr) == (0, "")
     steps = [line.split()[:2] for line in done.stdout.partition("\n\n")[2].splitlines()]
-    assert steps == [["ok", name] for name in ("port", "binding", "lookup", "metadata", "nova")]
+    names = "port", "binding", "lookup", "metadata", "nova"
+    assert steps == [["skipped", "dhcp"], *(["ok", name] for name in names)]
     assert "user-data" not in done.stdout
     assert shared.nova.secret not in done.stdout
     targets = {request.target for request in shared.nova.requests_of(vm.instance)}
@@ -56,15 +59,52 @@ def test_several_matches_are_listed_up_to_a_limit_with_local_ports_first(shared)
     listed = [line.split()[0] for line in done.stdout.splitlines()[:3]]
     assert (done.returncode, listed) == (1, ["PORT", vm.port["id"], second["id"]])
     for _ in range(MAX_MATCHES):
-        shared.neutron.add_port(new_id(), "10.9.9.9")
-    found = explain(shared, "10.9.9.9")
+        shared.neutron.add_port(new_id(), "10.9.9.9", device_id=vm.instance.id)
+    found = explain(shared, vm.instance.id)
     assert_broken(found, "match", "more than 20 ports")
     assert [each["local"] for each in found["matches"]] == [True] + [False] * (MAX_MATCHES - 1)
 
 
+def test_an_address_is_searched_in_the_whole_cloud_only_if_no_local_port_has_it(shared):
+    vm = boot(shared, "10.7.7.7")
+    shared.neutron.add_port(new_id(), "10.7.7.7")
+    assert_broken(explain(shared, "10.7.7.7"), "match", "2 ports match")
+    ask(shared, vm)
+    found = explain(shared, "10.7.7.7")
+    assert (found["ok"], [each["port"] for each in found["matches"]]) == (True, [vm.port["id"]])
+    assert "only local ports were searched" in str(found["steps"])
+
+
+def test_a_search_of_the_cloud_that_times_out_suggests_a_mac_or_an_id(shared):
+    with shared.neutron.holding("10.6.6.6"):
+        found = explain(shared, "10.6.6.6", outage=True)
+    assert_broken(found, "neutron", "10.6.6.6 timed out", "give the guest's MAC")
+
+
+def test_the_tests_helper_repeats_only_a_run_that_neutron_did_not_answer(shared, monkeypatch):
+    late = {"step": "neutron", "detail": "neutron: no reply to get_ports in time"}
+    raised = {"step": "neutron", "detail": "neutron: get_ports raised RuntimeError"}
+    outcomes = (Outcome(False, {"steps": [step]}, []) for step in (late, raised, late))
+    monkeypatch.setattr(ticket, "run", lambda *_: next(outcomes))
+    assert explain(shared, "10.0.0.5")["steps"] == [raised]
+    assert explain(shared, "10.0.0.5", outage=True)["steps"] == [late]
+
+
+def test_a_service_that_stops_during_the_walk_keeps_the_earlier_steps(shared, monkeypatch):
+    ask_agent = access.ask_agent
+
+    def stop_after_the_search(path, route, *rest):
+        return ask_agent(path.with_name("gone") if route == "/explain" else path, route, *rest)
+
+    monkeypatch.setattr(access, "ask_agent", stop_after_the_search)
+    found = explain(shared, port_id := boot(shared).port["id"])
+    assert_broken(found, "agent", "metadata service stopped while")
+    assert (found["matches"][0]["port"], results(found)["dhcp"]) == (port_id, "skipped")
+
+
 def test_text_that_names_no_port_is_reported(shared):
     assert_broken(explain(shared, new_id()), "match", "no port in Neutron")
-    assert_broken(explain(shared, new_id()[:13]), "match", "full id")
+    assert_broken(explain(shared, new_id()[:13]), "match", "no port on this node", "full id")
     assert "a MAC or a tap" in ctl.data("explain", "web-1", "--config-file", shared.config)["error"]
 
 

@@ -1,7 +1,15 @@
 """`guests` merges the services' listings by port, and prints tenants' text safely."""
 
+import os
+
+import pytest
+
+from metadata_proxy.config import options
+from metadata_proxy.config.settings import load
 from metadata_proxy.ctl import guests
 from metadata_proxy.ctl.guests import GuestListing
+from metadata_proxy.ctl.outcome import Failure
+from metadata_proxy.http import unix
 from metadata_proxy.model.guest_status import GuestStatus, ServiceUse
 
 
@@ -42,3 +50,12 @@ def test_table_shows_ages_taps_and_problems():
         "vm 5798419f-71 10.0.0.5 (+1) tap1 served 2 h (ack) - 0 5",
         "- - - tap2 unmatched - - 0 0 no port",
     ]
+
+
+def test_an_agent_from_before_the_upgrade_is_told_to_restart(monkeypatch):
+    def lacks_the_route(*_):
+        raise OSError("status 404")
+
+    monkeypatch.setattr(unix, "ask", lacks_the_route)
+    with pytest.raises(Failure, match="after an upgrade, restart the agent"):
+        guests.run(load(["--config-file", os.devnull], "metadata-proxy", options.MASTER), "address")

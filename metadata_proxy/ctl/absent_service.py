@@ -1,0 +1,46 @@
+"""Tell a service that has stopped from one that this node does not run.
+
+Each service may have a unit and config files of its own, so `services` alone cannot tell.
+"""
+
+from pathlib import Path
+
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.http import unix
+from metadata_proxy.model.diagnosis import Step
+
+START_FIX = "start it, or give this command the agent's --config-file"
+RESTART_FIX = "run `metadata-proxy-ctl status`; after an upgrade, restart the agent"
+
+
+def is_configured(settings: Settings, service: str) -> bool:
+    # "metadata" alone is also the default of `services`, so it does not show what should run.
+    return "dhcp" in settings.services and service in settings.services
+
+
+def judge(
+    settings: Settings, service: str, metadata_socket: Path, *, has_proxy: bool = False
+) -> Step:
+    """Return the step for a service that does not listen on its private socket.
+
+    `has_proxy` says that this node's haproxy sends the guest's requests to `metadata_socket`.
+    """
+    stopped = f"the {service} service is not running"
+    if is_configured(settings, service):
+        return Step("agent", "broken", stopped, START_FIX)
+    if service == "metadata":
+        try:
+            if unix.is_listening(metadata_socket):
+                detail = f"another agent, such as Neutron's own, listens on {metadata_socket}"
+                return Step(service, "skipped", detail)
+        except PermissionError:
+            detail = f"{stopped}, and this user may not connect to {metadata_socket}"
+            return Step(service, "unknown", detail, "run this command as root")
+        if has_proxy:
+            detail = f"{stopped}, and nothing listens on {metadata_socket}"
+            return Step("agent", "broken", detail, "start the metadata service")
+    # A master makes this folder when it starts, and leaves it when it stops.
+    if (folder := settings.private_folder(service)).is_dir():
+        fix = f"start it; if this node no longer uses it, remove {folder}"
+        return Step("agent", "broken", f"{stopped}, although it has run on this node", fix)
+    return Step(service, "skipped", f"this node does not run metadata-proxy's {service} service")
