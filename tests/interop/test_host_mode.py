@@ -12,7 +12,7 @@ import pytest
 from tests.interop import wiring
 from tests.interop.node import Node, instance_of
 from tests.lab import broker, config, install, services
-from tests.support import compute_host, dhcp_probe, wait
+from tests.support import compute_host, ctl, dhcp_probe, wait
 from tests.support.agent import Agent
 from tests.support.compute_host import METADATA_V6, SERVER_V4, ComputeHost, own_server
 from tests.support.dhcp_clients import CLIENTS
@@ -121,6 +121,24 @@ def test_cloud_init_reads_each_tenants_own_data(cloud_init, tenants):
             guest.user_data,
         )
         assert instance_of(vm.fetch(server=METADATA_V6)) == guest.instance_id
+
+
+@pytest.mark.parametrize("what", ["instance", "MAC", "address"])
+def test_explain_finds_a_guest_and_asks_nova_as_it(computes, tenants, what):
+    guest, vm = tenants["peer"]
+    assert vm.lease("udhcpc").address == guest.ip
+    assert instance_of(vm.configure().fetch()) == guest.instance_id
+    text = {"instance": guest.instance_id, "MAC": vm.mac.upper(), "address": guest.ip}[what]
+
+    def explained():
+        found = ctl.data("explain", text, *computes[1].argv, prefix=computes[1].host.prefix)
+        print(found)
+        return found["ok"] and found
+
+    # The search has a deadline, which a loaded Neutron can miss.
+    found = wait.until(explained, 60, "explain to find no broken step")
+    assert guest.port_id in json.dumps(found)
+    assert (found["steps"][-1]["step"], found["steps"][-1]["result"]) == ("nova", "ok")
 
 
 def test_changes_reach_the_next_offer(cloud, tenants):
