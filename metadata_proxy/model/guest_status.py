@@ -37,6 +37,18 @@ class ServiceUse:
     complete_since: float | None = None
 
 
+@dataclass(frozen=True)
+class LeaseAttempts:
+    """How a guest's last request for a lease of one IP version ended, in host mode.
+
+    `failures` counts the requests since the guest's last lease. It is 0 just after a lease.
+    """
+
+    last_at: float
+    last_result: str
+    failures: int
+
+
 @dataclass
 class GuestStatus:
     """A guest that is served here, or a tap that matches no port and so has only its name.

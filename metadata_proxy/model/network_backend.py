@@ -14,7 +14,7 @@ class NetworkBackend(Protocol):
     The agent creates a backend for each network that is scheduled here or was found on disk. Each
     pass over a network calls `begin_pass`, then `revive` and `apply`, or else `stop` and `remove`.
     The pass that creates the backend of a newly scheduled network calls only `apply`. Only one
-    thread at a time makes a pass, but any thread may call `is_present`, `pids`,
+    thread at a time makes a pass, but any thread may call `is_present`, `pids`, `silent_server`,
     `watched_devices` and `last_leases`, and one more thread `newly_leased`.
     A backend never calls Neutron.
 
@@ -46,6 +46,13 @@ class NetworkBackend(Protocol):
 
     def is_healthy(self) -> bool:
         """Return whether the DHCP servers still answer with the data of the last `apply`."""
+
+    def silent_server(self, *, with_proxy: bool) -> str | None:
+        """Return the name of a server that does not answer, or "" if all of them do.
+
+        This is the check of `is_healthy`, but a pass may be under way. `with_proxy` also checks the
+        metadata proxy. The result is None if no `apply` has set up a server yet.
+        """
 
     def is_restart_deferred(self) -> bool:
         """Return whether a restart waits for those of other networks.

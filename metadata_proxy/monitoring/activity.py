@@ -13,7 +13,7 @@ import time
 from typing import Literal, NamedTuple
 
 from metadata_proxy.model.guest import Guest
-from metadata_proxy.model.guest_status import GuestStatus, printable
+from metadata_proxy.model.guest_status import GuestStatus, LeaseAttempts, printable
 from metadata_proxy.model.port import Port
 from metadata_proxy.runtime import kernel, scoreboard
 
@@ -22,15 +22,20 @@ Service = Literal["dhcp", "dns", "metadata"]
 MAX_GUESTS = 16_384
 # What a DHCP request got. The first three are DHCPv4's replies, and the next two DHCPv6's.
 DHCP_RESULTS = ("offer", "ack", "nak", "advertise", "reply", "no reply")
+# The result of a metadata request that got 404 from the agent's own lookup, and not from Nova.
+AGENT_NOT_FOUND = -404
 
 # A record is a text of ids and an address, followed by these numbers.
-_TEXT_BYTES, _RECORD_BYTES = 192, 320
+_TEXT_BYTES, _RECORD_BYTES = 192, 384
 _FIRST_NUMBER, _NUMBERS = _TEXT_BYTES // 8, _RECORD_BYTES // 8
-_RECORD = struct.Struct(f"{_TEXT_BYTES}s16d")
+_RECORD = struct.Struct(f"{_TEXT_BYTES}s24d")
 _LAST_AT, _MINUTE, _THIS_MINUTE, _LAST_MINUTE = range(4)
 # Each service has the time and result of its last request, and its counts of requests and drops.
 _AT, _RESULT, _REQUESTS, _DROPS = range(4)
 _OFFSETS: dict[Service, int] = {"dhcp": 4, "dns": 8, "metadata": 12}
+# Each IP version has the time and result of its last request for a lease, and a count of failures.
+_FAILURES = 2
+_LEASE_OFFSETS = {4: 16, 6: 20}
 # For each region: the records written so far, and the last activity that has been overwritten.
 _HEADER = struct.Struct("2d")
 _HEADERS_BYTES = 2**16
@@ -62,14 +67,15 @@ class ActivityTable:
 
     def __init__(self) -> None:
         self._file = kernel.memory_file("activity")
-        # The file is sparse, so only the records that are written take memory.
-        os.ftruncate(self._file, _HEADERS_BYTES + scoreboard.ROWS * _REGION_BYTES)
         self._created_at = time.time()
         self.attach(0)
 
     def attach(self, row: int) -> None:
         """Give this process the region of its scoreboard row. Call it before starting threads."""
         self._row, self._lock = row, threading.Lock()
+        # Unlike ftruncate, this never shrinks the file, which another process may have grown. The
+        # file stays sparse, and is no longer than needed because RLIMIT_FSIZE applies to it.
+        os.posix_fallocate(self._file, _region_start(row + 1) - 1, 1)
         self._memory = mmap.mmap(self._file, _REGION_BYTES, offset=_region_start(row))
         self._numbers = memoryview(self._memory).cast("d")
         self._starts: dict[GuestKey, int] = {}
@@ -82,6 +88,16 @@ class ActivityTable:
             at = self._count(guest, now, count) + _OFFSETS[service]
             numbers[at + _AT], numbers[at + _RESULT] = now, result
             numbers[at + _REQUESTS] += count
+
+    def record_lease_attempt(
+        self, guest: GuestKey, version: int, result: int, failures: int
+    ) -> None:
+        """Note how requests for a lease ended. `failures` is 0 if the guest got its lease."""
+        numbers, now = self._numbers, time.time()
+        with self._lock:
+            at = (self._starts.get(guest) or self._add(guest)) + _LEASE_OFFSETS[version]
+            numbers[at + _AT], numbers[at + _RESULT] = now, result
+            numbers[at + _FAILURES] = numbers[at + _FAILURES] + failures if failures else 0
 
     def record_drop(self, service: Service, guest: GuestKey, count: int = 1) -> None:
         """Count requests that one of the guest's limits has refused."""
@@ -109,7 +125,7 @@ class ActivityTable:
         self._starts.pop(self._keys.get(place, guest), None)
         self._starts[guest], self._keys[place] = start, guest
         text = "\n".join(map(printable, guest)).encode()
-        _RECORD.pack_into(self._memory, place * _RECORD_BYTES, text, *[0] * 16)
+        _RECORD.pack_into(self._memory, place * _RECORD_BYTES, text, *[0] * 24)
         os.pwrite(self._file, _HEADER.pack(written + 1, lost_until), self._row * _HEADER.size)
         return start
 
@@ -140,6 +156,23 @@ class ActivitySnapshot:
     def __init__(self, since: float) -> None:
         self.since = since
         self.guests: dict[tuple[str, str], GuestStatus] = {}  # By port and instance.
+        self._attempts: dict[tuple[str, str, int], LeaseAttempts] = {}
+        self._last_statuses: dict[tuple[str, str], int] = {}
+
+    def lease_attempts(self, port: Port, version: int) -> LeaseAttempts | None:
+        return self._attempts.get((port.id, printable(port.device_id), version))
+
+    def is_unidentified(self, port: Port) -> bool:
+        """Whether the guest's last metadata request got 404 from the agent itself."""
+        return self._last_statuses.get((port.id, printable(port.device_id))) == AGENT_NOT_FOUND
+
+    def served_sibling(self, port: Port) -> str:
+        """Return the id of another port through which the port's instance got metadata, if any."""
+        instance = printable(port.device_id)
+        for (port_id, instance_id), status in self._last_statuses.items():
+            if instance and instance_id == instance and port_id != port.id and status in (200, 404):
+                return port_id
+        return ""
 
     def fill(self, status: GuestStatus) -> GuestStatus:
         """Copy the guest's activity into its status, and return that."""
@@ -162,7 +195,14 @@ class ActivitySnapshot:
             use.dropped += int(numbers[at + _DROPS])
             if numbers[at + _AT] > (use.last_at or 0):
                 use.last_at, result = numbers[at + _AT], int(numbers[at + _RESULT])
-                use.last_result = DHCP_RESULTS[result] if service == "dhcp" else result
+                use.last_result = DHCP_RESULTS[result] if service == "dhcp" else abs(result)
+                if service == "metadata":
+                    self._last_statuses[port_id, instance_id] = result
+        for version, at in _LEASE_OFFSETS.items():
+            earlier = self._attempts.get(key := (port_id, instance_id, version))
+            if numbers[at + _AT] > (earlier.last_at if earlier else 0):
+                name, failures = DHCP_RESULTS[int(numbers[at + _RESULT])], numbers[at + _FAILURES]
+                self._attempts[key] = LeaseAttempts(numbers[at + _AT], name, int(failures))
 
 
 def _last_60_seconds(numbers: list[float], now: float) -> int:

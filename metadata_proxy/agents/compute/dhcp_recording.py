@@ -17,6 +17,13 @@ _REQUESTS = {
     6: {1: "SOLICIT", 3: "REQUEST", 4: "CONFIRM", 5: "RENEW", 6: "REBIND", 8: "RELEASE"}
     | {9: "DECLINE", 11: "INFORMATION-REQUEST"},
 }
+_ASKS_FOR_LEASE = {
+    (version, kind)
+    for version, names in _REQUESTS.items()
+    for kind, name in names.items()
+    if name in ("BOOTP", "DISCOVER", "SOLICIT", "REQUEST", "RENEW", "REBIND")
+}
+_GIVES_LEASE = {DHCP_RESULTS.index("ack"), DHCP_RESULTS.index("reply")}
 
 
 class ExchangeRecorder(EventBatch[DhcpExchange]):
@@ -27,10 +34,20 @@ class ExchangeRecorder(EventBatch[DhcpExchange]):
     def _record_all(self, exchanges: list[DhcpExchange]) -> None:
         # Counted in reverse, each guest's latest exchange comes first, and so is recorded last.
         counts = collections.Counter(reversed(exchanges))
-        for (guest, _, _, result), count in reversed(counts.items()):
+        leased = set()
+        for (guest, version, request, result), count in reversed(counts.items()):
             if DHCP_RESULTS[result] != "no reply":
                 metrics.DHCP_REPLIES.add(DHCP_RESULTS[result], count)
-            activity.TABLE.record("dhcp", GuestKey.of_guest(guest), result, count)
+            activity.TABLE.record("dhcp", key := GuestKey.of_guest(guest), result, count)
+            if (version, request) not in _ASKS_FOR_LEASE:
+                continue
+            if result in _GIVES_LEASE:
+                leased.add((guest, version))
+                failures = 0
+            else:
+                # Of equal exchanges, only the last is known to have followed this batch's lease.
+                failures = 1 if (guest, version) in leased else count
+            activity.TABLE.record_lease_attempt(key, version, result, failures)
         if LOG.isEnabledFor(logging.DEBUG):
             for guest, version, request, result in exchanges:
                 name = _REQUESTS[version].get(request, f"message of type {request}")

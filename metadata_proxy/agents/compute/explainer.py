@@ -101,15 +101,20 @@ class ComputeExplainer:
         yield steps.offer(self._offer(port.id))
         self._update_activity()
         record = activity.TABLE.read()
-        status = record.fill(GuestStatus.of(port, "served"))
+        dropped = record.fill(GuestStatus.of(port, "served")).dhcp.dropped
         # An earlier worker may have seen the guest migrate here.
         gap = steps.record_gap(port, max(record.since, self._started_at))
         if port.id in self._migrated:
             gap = "the guest has migrated here"
-        has_lease = steps.needs_lease(port, network)
-        yield steps.last_dhcp(status.dhcp, gap, time.time()) if has_lease else steps.NO_LEASE_NEEDED
+        versions, now = steps.lease_versions(port, network), time.time()
+        yield steps.dhcp(
+            [
+                steps.last_exchange(each, record.lease_attempts(port, each), dropped, gap, now)
+                for each in versions
+            ]
+        )
         if self._nova:
-            yield steps.last_metadata(status.metadata, gap, time.time())
+            yield steps.last_metadata(record, port, gap, now, must_ask=not versions)
             yield nova_step.ask(self._nova, port)
         else:
             yield Step("proxy", "unknown", "metadata goes to a router or a DHCP namespace")

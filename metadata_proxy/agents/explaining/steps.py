@@ -1,18 +1,22 @@
 """Judge the steps of a guest's path that more than one mode has. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from metadata_proxy.model.diagnosis import Step
-from metadata_proxy.model.guest_status import ServiceUse
+from metadata_proxy.model.guest_status import GuestStatus, LeaseAttempts, ServiceUse
 from metadata_proxy.model.network import Network, Subnet
 from metadata_proxy.model.port import Port
+from metadata_proxy.monitoring.activity import ActivitySnapshot
 from metadata_proxy.protocols.dhcp import policy
 
 DEAD_VLAN = 4095
 RESYNC = "run `metadata-proxy-ctl resync`, and then `metadata-proxy-ctl networks`"
-NO_LEASE_NEEDED = Step("dhcp", "skipped", "the guest takes its address from SLAAC")
 
 _CONSOLE = "see in `openstack console log show` whether the guest has booted"
+_NO_CLIENT = f"{_CONSOLE}, and whether it runs a DHCP client on the interface with this MAC"
+# A working client follows an offer or a NAK with its next message at once, and soon has a lease.
+_STALLED_SECONDS, _STALLED_FAILURES = 10, 5
 
 
 def port_state(port: Port) -> Step:
@@ -50,8 +54,9 @@ def subnets_of(port: Port, network: Network) -> list[Subnet]:
     return [subnet for subnet in network.subnets if subnet.id in ids]
 
 
-def needs_lease(port: Port, network: Network) -> bool:
-    return any(map(_gives_leases, subnets_of(port, network)))
+def lease_versions(port: Port, network: Network) -> list[int]:
+    """Return the IP versions in which DHCP has a lease for the port, IPv4 first."""
+    return sorted({subnet.version for subnet in subnets_of(port, network) if _gives_leases(subnet)})
 
 
 def _gives_leases(subnet: Subnet) -> bool:
@@ -108,43 +113,92 @@ def record_gap(port: Port, since: float) -> str:
     return "the guest may have asked before this node's record began"
 
 
-def last_dhcp(use: ServiceUse, gap: str, now: float) -> Step:
-    """`gap` says why the record may be incomplete. It is empty if the record is complete."""
-    if use.last_result is None:
-        fix = f"{_CONSOLE}, and whether it runs a DHCP client on the interface with this MAC"
-        return _no_request("dhcp", "DHCP", use, gap, fix)
-    detail = f"{use.last_result}, {_age(use, now)}"
-    if use.last_result in ("ack", "reply"):
-        return Step("dhcp", "ok", f"the last exchange ended with {detail}")
-    # A guest is between two messages for a moment, and asks again after a NAK.
-    fix = "if this persists, read the DHCP client's messages in the guest's console log"
-    return Step("dhcp", "unknown", f"the last exchange gave no lease: {detail}", fix)
+def dhcp(by_version: Sequence[Step]) -> Step:
+    """Join the verdicts for `lease_versions`. IPv4 decides, as many guests never use DHCPv6."""
+    if not by_version:
+        return Step("dhcp", "skipped", "the guest takes its address from SLAAC")
+    return replace(by_version[0], detail="; ".join(step.detail for step in by_version))
 
 
-def last_metadata(use: ServiceUse, gap: str, now: float) -> Step:
-    """A failed request is not a broken step, since the step after this one asks Nova afresh."""
-    if use.last_at is None:
-        fix = (
-            f"{_CONSOLE}, runs cloud-init and has a route to 169.254.169.254; if its router or "
-            "DHCP namespace is on another node, run this command there"
-        )
-        return _no_request("metadata", "metadata", use, gap, fix)
-    # Every boot asks for some documents that do not exist.
-    is_usual = use.last_result in (200, 404)
-    detail = f"the last request got {use.last_result}, {_age(use, now)}"
-    return Step("metadata", "ok" if is_usual else "unknown", detail)
+def last_exchange(
+    version: int, attempts: LeaseAttempts | None, dropped: int, gap: str, now: float
+) -> Step:
+    """Judge host mode's record. `gap` says why the record may be incomplete, if it may be."""
+    name = f"DHCPv{version}"
+    if attempts is None:
+        if dropped:
+            return _dropped("dhcp", "DHCP", dropped)
+        if gap:
+            return Step("dhcp", "unknown", f"no {name} request is recorded, but {gap}")
+        detail = f"the guest has never asked this node for a {name} lease"
+        return Step("dhcp", "broken", detail, _NO_CLIENT)
+    ending = f"{attempts.last_result}, {_age(attempts.last_at, dropped, now)}"
+    if not attempts.failures:
+        return Step("dhcp", "ok", f"the last {name} exchange ended with {ending}")
+    count = f"{attempts.failures} {name} exchanges" if attempts.failures > 1 else f"{name} exchange"
+    detail = f"the last {count} gave no lease, ending with {ending}"
+    if attempts.failures < _STALLED_FAILURES and now - attempts.last_at <= _STALLED_SECONDS:
+        return Step("dhcp", "unknown", detail, "the guest may be mid-exchange; run this again")
+    fix = (
+        "read the DHCP client's messages in `openstack console log show`: after a nak it must drop "
+        "its old address, and a firewall in the guest may be discarding the offers"
+    )
+    return Step("dhcp", "broken", detail, fix)
 
 
-def _no_request(step: str, service: str, use: ServiceUse, gap: str, fix: str) -> Step:
-    if use.dropped:
-        detail = f"the guest's limits dropped all of its {use.dropped} {service} requests"
-        return Step(step, "broken", detail, "find what floods the agent from inside the guest")
+def last_lease(version: int, use: ServiceUse, gap: str, now: float) -> Step:
+    """Judge dnsmasq's lease file, which shows no request that ended without a lease."""
+    name = f"DHCPv{version} lease"
+    if use.last_result:
+        return Step("dhcp", "ok", f"dnsmasq gave a {name} {_age(use.last_at, 0, now)}")
+    detail = f"dnsmasq holds no {name} for the guest"
     if gap:
-        return Step(step, "unknown", f"no {service} request is recorded, but {gap}")
-    return Step(step, "broken", f"the guest has never asked this node for {service}", fix)
+        return Step("dhcp", "unknown", f"{detail}, but {gap}")
+    detail += ", which never asked, never took the offer, or released the lease"
+    return Step("dhcp", "broken", detail, f"search dnsmasq's log for the MAC; {_NO_CLIENT}")
 
 
-def _age(use: ServiceUse, now: float) -> str:
-    dropped = f"; its limits have dropped {use.dropped} requests" if use.dropped else ""
-    age = f"{max(0, now - use.last_at):.0f} s ago" if use.last_at else "at an unknown time"
-    return age + dropped
+def last_metadata(
+    record: ActivitySnapshot, port: Port, gap: str, now: float, *, must_ask: bool
+) -> Step:
+    """Judge the last request. A failed one is not broken, since the next step asks Nova afresh.
+
+    `must_ask` says that the guest needs no lease and that all of its metadata requests come
+    here. Only then does the lack of a request mean that the guest has asked for nothing at all.
+    """
+    use = record.fill(GuestStatus.of(port, "served")).metadata
+    if use.last_at is not None:
+        age = _age(use.last_at, use.dropped, now)
+        if record.is_unidentified(port):
+            detail = f"the last request got 404 from the agent, which found no instance, {age}"
+            fix = "search the agent's log for the reason; reboot the guest if cloud-init gave up"
+            return Step("metadata", "unknown", detail, fix)
+        detail = f"the last request got {use.last_result}, {age}"
+        # Every boot asks Nova for some documents that do not exist.
+        return Step("metadata", "ok" if use.last_result in (200, 404) else "unknown", detail)
+    if sibling := record.served_sibling(port):
+        return Step("metadata", "ok", f"the instance was served through its port {sibling}")
+    if use.dropped:
+        return _dropped("metadata", "metadata", use.dropped)
+    if gap:
+        return Step("metadata", "unknown", f"no metadata request is recorded, but {gap}")
+    fix = (
+        f"unless the guest uses a config drive, {_CONSOLE}, runs cloud-init and has a route to "
+        "the metadata address"
+    )
+    if must_ask:
+        return Step("metadata", "broken", "the guest has never asked this node for metadata", fix)
+    # Behind haproxy, a request that fails because Neutron is down counts for no guest.
+    detail = "the guest has never asked this node for metadata, or only while Neutron was down"
+    fix += "; if its router or DHCP namespace is on another node, run this command there"
+    return Step("metadata", "unknown", detail, fix)
+
+
+def _dropped(step: str, service: str, count: int) -> Step:
+    detail = f"the guest's limits dropped all of its {count} {service} requests"
+    return Step(step, "broken", detail, "find what floods the agent from inside the guest")
+
+
+def _age(at: float | None, dropped: int, now: float) -> str:
+    age = f"{max(0, now - at):.0f} s ago" if at else "at an unknown time"
+    return f"{age}; its limits have dropped {dropped} requests" if dropped else age

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from metadata_proxy.agents.explaining import nova_step, search, steps
 from metadata_proxy.model.diagnosis import Step
-from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.identity import InstanceNotFound, MetadataClient
 from metadata_proxy.model.instance_lookup import InstanceLookup
 from metadata_proxy.model.port import Port
@@ -38,8 +37,8 @@ class MetadataExplainer:
         # Without a known lease, the guest may have booted before its network came to this node.
         if results.get("proxy", "ok") != "ok" or results.get("dhcp") == "unknown":
             gap = "the guest may have asked another node"
-        use = record.fill(GuestStatus.of(port, "served")).metadata
-        yield steps.last_metadata(use, gap, time.time())
+        must_ask = (results.get("dhcp"), results.get("proxy")) == ("skipped", "ok")
+        yield steps.last_metadata(record, port, gap, time.time(), must_ask=must_ask)
         yield nova_step.ask(self._nova, port)
 
     def _identify(self, port: Port) -> Step:

@@ -226,6 +226,10 @@ class NetworkAgent:
         backend = self._reconciler.backends.get(network.id)
         return backend.last_leases(network, ports) if backend else {}
 
+    def silent_server(self, network_id: str, *, with_proxy: bool) -> str | None:
+        backend = self._reconciler.backends.get(network_id)
+        return backend.silent_server(with_proxy=with_proxy) if backend else None
+
     def offer(self, port_id: str) -> dict[str, object] | None:
         for view in map(self._state.view, self._state.networks()):
             if view and view.network and (port := view.ports.get(port_id)):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Protocol
 
 from metadata_proxy.agents.explaining import search, steps
@@ -27,6 +27,8 @@ class NetworkReports(Protocol):
     def offer(self, port_id: str) -> dict[str, object] | None: ...
 
     def last_leases(self, network: Network, ports: Mapping[str, Port]) -> dict[str, ServiceUse]: ...
+
+    def silent_server(self, network_id: str, *, with_proxy: bool) -> str | None: ...
 
 
 class NetworkExplainer:
@@ -66,7 +68,6 @@ class NetworkExplainer:
             yield Step("device", "broken", "this node serves none of the port's subnets", fix)
             return
         yield from self._device(network, segment)
-        yield steps.offer(self._agent.offer(port.id))
         others = view.ports.values()
         here = network_plan.own_ports(network.id, others, self._host)
         has_peers = any(
@@ -74,7 +75,14 @@ class NetworkExplainer:
             for each in others
             if each not in here
         )
-        yield self._last_lease(port, network, view.ports, has_peers=has_peers)
+        yield self._server(network.id, with_proxy=self._uses_haproxy(port, network, view.ports))
+        yield steps.offer(self._agent.offer(port.id))
+        yield steps.dhcp(
+            [
+                self._last_lease(version, port, network, view.ports, has_peers=has_peers)
+                for version in steps.lease_versions(port, network)
+            ]
+        )
         yield self._proxy(port, network, view.ports, has_peers=has_peers)
 
     def _not_served(self, network_id: str, *, is_scheduled: bool) -> Step:
@@ -125,27 +133,50 @@ class NetworkExplainer:
         else:
             yield steps.vlan(f"the DHCP port {own.id}", tag, self._host)
 
+    def _server(self, network_id: str, *, with_proxy: bool) -> Step:
+        silent = self._agent.silent_server(network_id, with_proxy=with_proxy)
+        if silent is None:
+            return Step("server", "unknown", "the agent has not set up dnsmasq yet")
+        if silent:
+            fix = f"read {silent}'s log in syslog, and run `metadata-proxy-ctl resync` to repair it"
+            return Step("server", "broken", f"the network's {silent} does not answer", fix)
+        detail = "dnsmasq and haproxy answer" if with_proxy else "dnsmasq answers"
+        return Step("server", "ok", detail)
+
     def _last_lease(
-        self, port: Port, network: Network, ports: Mapping[str, Port], *, has_peers: bool
+        self,
+        version: int,
+        port: Port,
+        network: Network,
+        ports: Mapping[str, Port],
+        *,
+        has_peers: bool,
     ) -> Step:
-        if not steps.needs_lease(port, network):
-            return steps.NO_LEASE_NEEDED
-        now = time.time()
+        # A port's record covers all of its addresses, so leave out those of the other IP version.
+        addresses = tuple(ip for ip in port.fixed_ips if (":" in ip.address) == (version == 6))
+        ports, now = {**ports, port.id: replace(port, fixed_ips=addresses)}, time.time()
         use = self._agent.last_leases(network, ports).get(port.id, ServiceUse(complete_since=now))
         gap = steps.record_gap(port, use.complete_since) if use.complete_since else ""
         if has_peers:
             gap = "the guest may have its lease from another node's DHCP agent"
-        return steps.last_dhcp(use, gap, now)
+        return steps.last_lease(version, use, gap, now)
+
+    def _uses_haproxy(self, port: Port, network: Network, ports: Mapping[str, Port]) -> bool:
+        service_ports = policy.find_service_ports(network, ports.values())
+        return not service_ports.ovn_metadata and any(
+            each.dhcp and policy.proxies_metadata(each, service_ports, self._settings.dhcp_settings)
+            for each in steps.subnets_of(port, network)
+        )
 
     def _proxy(
         self, port: Port, network: Network, ports: Mapping[str, Port], *, has_peers: bool
     ) -> Step:
         """Say where the guest's metadata requests go. "ok" means that they all come here."""
         service_ports = policy.find_service_ports(network, ports.values())
-        own, dhcp_settings = steps.subnets_of(port, network), self._settings.dhcp_settings
+        own = steps.subnets_of(port, network)
         if service_ports.ovn_metadata:
             return Step("proxy", "skipped", "OVN's agent serves metadata on this network")
-        if any(policy.proxies_metadata(each, service_ports, dhcp_settings) for each in own):
+        if self._uses_haproxy(port, network, ports):
             if has_peers:
                 return Step("proxy", "unknown", "metadata goes to any of the DHCP agents' haproxy")
             return Step("proxy", "ok", "metadata goes to haproxy in this node's DHCP namespace")

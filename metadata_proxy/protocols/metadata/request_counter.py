@@ -38,7 +38,8 @@ class RequestCounter:
             if guest:
                 activity.TABLE.record_drop("metadata", guest)
         elif guest:
-            activity.TABLE.record("metadata", guest, status)
+            result = activity.AGENT_NOT_FOUND if status == 404 and not state.identity else status
+            activity.TABLE.record("metadata", guest, result)
 
     def _by_lookup(self, state: RequestState, status: int) -> GuestKey | None:
         sender, last_guests = state.queue_key, self._last_guests

@@ -28,7 +28,7 @@ def healthy(running):
     vm = running.plug(new_port(running, network))
     assert vm.lease("udhcpc").address == "10.0.0.5"
     assert past_503(vm.configure().fetch).status == 200
-    settled(running, vm.port["id"], "nova")
+    wait.until(lambda: results(explain(running, vm.port["id"])).get("metadata") == "ok", 60)
     return vm
 
 
@@ -55,6 +55,31 @@ def test_a_missing_tap_a_silent_guest_and_a_disabled_port_are_named(running):
     assert_broken(settled(running, port["id"], "dhcp"), "dhcp", "never asked")
     running.neutron.change_port(port, admin_state_up=False)
     assert_broken(explain(running, port["id"]), "port", f"port set --enable {port['id']}")
+
+
+def test_a_config_drive_guest_and_a_second_nic_reach_nova(running, healthy):
+    same_instance = {key: healthy.port[key] for key in ("device_id", "project_id")}
+    for fields, result in ({}, "unknown"), (same_instance, "ok"):
+        vm = running.plug(new_port(running, **fields))
+        vm.lease("udhcpc")
+        found = results(settled(running, vm.port["id"], "nova"))
+        assert (found["dhcp"], found["metadata"], found["nova"]) == ("ok", result, "ok")
+
+
+def test_a_guest_whose_requests_all_get_nak_is_named(running, healthy):
+    with healthy.wire.probe(healthy.mac, seconds=30) as probe:
+        for _ in range(5):
+            probe.ask4(3, {50: bytes([10, 0, 0, 99])})
+    found = wait.until(lambda: not (found := explain(running, healthy.mac))["ok"] and found, 60)
+    assert_broken(found, "dhcp", "gave no lease", "ending with nak")
+
+
+def test_a_dhcpv6_lease_does_not_hide_a_missing_ipv4_lease(running):
+    network = running.network(V4, "2001:db8::/64")
+    vm = running.plug(running.port(network, "10.0.0.5", "2001:db8::5", **new_port_fields(running)))
+    vm.lease("dhclient", 6)
+    found = settled(running, vm.port["id"], "dhcp")
+    assert_broken(found, "dhcp", "never asked this node for a DHCPv4", "last DHCPv6 exchange")
 
 
 def test_a_tap_whose_port_is_bound_elsewhere_is_traced_by_its_mac(running):

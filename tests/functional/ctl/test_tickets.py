@@ -116,11 +116,18 @@ def test_text_that_names_no_port_is_reported(shared):
         ({"binding:vif_type": "binding_failed"}, "binding", "could not bind"),
         ({"device_id": ""}, "lookup", "attached to no instance"),
         ({"device_id": "\x1b[2J\r\nX: y"}, "lookup", "is not an id"),
-        ({}, "metadata", "never asked"),
     ],
 )
 def test_a_fault_of_the_port_is_named(shared, fields, step, words):
     assert_broken(explain(shared, boot(shared, **fields).port["id"]), step, words)
+
+
+def test_a_guest_that_never_asked_here_may_use_a_config_drive_or_another_node(shared):
+    *_, metadata, nova = explain(shared, boot(shared).port["id"])["steps"]
+    assert (metadata["result"], nova["result"]) == ("unknown", "ok")
+    assert "never asked" in metadata["detail"]
+    assert "config drive" in metadata["fix"]
+    assert "another node" in metadata["fix"]
 
 
 def test_a_guest_older_than_the_record_is_unknown_and_asking_nova_is_not_its_request(shared):

@@ -1,5 +1,8 @@
 """`explain WHAT` in dnsmasq mode, with the metadata service in a master of its own."""
 
+import contextlib
+
+import psutil
 import pytest
 
 from tests.functional.network.test_drivers import start_switch
@@ -35,17 +38,56 @@ def served_network(node):
 
 def test_a_guest_is_followed_from_never_asking_to_healthy(both):
     port = both.port(served_network(both), "10.0.0.5", **new_port_fields(both))
-    assert_broken(settled(both, port, "dhcp"), "dhcp", "never asked")
+    assert_broken(
+        settled(both, port, "dhcp"), "dhcp", "holds no DHCPv4 lease", "never asked", "log"
+    )
     assert both.guest(port).lease("udhcpc").address == "10.0.0.5"
-    assert_broken(settled(both, port, "metadata"), "metadata", "never asked")
+    *_, metadata, nova = settled(both, port, "nova")["steps"]
+    assert (metadata["result"], nova["result"]) == ("unknown", "ok")
+    assert "config drive" in metadata["fix"]
     past_503(lambda: guest.fetch(both.socket, address(port), network=port["network_id"]))
-    settled(both, port, "nova")
+    wait.until(lambda: results(explain(both, port["id"])).get("metadata") == "ok", 60)
     found = both.ctl("explain", f"tap{port['id'][:11]}")
-    names = "port binding network subnet device vlan offer dhcp proxy lookup metadata nova"
+    names = "port binding network subnet device vlan server offer dhcp proxy lookup metadata nova"
     assert [*results(found)] == names.split()
     assert results(found) == dict.fromkeys(names.split(), "ok") | {"vlan": "skipped"}
     [offered] = found["offer"]["addresses"]
     assert {each["name"]: each["value"] for each in offered["options"]}["router"] == "10.0.0.1"
+
+
+@pytest.mark.parametrize("program", ["dnsmasq", "haproxy"])
+def test_a_frozen_server_is_named_instead_of_the_guest(both, program):
+    port = both.port(network := served_network(both), "10.0.0.5", **new_port_fields(both))
+    assert results(settled(both, port, "dhcp"))["server"] == "ok"
+    pattern = f"{network}/pid" if program == "dnsmasq" else f"{network}.pid.haproxy"
+
+    def explain_while_frozen():
+        """Return nothing if the agent's own health check has replaced the server meanwhile."""
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ValueError):
+            [pid_file] = both.folder.rglob(pattern)
+            (server := psutil.Process(int(pid_file.read_text()))).suspend()
+            try:
+                found = explain(both, port["id"])
+                return server.status() == psutil.STATUS_STOPPED and is_named(found) and found
+            finally:
+                server.resume()
+
+    def is_named(found):
+        return found["steps"][-1]["detail"] == f"the network's {program} does not answer"
+
+    assert_broken(wait.until(explain_while_frozen, 60), "server", "resync")
+
+
+def test_a_dhcpv6_lease_does_not_hide_a_missing_ipv4_lease(both):
+    both.port(network := both.network(V4, "2001:db8::/64"), "10.0.0.4", "2001:db8::4")
+    port = both.port(network, "10.0.0.5", "2001:db8::5", **new_port_fields(both))
+    both.guest(port).lease("dhclient", 6)
+
+    def with_lease():
+        found = explain(both, port["id"])
+        return any("gave a DHCPv6 lease" in step["detail"] for step in found["steps"]) and found
+
+    assert_broken(wait.until(with_lease, 60), "dhcp", "holds no DHCPv4 lease")
 
 
 def test_a_guest_that_another_agent_may_have_served_is_unknown(both):

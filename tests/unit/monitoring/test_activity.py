@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -65,3 +67,20 @@ def test_a_full_table_forgets_its_oldest_guest_and_says_since_when_it_is_complet
     table.record("dns", first := GUEST._replace(port_id="0"), 0)
     assert status(table, first).dns.requests == 1
     assert status(table, GUEST._replace(port_id=str(activity.MAX_GUESTS))).dns.requests == 1
+
+
+def test_attaching_a_lower_row_keeps_the_records_of_a_higher_one(clock):
+    table = ActivityTable()
+    table.attach(5)
+    table.record("dns", GUEST, 0)
+    table.attach(1)
+    assert status(table).dns.requests == 1
+
+
+def test_the_table_works_under_a_limit_on_file_size():
+    script = (
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, 2**26));"
+        "from metadata_proxy.monitoring.activity import TABLE, GuestKey; TABLE.attach(8);"
+        "TABLE.record('dns', GuestKey(*'abcd'), 0); print(len(TABLE.read().guests))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"

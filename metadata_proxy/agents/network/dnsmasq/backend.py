@@ -253,6 +253,14 @@ class DnsmasqBackend:
             for n, probe_target in self._probe_targets.items()
         )
 
+    def silent_server(self, *, with_proxy: bool) -> str | None:
+        servers, targets = self._servers.copy(), self._probe_targets.copy()
+        if not (numbers := servers.keys() & targets.keys()):
+            return None
+        if not all(servers[number].responds(targets[number]) for number in numbers):
+            return "dnsmasq"
+        return "haproxy" if with_proxy and not self._haproxy.responds() else ""
+
     def is_present(self) -> bool:
         return bool(self._servers)
 

@@ -243,6 +243,15 @@ class DnsmasqProcess:
         except OSError:
             return False
 
+    def responds(self, probe_target: probe.ProbeTarget) -> bool:
+        """Like `answers`, but any thread may call this. During a reload, any answer will do."""
+        generation = self._loaded_generation
+        try:
+            is_current = probe.has_loaded(probe_target, generation or b"", 2)
+        except OSError:
+            return False
+        return is_current is not None and (is_current or generation != self._loaded_generation)
+
     def _write(self, files: render.DnsmasqFiles) -> bool:
         differing = {n: t for n, t in files.texts.items() if disk.read(self.folder / n) != t}
         self._earlier_owners()

@@ -228,6 +228,13 @@ class HaproxyProcess:
     def _answers(self) -> bool:
         return daemons.answers_http(self._namespace, METADATA_V4, _PORT, _PROBE, _ANSWER_SECONDS)
 
+    def responds(self) -> bool:
+        """Return whether haproxy answers soon. Any thread may call this."""
+        try:
+            return daemons.answers_http(self._namespace, METADATA_V4, _PORT, _PROBE, 2)
+        except OSError:
+            return False
+
     def remove(self) -> None:
         """Stop haproxy. Its config file goes last, since that shows that a process may exist."""
         self._text = ""
