@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import threading
+import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ _TRUNK_PREFIX = "tbr-"
 _TABLES = {"Bridge": "name,ports", "Port": "_uuid,name", "Interface": "name,ofport"}
 # `ovs-ofctl monitor` gets a time limit, so that a killed helper does not leave it running.
 _MONITOR_SECONDS, _RETRY_SECONDS = 60, 0.5
+# After its longest drain, a worker has 0.6 s left to stop.
+_OVERLAP_SECONDS = 0.3
 
 
 def matches(each: TapRedirect) -> Iterator[str]:
@@ -147,6 +150,10 @@ class DropFlows:
             lines = "".join(f"delete cookie={COOKIE}/-1,{each}\n" for each in ("udp", "udp6"))
             for bridge in self._written:
                 system.run("ovs-ofctl", "--timeout=2", "add-flows", bridge, "-", text=lines)
+            if any(self._written.values()):
+                # The datapath's cache still drops for a moment. Only we can answer what it has
+                # dropped, and our replies need the redirects, so those must stay a little longer.
+                time.sleep(_OVERLAP_SECONDS)
 
     def close(self) -> None:
         self._closed.set()

@@ -1,13 +1,17 @@
 """Real Open vSwitch. Its userspace datapath sees frames before nftables, so flows drop them."""
 
+import contextlib
+import itertools
 import re
+import socket
 
+import dpkt
 import pytest
 
 from metadata_proxy.privileged.drop_flows import COOKIE
 from tests.functional.compute import wire
 from tests.functional.compute.open_vswitch import add_bridge
-from tests.support import ctl, units, wait
+from tests.support import ctl, guest, units, wait
 from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import METADATA_V6, SERVER_V4
 from tests.support.deployment import owner
@@ -54,6 +58,41 @@ def test_guests_are_served_and_nothing_leaks(site, switch):
     assert site.agent.stop() == 0
     assert flows() == theirs
     assert " ERROR " not in site.agent.output
+
+
+@pytest.mark.long
+def test_each_renewal_during_a_stop_is_answered_or_reaches_the_network(site, switch):
+    vm, neighbour = plug(site, switch, "br-int")
+    site.start(sections="[ovs]\ndatapath_type = netdev")
+    ours = wire.ours(vm.mac, ADDRESS)
+    wait.until(lambda: not wire.passing(vm, neighbour, ours), what="the flows", interval=0.2)
+    xids, answered, passed = itertools.count(1), set(), set()
+    client = {"chaddr": wire.packed(vm.mac), "ciaddr": int.from_bytes(socket.inet_aton(ADDRESS))}
+
+    with wire.raw(vm) as own, wire.raw(neighbour) as others:
+
+        def collect():
+            for raw, op, seen in (own, 2, answered), (others, 1, passed):
+                raw.setblocking(False)
+                with contextlib.suppress(BlockingIOError):
+                    while frame := raw.recv(2000):
+                        if frame[12:14] == b"\x08\0" and frame[23] == 17 and frame[42] == op:
+                            seen.add(int.from_bytes(frame[46:50]))
+
+        def renew():
+            message = dpkt.dhcp.DHCP(xid=(xid := next(xids)), opts=[(53, b"\3")], **client)
+            own.send(wire.to_dhcp(vm.mac, bytes(message)))
+            collect()
+            return xid
+
+        with guest.Load(renew, threads=1, pause=0.025) as load:
+            # During the first syncs, only the latest of a guest's requests is answered.
+            wait.until(lambda: len(answered) > 60, what="answers")
+            before = len(load.outcomes)
+            assert site.agent.stop() == 0
+            wait.until(lambda: passed, what="a renewal on the network")
+        wait.until(lambda: collect() or load.outcomes[-1] in passed, what="the last renewal")
+    assert set(load.outcomes[before:]) - answered - passed == set()
 
 
 def test_a_trunks_parent_gets_its_flows_on_the_trunks_bridge(site, switch):
