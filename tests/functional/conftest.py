@@ -2,11 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-pytest.register_assert_rewrite(
-    *(f"tests.support.{name}" for name in ("demo", "deployment", "host_deployment", "network_node"))
-)
-
-from tests.support.deployment import Deployment  # noqa: E402
+from tests.support.deployment import Deployment
 
 
 @pytest.fixture
