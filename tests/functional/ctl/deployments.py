@@ -15,7 +15,7 @@ from tests.support.agent import COMMAND
 from tests.support.compute_host import own_server
 from tests.support.dhcp_clients import offered
 from tests.support.host_deployment import HostDeployment
-from tests.support.network_node import Node
+from tests.support.network_node import Node, qdhcp
 
 ADDRESS, CIDR = "10.0.0.5", "10.0.0.0/24"
 # How long a guest waits for each answer.
@@ -117,6 +117,8 @@ class HostMode(Scenario):
 
     def __init__(self):
         super().__init__()
+        # An agent that is misconfigured into dnsmasq mode makes a namespace, which outlives it.
+        self._leftovers = self.enter_context(contextlib.ExitStack())
         self.site = self.enter_context(HostDeployment())
         self.namespace = self.site.host
         self.forwarder = self.enter_context(dns_peers.Upstream(self.namespace))
@@ -127,6 +129,7 @@ class HostMode(Scenario):
 
     def boot(self):
         port = self.site.port(self.site.network(CIDR), ADDRESS)
+        self._leftovers.callback(qdhcp(port["network_id"]).remove)
         self.vm, self.instance_id = self.namespace.plug(port).configure(), port["device_id"]
 
     def lease(self):
