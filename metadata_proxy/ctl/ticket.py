@@ -74,7 +74,8 @@ class _Walk:
                 self.steps.append(_has_stopped(service))
             if self.is_broken:
                 return
-            self._running += [service] * (service not in self._running)
+            if service not in self._running:
+                self._running.append(service)
             self.ports |= {port["id"]: port for port in found["ports"]}
             self.local.update(found["local"])
             self.more |= found["more"]
@@ -155,7 +156,8 @@ def _no_single_port(
     what: str, reference: port_reference.PortReference, count: int, *, more: bool
 ) -> Step:
     if count:
-        detail = f"{'more than ' * more}{count} ports match {what}"
+        how_many = f"more than {count}" if more else str(count)
+        detail = f"{how_many} ports match {what}"
         return Step("match", "broken", detail, "run this command again with one port's id")
     if reference.id_prefix:
         detail = f"no port on this node matches {what}, and Neutron cannot search by part of an id"
