@@ -1,40 +1,23 @@
 """Running guests through an upgrade from an earlier commit's agent, on the state that it saved."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from metadata_proxy.demo import transport
-from tests.lab import install
 from tests.lab.running_guest import RunningGuest
-from tests.support import wait
+from tests.support import earlier_release, wait
 from tests.support.compute_host import METADATA_V6, SERVER_V4, SERVER_V6
 from tests.support.deployment import owner, past_503
 
-# The last commit that gave every guest 169.254.169.254 as its DHCP server and resolver.
-EARLIER = "f97b4b4"
-CHECKOUT = Path(__file__).parents[3]
 LEASES = {"dhcp_lease_duration": 120, "dhcp_renewal_time": 3}
 ADDRESS = "10.0.0.5"
 
 
 @pytest.fixture(scope="module")
-def earlier(tmp_path_factory):
-    """Return a command prefix under which the agent and its children run the earlier commit."""
-    install.apt("git")
-    folder = tmp_path_factory.mktemp("earlier")
-    # The tests run as root, often in a checkout that is another user's.
-    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
-    archive = subprocess.run([*git, "archive", EARLIER], capture_output=True)
-    assert archive.returncode == 0, f"the checkout needs its history: {archive.stderr}"
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    prefix = ["env", f"--chdir={folder}", f"PYTHONPATH={folder}"]
-    where = [*prefix, sys.executable, "-P", "-c", "import metadata_proxy as m; print(m.__file__)"]
-    assert subprocess.check_output(where, text=True).startswith(str(folder))
-    return prefix
+def earlier():
+    with earlier_release.unpacked() as prefix:
+        yield prefix
 
 
 def assert_served(running, name="host-10-0-0-5"):
