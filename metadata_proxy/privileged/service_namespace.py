@@ -5,9 +5,7 @@ as long as the worker holds the sockets, so a new worker inherits no connection.
 """
 
 import contextlib
-import itertools
 import os
-import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,14 +16,12 @@ from metadata_proxy.privileged import (
     drop_flows,
     helper_usage,
     interface_drivers,
-    nft_rules,
     pins,
-    rule_inspection,
     system,
 )
-from metadata_proxy.privileged.drop_counts import DropCollector
 from metadata_proxy.privileged.drop_flows import DropFlows
 from metadata_proxy.privileged.nft_rules import FRAMES, STACK, TapRedirect
+from metadata_proxy.privileged.rule_loader import RuleLoader
 
 # The sockets that `create` sends to the worker, in order.
 SOCKETS = ("frames", "dns-udp4", "dns-tcp4", "http4", "dns-udp6", "dns-tcp6", "http6")
@@ -37,12 +33,8 @@ _BUFFER_BYTES = 8 * 2**20
 # neighbour table, which all namespaces share.
 _HOP_V4, _HOP_V6 = "169.254.0.1", "fe80::1"
 
-_serials = itertools.count()
-_redirects: dict[int, tuple[TapRedirect, int]] = {}
-_ruleset_id = ""
-_transactions = 0  # Incremented before and after each nft transaction, so odd during one.
+_rules = RuleLoader()
 _flows: DropFlows | None = None
-_drops = DropCollector()
 
 
 @CONTEXT.entrypoint
@@ -115,71 +107,25 @@ def apply_redirects(
     added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool
 ) -> None:
     """Add and remove taps' rules atomically. `removed` has redirect IDs; `afresh` removes all."""
-    global _transactions
-    _transactions += 1
-    try:
-        _apply_redirects(added, removed, afresh)
-    finally:
-        _transactions += 1
-
-
-def _apply_redirects(
-    added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool
-) -> None:
-    global _ruleset_id
-    ruleset_id = secrets.token_hex(8)
-    indexes = socket.if_nametoindex(FRAMES), socket.if_nametoindex(STACK)
-    new = {fields["redirect_id"]: (TapRedirect(**fields), next(_serials)) for fields in added}
-    gone = set(_redirects) if afresh else _redirects.keys() & {*removed, *new}
-    # Each table's set has a new name, so that one table's counts are never taken for another's.
-    drop_set = f"drops_{ruleset_id}"
-    if afresh:
-        parts = [nft_rules.new_table(drop_set)]
-    else:
-        parts = [nft_rules.remove(*_redirects[n]) for n in gone]
-    parts += [nft_rules.add(each, serial, *indexes) for each, serial in new.values()]
-    with _drops.replacing(drop_set) if afresh else contextlib.nullcontext():
-        system.run("nft", "-f", "-", text="".join([*parts, nft_rules.sign(ruleset_id)]))
-    _ruleset_id = ruleset_id
-    for redirect_id in gone:
-        del _redirects[redirect_id]
-    _redirects.update(new)
+    _rules.apply([TapRedirect(**fields) for fields in added], removed, afresh)
 
 
 @CONTEXT.entrypoint
 def take_drops() -> list[tuple[int, int]]:
     """Return each mark, with the packets that a rate limit has dropped since the last call."""
-    return list(_drops.take().items())
+    return list(_rules.drops.take().items())
 
 
 @CONTEXT.entrypoint
 def is_intact() -> bool:
     """Whether our table is as the last transaction left it, not flushed or an older copy."""
-    return _has_last_ruleset()
-
-
-def _has_last_ruleset() -> bool:
-    try:
-        # Listing the table, or even its name, would make nft read every tap's rules.
-        return f'"{_ruleset_id}"' in system.run("nft", f"list chain {nft_rules.TABLE} from_frames")
-    except OSError:
-        return False
+    return _rules.has_last_ruleset()
 
 
 @CONTEXT.entrypoint
 def inspect() -> tuple[bool, str]:
     """Whether the rules seem intact, and which other rule, if any, blocks every guest."""
-    transactions, redirects = _transactions, list(_redirects.values())
-    if not redirects:
-        return True, ""
-    are_intact = (
-        rule_inspection.is_table_active()
-        and _has_last_ruleset()
-        and rule_inspection.has_rules(*secrets.choice(redirects))
-    )
-    # A transaction of this helper during the inspection may explain any difference.
-    are_intact |= bool(transactions % 2) or transactions != _transactions or not _redirects
-    return are_intact, rule_inspection.obstacle([each.tap for each, _ in redirects])
+    return _rules.inspect()
 
 
 @CONTEXT.entrypoint
@@ -196,15 +142,15 @@ def sync_drop_flows(bridge: str) -> list[str]:
     if not bridge:
         drop_flows.remove_leftovers()
         return []
-    return _drop_flows(bridge).sync([each for each, _ in list(_redirects.values())])
+    return _drop_flows(bridge).sync(_rules.redirects())
 
 
 @CONTEXT.entrypoint
 def remove(bridge: str) -> None:
-    _redirects.clear()
+    _rules.forget()
     if bridge:
         _drop_flows(bridge).admit_udp()
-    system.run("nft", "-f", "-", text=nft_rules.remove_table())
+    _rules.remove_table()
     try:
         if bridge:
             _drop_flows(bridge).close()

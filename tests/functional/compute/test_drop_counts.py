@@ -8,6 +8,7 @@ import pytest
 from metadata_proxy.agents.compute import guest_entry
 from metadata_proxy.privileged import CONTEXT, drop_counts, nft_rules, service_namespace, system
 from metadata_proxy.privileged.nft_rules import AllowedSource, TapRedirect
+from metadata_proxy.privileged.rule_loader import RuleLoader
 from tests.functional.compute import wire
 from tests.support import host_packets, wait
 from tests.support.compute_host import ComputeHost
@@ -65,8 +66,7 @@ class RedirectedTap:
 @pytest.fixture
 def tap(stack, monkeypatch):
     monkeypatch.setattr(CONTEXT, "client_mode", False)
-    monkeypatch.setattr(service_namespace, "_redirects", {})
-    monkeypatch.setattr(service_namespace, "_drops", drop_counts.DropCollector())
+    monkeypatch.setattr(service_namespace, "_rules", RuleLoader())
     for rate in "FRAMES", "CONNECTIONS", "PACKETS":
         monkeypatch.setattr(nft_rules, f"{rate}_PER_SECOND", 1)
     host = stack.enter_context(ComputeHost())
