@@ -5,6 +5,7 @@ import logging
 import math
 import resource
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from metadata_proxy.protocols.dns.zone_cache import ZoneCache
 LOG = logging.getLogger(__name__)
 
 _ACCEPT_RETRY_SECONDS = 0.1
+_DRAIN_POLL_SECONDS = 0.005
 _LOG_SECONDS = 60
 
 
@@ -54,7 +56,11 @@ class Resolver:
             self._limits.open_queries,
             routed_only=settings.routed_only,
         )
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._udp = UdpServer(guest_at, self._query_handler, self._limits, self.recorder)
+        self._connections: dict[tcp_server.DnsConnection, asyncio.Task[None]] = {}
+        self._listeners: list[socket.socket] = []
+        self._stopping, self._drained = threading.Event(), threading.Event()
+        self._stopped_reading = asyncio.Event()
         self._logged_at = -math.inf
 
     def run(self, datagrams: Sequence[socket.socket], streams: Sequence[socket.socket]) -> None:
@@ -66,10 +72,44 @@ class Resolver:
         """Runs until it is cancelled."""
         loop = self._loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._log_error)
-        udp = UdpServer(self._guest_at, self._query_handler, self._limits, self.recorder)
-        for each in datagrams:
-            udp.listen(each)
-        await asyncio.gather(loop.create_future(), *map(self._accept, streams))
+        if not self._stopping.is_set():
+            self._listeners = [*datagrams, *streams]
+            for each in datagrams:
+                self._udp.listen(each)
+            for each in streams:
+                tcp_server.configure(each)
+                self._listen(each)
+            await self._stopped_reading.wait()
+        while self._connections or self._udp.is_busy():
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        self.recorder.flush()
+        self._drained.set()
+        await loop.create_future()
+
+    def stop_reading(self) -> None:
+        """Leave new datagrams and connections in their sockets, for the next worker.
+
+        Call it from another thread. It does not wait, and the sockets stay open. Every query that
+        has been read is still answered, and so are further queries on accepted connections.
+        """
+        self._stopping.set()
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._stop_reading)
+
+    def drain(self, seconds: float) -> bool:
+        """Stop reading, and wait up to `seconds` for open queries and connections to end.
+
+        Call it from another thread. Return whether they have all ended.
+        """
+        self.stop_reading()
+        return not self._loop or self._drained.wait(seconds)
+
+    def _stop_reading(self) -> None:
+        while self._listeners:
+            asyncio.get_running_loop().remove_reader(self._listeners.pop().fileno())
+        for connection in self._connections:
+            connection.close_soon()
+        self._stopped_reading.set()
 
     def problems(self) -> dict[str, str]:
         """Say why guests cannot resolve outside names, if so. Call it from another thread."""
@@ -89,35 +129,40 @@ class Resolver:
             self._logged_at = now
             LOG.error("A DNS query failed unexpectedly", exc_info=context.get("exception"))
 
-    async def _accept(self, listener: socket.socket) -> None:
-        tcp_server.configure(listener)
-        while True:
-            try:
-                accepted, peer = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # With no descriptor free, connections wait in the kernel.
-                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
-                continue
-            guest = self._guest_at(peer[0])
-            if guest and self._limits.connections.take(guest.port.id):
-                task = asyncio.create_task(self._serve_connection(accepted, peer[0], guest))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
-            else:
-                if guest:
-                    recording.refused(guest, "dns_connections")
-                reset_on_close(accepted)
-                accepted.close()
-            await asyncio.sleep(0)
+    def _listen(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 
-    async def _serve_connection(self, accepted: socket.socket, peer: str, opener: Guest) -> None:
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            accepted, peer = listener.accept()
+        except BlockingIOError:  # Another worker has taken the connection.
+            return
+        except OSError:  # With no descriptor free, connections wait in the kernel.
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(listener.fileno())
+            loop.call_later(_ACCEPT_RETRY_SECONDS, self._listen, listener)
+            return
+        guest = self._guest_at(peer[0])
+        if guest and self._limits.connections.take(guest.port.id):
+            self._start_connection(accepted, peer[0], guest)
+            return
+        if guest:
+            recording.refused(guest, "dns_connections")
+        reset_on_close(accepted)
+        accepted.close()
+
+    def _start_connection(self, accepted: socket.socket, peer: str, opener: Guest) -> None:
         def answer(query: DnsQuery) -> DnsAnswer | DeferredAnswer | None:
             guest = self._guest_at(peer)
             return self._query_handler.answer(query, guest, over_tcp=True) if guest else None
 
-        try:
-            await tcp_server.DnsConnection(
-                accepted, opener, self._limits, self.recorder, answer
-            ).serve()
-        finally:
+        def close(_: object) -> None:
             accepted.close()
             self._limits.connections.release(opener.port.id)
+            del self._connections[connection]
+
+        accepted.setblocking(False)
+        connection = tcp_server.DnsConnection(accepted, opener, self._limits, self.recorder, answer)
+        self._connections[connection] = asyncio.create_task(connection.serve())
+        self._connections[connection].add_done_callback(close)

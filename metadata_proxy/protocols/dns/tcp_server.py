@@ -21,6 +21,8 @@ from metadata_proxy.protocols.dns.query_handler import DeferredAnswer
 from metadata_proxy.protocols.dns.upstream_server import receive_exactly
 
 IDLE_SECONDS = 10
+# The idle timeout once the worker is stopping. It leaves time for a query that is on its way.
+CLOSING_IDLE_SECONDS = 1
 _KERNEL_BUFFER_BYTES = 2**15
 
 
@@ -47,12 +49,15 @@ class DnsConnection:
         self._socket, self._limits, self._answer = accepted, limits, answer
         self._guest, self._port_id, self._recorder = guest, guest.port.id, recorder
         self._loop, self._sending = asyncio.get_running_loop(), asyncio.Lock()
-        self._idle, self._open = asyncio.timeout(IDLE_SECONDS), 0
+        self._idle, self._open = asyncio.timeout(None), 0
+        self._idle_seconds, self._is_serving = IDLE_SECONDS, False
 
     async def serve(self) -> None:
         """Returns when the socket can be closed."""
         try:
             async with self._idle, asyncio.TaskGroup() as tasks:
+                self._is_serving = True
+                self._count_open(0)
                 # A guest that has closed its own side still gets its answers.
                 with contextlib.suppress(EOFError):
                     while await self._serve_one(tasks):
@@ -60,6 +65,14 @@ class DnsConnection:
         except* OSError:
             if not self._idle.expired():
                 reset_on_close(self._socket)
+        finally:
+            self._is_serving = False
+
+    def close_soon(self) -> None:
+        """Shorten the idle timeout, so that the guest's next connection reaches the next worker."""
+        self._idle_seconds = CLOSING_IDLE_SECONDS
+        if self._is_serving:
+            self._count_open(0)
 
     def _hold(self, size: int) -> None:
         if not self._limits.tcp_bytes.take(self._port_id, size):
@@ -73,7 +86,7 @@ class DnsConnection:
         """Count unanswered queries. The idle timeout runs only while there are none."""
         self._open += change
         if not self._idle.expired():
-            self._idle.reschedule(None if self._open else self._loop.time() + IDLE_SECONDS)
+            self._idle.reschedule(None if self._open else self._loop.time() + self._idle_seconds)
 
     async def _serve_one(self, tasks: asyncio.TaskGroup) -> bool:
         if not (size := int.from_bytes(await receive_exactly(self._socket, 2))):

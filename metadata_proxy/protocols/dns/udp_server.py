@@ -51,6 +51,10 @@ class UdpServer:
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener.fileno(), self._receive, listener)
 
+    def is_busy(self) -> bool:
+        """Whether a query has been read but not yet answered."""
+        return bool(self._queues or self._tasks)
+
     def _receive(self, listener: socket.socket) -> None:
         now = time.monotonic()
         for _ in range(_READS_PER_BATCH):

@@ -250,10 +250,10 @@ class Host(contextlib.ExitStack):
     """The real resolver on loopback. The guest with port number `n` sends from any 127.x.0.n.
 
     `bound` are the ports on this host. `listed` is the network's ports as Neutron would list them,
-    or a function that returns that list.
+    or a function that returns that list. `sockets` are another Host's, to be taken over.
     """
 
-    def __init__(self, bound, listed=(), namespace=None, **settings):
+    def __init__(self, bound, listed=(), namespace=None, sockets=None, **settings):
         super().__init__()
         self.listed, self.fetches = listed, 0
         self.bind(bound)
@@ -265,7 +265,7 @@ class Host(contextlib.ExitStack):
             DnsSettings(**settings),
         )
         with namespace.inside() if namespace else contextlib.nullcontext():
-            datagram, stream = map(self.enter_context, listen())
+            datagram, stream = self.sockets = sockets or [*map(self.enter_context, listen())]
         self.address = datagram.getsockname()
         self.loop = self.enter_context(in_thread(resolver.serve([datagram], [stream]), namespace))
 
