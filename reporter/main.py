@@ -51,7 +51,7 @@ def main() -> None:
         sys.exit(os.EX_CONFIG)
     signal.signal(signal.SIGUSR2, lambda _, frame: guru_report.report(settings.conf, frame))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    setproctitle(f"{PROGRAM} ({', '.join(STOCK_NAMES[name] for name in settings.services)})")
+    setproctitle(f"{PROGRAM} ({', '.join(STOCK_NAMES[name] for name in settings.worker_services)})")
     status = _report(
         settings,
         show_progress,
@@ -86,11 +86,11 @@ def _join_master(settings: Settings, inherited: supervision.InheritedFds) -> Cal
 def _report(
     settings: Settings, show_progress: Callable[[], None], stopping: Callable[[], bool]
 ) -> int:
-    client = RpcClient(settings.conf, f"reporter-{'-'.join(settings.services)}")
+    client = RpcClient(settings.conf, f"reporter-{'-'.join(settings.worker_services)}")
     stop = threading.Event()
     heartbeats, threads = [], []
     spread = (settings.conf.host_start_spread or 0) if settings.host_mode else 0
-    for service in settings.services if settings.report_interval else ():
+    for service in settings.worker_services if settings.report_interval else ():
         folder = settings.private_folder(service)
         heartbeat = Heartbeat(service, folder, settings.report_interval, client, spread)
         heartbeats.append(heartbeat)

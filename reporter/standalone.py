@@ -48,8 +48,10 @@ class StandaloneReporter:
             new = self._read()
             _check_logging(new)
             # The master refuses these changes too, so its workers keep their sockets.
-            if (new.services, new.state_path) != (running.services, running.state_path):
-                raise ConfigError("a change of services or state_path needs a restart")
+            if new.worker_services != running.worker_services:
+                raise ConfigError("a change of services or serve_routers needs a restart")
+            if new.state_path != running.state_path:
+                raise ConfigError("a change of state_path needs a restart")
         except ConfigError as error:
             reason = " ".join(str(error).split())
             LOG.error("Reload refused, so the old config stays: %s", reason)

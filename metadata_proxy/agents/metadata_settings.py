@@ -49,6 +49,15 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
     )
 
 
+def require_routers(conf: cfg.ConfigOpts) -> None:
+    """Refuse `serve_routers = false` where only the metadata workers can serve guests."""
+    if not conf.serve_routers:
+        raise ConfigError(
+            "serve_routers = false needs dhcp_mode = host and --services metadata,dhcp; "
+            "otherwise nothing would answer guests' metadata requests"
+        )
+
+
 def deduce_mode(haproxy: Account | None, *, group_named: bool, uid: int, gid: int) -> str:
     """The narrowest socket mode that lets haproxy connect.
 

@@ -15,6 +15,13 @@ MODE = [
         help="How the DHCP service works.",
     ),
     cfg.BoolOpt(
+        "serve_routers",
+        default=True,
+        help="In host mode, whether to answer the metadata requests of routers on this node too. "
+        "Set it to false on a compute node without routers, which then needs no metadata workers "
+        "and sends no Metadata agent heartbeat.",
+    ),
+    cfg.BoolOpt(
         "host_fanout_hints",
         default=True,
         help="In host mode, sync when one of Neutron's fanout notifications reports a change. If "

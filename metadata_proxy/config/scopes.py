@@ -15,6 +15,7 @@ class Scope(enum.Enum):
 
     ALWAYS = "by the agent"
     METADATA = "by the metadata service"
+    METADATA_WORKERS = "by the metadata service, with serve_routers = true"
     NOVA_TLS = "by the metadata service, with nova_metadata_protocol = https"
     DHCP = "by the DHCP service"
     HOST = "by the DHCP service in host mode"
@@ -26,17 +27,20 @@ class Scope(enum.Enum):
     RESOLV_CONF = "by the DHCP service, when dnsmasq_dns_servers is empty"
 
 
+OF_METADATA = (Scope.METADATA, Scope.METADATA_WORKERS, Scope.NOVA_TLS)
+
 _TABLE = {
     (Scope.ALWAYS,): """
         services health_bind reporter host state_path child_timeout report_interval
         log_agent_heartbeats""",
     (Scope.METADATA,): """
-        metadata_proxy_socket_mode metadata_backlog metadata_workers metadata_threads
-        metadata_request_deadline identity_cache_seconds nova_metadata_host nova_metadata_port
-        nova_metadata_protocol metadata_proxy_shared_secret metadata_proxy_shared_secret_file
-        metadata_proxy_shared_secret_credential""",
+        serve_routers metadata_threads metadata_request_deadline nova_metadata_host
+        nova_metadata_port nova_metadata_protocol metadata_proxy_shared_secret
+        metadata_proxy_shared_secret_file metadata_proxy_shared_secret_credential""",
+    (Scope.METADATA_WORKERS,): """
+        metadata_proxy_socket_mode metadata_backlog metadata_workers identity_cache_seconds""",
     (Scope.NOVA_TLS,): "nova_metadata_insecure auth_ca_cert nova_client_cert nova_client_priv_key",
-    (Scope.METADATA, Scope.HAPROXY): "metadata_proxy_socket",
+    (Scope.METADATA_WORKERS, Scope.HAPROXY): "metadata_proxy_socket",
     (Scope.METADATA, Scope.HOST, Scope.HAPROXY): "metadata_proxy_user metadata_proxy_group",
     (Scope.DHCP,): """
         dhcp_mode dns_domain dhcp_lease_duration dhcp_renewal_time dhcp_rebinding_time
@@ -92,6 +96,7 @@ def in_use(settings: Settings) -> set[Scope]:
     applies = {
         Scope.ALWAYS: True,
         Scope.METADATA: metadata,
+        Scope.METADATA_WORKERS: "metadata" in settings.worker_services,
         Scope.NOVA_TLS: metadata and conf.nova_metadata_protocol == "https",
         Scope.DHCP: has_dhcp,
         Scope.HOST: has_dhcp and settings.host_mode,
@@ -122,7 +127,7 @@ def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
                 yield Ignored(f"{start}; {_NEVER_READ[key]}", is_expected=True)
             elif key in _OUR_OPTIONS and entry.value and (reason := why_ignored(*key, used)):
                 scopes = SCOPES[entry.name]
-                for_metadata = scopes[0] in (Scope.METADATA, Scope.NOVA_TLS)
+                for_metadata = scopes[0] in OF_METADATA
                 runs = (Scope.METADATA if for_metadata else Scope.DHCP) in used
                 mode = " in host mode" if runs and Scope.HOST in used and not for_metadata else ""
                 hint = "" if runs else f" (services is {','.join(settings.services)})"

@@ -55,6 +55,15 @@ class Settings:
     def host_mode(self) -> bool:
         return bool(self.conf.dhcp_mode == "host")
 
+    @property
+    def worker_services(self) -> tuple[str, ...]:
+        """The services that have their own workers, private folder and heartbeat.
+
+        In host mode the DHCP worker gives guests their metadata, so only routers need more workers.
+        """
+        is_lean = "dhcp" in self.services and self.host_mode and not self.conf.serve_routers
+        return ("dhcp",) if is_lean else self.services
+
     def agent_type(self, service: str) -> str:
         """The agent_type that, together with `host`, identifies the service's agent in Neutron."""
         if service == "metadata":

@@ -8,14 +8,28 @@ from pathlib import Path
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http import unix
 from metadata_proxy.model.diagnosis import Step
+from metadata_proxy.monitoring.health import service as health
 
 START_FIX = "start it, or give this command the agent's --config-file"
 RESTART_FIX = "run `metadata-proxy-ctl status`; after an upgrade, restart the agent"
 
 
+def runs_in_dhcp_worker(settings: Settings, service: str) -> bool:
+    """Whether the running DHCP service provides `service` too, as with serve_routers = false.
+
+    The agent is asked, because this command may have been given none of its config files.
+    """
+    try:
+        overview = unix.ask(settings.private_folder("dhcp") / health.SOCKET, "/overview", 5)
+    except OSError:
+        return False
+    return service in overview.get("services", ()) and service not in overview["heartbeat_age"]
+
+
 def is_configured(settings: Settings, service: str) -> bool:
     # "metadata" alone is also the default of `services`, so it does not show what should run.
-    return "dhcp" in settings.services and service in settings.services
+    is_named = "dhcp" in settings.services and service in settings.worker_services
+    return is_named and not runs_in_dhcp_worker(settings, service)
 
 
 def judge(
@@ -25,6 +39,8 @@ def judge(
 
     `has_proxy` says that this node's haproxy sends the guest's requests to `metadata_socket`.
     """
+    if runs_in_dhcp_worker(settings, service):
+        return Step(service, "skipped", "serve_routers is false, so no metadata workers run")
     stopped = f"the {service} service is not running"
     if is_configured(settings, service):
         return Step("agent", "broken", stopped, START_FIX)

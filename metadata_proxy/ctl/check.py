@@ -45,7 +45,8 @@ _CHECKS = (
     Check("health", Scope.ALWAYS, "state_path|health_bind", node.health_listener),
     Check("stock", Scope.ALWAYS, "services", node.stock_agents),
     Check("stock", Scope.DNSMASQ, "state_path|dhcp_confs", node.stock_dhcp_agent),
-    Check("selinux", Scope.METADATA, "services", node.selinux),
+    Check("selinux", Scope.METADATA_WORKERS, "services", node.selinux),
+    Check("routers", Scope.HOST, "serve_routers", node.routers),
     Check("programs", Scope.DHCP, "interface_driver", programs.installed, programs.if_installed),
     Check("kernel", Scope.DHCP, "services", node.linux),
     Check("dnsmasq", Scope.DNSMASQ, "dhcp_mode", programs.dnsmasq, programs.dnsmasq),
@@ -81,7 +82,7 @@ def _findings(argv: Sequence[str], program: str, offline: bool) -> Iterator[Find
         find = check.offline if offline else check.online
         if not find or check.scope not in used:
             continue
-        for_dhcp = check.scope not in (Scope.ALWAYS, Scope.METADATA)
+        for_dhcp = check.scope not in (Scope.ALWAYS, *scopes.OF_METADATA)
         chosen_by = "" if check.scope is Scope.ALWAYS else "|services" + for_dhcp * "|dhcp_mode"
         if errors.has_invalid(check.needs + chosen_by):
             skipped.append(check.part)

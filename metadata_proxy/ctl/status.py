@@ -1,7 +1,10 @@
 """`status`: the running agent's processes, and whether it reaches the broker, Neutron and Nova."""
 
+from dataclasses import replace
+
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.ctl.access import ask_agent
+from metadata_proxy.ctl import absent_service
+from metadata_proxy.ctl.access import NotListening, ask_agent
 from metadata_proxy.ctl.outcome import Outcome, table
 from metadata_proxy.monitoring.health import service as health
 from metadata_proxy.monitoring.health.peers import peer_states
@@ -13,11 +16,17 @@ def _heartbeat(age: float | None, overdue: str | None) -> str:
 
 
 def run(settings: Settings, *, live_only: bool) -> Outcome:
-    path = settings.private_folder(settings.services[0]) / health.SOCKET
-    overview = ask_agent(path, "/overview", 5)
+    service = settings.worker_services[0]
+    path = settings.private_folder(service) / health.SOCKET
+    try:
+        overview = ask_agent(path, "/overview", 5)
+    except NotListening:
+        if not absent_service.runs_in_dhcp_worker(settings, service):
+            raise
+        return run(replace(settings, services=("dhcp",)), live_only=live_only)
     failing = ask_agent(path, "/live" if live_only else "/ready", health.DEADLINE_SECONDS)
     ages = overview["heartbeat_age"]
-    peers = {} if live_only else peer_states(list(ages), failing)
+    peers = {} if live_only else peer_states(overview.get("services", list(ages)), failing)
     processes = [(p["role"], p["pid"], p["state"], f"{p['age']} s") for p in overview["processes"]]
     facts = list((peers | failing).items())
     # An agent that has not been restarted since an upgrade may not report these two keys.

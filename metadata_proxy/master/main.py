@@ -34,7 +34,7 @@ def main() -> None:
         for worker in plan.workers:
             worker.check_node()
         state_locks = [
-            lock_state_dir(settings.private_folder(service)) for service in settings.services
+            lock_state_dir(settings.private_folder(service)) for service in settings.worker_services
         ]
         for worker in plan.workers:
             worker.preflight()

@@ -32,10 +32,11 @@ class ProcessPlan:
 
     def check_reload(self, new: "ProcessPlan") -> None:
         """Raise ConfigError if only a restart can apply the new plan."""
-        if set(new.addresses) != set(self.addresses):
+        has_same_services = new.settings.services == self.settings.services
+        if not has_same_services or set(new.addresses) != set(self.addresses):
             raise ConfigError(
-                "a change of services, state_path, metadata_proxy_socket or health_bind "
-                "needs a restart"
+                "a change of services, serve_routers, state_path, metadata_proxy_socket or "
+                "health_bind needs a restart"
             )
         running = {name: value for w in self.workers for name, value in w.fixed_options.items()}
         for worker in new.workers:
@@ -87,13 +88,18 @@ def _worker(spec: WorkerSpec) -> Role:
 
 
 def _health(settings: Settings) -> Role:
-    folders = {service: settings.private_folder(service) for service in settings.services}
+    folders = {service: settings.private_folder(service) for service in settings.worker_services}
     mode = settings.conf.dhcp_mode if "dhcp" in settings.services else "metadata"
 
     def prepare(child: Child) -> Callable[[], WorkerApp]:
         shared = child.shared.processes, child.shared.worker_problems
         return functools.partial(
-            health.build, health.open_folders(folders), mode, child.listeners, *shared
+            health.build,
+            health.open_folders(folders),
+            settings.services,
+            mode,
+            child.listeners,
+            *shared,
         )
 
     addresses = {

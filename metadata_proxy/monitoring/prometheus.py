@@ -44,12 +44,20 @@ class _Scrape(Collector):
 
 
 class Exporter:
-    """`mode` is the DHCP service's `dhcp_mode`, or "metadata" if that service does not run."""
+    """`mode` is the DHCP service's `dhcp_mode`, or "metadata" if that service does not run.
+
+    `reported` are those of `services` that have a heartbeat.
+    """
 
     def __init__(
-        self, services: Sequence[str], mode: str, processes: ProcessList, check: ScrapeCheck
+        self,
+        services: Sequence[str],
+        reported: Sequence[str],
+        mode: str,
+        processes: ProcessList,
+        check: ScrapeCheck,
     ) -> None:
-        self._services, self._mode = services, mode
+        self._services, self._reported, self._mode = services, reported, mode
         self._processes, self._check = processes, check
 
     def handle(self, request: webob.Request) -> webob.Response:
@@ -90,7 +98,7 @@ class Exporter:
             yield family
 
     def _ages(self) -> Iterator[Metric]:
-        ages = {(service,): heartbeat_age(service) for service in self._services}
+        ages = {(service,): heartbeat_age(service) for service in self._reported}
         yield _gauge(
             "heartbeat_age_seconds",
             "Time since Neutron last accepted a heartbeat; +Inf before the first.",

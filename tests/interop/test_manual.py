@@ -114,7 +114,7 @@ def test_daily_tasks_in_host_mode(lab, cloud, named_node):
         vm = host.plug(cloud.call("GET", f"ports/{guest.port_id}")["port"])
         with Agent(*argv, prefix=host.prefix):
             host.wait_captured(vm, timeout=PATIENCE)
-            wait_for_heartbeats(cloud, node, services=2)
+            wait_for_heartbeats(cloud, node, services=1)
             shell.follow("Turn it on", host=node.host)
             shell.follow("See what a guest is offered", patience=PATIENCE, port=guest.port_id)
             assert vm.wire.offered(vm.mac, seconds=PATIENCE) == guest.ip

@@ -12,6 +12,7 @@ from metadata_proxy.monitoring.health import status
 
 
 def spec(settings: Settings) -> WorkerSpec:
+    metadata_settings.require_routers(settings.conf)
     metadata = metadata_settings.parse(settings.conf)
     guests = ListenAddress(metadata.socket, metadata.socket_mode, metadata.backlog)
     group_named = bool(settings.conf.metadata_proxy_group)

@@ -27,7 +27,7 @@ _NODE_SPECIFIC_ERRORS = (
 # The options that decide which scopes are in use.
 _SCOPE_OPTIONS = (
     "services|dhcp_mode|interface_driver|force_metadata|enable_isolated_metadata|"
-    "rate_limit_enabled|nova_metadata_protocol|ovsdb_connection"
+    "rate_limit_enabled|nova_metadata_protocol|ovsdb_connection|serve_routers"
 )
 _SUSPICIOUS_OPTIONS = "services|report_interval|nova_client_.*|dhcp_lease_duration"
 _OVSDB_ADDRESS = re.compile(r"(tcp|ssl):\S+|unix:.+")
@@ -36,7 +36,8 @@ _DEPENDS_ON = {"secret": "metadata_proxy_shared_secret.*", "host": "host|service
 
 
 def examine(argv: Sequence[str], program: str) -> Survey:
-    parsers = _formats, _levels, _health, _metadata, _account, _dhcp, _switch, _root_helper
+    for_metadata = _metadata, _serve_routers
+    parsers = _formats, _levels, _health, *for_metadata, _account, _dhcp, _switch, _root_helper
     return all_errors.collect(argv, program, parsers)
 
 
@@ -60,6 +61,11 @@ def _health(settings: Settings) -> None:
 def _metadata(settings: Settings) -> None:
     if "metadata" in settings.services:
         metadata_settings.parse(settings.conf)
+
+
+def _serve_routers(settings: Settings) -> None:
+    if "metadata" in settings.worker_services:
+        metadata_settings.require_routers(settings.conf)
 
 
 def _account(settings: Settings) -> None:

@@ -35,9 +35,9 @@ def _folders(settings: Settings) -> dict[str, Path]:
     """The folders that the agent writes to, by option name. The agent creates missing ones."""
     conf, used = settings.conf, scopes.in_use(settings)
     found = {"state_path": settings.state_path}
-    for folder in map(settings.private_folder, settings.services):
+    for folder in map(settings.private_folder, settings.worker_services):
         found |= {str(folder): folder} if os.path.lexists(folder) else {}
-    if Scope.METADATA in used and conf.metadata_proxy_socket:
+    if Scope.METADATA_WORKERS in used and conf.metadata_proxy_socket:
         socket = Path(conf.metadata_proxy_socket)
         # An existing socket may be systemd's, in a folder that the agent need not write to.
         found |= {} if os.path.exists(socket) else {"metadata_proxy_socket": socket.parent}

@@ -1,5 +1,6 @@
 """Check this node for conflicts: running stock agents, SELinux, kernel limits and sockets."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -20,6 +21,7 @@ from metadata_proxy.runtime import kernel
 
 SELINUX_MODULE = "metadata_proxy"
 
+_NAMESPACES = Path("/run/netns")
 _ENFORCE = Path("/sys/fs/selinux/enforce")
 # The second is this user namespace's own limit.
 _INOTIFY_LIMITS = ("fs.inotify.max_user_instances", "user.max_inotify_instances")
@@ -29,7 +31,7 @@ _SYSTEM_INOTIFY_INSTANCES = 32
 
 def stock_agents(settings: Settings) -> Iterator[Finding]:
     """Warn of running Neutron agents that we replace. `stock_dhcp_agent` covers dnsmasq mode."""
-    services = settings.services
+    services = settings.worker_services
     replaced = [service for service in services if service != "dhcp" or settings.host_mode]
     pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in replaced}
     for process in psutil.process_iter(["cmdline"]):
@@ -125,6 +127,25 @@ def metadata_socket(settings: Settings) -> Iterator[Finding]:
         yield Finding("socket", "note", f"this user may not connect to {path}")
 
 
+def routers(settings: Settings) -> Iterator[Finding]:
+    """With serve_routers off, check that no router on this node is left without metadata."""
+    if settings.worker_services == settings.services:
+        return
+    if not (count := len(list(_NAMESPACES.glob("qrouter-*")))):
+        yield Finding("routers", "ok", "serve_routers is false, and this node has no router")
+        return
+    # This user may not be allowed to connect, and then the warning is still worth giving.
+    with contextlib.suppress(PermissionError):
+        if unix.is_listening(path := Path(settings.conf.metadata_proxy_socket or "").absolute()):
+            yield Finding("routers", "ok", f"a metadata agent listens for routers on {path}")
+            return
+    message = (
+        f"serve_routers is false, but this node has routers ({count}), whose metadata requests "
+        "nothing answers; set it to true"
+    )
+    yield Finding("routers", "warning", message)
+
+
 def health_listener(settings: Settings) -> Iterator[Finding]:
     if not (text := settings.conf.health_bind):
         return
@@ -144,7 +165,7 @@ def health_listener(settings: Settings) -> Iterator[Finding]:
 
 def _may_be_running(settings: Settings) -> bool:
     try:
-        folders = map(settings.private_folder, settings.services)
+        folders = map(settings.private_folder, settings.worker_services)
         return any(unix.is_listening(folder / health.SOCKET) for folder in folders)
     except PermissionError:
         return True

@@ -54,7 +54,7 @@ def neutron(settings: Settings) -> Iterator[Finding]:
         return
     yield Finding("broker", "ok", "accepts messages")
     yield Finding("neutron", "ok", "answers a lookup")
-    for service in settings.services:
+    for service in settings.worker_services:
         yield _host(client, settings.agent_type(service), settings.host)
 
 

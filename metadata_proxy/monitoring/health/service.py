@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import webob
@@ -37,14 +37,16 @@ def open_folders(folders: Mapping[str, Path]) -> dict[str, Path]:
 
 def build(
     folders: Mapping[str, Path],
+    services: Sequence[str],
     mode: str,
     listeners: Mapping[str, socket.socket],
     processes: ProcessList,
     worker_problems: WorkerProblems,
 ) -> WorkerApp:
+    """`folders` has the private folder of each of `services` that has workers of its own."""
     checks = HealthChecks(folders, processes, worker_problems)
-    services = list(folders)
-    exporter = Exporter(services, mode, processes, ScrapeCheck(services, checks.ready))
+    scrape_check = ScrapeCheck(services, checks.ready)
+    exporter = Exporter(services, list(folders), mode, processes, scrape_check)
 
     def overview(_: webob.Request) -> webob.Response:
         now, running, master_status = time.monotonic(), processes.read(), processes.master_status()
@@ -52,6 +54,7 @@ def build(
         overdue = {s: status.overdue(s, master_status.report_interval, started) for s in folders}
         return json_reply(
             {
+                "services": list(services),
                 "processes": [
                     {"role": p.role, "pid": p.pid, "state": p.state, "age": round(now - p.started)}
                     for p in running
