@@ -6,16 +6,14 @@ the cost of reading does not depend on the number of taps.
 
 import collections
 import contextlib
-import errno
-import os
 import struct
 import threading
 import time
 from collections.abc import Iterator, Mapping
 
-from metadata_proxy.privileged import links, nft_rules, nft_socket
+from metadata_proxy.privileged import links, nft_socket, nft_table
 
-_NFT_MSG_GETSETELEM, _NLM_F_DUMP, _NLMSG_DONE = 0xA0D, 0x300, 3
+_NFT_MSG_GETSETELEM = 0xA0D
 _LIST_TABLE, _LIST_SET, _LIST_ELEMENTS = 1, 2, 3
 _ELEM_KEY, _ELEM_EXPR, _DATA_VALUE, _EXPR_DATA, _COUNTER_PACKETS = 1, 7, 1, 2, 2
 # A change of a count is noticed up to one poll late.
@@ -27,17 +25,11 @@ def read(set_name: str) -> dict[int, int]:
     """Return the set's packet counts by mark. A set that does not exist has none."""
     names = {_LIST_TABLE: nft_socket.TABLE_NAME, _LIST_SET: set_name}
     counts: dict[int, int] = {}
-    with nft_socket.request(_NFT_MSG_GETSETELEM, names, _NLM_F_DUMP) as kernel:
-        for kind, body in nft_socket.replies(kernel):
-            if kind in (_NLMSG_DONE, nft_socket.NLMSG_ERROR):
-                if (code := -struct.unpack_from("i", body)[0]) not in (0, errno.ENOENT):
-                    raise OSError(code, os.strerror(code))
-                break
-            elements = _nested(body[nft_socket.FAMILY_BYTES :], _LIST_ELEMENTS)
-            for _, element in links.attributes(elements):
-                (mark,) = struct.unpack("I", _nested(element, _ELEM_KEY, _DATA_VALUE))
-                packets = _nested(element, _ELEM_EXPR, _EXPR_DATA, _COUNTER_PACKETS)
-                counts[mark] = int.from_bytes(packets)
+    for message in nft_socket.dump(_NFT_MSG_GETSETELEM, names):
+        for _, element in links.attributes(message.get(_LIST_ELEMENTS, b"")):
+            (mark,) = struct.unpack("I", _nested(element, _ELEM_KEY, _DATA_VALUE))
+            packets = _nested(element, _ELEM_EXPR, _EXPR_DATA, _COUNTER_PACKETS)
+            counts[mark] = int.from_bytes(packets)
     return counts
 
 
@@ -54,7 +46,7 @@ class DropBaseline:
         self._seen: dict[int, tuple[int, float]] = {}  # By mark: the count, and when it changed.
 
     def advance(self, counts: Mapping[int, int], now: float) -> dict[int, int]:
-        new, timeout = {}, nft_rules.DROP_TIMEOUT_SECONDS
+        new, timeout = {}, nft_table.DROP_TIMEOUT_SECONDS
         for mark, count in counts.items():
             before, changed_at = self._seen.get(mark, (0, now))
             if count == before:

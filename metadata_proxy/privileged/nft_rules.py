@@ -7,9 +7,10 @@ address also encodes which server address the guest used, so that the reply can 
 without connection tracking.
 """
 
+import collections
 import functools
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,17 +37,12 @@ CONNECTIONS_PER_SECOND = 200
 PACKETS_PER_SECOND = 10_000
 # The rate limits, by their labels in the metrics. A dropped packet's mark holds an index of these.
 RATE_LIMITS = ("frame_rate", "packet_rate", "dns_rate", "connection_rate")
-# The set that counts drops has an element for each mark that was seen within the timeout.
-MAX_DROP_MARKS, DROP_TIMEOUT_SECONDS = 16_384, 3600
+METADATA_BIT = 4  # Set in the mark of a dropped packet that was for metadata.
 
 _REDIRECT_ID_BITS = 2**24 - 1
-_METADATA_BIT = 4
-# Matches the reset that answers a SYN when nothing listens. The namespace can outlive its worker;
-# with the reset dropped, a guest repeats its SYN until the next worker accepts it.
-_REFUSAL = "tcp flags rst tcp sequence 0"
 _INTERFACE_ID = "::ffff:ffff:ffff:ffff"
 # The parts of a private address that do not depend on the server's number.
-_SOURCE_V4, _SOURCE_V6 = "0.255.255.255", "ff00:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
+SOURCE_V4, SOURCE_V6 = "0.255.255.255", "ff00:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
 
 
 class ServerAddress(NamedTuple):
@@ -154,44 +150,6 @@ def _private_v6(redirect_id: int, server: int = 0) -> str:
     return str(ipaddress.IPv6Address((0xFD00 | server) << 112 | redirect_id << 64))
 
 
-def remove_table() -> str:
-    return f"add table {TABLE}\ndelete table {TABLE}\n"
-
-
-def new_table(drop_set: str = "drops") -> str:
-    """`drop` has a rule of its own, because a set that is full ends the rule that updates it."""
-    return f"""{remove_table()}table {TABLE} {{
-        map by_mark {{ type ether_addr : verdict; }}
-        map by_v4 {{ type ipv4_addr : verdict; }}
-        map by_v6 {{ type ipv6_addr : verdict; }}
-        set {drop_set} {{
-            type mark; size {MAX_DROP_MARKS}; flags dynamic, timeout;
-            timeout {DROP_TIMEOUT_SECONDS}s;
-        }}
-        chain over_limit {{
-            tcp dport 80 meta mark set meta mark | {_METADATA_BIT}
-            update @{drop_set} {{ meta mark counter }}
-            drop
-        }}
-        chain from_frames {{
-            type filter hook ingress device "{FRAMES}" priority 0; policy drop;
-        }}
-        chain from_stack {{
-            type filter hook ingress device "{STACK}" priority 0; policy drop;
-            {_REFUSAL} drop
-            ip daddr & {_SOURCE_V4} | 10.0.0.0 vmap @by_v4
-            ip6 daddr & ff00:ffff:ffff:ffff:: vmap @by_v6
-        }}
-    }}\n"""
-
-
-def sign(ruleset_id: str) -> str:
-    """Commands that stamp the ruleset ID on one short chain, where it is cheap to verify."""
-    chain = f"{TABLE} from_frames"
-    rule = f'ether saddr & ff:ff:00:ff:ff:ff vmap @by_mark comment "{ruleset_id}"'
-    return f"flush chain {chain}\nadd rule {chain} {rule}\n"
-
-
 def _keys(each: TapRedirect) -> list[tuple[str, str]]:
     return [("by_mark", redirect_mac(each.redirect_id).hex(":"))] + [
         ("by_v6", _private_v6(redirect_id))
@@ -215,7 +173,7 @@ def _limit(each: TapRedirect, name: str, rate: int) -> str:
 
 def parse_drop_mark(mark: int) -> tuple[int, str, bool]:
     """Return a dropped packet's redirect ID, its rate limit, and whether it was for metadata."""
-    return mark >> 3, RATE_LIMITS[mark & 3], bool(mark & _METADATA_BIT)
+    return mark >> 3, RATE_LIMITS[mark & 3], bool(mark & METADATA_BIT)
 
 
 def _any_of(values: Sequence[str]) -> str:
@@ -223,8 +181,13 @@ def _any_of(values: Sequence[str]) -> str:
     return values[0] if len(values) == 1 else f"{{ {', '.join(values)} }}"
 
 
-def add(each: TapRedirect, serial: int, frames_index: int, stack_index: int) -> str:
-    """The commands that add a tap's rules. `serial` names its chains, and is never reused."""
+def add_chains(
+    each: TapRedirect, serial: int, frames_index: int, stack_index: int, pause_chain: str = ""
+) -> str:
+    """The commands that add a tap's chains. `serial` names the chains, and is never reused.
+
+    The chains redirect nothing for as long as `pause_chain`, if given, accepts every frame.
+    """
     chains = {
         "frames": [
             _limit(each, "frame_rate", FRAMES_PER_SECOND),
@@ -245,12 +208,12 @@ def add(each: TapRedirect, serial: int, frames_index: int, stack_index: int) -> 
         ],
         "back": _replies(each, frames_index),
         "tap": [
-            f'type filter hook ingress device "{each.tap}" priority {TAP_PRIORITY};',
             # Newer kernels hook a chain to whatever device takes the name next.
             f"iif != {each.index} accept",
             # Nearly all of a guest's traffic leaves the chain here.
             "tcp dport != 53 tcp dport != 80 accept",
             "udp dport != 53 udp dport != 67 udp dport != 547 accept",
+            *([f"jump {pause_chain}"] if pause_chain else []),
             f"ether saddr != {_any_of(each.macs())} accept",
             "@ll,96,16 0x8100 accept",
             "@ll,96,16 0x88a8 accept",
@@ -262,12 +225,25 @@ def add(each: TapRedirect, serial: int, frames_index: int, stack_index: int) -> 
             *(f"{match} goto {chain}_{serial}" for match, chain in _matches(each)),
         ],
     }
-    body = "".join(
-        f"chain {name}_{serial} {{\n" + "\n".join(rules) + "\n}\n" for name, rules in chains.items()
-    )
-    return f"table {TABLE} {{\n{body}}}\n" + "".join(
-        f"add element {TABLE} {name} {{ {key} : goto back_{serial} }}\n"
-        for name, key in _keys(each)
+    hooks = {"tap": f'{{ type filter hook ingress device "{each.tap}" priority {TAP_PRIORITY}; }}'}
+    # Each command stands alone, because nft allocates half a MiB for every `table { ... }` block.
+    lines = []
+    for name, rules in chains.items():
+        chain = f"{TABLE} {name}_{serial}"
+        lines.append(f"add chain {chain} {hooks.get(name, '')}\n")
+        lines += [f"add rule {chain} {rule}\n" for rule in rules]
+    return "".join(lines)
+
+
+def add_elements(taps: Iterable[tuple[TapRedirect, int]]) -> str:
+    """The commands that lead replies to these taps' chains. Each tap comes with its serial."""
+    by_map = collections.defaultdict(list)
+    for each, serial in taps:
+        for name, key in _keys(each):
+            by_map[name].append(f"{key} : goto back_{serial}")
+    return "".join(
+        f"add element {TABLE} {name} {{ {', '.join(elements)} }}\n"
+        for name, elements in by_map.items()
     )
 
 
@@ -293,10 +269,10 @@ def _from_guest(address: str, redirect_id: int) -> str:
 
 def _to_namespace(server: str, number: int) -> str:
     if ":" not in server:
-        numbered = f"ip saddr & {_SOURCE_V4} | {_private_v4(0, number)}"
+        numbered = f"ip saddr & {SOURCE_V4} | {_private_v4(0, number)}"
         return f"ip daddr {server} ip saddr set {numbered} ip daddr set {SERVER_V4}"
     destination = server if server == METADATA_V6 else SERVER_V6
-    numbered = f"ip6 saddr & {_SOURCE_V6} | {_private_v6(0, number)}"
+    numbered = f"ip6 saddr & {SOURCE_V6} | {_private_v6(0, number)}"
     return f"ip6 daddr {server} ip6 saddr set {numbered} ip6 daddr set {destination}"
 
 
@@ -319,7 +295,7 @@ def _replies(each: TapRedirect, frames_index: int) -> list[str]:
             match = f"ip6 daddr & ff00:ffff:ffff:ffff:: == {_private_v6(redirect_id)}"
             restore = f"ip6 daddr set ip6 daddr & {_INTERFACE_ID} | {prefix}"
         else:
-            match = f"ip daddr & {_SOURCE_V4} == {ipaddress.IPv4Address(redirect_id)}"
+            match = f"ip daddr & {SOURCE_V4} == {ipaddress.IPv4Address(redirect_id)}"
             restore = f"ip daddr set {address}"
         rules.append(f"{match} {restore} ether daddr set {mac} {to_tap}")
     return rules

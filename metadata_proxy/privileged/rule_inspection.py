@@ -3,14 +3,18 @@
 import contextlib
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from metadata_proxy.privileged import links, nft_rules, nft_socket, rule_conflicts, system
 from metadata_proxy.privileged.nft_rules import TapRedirect
+from metadata_proxy.privileged.nft_table import TableContents
 
 # A rule that blocks every guest shows on any tap, so sampling a few taps can rule it out.
 _SAMPLED_TAPS = 3
 _NFT_MSG_GETTABLE, _NFTA_TABLE_NAME, _NFTA_TABLE_FLAGS, _NFT_TABLE_F_DORMANT = 0xA01, 1, 2, 1
+_NFT_MSG_GETCHAIN, _NFTA_CHAIN_NAME, _NFTA_CHAIN_HOOK = 0xA04, 3, 4
+_NFT_MSG_GETSET, _NFTA_SET_NAME, _NFTA_SET_FLAGS = 0xA0A, 2, 3
+_NFT_SET_ANONYMOUS, _NFT_SET_MAP = 1, 8
 
 
 def is_table_active() -> bool:
@@ -21,6 +25,24 @@ def is_table_active() -> bool:
         return False
     flags = dict(links.attributes(body[nft_socket.FAMILY_BYTES :])).get(_NFTA_TABLE_FLAGS, b"")
     return not int.from_bytes(flags) & _NFT_TABLE_F_DORMANT
+
+
+def table_contents() -> TableContents:
+    """List the names of the table's chains, sets and maps, whoever has added them."""
+    found = TableContents([], [], [], [])
+    for name, chain in _named(_NFT_MSG_GETCHAIN, _NFTA_CHAIN_NAME):
+        (found.base_chains if _NFTA_CHAIN_HOOK in chain else found.regular_chains).append(name)
+    for name, each in _named(_NFT_MSG_GETSET, _NFTA_SET_NAME):
+        if not (flags := int.from_bytes(each.get(_NFTA_SET_FLAGS, b""))) & _NFT_SET_ANONYMOUS:
+            (found.maps if flags & _NFT_SET_MAP else found.sets).append(name)
+    return found
+
+
+def _named(kind: int, name_attribute: int) -> Iterator[tuple[str, dict[int, bytes]]]:
+    for each in nft_socket.dump(kind, {_NFTA_TABLE_NAME: nft_socket.TABLE_NAME}):
+        # The kernel may list the chains of every table.
+        if each[_NFTA_TABLE_NAME].rstrip(b"\0") == nft_socket.TABLE_NAME.encode():
+            yield each[name_attribute].rstrip(b"\0").decode(errors="replace"), each
 
 
 def has_rules(redirect: TapRedirect, serial: int) -> bool:

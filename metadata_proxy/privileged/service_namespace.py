@@ -105,9 +105,12 @@ def _bound(address: str, port: int, kind: int) -> socket.socket:
 @CONTEXT.entrypoint
 def apply_redirects(
     added: Sequence[Mapping[str, Any]], removed: Sequence[int], afresh: bool
-) -> None:
-    """Add and remove taps' rules atomically. `removed` has redirect IDs; `afresh` removes all."""
-    _rules.apply([TapRedirect(**fields) for fields in added], removed, afresh)
+) -> list[tuple[int, str]]:
+    """Add and remove taps' rules. `removed` has redirect IDs; `afresh` removes all.
+
+    Returns the redirect ID of each tap whose rules nft has refused, with the error.
+    """
+    return [*_rules.apply([TapRedirect(**fields) for fields in added], removed, afresh).items()]
 
 
 @CONTEXT.entrypoint

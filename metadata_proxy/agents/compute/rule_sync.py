@@ -6,8 +6,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 
 from metadata_proxy.agents.compute.rule_inspector import RepairHistory, RuleInspector, down_devices
 from metadata_proxy.agents.compute.settings import HostSettings
@@ -21,10 +20,8 @@ LOG = logging.getLogger(__name__)
 # Rules and flows are rechecked this often. A firewall reload may flush every table or restore an
 # old copy of the agent's, and an L2 agent that restarts may flush every flow.
 _RECHECK_SECONDS = 10
-# Each command of the helper has a timeout, and at most four run between two progress marks.
+# Each command of the helper has a timeout. Loading the rules of 10,000 taps takes less than one.
 _STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RECHECK_SECONDS
-# nft takes about a MiB of memory for each tap in a transaction.
-_TAPS_AT_ONCE = 250
 _RULES, _FLOWS = "redirect guests' frames", "add the drop flows to the switch"
 
 
@@ -172,11 +169,10 @@ class RuleSync:
         if replace_all or added or removed:
             # Should this fail, someone may have edited the table, so the next try replaces it.
             self._in_sync = False
-            for at in range(0, len(added) or 1, _TAPS_AT_ONCE):
-                batch = added[at : at + _TAPS_AT_ONCE]
-                refused |= self._redirect(
-                    batch, [] if at else removed, replace_all=replace_all and not at
-                )
+            self._progress_at = time.monotonic()
+            # Unlike `asdict`, `vars` does not copy each of a redirect's tuples.
+            fields = [vars(each) for each in added]
+            refused = dict(service_namespace.apply_redirects(fields, removed, replace_all))
             if refused and len(refused) == len(wanted):
                 raise OSError(refused.popitem()[1])
             self._in_sync = True
@@ -193,28 +189,6 @@ class RuleSync:
             redirect_id: each for redirect_id, each in wanted.items() if redirect_id not in refused
         }
         self.refused = refused
-
-    def _redirect(
-        self, added: Sequence[TapRedirect], removed: Sequence[int], *, replace_all: bool = False
-    ) -> dict[int, str]:
-        """Apply a batch, and return the errors of the taps whose rules nft refuses.
-
-        A refused batch is split in halves, so that one bad tap does not block the others.
-        """
-        self._progress_at = time.monotonic()
-        try:
-            service_namespace.apply_redirects(
-                [asdict(each) for each in added], removed, replace_all
-            )
-        except OSError as error:
-            # If this fails too, no tap is at fault. A refused tap must not keep its older rules.
-            outdated = [added[0].redirect_id] if len(added) == 1 else []
-            service_namespace.apply_redirects([], [*removed, *outdated], replace_all)
-            if len(added) <= 1:
-                return {each.redirect_id: str(error) for each in added}
-            half = len(added) // 2
-            return self._redirect(added[:half], []) | self._redirect(added[half:], [])
-        return {}
 
     def close(self) -> None:
         """Remove the rules at shutdown. The lock is never released, so no rule is added later."""

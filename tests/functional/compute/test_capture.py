@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from metadata_proxy.privileged import nft_rules
+from metadata_proxy.privileged import nft_table
 from tests.functional.compute import wire
 from tests.support import units, wait
 from tests.support.agent import DHCP_WORKER
@@ -224,7 +224,7 @@ def test_after_a_stop_the_unit_removes_rules_that_the_worker_left(tmp_path, resu
     command = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
     argv = [word.removeprefix("-+").replace("$$", "$") for word in command]
     with ComputeHost() as host:
-        host.run("nft", "-f", "-", input=nft_rules.new_table())
+        host.run("nft", "-f", "-", input=nft_table.create("drops"))
         # The command must not reach a switch that this machine may have.
         host.run("env", f"SERVICE_RESULT={result}", f"OVS_RUNDIR={tmp_path}", *argv)
         assert bool(host.rules()) == rules_stay

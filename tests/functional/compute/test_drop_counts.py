@@ -6,7 +6,14 @@ from dataclasses import asdict, replace
 import pytest
 
 from metadata_proxy.agents.compute import guest_entry
-from metadata_proxy.privileged import CONTEXT, drop_counts, nft_rules, service_namespace, system
+from metadata_proxy.privileged import (
+    CONTEXT,
+    drop_counts,
+    nft_rules,
+    nft_table,
+    service_namespace,
+    system,
+)
 from metadata_proxy.privileged.nft_rules import AllowedSource, TapRedirect
 from metadata_proxy.privileged.rule_loader import RuleLoader
 from tests.functional.compute import wire
@@ -139,7 +146,7 @@ def test_a_restored_copy_of_the_table_is_not_counted_again(tap):
 
 
 def test_a_full_set_lets_no_packet_pass(tap, monkeypatch):
-    monkeypatch.setattr(nft_rules, "MAX_DROP_MARKS", 1)
+    monkeypatch.setattr(nft_table, "MAX_DROP_MARKS", 1)
     tap.apply(afresh=True)
     tap.flood("arp")
     before = tap.passed()
@@ -152,7 +159,7 @@ def test_a_full_set_lets_no_packet_pass(tap, monkeypatch):
 
 
 def test_an_element_that_expires_and_starts_again_is_counted_from_zero():
-    baseline, timeout = drop_counts.DropBaseline(), nft_rules.DROP_TIMEOUT_SECONDS
+    baseline, timeout = drop_counts.DropBaseline(), nft_table.DROP_TIMEOUT_SECONDS
     assert baseline.advance({1: 50, 2: 50}, 0) == {1: 50, 2: 50}
     assert baseline.advance({1: 3}, timeout) == {1: 3}
     assert baseline.advance({1: 3, 2: 70}, timeout + 10) == {2: 70}
