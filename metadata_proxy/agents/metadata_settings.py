@@ -35,7 +35,7 @@ def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
         socket_mode=_MODES[mode],
         backlog=int(required(conf, "metadata_backlog")),
         workers=max(1, int(required(conf, "metadata_workers"))),
-        threads=int(required(conf, "metadata_threads")),
+        requests_at_once=int(required(conf, "metadata_threads")),
         deadline=required_number(conf, "metadata_request_deadline"),
         cache_seconds=required_number(conf, "identity_cache_seconds"),
         account=account,

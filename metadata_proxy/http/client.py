@@ -1,15 +1,19 @@
-"""Send one HTTP request on a connected socket and read the reply, all within one deadline.
+"""Encode an HTTP request and parse its reply, with a limit on the reply's size.
 
-http.client's timeout is per read, so a peer that replies very slowly could block a thread for ever.
+`upstream` does that on the event loop. `exchange` does it on a blocking socket, within one
+deadline: http.client's timeout is per read, so a very slow peer could block a thread for ever.
 """
 
 import io
 import socket
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import httptools
+
+if TYPE_CHECKING:  # The reporter uses this module, and needs no asyncio.
+    from metadata_proxy.http.streaming import StreamedBody
 
 MAX_REPLY = 16 * 2**20
 # A body of up to this size needs no reservation. Nova's user-data is always smaller.
@@ -21,12 +25,14 @@ _MAX_FRAMING = 2**20
 Reserve = Callable[[int], bool]
 
 
-@dataclass(frozen=True)
-class HttpReply:
+class HttpReply(NamedTuple):
+    """A complete reply, or one whose body is still arriving in `stream`."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
     reusable: bool
+    stream: "StreamedBody | None" = None
 
 
 class BadReply(OSError):
@@ -63,31 +69,67 @@ def remaining(deadline: float) -> float:
     return seconds
 
 
-def _set_timeout(connection: socket.socket, deadline: float) -> None:
-    """Set the socket's timeout. That releases the GIL, so skip changes of under 1%."""
-    if abs((seconds := remaining(deadline)) - (connection.gettimeout() or 0)) > seconds / 100:
-        connection.settimeout(seconds)
-
-
 def encode(method: str, target: str, headers: Mapping[str, str], body: bytes = b"") -> bytes:
-    lines = [f"{method} {target} HTTP/1.1", *(f"{n}: {value}" for n, value in headers.items())]
+    lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items())]
     if body or method != "GET":
         lines.append(f"Content-Length: {len(body)}")
-    if not all(line.isprintable() for line in lines):
+    if not "".join(lines).isprintable():
         raise ValueError("a header holds a control character")
-    return "\r\n".join([*lines, "", ""]).encode("ascii") + body
+    return ("\r\n".join(lines) + "\r\n\r\n").encode("ascii") + body
 
 
-class _ReplyParser:
-    def __init__(self) -> None:
-        self.parser = httptools.HttpResponseParser(self)
-        self.reply: HttpReply | None = None
+class ReplyParser:
+    """Parses the reply to one request, which must not be a HEAD. No I/O. Call `close` at the end.
+
+    `reserve` is asked for the memory of a body that exceeds SMALL_REPLY.
+    """
+
+    def __init__(self, reserve: Reserve | None = None) -> None:
+        self._parser, self._reserve = httptools.HttpResponseParser(self), reserve
         self._headers: dict[str, str] = {}
-        self.body = io.BytesIO()  # BytesIO.getvalue() makes no copy.
-        self._status = 0
+        self._buffer = io.BytesIO()  # BytesIO.getvalue() makes no copy.
+        self._body: io.BytesIO | StreamedBody = self._buffer
+        self._reply: HttpReply | None = None
+        self._status = self._received = 0
+        self._reserved = SMALL_REPLY
+
+    def feed(self, data: bytes) -> HttpReply | None:
+        """Return the reply once it is complete. No data means end of file. Raises BadReply."""
+        if not data:
+            return self._at_end_of_file()
+        self._received += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            raise NotHttp("the reply is not valid HTTP") from None
+        if not self._reply or self._received > SMALL_REPLY:
+            self._check_size()
+        return self._reply
+
+    def explain(self, error: OSError) -> OSError:
+        """The error to report for a failure of the socket."""
+        return _no_reply() if isinstance(error, ConnectionError) and not self._received else error
+
+    def length_to_stream(self) -> int:
+        """The body's length, if this is a 200 of known length and over SMALL_REPLY have arrived."""
+        is_due = self._status == 200 and self._body is self._buffer
+        return self._length() if is_due and self._buffer.tell() > SMALL_REPLY else 0
+
+    def stream_to(self, stream: "StreamedBody") -> HttpReply:
+        """Put the body into `stream` from now on, and return the reply as it is so far."""
+        stream.write(self._buffer.getvalue())
+        self._buffer.truncate(0)
+        self._body = stream
+        return HttpReply(self._status, self._headers, b"", False, stream)
+
+    def close(self) -> None:
+        """Free the body now. A reference cycle, or an error's traceback, would keep it."""
+        del self._parser
+        self._body, self._reply = self._buffer, None
+        self._buffer.close()
 
     def on_message_begin(self) -> None:
-        if self.reply:
+        if self._reply:
             raise BadReply("a second reply")
         self._headers, self._status = {}, 0
 
@@ -95,62 +137,55 @@ class _ReplyParser:
         self._headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
 
     def on_headers_complete(self) -> None:
-        self._status = self.parser.get_status_code()
+        self._status = self._parser.get_status_code()
 
     def on_body(self, piece: bytes) -> None:
-        self.body.write(piece)
+        self._body.write(piece)
 
     def on_message_complete(self) -> None:
         if self._status >= 200:
-            reusable = self.parser.should_keep_alive()
-            self.reply = HttpReply(self._status, self._headers, self.body.getvalue(), reusable)
+            reusable = self._parser.should_keep_alive()
+            self._reply = HttpReply(self._status, self._headers, self._buffer.getvalue(), reusable)
 
-    def bytes_needed(self) -> int:
-        """The body's size as known so far. A large body of unknown length counts as MAX_REPLY."""
-        size = len(self.reply.body) if self.reply else self.body.tell()
-        if self.reply or not self._status:
-            return size
-        if (length := self._headers.get("content-length", "")).isdecimal():
-            return int(length)
-        return size if size <= SMALL_REPLY else max(size, MAX_REPLY)
+    def _length(self) -> int:
+        length = self._headers.get("content-length", "")
+        return int(length) if length.isdecimal() else 0
 
-    def at_end_of_file(self) -> HttpReply:
+    def _check_size(self) -> None:
+        """A large body of unknown length counts as MAX_REPLY until it is complete."""
+        needed = size = self._body.tell()
+        if self._status and not self._reply:
+            needed = self._length() or (size if size <= SMALL_REPLY else max(size, MAX_REPLY))
+        if needed > MAX_REPLY or self._received > size + _MAX_FRAMING:
+            raise ReplyTooLarge(f"the reply exceeds {MAX_REPLY} bytes")
+        if self._reserve and needed > self._reserved:
+            if not self._reserve(needed):
+                raise NoReplyMemory(needed)
+            self._reserved = needed
+
+    def _at_end_of_file(self) -> HttpReply:
+        if not self._received:
+            raise _no_reply()
         if self._status < 200 or self._headers.keys() & {"content-length", "transfer-encoding"}:
             raise BadReply("the reply was cut short")
-        return HttpReply(self._status, self._headers, self.body.getvalue(), reusable=False)
+        return HttpReply(self._status, self._headers, self._buffer.getvalue(), reusable=False)
 
 
-def exchange(
-    connection: socket.socket, request: bytes, deadline: float, reserve: Reserve | None = None
-) -> HttpReply:
-    """Send the request, which must not be a HEAD, and return the reply. Raises OSError."""
-    reading, received, reserved = _ReplyParser(), 0, SMALL_REPLY
+def _no_reply() -> NoReply:
+    return NoReply("closed the connection without a reply")
+
+
+def exchange(connection: socket.socket, request: bytes, deadline: float) -> HttpReply:
+    """Send the request on a blocking socket, and return the reply. Raises OSError."""
+    parser, reply = ReplyParser(), None
     try:
-        _set_timeout(connection, deadline)
+        connection.settimeout(remaining(deadline))
         connection.sendall(request)
-        while reading.reply is None:
-            _set_timeout(connection, deadline)
-            data = connection.recv(2**16)
-            if not data:
-                if not received:
-                    raise ConnectionResetError
-                return reading.at_end_of_file()
-            received += len(data)
-            reading.parser.feed_data(data)
-            needed = reading.bytes_needed()
-            if needed > MAX_REPLY or received > reading.body.tell() + _MAX_FRAMING:
-                raise ReplyTooLarge(f"the reply exceeds {MAX_REPLY} bytes")
-            if reserve and needed > reserved:
-                if not reserve(needed):
-                    raise NoReplyMemory(needed)
-                reserved = needed
-    except ConnectionError:
-        if received:
-            raise
-        raise NoReply("closed the connection without a reply") from None
-    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-        raise NotHttp("the reply is not valid HTTP") from None
+        while not reply:
+            connection.settimeout(remaining(deadline))
+            reply = parser.feed(connection.recv(2**16))
+    except ConnectionError as error:
+        raise parser.explain(error) from None
     finally:
-        del reading.parser  # Break the reference cycle, which would keep the body in memory.
-        reading.body.close()  # An error's traceback would keep a partial body.
-    return reading.reply
+        parser.close()
+    return reply

@@ -1,14 +1,13 @@
-"""Choose which waiting request gets the next free thread. No I/O, clocks or locks.
+"""Choose which waiting request runs next. No I/O, clocks or locks.
 
-Clients are served round-robin. No client or group can take all the threads or fill the queue.
+Clients are served round-robin. No client or group can fill the queue, or be all that runs.
 """
 
-from collections import Counter
 from typing import Generic, NamedTuple, TypeVar
 
 Job = TypeVar("Job")
 
-THREADS_PER_CLIENT = 8
+RUNNING_PER_CLIENT = 8
 WAITING_PER_CLIENT = 64
 WAITING = 2048
 
@@ -24,24 +23,33 @@ class QueueKey(NamedTuple):
 
 
 class FairQueue(Generic[Job]):
-    def __init__(self, threads: int, waiting: int = WAITING) -> None:
-        self._threads = threads
+    """Lets at most `running` jobs run at once, and `waiting` more wait."""
+
+    def __init__(self, running: int, waiting: int = WAITING) -> None:
+        self._max_running = running
         self._max_waiting, self._max_waiting_per_group = waiting, waiting // 2
         self._max_waiting_per_client = min(WAITING_PER_CLIENT, waiting // 4)
-        self._per_group = max(1, threads * 3 // 4)
-        self._unreserved = threads - threads // 8
-        self._per_client = min(THREADS_PER_CLIENT, max(1, threads // 2))
+        self._per_group = max(1, running * 3 // 4)
+        self._unreserved = running - running // 8
+        self._per_client = min(RUNNING_PER_CLIENT, max(1, running // 2))
         # Dicts keep their order, so these are queues from which any member can leave.
         self._waiting: dict[str, dict[QueueKey, dict[Job, None]]] = {}
-        self._waiting_in: Counter[str | None] = Counter()
-        self._running_in: Counter[QueueKey | str | None] = Counter()
+        self._waiting_in: dict[str | None, int] = {}
+        self._running_in: dict[QueueKey | str | None, int] = {}
+
+    def start_now(self, key: QueueKey) -> bool:
+        """Count a job as running, if none is waiting and it may run. Otherwise `add` the job."""
+        if self._waiting or not self._may_run(key):
+            return False
+        _count(self._running_in, (None, key.group, key), 1)
+        return True
 
     def add(self, job: Job, key: QueueKey) -> bool:
         """Queue the job, unless its share of the queue is full."""
         if (
             len(self._waiting.get(key.group, {}).get(key, ())) >= self._max_waiting_per_client
-            or self._waiting_in[key.group] >= self._max_waiting_per_group
-            or self._waiting_in[None] >= self._max_waiting
+            or self._waiting_in.get(key.group, 0) >= self._max_waiting_per_group
+            or self._waiting_in.get(None, 0) >= self._max_waiting
         ):
             return False
         self._waiting.setdefault(key.group, {}).setdefault(key, {})[job] = None
@@ -50,8 +58,8 @@ class FairQueue(Generic[Job]):
 
     def withdraw(self, job: Job, key: QueueKey) -> None:
         """Forget the job if it is still waiting."""
-        clients = self._waiting.get(key.group, {})
-        if job not in clients.get(key, ()):
+        clients = self._waiting.get(key.group)
+        if not clients or job not in clients.get(key, ()):
             return
         del clients[key][job]
         if not clients[key]:
@@ -62,7 +70,7 @@ class FairQueue(Generic[Job]):
 
     def start_next(self) -> Job | None:
         """Dequeue a job that may run now, if there is one. Call `finish` when it has run."""
-        key = self._next_key()
+        key = self._next_key() if self._waiting else None
         if key is None:
             return None
         clients = self._waiting[key.group] = self._waiting.pop(key.group)
@@ -76,22 +84,30 @@ class FairQueue(Generic[Job]):
         _count(self._running_in, (None, key.group, key), -1)
 
     def _next_key(self) -> QueueKey | None:
-        if self._running_in[None] < self._threads:
-            # The last eighth of the threads is reserved for groups with no running job.
-            share = self._per_group if self._running_in[None] < self._unreserved else 1
+        if share := self._share():
             for group, clients in self._waiting.items():
-                if self._running_in[group] < share:
+                if self._running_in.get(group, 0) < share:
                     for key in clients:
-                        if self._running_in[key] < self._per_client:
+                        if self._running_in.get(key, 0) < self._per_client:
                             return key
         return None
+
+    def _may_run(self, key: QueueKey) -> bool:
+        running = self._running_in
+        return running.get(key.group, 0) < self._share() and running.get(key, 0) < self._per_client
+
+    def _share(self) -> int:
+        """How many jobs a group may run. The last eighth is reserved for groups that run none."""
+        running = self._running_in.get(None, 0)
+        return self._per_group if running < self._unreserved else int(running < self._max_running)
 
 
 Key = TypeVar("Key")
 
 
-def _count(counter: Counter[Key], keys: tuple[Key, ...], change: int) -> None:
+def _count(counts: dict[Key, int], keys: tuple[Key, ...], change: int) -> None:
     for key in keys:
-        counter[key] += change
-        if not counter[key]:
-            del counter[key]
+        if count := counts.get(key, 0) + change:
+            counts[key] = count
+        else:
+            del counts[key]

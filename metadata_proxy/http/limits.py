@@ -19,11 +19,11 @@ UNKNOWN = QueueKey("", "")
 class ConnectionLimits:
     connections: int
     connections_per_client: int
-    threads: int
+    running: int
     waiting: int
 
     @classmethod
-    def within(cls, descriptors: int, threads: int) -> "ConnectionLimits":
+    def within(cls, descriptors: int, running: int) -> "ConnectionLimits":
         """Limits that fit the descriptors. Requests fill at most 3/4 of the connections.
 
         So when the table is full, it always has an idle connection that can be closed.
@@ -32,8 +32,8 @@ class ConnectionLimits:
         return cls(
             connections=connections,
             connections_per_client=min(CONNECTIONS_PER_CLIENT, connections // 2),
-            # Each thread may hold one more descriptor, for its connection to Nova.
-            threads=min(threads, max(4, descriptors // 4)),
+            # Each running request may hold one more descriptor, for its connection to Nova.
+            running=min(running, max(4, descriptors // 4)),
             waiting=min(WAITING, connections // 2),
         )
 
@@ -44,22 +44,22 @@ class ConnectionTable(Generic[Connection]):
     def __init__(self, limits: ConnectionLimits) -> None:
         self._limits = limits
         self.queue_keys: dict[Connection, QueueKey] = {}
-        self._open_in: Counter[QueueKey] = Counter()
+        self._open_in: dict[QueueKey, int] = {}
         self._idle: dict[QueueKey, dict[Connection, None]] = {}  # Oldest first.
 
     def put(self, connection: Connection, queue_key: QueueKey, *, idle: bool) -> None:
-        self.remove(connection)
+        if connection in self.queue_keys:
+            self.remove(connection)
         self.queue_keys[connection] = queue_key
-        self._open_in[queue_key] += 1
+        self._open_in[queue_key] = self._open_in.get(queue_key, 0) + 1
         if idle:
             self._idle.setdefault(queue_key, {})[connection] = None
 
     def remove(self, connection: Connection) -> None:
         if (queue_key := self.queue_keys.pop(connection, None)) is None:
             return
-        self._open_in[queue_key] -= 1
-        if not self._open_in[queue_key]:
-            self._open_in.pop(queue_key)
+        if others := self._open_in.pop(queue_key) - 1:
+            self._open_in[queue_key] = others
         if idle := self._idle.get(queue_key):
             idle.pop(connection, None)
             if not idle:
@@ -67,7 +67,8 @@ class ConnectionTable(Generic[Connection]):
 
     def surplus(self, queue_key: QueueKey) -> Connection | None:
         """The connection to close, if a limit is exceeded now that `queue_key` has one more."""
-        if queue_key == UNKNOWN or self._open_in[queue_key] <= self._limits.connections_per_client:
+        count = self._open_in.get(queue_key, 0)
+        if count <= self._limits.connections_per_client or queue_key == UNKNOWN:
             if len(self.queue_keys) <= self._limits.connections or not self._idle:
                 return None
             queue_key = self._key_with_most_idle()

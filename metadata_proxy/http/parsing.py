@@ -8,7 +8,7 @@ because a connection carries only one request, and the request to Nova is built 
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 MAX_HEAD = 16 * 1024
 # haproxy lets 100 through, and adds its own.
@@ -21,15 +21,14 @@ _TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 _REQUEST_LINE = re.compile(rf"({_TOKEN})[ \t]+([\x21-\x7e]+)[ \t]+HTTP/([0-9]\.[0-9])")
 # RFC 9112 lets a target start with a scheme and a host, which mean nothing here.
 _SCHEME_AND_HOST = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://[^/?]*")
-_FIELD = re.compile(rf"({_TOKEN}):([^\r\0]*)")
+_FIELD = re.compile(rf"^({_TOKEN}):([^\r\0\n]*)\n", re.MULTILINE)
 _FOLD = re.compile(r"\n[ \t]+")
 _LENGTH = re.compile(r"[0-9]+")
 _EMPTY_LINE = re.compile(rb"\n\r?\n")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)[ \t]*(?:;[^\r]*)?")
 
 
-@dataclass(frozen=True)
-class HttpRequest:
+class HttpRequest(NamedTuple):
     """Header names are in lower case, and the values of a repeated one are joined by commas."""
 
     method: str
@@ -109,7 +108,7 @@ def _request_line(line: str) -> tuple[str, str, str]:
     if not (match := _REQUEST_LINE.fullmatch(line)):
         raise RequestError(400, "The request line is not valid.")
     method, target, version = match[1].upper(), match[2], match[3]
-    if prefix := _SCHEME_AND_HOST.match(target):
+    if target[0] != "/" and (prefix := _SCHEME_AND_HOST.match(target)):
         target = "/" + target[prefix.end() :].removeprefix("/")
     if method == "CONNECT" or not target.startswith("/"):
         raise RequestError(400, "The request names no document.")
@@ -120,11 +119,12 @@ def _headers(fields: str) -> dict[str, str]:
     """Each line of `fields` ends in a line feed."""
     if fields.count("\n") > MAX_HEADERS:
         raise RequestError(431, f"The request has more than {MAX_HEADERS} header lines.")
+    unfolded = _FOLD.sub(" ", fields)
+    if len(found := _FIELD.findall(unfolded)) != unfolded.count("\n"):
+        raise RequestError(400, "A header is not valid.")
     headers: dict[str, str] = {}
-    for line in _FOLD.sub(" ", fields).split("\n")[:-1]:
-        if not (field := _FIELD.fullmatch(line)):
-            raise RequestError(400, "A header is not valid.")
-        name, value = field[1].lower(), field[2].strip(" \t")
+    for name, value in found:
+        name, value = name.lower(), value.strip(" \t")
         if "_" not in name:  # WSGI spells "-" and "_" alike.
             headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers

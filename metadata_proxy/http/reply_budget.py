@@ -1,11 +1,11 @@
 """Limit the memory that large replies use, per guest and in total.
 
-A request's thread reserves the bytes before it reads them from Nova, and the server releases them
+A request reserves the bytes before it reads them from Nova, and the server releases them
 once the guest has received them. When the budget is exhausted, the guest with the fewest reserved
 bytes is served first, and a slow reply to the guest with the most is aborted to free memory.
 """
 
-import threading
+import asyncio
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ GRACE_SECONDS = 2.0
 _POLL_SECONDS = 0.1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Reservation:
     """The memory reserved for one reply. The server aborts the reply if `revoked` is set."""
 
@@ -28,9 +28,13 @@ class Reservation:
     sending_since: float = float("inf")
     revoked: bool = False
 
-    def resize(self, size: int, deadline: float = 0) -> bool:
-        """Reserve `size` bytes in all, waiting until the deadline. Returns whether it worked."""
-        return self.budget.resize(self, size, deadline)
+    def resize(self, size: int) -> bool:
+        """Reserve `size` bytes in all, if that is possible now. Returns whether it was."""
+        return self.budget.resize(self, size)
+
+    async def wait_for(self, size: int, deadline: float) -> bool:
+        """Like `resize`, but wait for the memory until the deadline."""
+        return await self.budget.wait_for(self, size, deadline)
 
     def release(self) -> None:
         if self.size:
@@ -38,45 +42,58 @@ class Reservation:
 
 
 class ReplyBudget:
-    """The reservations of one worker. Thread-safe."""
+    """The reservations of one worker. Only its event loop uses them."""
 
     def __init__(self, per_guest: int = BYTES_PER_GUEST, in_all: int = BYTES_IN_ALL) -> None:
         self._per_guest, self._in_all = per_guest, in_all
         self._held: set[Reservation] = set()
         self._held_by: Counter[str] = Counter()
         self._waiting: dict[Reservation, int] = {}  # Oldest first, with the bytes each needs.
-        self._changed = threading.Condition()
+        self._wakers: set[asyncio.Future[None]] = set()
 
-    def resize(self, reservation: Reservation, size: int, deadline: float) -> bool:
-        with self._changed:
-            if size > reservation.size and not self._wait(reservation, size, deadline):
+    def resize(self, reservation: Reservation, size: int) -> bool:
+        if size > reservation.size:
+            lacking = self._waiting[reservation] = size - reservation.size
+            fits = self._next() is reservation and self._has_room(lacking)
+            del self._waiting[reservation]
+            if not fits:
                 return False
-            self._held_by[reservation.guest] += size - reservation.size
-            reservation.size = size
-            if size:
-                self._held.add(reservation)
-            else:
-                self._held.discard(reservation)
-            if not self._held_by[reservation.guest]:
-                del self._held_by[reservation.guest]
-            self._changed.notify_all()
-            return True
+        self._assign(reservation, size)
+        return True
 
-    def _wait(self, reservation: Reservation, size: int, deadline: float) -> bool:
+    async def wait_for(self, reservation: Reservation, size: int, deadline: float) -> bool:
         lacking = self._waiting[reservation] = size - reservation.size
         try:
             while not reservation.revoked:
                 is_next = self._next() is reservation
-                if is_next and self._held_by.total() + lacking <= self._in_all:
+                if is_next and self._has_room(lacking):
+                    self._assign(reservation, size)
                     return True
                 if (seconds := deadline - time.monotonic()) <= 0:
                     break
                 if is_next:
                     self._revoke_slow_reply(reservation.guest, lacking)
-                self._changed.wait(min(seconds, _POLL_SECONDS))
+                self._wakers.add(waker := asyncio.get_running_loop().create_future())
+                await asyncio.wait([waker], timeout=min(seconds, _POLL_SECONDS))
+                self._wakers.discard(waker)
             return False
         finally:
             del self._waiting[reservation]
+
+    def _has_room(self, size: int) -> bool:
+        return self._held_by.total() + size <= self._in_all
+
+    def _assign(self, reservation: Reservation, size: int) -> None:
+        self._held_by[reservation.guest] += size - reservation.size
+        reservation.size = size
+        if size:
+            self._held.add(reservation)
+        else:
+            self._held.discard(reservation)
+        if not self._held_by[reservation.guest]:
+            del self._held_by[reservation.guest]
+        while self._wakers:
+            self._wakers.pop().set_result(None)
 
     def _next(self) -> Reservation | None:
         within_their_share = (

@@ -1,28 +1,28 @@
-"""Serve WSGI apps from threads, while one event loop does all the waiting for clients.
+"""Serve WSGI apps from one event loop, which does all the waiting for clients and upstreams.
 
-A thread sees only complete requests and never touches a socket, so a slow client cannot block one.
-The loop answers a request itself when its deadline passes. A connection carries one request:
-haproxy opens a new connection each time, so a second request could only be a smuggled one.
+An app sees only complete requests and never touches a socket. The guests' app runs on the loop;
+apps that block, such as the status routes, get a few threads. The loop answers a request itself
+when its deadline passes. A connection carries one request: haproxy opens a new connection each
+time, so a second request could only be a smuggled one.
 """
 
 import asyncio
-import collections
-import contextlib
+import functools
 import logging
-import queue
 import resource
 import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from metadata_proxy.http import tcp, wsgi
-from metadata_proxy.http.connection import ConnectionState, HttpConnection
+from metadata_proxy.http.connection import CLOSED, WORKING, HttpConnection
+from metadata_proxy.http.deadlines import Deadlines
 from metadata_proxy.http.fair_queue import FairQueue, QueueKey
 from metadata_proxy.http.limits import UNKNOWN, ConnectionLimits, ConnectionTable
 from metadata_proxy.http.parsing import HttpRequest
+from metadata_proxy.http.streaming import StreamedBody
+from metadata_proxy.http.threads import LoopWaker, RouteThreads
 from metadata_proxy.http.wsgi import HttpResponse, RequestState
 
 LOG = logging.getLogger(__name__)
@@ -30,6 +30,8 @@ LOG = logging.getLogger(__name__)
 # After accepting this many connections, let the loop serve the open ones.
 _ACCEPTS_AT_ONCE = 32
 _ACCEPT_AGAIN_SECONDS = 0.1
+# By this long after its response, a client has usually closed, and need not be waited for.
+_LINGER_AFTER_SECONDS = 0.01
 
 
 def _key_by_path(request: HttpRequest) -> QueueKey:
@@ -50,7 +52,11 @@ class DirectAccess:
 
 @dataclass(frozen=True)
 class HttpListener:
-    """Listening sockets with their own app, threads and limits, isolated from other listeners."""
+    """Listening sockets with their own app and limits, isolated from other listeners.
+
+    An app that blocks needs `threads`. One that never blocks has none, and runs on the event loop,
+    for up to `requests_at_once` requests.
+    """
 
     listeners: Sequence[socket.socket]
     app: wsgi.WsgiApp
@@ -62,6 +68,10 @@ class HttpListener:
     queue_key: Callable[[HttpRequest], QueueKey] = _key_by_path
     record: Callable[[RequestState, HttpResponse], None] = lambda request_state, answer: None
     direct: DirectAccess | None = None
+    requests_at_once: int = 0
+    # Both are called on the event loop: before the first request, and after the last.
+    on_open: Callable[[], None] = lambda: None
+    on_close: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -74,22 +84,23 @@ class WorkerApp:
 
 
 class _ListenerState:
-    """The connections, request queue and threads of one HttpListener."""
+    """The connections and the request queue of one HttpListener."""
 
     def __init__(self, http_listener: HttpListener) -> None:
         self.http_listener = http_listener
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.deadlines = asyncio.get_running_loop(), Deadlines()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         limits = ConnectionLimits.within(
-            int(descriptors * http_listener.descriptor_share), http_listener.threads
+            int(descriptors * http_listener.descriptor_share),
+            http_listener.threads or http_listener.requests_at_once,
         )
         self.connections: ConnectionTable[HttpConnection] = ConnectionTable(limits)
-        self.running: dict[HttpConnection, float] = {}  # With each request's deadline.
-        self._fair_queue: FairQueue[HttpConnection] = FairQueue(limits.threads, limits.waiting)
-        self._threads = 0
-        self._to_do: queue.SimpleQueue[HttpConnection] = queue.SimpleQueue()
-        self._done: collections.deque[tuple[HttpConnection, HttpResponse]] = collections.deque()
-        self._loop_notified = self._draining = False
+        self.running: dict[HttpConnection, asyncio.Task[None]] = {}
+        self._fair_queue: FairQueue[HttpConnection] = FairQueue(limits.running, limits.waiting)
+        self._waker = LoopWaker()
+        self._threads = RouteThreads(self._waker) if http_listener.threads else None
+        self._sent: list[HttpConnection] = []
+        self._draining = False
 
     def listen(self, listener: socket.socket) -> None:
         if self.http_listener.direct or not self._draining:
@@ -116,46 +127,64 @@ class _ListenerState:
                 return
             self._open(sock, address[0] if isinstance(address, tuple) else "")
 
-    def _open(self, sock: socket.socket, peer: str) -> None:
-        sock.setblocking(False)
+    def _open(self, sock: socket.SocketType, peer: str) -> None:
         queue_key, seconds = UNKNOWN, self.http_listener.deadline
         if direct := self.http_listener.direct:
             queue_key, seconds = direct.queue_key(peer), direct.head_seconds
             if self._draining:
                 tcp.drop_incoming(sock, False)
-        connection = HttpConnection(self, sock, peer, queue_key, seconds)
-        self._track(connection)
-        connection.start()
+        HttpConnection(self, sock, peer, queue_key, seconds).start()
 
-    def _track(self, connection: HttpConnection) -> None:
-        self.connections.put(connection, connection.request_state.queue_key, idle=True)
-        if surplus := self.connections.surplus(connection.request_state.queue_key):
-            surplus.turn_away("Too many connections are open", "connections")
-            surplus.close()
+    def _track(self, connection: HttpConnection, idle: bool) -> None:
+        """Count the connection, and close another if that exceeds a limit."""
+        queue_key = connection.request_state.queue_key
+        self.connections.put(connection, queue_key, idle=idle)
+        if self.connections.surplus(queue_key):
+            self._linger()  # Connections whose clients have closed must not evict a live one.
+            if surplus := self.connections.surplus(queue_key):
+                surplus.turn_away("Too many connections are open", "connections")
+                surplus.close()
 
     def on_head(self, connection: HttpConnection, head: HttpRequest) -> None:
         if self.http_listener.direct:
             connection.restart_deadline(self.http_listener.deadline)
         else:
             connection.request_state.queue_key = self.http_listener.queue_key(head)
-            self._track(connection)
 
     def on_request(self, connection: HttpConnection, request: HttpRequest) -> None:
         request_state, direct = connection.request_state, self.http_listener.direct
         request_state.request = (
             direct.set_identity_headers(request, connection.peer) if direct else request
         )
-        self.connections.put(connection, request_state.queue_key, idle=False)
-        if self._fair_queue.add(connection, request_state.queue_key):
+        self._track(connection, False)
+        if self._fair_queue.start_now(request_state.queue_key):
+            self.running[connection] = self.loop.create_task(self._serve(connection))
+        elif self._fair_queue.add(connection, request_state.queue_key):
             self._dispatch()
         else:
             connection.turn_away("Too many requests are waiting", "queue")
 
     def on_answer(self, connection: HttpConnection, answer: HttpResponse) -> None:
-        request_state = connection.request_state
-        self._fair_queue.withdraw(connection, request_state.queue_key)
-        self.connections.put(connection, request_state.queue_key, idle=True)
-        self.http_listener.record(request_state, answer)
+        self._fair_queue.withdraw(connection, connection.request_state.queue_key)
+        if not isinstance(answer.body, StreamedBody):  # That is recorded once it has ended.
+            self.http_listener.record(connection.request_state, answer)
+
+    def on_idle(self, connection: HttpConnection) -> None:
+        self._track(connection, True)
+
+    def on_sent(self, connection: HttpConnection) -> None:
+        if not self._sent:
+            self.loop.call_later(_LINGER_AFTER_SECONDS, self._linger)
+        self._sent.append(connection)
+        if connection in self.connections.queue_keys:
+            self.connections.put(connection, connection.request_state.queue_key, idle=True)
+        else:
+            self._track(connection, True)
+
+    def _linger(self) -> None:
+        sent, self._sent = self._sent, []
+        for connection in sent:
+            connection.linger()
 
     def on_close(self, connection: HttpConnection) -> None:
         self.connections.remove(connection)
@@ -164,42 +193,54 @@ class _ListenerState:
 
     def _dispatch(self) -> None:
         while connection := self._fair_queue.start_next():
-            self.running[connection] = connection.request_state.deadline
-            # A ThreadPoolExecutor's futures would add a tenth to the cost of a request.
-            self._to_do.put(connection)
-            if self._threads < len(self.running):
-                # If no new thread can be started, the work stays queued for an existing one.
-                with contextlib.suppress(RuntimeError):
-                    threading.Thread(target=self._run_thread, name="request", daemon=True).start()
-                    self._threads += 1
+            self.running[connection] = self.loop.create_task(self._serve(connection))
 
-    def _run_thread(self) -> None:
-        while True:
-            self._work(self._to_do.get())
-
-    def _work(self, connection: HttpConnection) -> None:
+    async def _serve(self, connection: HttpConnection) -> None:
         state = connection.request_state
         try:
-            answer = wsgi.call(self.http_listener.app, cast(HttpRequest, state.request), state)
+            answer = await self._call_app(state)
+            if isinstance(answer.body, StreamedBody):
+                await self._stream(connection, answer, answer.body)
+            else:
+                connection.answer(answer)
         except Exception:
             LOG.exception("A request failed", extra={"request_id": state.id})
-            answer = wsgi.plain(503, "The request failed; try again.")
-        self._done.append((connection, answer))
-        if not self._loop_notified:  # Waking the loop takes system calls, so answers share one.
-            self._loop_notified = True
-            self.loop.call_soon_threadsafe(self._finish)
-
-    def _finish(self) -> None:
-        self._loop_notified = False
-        while self._done:
-            connection, answer = self._done.popleft()
+            connection.answer(wsgi.plain(503, "The request failed; try again."))
+        finally:
             del self.running[connection]
-            self._fair_queue.finish(connection.request_state.queue_key)
-            if connection.state is ConnectionState.WORKING:
-                connection.answer(answer)
-            elif connection.request_state.reservation:
-                connection.request_state.reservation.release()
+            self._fair_queue.finish(state.queue_key)
+        if state.reservation and connection.state is CLOSED:
+            state.reservation.release()
         self._dispatch()
+
+    async def _call_app(self, state: RequestState) -> HttpResponse:
+        assert state.request
+        app, environ = self.http_listener.app, wsgi.environ_of(state.request, state)
+        if self._threads:
+            result = await self._threads.run(functools.partial(wsgi.call, app, environ))
+        else:
+            result = wsgi.call(app, environ)
+        while isinstance(result, wsgi.CallAgain):
+            await self._waker.wait(result.after)
+            result = wsgi.call(app, environ)
+        return wsgi.from_webob(await result.response) if isinstance(result, wsgi.Relay) else result
+
+    async def _stream(
+        self, connection: HttpConnection, answer: HttpResponse, body: StreamedBody
+    ) -> None:
+        """Pass the body on as it arrives. If it is cut short, so is the client's connection."""
+        if connection.state is not WORKING:  # The server has answered in the app's place.
+            body.ended.cancel()
+            return
+        connection.answer(answer)
+        body.on_progress = connection.write
+        error = await body.ended
+        body.on_progress = None
+        if error:
+            connection.close()
+            answer = HttpResponse(502, answer.head, b"")
+        self.http_listener.record(connection.request_state, answer)
+        connection.write()
 
 
 class HttpServer:
@@ -210,6 +251,7 @@ class HttpServer:
 
     async def open(self) -> None:
         for state in self._states:
+            state.http_listener.on_open()
             for listener in state.http_listener.listeners:
                 listener.setblocking(False)
                 if listener.family != socket.AF_UNIX:  # Its connections inherit this.
@@ -222,6 +264,11 @@ class HttpServer:
         for state in self._states:
             state.stop_accepting()
 
+    def close(self) -> None:
+        """Let the apps end their idle upstream connections and flush their logs."""
+        for state in self._states:
+            state.http_listener.on_close()
+
     def http_listeners(self) -> list[HttpListener]:
         return [state.http_listener for state in self._states]
 
@@ -233,8 +280,6 @@ class HttpServer:
         ]
 
     def overdue_seconds(self) -> float:
-        """How far the slowest thread is past its request's deadline."""
-        now = time.monotonic()
-        return max(
-            (now - due for state in self._states for due in state.running.values()), default=0
-        )
+        """How far the slowest running request is past its deadline."""
+        deadlines = [each.request_state.deadline for s in self._states for each in s.running]
+        return time.monotonic() - min(deadlines) if deadlines else 0

@@ -10,7 +10,7 @@ _IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 _TCP_CLOSE = 7
 
 
-def drop_incoming(sock: socket.socket, dropping: bool) -> None:
+def drop_incoming(sock: socket.SocketType, dropping: bool) -> None:
     """Turn on or off the silent dropping of incoming packets. Clients resend dropped SYNs.
 
     Handshakes that have begun still complete, and their sockets inherit the setting. It works by
@@ -23,7 +23,7 @@ def drop_incoming(sock: socket.socket, dropping: bool) -> None:
         sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, min_ttl)
 
 
-def unacknowledged(connection: socket.socket) -> int:
+def unacknowledged(connection: socket.SocketType) -> int:
     """The bytes that the kernel still holds for the peer. A FIN counts as one."""
     count = int(struct.unpack("i", fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))[0])
     # After a reset the kernel drops the bytes, but goes on counting them.
@@ -32,7 +32,7 @@ def unacknowledged(connection: socket.socket) -> int:
     return count
 
 
-def reset_on_close(connection: socket.socket) -> None:
+def reset_on_close(connection: socket.SocketType) -> None:
     """Make close() send a reset, or the kernel would keep the port and unsent data for minutes."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -160,13 +160,14 @@ class WsgiWorker(Child):
                 break
         self.enter(Phase.LEAVING)
         await drain(server, self._tick, lambda: self.stopping)
+        server.close()
         app.stop(self.stopping)
 
     def _stuck(self, server: HttpServer, shortage: DescriptorShortage) -> str | None:
         if shortage.seconds() > self.settings.child_timeout:
             return "it is out of file descriptors"
         stuck = server.overdue_seconds() > self.settings.child_timeout
-        return "a request's thread is stuck" if stuck else None
+        return "a request is stuck" if stuck else None
 
     async def _tick(self, seconds: float = _TICK_SECONDS) -> None:
         await asyncio.sleep(seconds)

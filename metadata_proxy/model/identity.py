@@ -24,7 +24,6 @@ class MetadataClient:
     address: str
     ip_or_mac: str
     by_mac: bool
-    only_reads: bool = False
 
 
 @dataclass(frozen=True)

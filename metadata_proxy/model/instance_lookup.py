@@ -7,6 +7,12 @@ from metadata_proxy.model.identity import Identity, MetadataClient
 
 
 class InstanceLookup(Protocol):
+    def identify_now(self, client: MetadataClient, only_reads: bool) -> Identity | None:
+        """Return the identity if it is known without waiting, or None if it needs `identify`.
+
+        `only_reads` says that the request is a GET or a HEAD. Raises what the future would.
+        """
+
     def identify(
         self, client: MetadataClient, request_id: str, deadline: float
     ) -> Future[Identity]:

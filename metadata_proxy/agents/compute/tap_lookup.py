@@ -25,6 +25,9 @@ class TapLookup:
         self._guest_table, self._devices, self._request_sync = guest_table, devices, request_sync
         self._waiting: queue.SimpleQueue[tuple[Future[Identity], str, float]] = queue.SimpleQueue()
 
+    def identify_now(self, client: MetadataClient, only_reads: bool) -> Identity | None:
+        return self.known(client.ip_or_mac)
+
     def identify(
         self, client: MetadataClient, request_id: str, deadline: float
     ) -> Future[Identity]:

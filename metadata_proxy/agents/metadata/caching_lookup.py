@@ -30,6 +30,12 @@ class CachingLookup:
         self.fanouts = FanoutListener(rpc, name, self._on_event)
         self._sample: Identity | None = None
 
+    def identify_now(self, client: MetadataClient, only_reads: bool) -> Identity | None:
+        key = client.via, client.via_id, client.ip_or_mac
+        if cached := self._cache.get(key, time.monotonic()) if only_reads else None:
+            metrics.CACHE_HITS.add()
+        return cached
+
     def identify(
         self, client: MetadataClient, request_id: str, deadline: float
     ) -> Future[Identity]:
@@ -39,9 +45,6 @@ class CachingLookup:
         self, client: MetadataClient, request_id: str, deadline: float
     ) -> Steps[Identity]:
         key, began = (client.via, client.via_id, client.ip_or_mac), time.monotonic()
-        if client.only_reads and (cached := self._cache.get(key, began)):
-            metrics.CACHE_HITS.add()
-            return cached
         identity = yield from result_of(self._lookup.identify(client, request_id, deadline))
         self._sample = identity
         depends_on = client.via_id, client.ip_or_mac, *identity.depends_on

@@ -31,6 +31,9 @@ class NeutronReadiness:
             lambda: self._samples.confirm(self._ask_again), lambda: self._samples.served_at
         )
 
+    def identify_now(self, client: MetadataClient, only_reads: bool) -> Identity | None:
+        return self._lookup.identify_now(client, only_reads)
+
     def identify(
         self, client: MetadataClient, request_id: str, deadline: float
     ) -> Future[Identity]:

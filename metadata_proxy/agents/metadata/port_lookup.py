@@ -49,6 +49,9 @@ class PortLookup:
         self._find = finder.find_ports
         self._last_networks: dict[str, frozenset[str]] = {}  # By router id.
 
+    def identify_now(self, client: MetadataClient, only_reads: bool) -> None:
+        """No identity is known without a search."""
+
     def identify(
         self, client: MetadataClient, request_id: str, deadline: float
     ) -> Future[Identity]:

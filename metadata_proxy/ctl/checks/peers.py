@@ -1,5 +1,6 @@
 """Check that the broker, Neutron and Nova answer, and that Neutron knows this host."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -86,7 +87,7 @@ def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
 def nova(settings: Settings) -> Iterator[Finding]:
     endpoints = metadata_settings.parse(settings.conf).nova.per_host()
     with ThreadPoolExecutor(len(endpoints)) as pool:
-        results = list(pool.map(lambda each: list(_nova_host(settings, each)), endpoints))
+        results = list(pool.map(lambda each: asyncio.run(_check_host(settings, each)), endpoints))
     for endpoint, findings in zip(endpoints, results, strict=True):
         for each in findings:
             is_clear = len(endpoints) == 1 or endpoint.authority in each.message
@@ -95,8 +96,17 @@ def nova(settings: Settings) -> Iterator[Finding]:
             )
 
 
-def _nova_host(settings: Settings, endpoint: NovaEndpoint) -> Iterator[Finding]:
+async def _check_host(settings: Settings, endpoint: NovaEndpoint) -> list[Finding]:
+    """The checks block, so they run in a thread while this loop does the client's I/O."""
     server = NovaClient(endpoint)
+    server.open()
+    try:
+        return await asyncio.to_thread(list, _nova_host(settings, endpoint, server))
+    finally:
+        server.close_idle()
+
+
+def _nova_host(settings: Settings, endpoint: NovaEndpoint, server: NovaClient) -> Iterator[Finding]:
     try:
         nova_check.check_api(server, SECONDS)
         yield Finding("nova", "ok", f"answers at {endpoint.authority}")

@@ -11,17 +11,21 @@ import queue
 import select
 import socket
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from multiprocessing_logging import MultiProcessingHandler
 from oslo_context import context
 
 from metadata_proxy.monitoring import metrics
+from metadata_proxy.monitoring.logs.many_lines import Line
 
 MAX_MESSAGE = 4000
 MAX_TRACEBACK = 12000
 _BUFFER = 2**20
 _LARGEST_DATAGRAM = 2**18
+# A batch of lines holds at most about this much text. JSON can make text twelve times as long.
+_BATCH_CHARACTERS = 2**14
 
 _FIELDS = (
     *("name", "levelno", "levelname", "pathname", "filename", "module", "lineno", "funcName"),
@@ -64,7 +68,7 @@ class DatagramQueue:
         try:
             self._end.send(json.dumps(fields).encode(), socket.MSG_DONTWAIT)
         except OSError:
-            metrics.DROPPED_LINES.add()
+            metrics.DROPPED_LINES.add(amount=len(fields.get("lines", [None])))
 
     def get(self, timeout: float) -> logging.LogRecord:
         if not select.select([self._end], [], [], timeout)[0]:
@@ -72,6 +76,8 @@ class DatagramQueue:
         try:
             fields = json.loads(self._end.recv(_LARGEST_DATAGRAM, socket.MSG_DONTWAIT))
             record = logging.makeLogRecord({name: fields[name] for name in _FIELDS})
+            if "lines" in fields:
+                record.lines = [(str(id_), str(text)) for id_, text in fields["lines"]]
         except (BlockingIOError, ValueError, KeyError, TypeError):
             raise queue.Empty from None
         if request_id := fields.get("request_id"):
@@ -109,6 +115,17 @@ class LogSender(MultiProcessingHandler):  # type: ignore[misc]
         if passed := bool(self.filter(record)):
             self.emit(record)
         return passed
+
+    def send_lines(self, record: logging.LogRecord, lines: Sequence[Line]) -> None:
+        fields, size = self._format_record(record), 0
+        batch: list[Line] = []
+        for request_id, text in lines:
+            if size >= _BATCH_CHARACTERS:
+                self.queue.put_nowait(fields | {"lines": batch})
+                batch, size = [], 0
+            batch.append((request_id, line := one_line(text, MAX_MESSAGE)))
+            size += len(line)
+        self.queue.put_nowait(fields | {"lines": batch})
 
     def _format_record(self, record: logging.LogRecord) -> dict[str, Any]:
         fields = {name: getattr(record, name) for name in _FIELDS}

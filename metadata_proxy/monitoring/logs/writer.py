@@ -15,7 +15,7 @@ from oslo_log import formatters, handlers, log
 from metadata_proxy import __version__
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.monitoring.logs import journal
+from metadata_proxy.monitoring.logs import batches, journal
 from metadata_proxy.monitoring.logs.channel import DatagramQueue, LineContext
 from metadata_proxy.monitoring.logs.senders import OWN_LOGGERS
 
@@ -90,11 +90,15 @@ class _Dispatcher(logging.Handler):
     _next_notice = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
+        lines = vars(record).pop("lines", None)
         try:
-            logging.getLogger(record.name).handle(record)
+            if lines:
+                batches.write(record, lines)
+            else:
+                logging.getLogger(record.name).handle(record)
             self._mention_drops()
         except Exception:
-            metrics.DROPPED_LINES.add()
+            metrics.DROPPED_LINES.add(amount=len(lines) if lines else 1)
 
     def _mention_drops(self) -> None:
         if time.monotonic() < self._next_notice:

@@ -4,11 +4,17 @@ getaddrinfo has no timeout and cannot be cancelled, so it runs in a thread of it
 a time. While it is slow or failing, the last good addresses are used.
 """
 
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import os
 import socket
 import threading
 import time
 from typing import Any, NamedTuple
 
+from metadata_proxy.http import upstream
 from metadata_proxy.http.client import remaining
 
 # The connect timeout for each of the host's addresses.
@@ -24,71 +30,93 @@ class _Address(NamedTuple):
 
 
 class Connector:
-    """Opens TCP connections to one host and port. Thread-safe."""
+    """Opens non-blocking TCP connections to one host and port, on the event loop."""
 
     def __init__(self, host: str, port: int) -> None:
         self._host, self._port = host, port
         self._addresses: list[_Address] = []
         self._unreachable: dict[_Address, float] = {}  # With the time of the last failure.
         self._error = ""
-        self._resolving = False
+        self._resolving: asyncio.Future[None] | None = None
         self._began = self._ended = float("-inf")
-        self._changed = threading.Condition()
 
-    def connect(self, deadline: float) -> socket.socket:
+    async def connect(self, deadline: float) -> socket.socket:
         """Connect, trying addresses that failed earlier last. Raises OSError."""
-        *others, last = sorted(self._resolve(deadline), key=lambda a: self._unreachable.get(a, 0))
+        addresses = await self._resolve(deadline)
+        *others, last = sorted(addresses, key=lambda each: self._unreachable.get(each, 0))
         for address in others:
-            try:
-                return self._connect_to(address, remaining(deadline) / 2)
-            except OSError:
-                continue
-        return self._connect_to(last, remaining(deadline))
+            with contextlib.suppress(OSError):
+                return await self._connect_to(address, remaining(deadline) / 2)
+        return await self._connect_to(last, remaining(deadline))
 
-    def _connect_to(self, address: _Address, seconds: float) -> socket.socket:
+    async def _connect_to(self, address: _Address, seconds: float) -> socket.socket:
         connection = socket.socket(address.family)
         try:
-            connection.settimeout(min(_CONNECT_SECONDS, seconds))
-            connection.connect(address.sockaddr)
-        except OSError:
+            connection.setblocking(False)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if (code := connection.connect_ex(address.sockaddr)) == errno.EINPROGRESS:
+                deadline = time.monotonic() + min(_CONNECT_SECONDS, seconds)
+                await upstream.ready(connection, deadline, to_write=True)
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+        except BaseException as error:
             connection.close()
-            with self._changed:
+            if isinstance(error, OSError):
                 self._unreachable[address] = time.monotonic()
             raise
         return connection
 
-    def _resolve(self, deadline: float) -> list[_Address]:
-        with self._changed:
-            now = time.monotonic()
-            if not self._resolving and now - self._ended > _FRESH_SECONDS:
-                try:
-                    threading.Thread(target=self._look_up, name="resolve", daemon=True).start()
-                    self._resolving, self._began = True, now
-                except RuntimeError as error:  # The thread limit was reached, perhaps briefly.
-                    self._error = str(error)
-            until = (
-                min(deadline, self._began + _RESOLVE_WAIT_SECONDS) if self._addresses else deadline
-            )
-            in_time = self._changed.wait_for(lambda: not self._resolving, until - now)
-            if not self._addresses:
-                reason = self._error if in_time else "no answer in time"
-                raise OSError(f"cannot resolve the name: {reason}")
-            return self._addresses
+    async def _resolve(self, deadline: float) -> list[_Address]:
+        now = time.monotonic()
+        if not self._resolving and now - self._ended > _FRESH_SECONDS:
+            self._start_lookup()
+        until = min(deadline, self._began + _RESOLVE_WAIT_SECONDS) if self._addresses else deadline
+        if self._resolving and until > now:
+            await asyncio.wait([self._resolving], timeout=until - now)
+        if not self._addresses:
+            reason = "no answer in time" if self._resolving else self._error
+            raise OSError(f"cannot resolve the name: {reason}")
+        return self._addresses
 
-    def _look_up(self) -> None:
-        found, problem = [], "it has no address"
+    def _start_lookup(self) -> None:
+        if _is_address(self._host):
+            self._finish_lookup(*self._look_up())
+            return
+        loop = asyncio.get_running_loop()
+
+        def look_up() -> None:
+            outcome = self._look_up()
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._finish_lookup, *outcome)
+
+        try:
+            threading.Thread(target=look_up, name="resolve", daemon=True).start()
+            self._resolving, self._began = loop.create_future(), time.monotonic()
+        except RuntimeError as error:  # The thread limit was reached, perhaps briefly.
+            self._error = str(error)
+
+    def _look_up(self) -> tuple[list[_Address], str]:
+        """The addresses, and the reason if there are none. It blocks unless the host is numeric."""
         try:
             results = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-            found = [_Address(family, sockaddr) for family, *_, sockaddr in results]
-        except (OSError, ValueError) as error:
-            problem = str(error)
-        finally:
-            with self._changed:
-                self._addresses, self._error = found or self._addresses, problem
-                self._unreachable = {
-                    each: when
-                    for each, when in self._unreachable.items()
-                    if each in self._addresses
-                }
-                self._resolving, self._ended = False, time.monotonic()
-                self._changed.notify_all()
+        except Exception as error:
+            return [], str(error)
+        return [_Address(family, address) for family, *_, address in results], "it has no address"
+
+    def _finish_lookup(self, found: list[_Address], problem: str) -> None:
+        self._addresses, self._error = found or self._addresses, problem
+        self._unreachable = {
+            each: when for each, when in self._unreachable.items() if each in self._addresses
+        }
+        if self._resolving:
+            self._resolving.set_result(None)
+        self._resolving, self._ended = None, time.monotonic()
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -27,10 +27,15 @@ def guest_listener(
         counter.count(state, answer.status)
         access_log.record(state, answer)
 
+    def on_close() -> None:
+        access_log.flush()
+        app.nova.close_idle()
+
     return HttpListener(
         listeners,
         app,
-        threads=settings.threads,
+        threads=0,
+        requests_at_once=settings.requests_at_once,
         deadline=settings.deadline,
         backlog=settings.backlog,
         # In host mode the same process also needs descriptors for DNS.
@@ -38,4 +43,6 @@ def guest_listener(
         queue_key=lambda request: haproxy_headers.queue_key(request.headers),
         record=record,
         direct=direct,
+        on_open=app.nova.open,
+        on_close=on_close,
     )

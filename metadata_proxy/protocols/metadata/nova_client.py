@@ -1,11 +1,17 @@
-"""The client that forwards guests' requests to Nova's metadata API, over keep-alive connections."""
+"""The client for Nova's metadata API. Guests' requests, probes, `check` and `explain` all use it.
 
+Its connections belong to one event loop. Guests' requests await `ask` on that loop. Probes run in
+other threads, where `ping` and `ask_once` block until the loop has done their exchange.
+"""
+
+import asyncio
+import concurrent.futures
 import functools
 import hashlib
 import hmac
+import random
 import time
-
-import tenacity
+from collections.abc import Awaitable
 
 from metadata_proxy.http import client
 from metadata_proxy.http.client import HttpReply, Reserve
@@ -22,6 +28,13 @@ from metadata_proxy.protocols.metadata.nova_host import (
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
 
 __all__ = ["TEMPORARY", "NovaClient", "NovaEndpoint", "NovaRequest"]
+
+# After an immediate second try, the pause between tries doubles, and is randomly lengthened.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _JITTER_SECONDS = 0.02, 0.8, 0.1
+# No try starts with less than this left until the deadline.
+_SHORTEST_TRY_SECONDS = 0.2
+# The loop ends a probe at its deadline. Its thread waits this much longer, if the loop is stuck.
+_LOOP_GRACE_SECONDS = 1
 
 
 @functools.lru_cache(4096)
@@ -49,43 +62,59 @@ class NovaClient:
     def __init__(self, endpoint: NovaEndpoint, peer: UpstreamHealth | None = None) -> None:
         self.peer = peer or UpstreamHealth("nova")
         self._endpoint, self.authority = endpoint, endpoint.authority
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._hosts: NovaHost | NovaFailover
+        self._per_host: list[NovaClient] = []
         if endpoint.fallbacks:
             each = endpoint.per_host()
-            self._hosts = NovaFailover(
-                [(NovaHost(one), NovaClient(one, _Unrecorded("nova"))) for one in each]
-            )
+            self._per_host = [NovaClient(one, _Unrecorded("nova")) for one in each]
+            self._hosts = NovaFailover(list(zip(map(NovaHost, each), self._per_host, strict=True)))
         else:
             self._hosts = NovaHost(endpoint)
 
-    def ask(
-        self, nova_request: NovaRequest, deadline: float, reserve: Reserve | None = None
+    def open(self) -> None:
+        """Bind the client to the running event loop. Call this before any request."""
+        self._loop = asyncio.get_running_loop()
+        for each in self._per_host:
+            each.open()
+
+    def close_idle(self) -> None:
+        """Close the kept-alive connections. Call this on the loop."""
+        self._hosts.close_idle()
+        for each in self._per_host:
+            each.close_idle()
+
+    async def ask(
+        self,
+        nova_request: NovaRequest,
+        deadline: float,
+        reserve: Reserve | None = None,
+        may_stream: bool = False,
     ) -> HttpReply:
         """Retry temporary failures until the deadline. Raises Unavailable or ReplyDeclined."""
         method = "GET" if nova_request.method == "HEAD" else nova_request.method
         # If Nova left a GET's body unread, it would parse that as the next guest's request.
         body = b"" if method == "GET" else nova_request.body
         request = _encoder(method, nova_request.target, self._headers(nova_request), body)
-        try:
-            # Make the first attempt without tenacity, whose setup takes longer than most requests.
-            return self._attempt(request, deadline, reserve, repeatable=method == "GET")
-        except Unavailable as error:
-            if type(error) is not Unavailable or deadline - time.monotonic() < 0.2:
+        pause = backoff = 0.0
+        while True:
+            try:
+                return await self._attempt(request, deadline, reserve, method == "GET", may_stream)
+            except _NotRetryable:
                 raise
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: type(error) is Unavailable),
-            wait=tenacity.wait_random(0, 0.1) + tenacity.wait_exponential(0.02, max=0.8),
-            stop=tenacity.stop_before_delay(deadline - time.monotonic() - 0.1),
-            reraise=True,
-        )
-        return retrying(self._attempt, request, deadline, reserve, repeatable=method == "GET")
+            except Unavailable:
+                if time.monotonic() + pause + _SHORTEST_TRY_SECONDS > deadline:
+                    raise
+            await asyncio.sleep(pause)
+            backoff = min(2 * backoff or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+            pause = backoff + random.uniform(0, _JITTER_SECONDS)
 
     def ping(self, timeout: float) -> HttpReply | None:
         """Get Nova's version list, which needs no identity. None if the reply cannot be read."""
         request, accept = nova_failover.encode_ping, nova_failover.lists_versions
         started = time.monotonic()
         try:
-            reply = self._send(request, started + timeout, None, repeatable=True, accept=accept)
+            reply = self._probe(request, timeout, accept)
         except (client.NotHttp, client.ReplyDeclined):
             return None
         except OSError as error:
@@ -105,12 +134,27 @@ class NovaClient:
         request = _encoder("GET", nova_request.target, headers)
         accept = _is_not_temporary if forged else nova_failover.is_final
         try:
-            return self._send(
-                request, time.monotonic() + timeout, None, repeatable=True, accept=accept
-            )
+            return self._probe(request, timeout, accept)
         except OSError as error:
             reason = f"{self.authority} gives no answer about an instance: {error}"
             raise Unavailable("nova", reason) from None
+
+    def _probe(self, request: Encode, timeout: float, accept: Accept) -> HttpReply:
+        """Send a GET from a thread other than the loop's, and wait for it. Raises OSError."""
+        assert self._loop, "the client is not open"
+        deadline = time.monotonic() + timeout
+
+        async def send() -> HttpReply:
+            return await self._send(request, deadline, None, True, False, accept)
+
+        if self._loop.is_closed():
+            raise OSError("the worker is stopping")
+        future = asyncio.run_coroutine_threadsafe(send(), self._loop)
+        if not concurrent.futures.wait([future], max(0, timeout) + _LOOP_GRACE_SECONDS).done:
+            raise TimeoutError("timed out")
+        if future.cancelled():
+            raise OSError("the worker is stopping")
+        return future.result()
 
     def _headers(self, nova_request: NovaRequest) -> dict[str, str]:
         return {
@@ -122,12 +166,17 @@ class NovaClient:
             "X-OpenStack-Request-ID": nova_request.request_id,
         }
 
-    def _attempt(
-        self, request: Encode, deadline: float, reserve: Reserve | None, *, repeatable: bool
+    async def _attempt(
+        self,
+        request: Encode,
+        deadline: float,
+        reserve: Reserve | None,
+        repeatable: bool,
+        may_stream: bool,
     ) -> HttpReply:
         started = time.monotonic()
         try:
-            reply = self._send(request, deadline, reserve, repeatable)
+            reply = await self._send(request, deadline, reserve, repeatable, may_stream)
         except client.ReplyDeclined:
             raise
         except MaybeDelivered as error:
@@ -149,11 +198,12 @@ class NovaClient:
         deadline: float,
         reserve: Reserve | None,
         repeatable: bool,
+        may_stream: bool,
         accept: Accept = nova_failover.is_final,
-    ) -> HttpReply:
+    ) -> Awaitable[HttpReply]:
         if isinstance(self._hosts, NovaHost):
-            return self._hosts.send(request, deadline, reserve, repeatable)
-        return self._hosts.send(request, deadline, reserve, repeatable, accept)
+            return self._hosts.send(request, deadline, reserve, repeatable, may_stream)
+        return self._hosts.send(request, deadline, reserve, repeatable, may_stream, accept)
 
     def _failed(self, error: OSError, started: float) -> Unavailable:
         # With several hosts, the error already names each host.

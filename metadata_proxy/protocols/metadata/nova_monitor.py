@@ -26,10 +26,10 @@ _LOGGED_OUTAGES, _LOG_PERIOD_SECONDS = 5, 600
 
 
 class HostMonitor:
-    """One host's state. `changed` guards the states of all hosts, and is notified of changes."""
+    """One host's state. `lock` guards the states of all hosts, and is held only briefly."""
 
-    def __init__(self, host: NovaHost, probes: NovaProbes, changed: threading.Condition) -> None:
-        self.host, self._probes, self._changed = host, probes, changed
+    def __init__(self, host: NovaHost, probes: NovaProbes, lock: "threading.Lock") -> None:
+        self.host, self._probes, self._lock = host, probes, lock
         self.works = False
         self.problem: str | None = None  # None while it works, and before its first check.
         self.is_misconfigured = False
@@ -42,7 +42,7 @@ class HostMonitor:
 
     def start(self) -> None:
         """Start the checks, unless they are running. Raises RuntimeError at the thread limit."""
-        with self._changed:
+        with self._lock:
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._run, name="nova-check", daemon=True)
                 self._thread.start()
@@ -53,7 +53,7 @@ class HostMonitor:
         self._wake.set()
 
     def failed(self, reason: str, *, misconfigured: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             is_news = not self.problem or (misconfigured and not self.is_misconfigured)
             self.works, self.problem = False, reason
             self.is_misconfigured |= misconfigured
@@ -61,16 +61,14 @@ class HostMonitor:
             if (is_news or not self._outage_is_logged) and self._may_log():
                 self._outage_is_logged = True
                 LOG.warning("Nova host %s is failing: %s", self.host.authority, reason)
-            self._changed.notify_all()
         self._wake.set()
 
     def _passed(self) -> None:
-        with self._changed:
+        with self._lock:
             if self._outage_is_logged:
                 LOG.info("Nova host %s works again", self.host.authority)
             self.works, self.problem = True, None
             self.is_misconfigured = self._outage_is_logged = False
-            self._changed.notify_all()
 
     def _may_log(self) -> bool:
         now = time.monotonic()

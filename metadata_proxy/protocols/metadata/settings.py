@@ -13,7 +13,7 @@ class MetadataSettings:
     socket_mode: int
     backlog: int
     workers: int
-    threads: int
+    requests_at_once: int
     deadline: float
     cache_seconds: float
     account: Account | None

@@ -64,23 +64,24 @@ def test_frequent_probes_do_not_overload_neutron(shared):
     assert len(shared.neutron.lookups) - before < 40
 
 
-def test_health_answers_while_every_thread_is_busy(site, background):
+def test_health_answers_while_no_more_requests_may_run(site, background):
     site.start(metadata_threads=2, metadata_request_deadline=30)
     first, second = site.boot(), site.boot()
     with site.nova.holding(first.instance) as one, site.nova.holding(second.instance) as two:
         answers = [background.submit(vm.fetch) for vm in (first, second) * 3]
-        wait.until(lambda: one.waiting and two.waiting, what="both threads to be taken")
+        wait.until(lambda: one.waiting and two.waiting, what="two requests to run")
         assert [site.health(route)[0] for route in ("/livez", "/readyz", "/metrics")] == [200] * 3
         site.heartbeats(2)
     assert {answer.result().status for answer in answers} == {200}
 
 
-def test_a_worker_with_a_stuck_thread_is_replaced(site, monkeypatch):
+def test_a_worker_with_a_stuck_request_is_replaced(site, monkeypatch):
     (site.folder / "sitecustomize.py").write_text(
-        "import hmac, threading\n"
-        "sign = hmac.new\n"
-        "hmac.new = lambda key, text, *rest: (\n"
-        "    threading.Event().wait() if text == b'stuck' else sign(key, text, *rest))\n"
+        "import asyncio\n"
+        "from metadata_proxy.protocols.metadata.nova_client import NovaClient\n"
+        "ask = NovaClient.ask\n"
+        "NovaClient.ask = lambda nova, request, *rest: (\n"
+        "    asyncio.sleep(600) if request.instance_id == 'stuck' else ask(nova, request, *rest))\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(site.folder))
     agent = site.start(metadata_request_deadline=2, child_timeout=3)
@@ -89,7 +90,23 @@ def test_a_worker_with_a_stuck_thread_is_replaced(site, monkeypatch):
     assert site.boot(device_id="stuck").fetch().status == 503
     agent.child(WORKER, other_than=[worker])
     site.boot().wait_served()
-    wait.until(lambda: "a request's thread is stuck" in agent.output)
+    wait.until(lambda: "a request is stuck" in agent.output)
+
+
+def test_a_worker_whose_event_loop_is_blocked_is_replaced(site, monkeypatch):
+    (site.folder / "sitecustomize.py").write_text(
+        "import hmac, threading\n"
+        "sign = hmac.new\n"
+        "hmac.new = lambda key, text, *rest: (\n"
+        "    threading.Event().wait() if text == b'stuck' else sign(key, text, *rest))\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(site.folder))
+    agent = site.start(child_timeout=3)
+    site.boot().wait_served()
+    worker = agent.child(WORKER)
+    assert site.boot(device_id="stuck").fetch().status == 0
+    agent.child(WORKER, other_than=[worker])
+    site.boot().wait_served()
 
 
 def test_the_health_listener_can_be_a_unix_socket(site):

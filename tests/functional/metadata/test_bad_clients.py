@@ -120,12 +120,12 @@ def test_clients_that_never_read_or_close_do_not_delay_a_healthy_one(shared):
     assert answer.seconds < DEADLINE / 2
 
 
-def test_a_noisy_guest_cannot_take_every_thread(shared, background):
+def test_a_noisy_guest_cannot_keep_another_waiting(shared, background):
     noisy = shared.boot()
     quiet = shared.boot("10.0.0.6", noisy.network)
     with shared.nova.holding(noisy.instance) as held:
         flood = [background.submit(noisy.fetch) for _ in range(40)]
-        wait.until(lambda: len(held.waiting) >= 8, what="the noisy guest's share of threads")
+        wait.until(lambda: len(held.waiting) >= 8, what="the noisy guest's share of requests")
         quiet.assert_served()
         assert shared.health("/livez")[0] == 200
         assert len(held.waiting) == 8

@@ -18,7 +18,7 @@ from metadata_proxy.protocols.metadata import nova_monitor
 from metadata_proxy.protocols.metadata.nova_client import NovaClient, NovaEndpoint, NovaRequest
 from metadata_proxy.protocols.metadata.nova_readiness import NovaReadiness
 from metadata_proxy.runtime.upstream_health import Unavailable
-from tests.support import ctl, guest, wait
+from tests.support import ctl, event_loop, guest, wait
 from tests.support.deployment import PASSWORD
 from tests.support.fake_nova import Nova, raw_reply
 
@@ -76,6 +76,9 @@ class Pair:
         self.port = self.first.server_port
         endpoint = NovaEndpoint("127.0.0.2", self.port, context, SECRET, ("127.0.0.3",))
         self.client = NovaClient(endpoint)
+        self.run = stack.enter_context(event_loop.in_background())
+        self.run(self.client.open)
+        stack.callback(self.run, self.client.close_idle)
         self.monitors = self.client._hosts._monitors
         self.check()
 
@@ -86,7 +89,7 @@ class Pair:
     def ask(self, method="GET", target=guest.META_DATA, seconds=30, reserve=None):
         vm = self.instance
         request = NovaRequest(method, target, b"pw", vm.id, vm.project_id, "10.0.0.5", "req-1")
-        return self.client.ask(request, time.monotonic() + seconds, reserve)
+        return self.run(self.client.ask, request, time.monotonic() + seconds, reserve)
 
     def post(self):
         return self.ask("POST", PASSWORD)

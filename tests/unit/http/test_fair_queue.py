@@ -14,22 +14,26 @@ def start_all(queue):
 
 
 @given(st.integers(2, 24), st.lists(LANES | st.integers(0, 50), max_size=60))
-def test_thread_limits_hold_and_every_job_runs_once(threads, events):
-    queue, running, added, ran = FairQueue(threads), [], [], []
+def test_limits_hold_and_every_job_runs_once(at_once, events):
+    queue, running, added, ran = FairQueue(at_once), [], [], []
     for number, event in enumerate([*events, *[0] * len(events)]):
         if isinstance(event, QueueKey):
-            assert queue.add((number, event), event)
+            if queue.start_now(event):
+                running.append((number, event))
+                ran.append((number, event))
+            else:
+                assert queue.add((number, event), event)
             added.append((number, event))
         elif running:
             queue.finish(running.pop(event % len(running))[1])
         started = start_all(queue)
         running += started
         ran += started
-        assert len(running) <= threads
+        assert len(running) <= at_once
         for count in Counter(queue_key.group for _, queue_key in running).values():
-            assert count < threads
+            assert count < at_once
         for count in Counter(queue_key for _, queue_key in running).values():
-            assert count <= fair_queue.THREADS_PER_CLIENT
+            assert count <= fair_queue.RUNNING_PER_CLIENT
     assert sorted(ran) == added
 
 
@@ -44,7 +48,7 @@ def test_new_client_does_not_wait_behind_a_busy_network():
     assert "newcomer" in start_all(queue)
 
 
-def test_a_guest_with_many_addresses_and_two_proxies_leaves_threads_for_others():
+def test_a_guest_with_many_addresses_and_two_proxies_leaves_room_for_others():
     queue = FairQueue(128)
     for number in range(400):
         queue.add(number, QueueKey(["network", "router"][number % 2], str(number)))

@@ -1,5 +1,6 @@
 """The limits on connections, reply memory and log lines, apart from any socket."""
 
+import asyncio
 import logging
 import time
 from collections import Counter
@@ -30,8 +31,8 @@ def open_all(table, queue_keys):
 def test_requests_leave_a_connection_that_can_be_closed(descriptors, threads):
     limits = ConnectionLimits.within(descriptors, threads)
     assert limits.connections <= descriptors
-    assert min(threads, 4) <= limits.threads <= descriptors // 4
-    assert limits.threads + limits.waiting < limits.connections
+    assert min(threads, 4) <= limits.running <= descriptors // 4
+    assert limits.running + limits.waiting < limits.connections
 
 
 def test_forged_clients_evict_only_their_own_group():
@@ -83,10 +84,10 @@ def test_only_a_slow_reply_of_the_guest_that_holds_most_is_revoked():
         for guest, since in [("a", long_ago), ("b", now + 60), ("b", long_ago)]
     )
     assert all(each.resize(10) for each in (modest, fresh, slow))
-    assert not Reservation(budget, "b").resize(10, time.monotonic() + 0.2)
+    assert not asyncio.run(Reservation(budget, "b").wait_for(10, time.monotonic() + 0.2))
     assert not slow.revoked
     newcomer = Reservation(budget, "c")
-    assert not newcomer.resize(10, time.monotonic() + 0.3)
+    assert not asyncio.run(newcomer.wait_for(10, time.monotonic() + 0.3))
     assert (modest.revoked, fresh.revoked, slow.revoked) == (False, False, True)
     slow.release()
     assert newcomer.resize(10)
@@ -102,10 +103,15 @@ def test_a_line_limit_refills_and_counts_what_it_left_out():
 def test_forged_addresses_do_not_raise_a_guests_log_limit(caplog):
     caplog.set_level(logging.INFO, access_log.LOG.name)
     log, answer = access_log.AccessLog(keys_are_ports=False), wsgi.plain(404, "No.")
-    for number in range(5000):
-        log.record(wsgi.RequestState(0, QueueKey(NETWORK, str(number))), answer)
+
+    async def record(states):
+        for state in states:
+            log.record(state, answer)
+        log.flush()
+
+    asyncio.run(record(wsgi.RequestState(0, QueueKey(NETWORK, str(n))) for n in range(5000)))
     assert access_log.LINES_PER_GROUP <= len(caplog.records) < 1.5 * access_log.LINES_PER_GROUP
     caplog.clear()
     identity = Identity("instance", "project", "a real port", NETWORK, "lookup")
-    log.record(wsgi.RequestState(0, QueueKey(NETWORK, "10.0.0.5"), identity=identity), answer)
+    asyncio.run(record([wsgi.RequestState(0, QueueKey(NETWORK, "10.0.0.5"), identity=identity)]))
     assert len(caplog.records) == 1

@@ -2,6 +2,7 @@
 
 import gc
 import socket
+import sys
 import time
 import weakref
 
@@ -28,10 +29,10 @@ def test_request_body_is_freed_without_garbage_collection():
 
 def test_reply_body_is_freed_without_garbage_collection():
     ours, theirs = socket.socketpair()
+    theirs.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 50000\r\n\r\n" + bytes(50_000))
     with ours, theirs:
-        theirs.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi")
         reply = client.exchange(ours, b"GET / HTTP/1.1\r\n\r\n", time.monotonic() + 30)
-    assert reply.body == b"hi"
-    left = weakref.ref(reply)
+    body, unshared = reply.body, bytes(50_000)
     del reply
-    assert left() is None
+    assert body == unshared
+    assert sys.getrefcount(body) == sys.getrefcount(unshared)
