@@ -86,7 +86,8 @@ def _join_master(settings: Settings, inherited: supervision.InheritedFds) -> Cal
 def _report(
     settings: Settings, show_progress: Callable[[], None], stopping: Callable[[], bool]
 ) -> int:
-    client = RpcClient(settings.conf, f"reporter-{'-'.join(settings.worker_services)}")
+    process = f"reporter-{'-'.join(settings.worker_services)}"
+    client = RpcClient(settings.conf, process, one_sender=settings.host_mode)
     stop = threading.Event()
     heartbeats, threads = [], []
     spread = (settings.conf.host_start_spread or 0) if settings.host_mode else 0

@@ -112,7 +112,8 @@ def worker_spec(settings: Settings, mode: str, prepare_agent: Callable[[], Build
         def attach_and_build() -> WorkerApp:
             attach_helper()
             helper_usage.start_recording()
-            return build_app(context, RpcClient(settings.conf, NAME))
+            client = RpcClient(settings.conf, NAME, one_sender=settings.host_mode)
+            return build_app(context, client)
 
         return attach_and_build
 

@@ -226,8 +226,8 @@ def costs(lab, hosts, client, times=40):
 def fanout_sender(client, port_id, listeners):
     """Return a function that sends a port's fanout notification and waits for every listener."""
     received = threading.Semaphore(0)
-    for number in range(listeners):
-        listener = FanoutListener(client, f"fleet-listener-{number}", lambda *_: received.release())
+    for _ in range(listeners):
+        listener = FanoutListener(client, lambda *_: received.release())
         listener.subscribe({"Port": port_id}, 30)
     pull = {"resource_type": "Port", "version": None, "filter_kwargs": {"id": [port_id]}}
     objects = client.call(BULK_PULL, pull, 30)

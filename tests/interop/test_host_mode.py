@@ -18,6 +18,7 @@ from tests.support.compute_host import METADATA_V6, SERVER_V4, ComputeHost, own_
 from tests.support.dhcp_clients import CLIENTS
 
 ADDRESS = "192.168.7.10"
+LISTENING = "Listening to neutron-vo-Subnet"
 
 
 @dataclass
@@ -165,10 +166,7 @@ def test_reconnect_triggers_a_sync(lab, cloud, computes):
     guest = cloud.port(network, "quiet", host=compute.name)
     vm, changed = compute.plug(cloud, guest), "fa:16:3e:00:00:98"
 
-    def fanout_queues():
-        return [name for name in broker.consumers(lab) if f".{compute.name}." in name]
-
-    wait.until(lambda: len(fanout_queues()) == 3, what="the agent to listen for fanouts")
+    wait.until(lambda: LISTENING in compute.agent.output, what="the agent to listen for fanouts")
     # Change the database directly, so that no fanout notification is sent.
     services.sql(lab, f"UPDATE ports SET mac_address = '{changed}' WHERE id = '{guest.port_id}'")
     broker.cut_connections(lab)

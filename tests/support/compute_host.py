@@ -105,6 +105,12 @@ class Relay(socketserver.ThreadingTCPServer):
         """Refuse new connections and cut the open ones."""
         self.shutdown()
         self.server_close()
+        self.cut()
+
+    def open_connections(self):
+        return set(self._open)
+
+    def cut(self):
         for connection in list(self._open):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

@@ -67,8 +67,7 @@ def build(
     threads, port_lookup = ThreadGroup(), PortLookup(finder)
     cached = None
     if metadata.cache_seconds:
-        name = f"{settings.host}.{NAME}{scoreboard_row}"
-        cached = CachingLookup(client, port_lookup, metadata.cache_seconds, name)
+        cached = CachingLookup(client, port_lookup, metadata.cache_seconds)
         threads.start("fanouts", cached.listen)
     of_neutron = NeutronReadiness(client, cached or port_lookup, port_lookup)
     of_nova, stuck_rpc = NovaReadiness(nova), status.StuckRpcDetector(NAME, client.overdue_seconds)

@@ -24,10 +24,10 @@ _RETRY_SECONDS = 5
 class CachingLookup:
     """Implements InstanceLookup in front of another lookup. Only GET and HEAD use the cache."""
 
-    def __init__(self, rpc: RpcClient, lookup: InstanceLookup, lifetime: float, name: str) -> None:
+    def __init__(self, rpc: RpcClient, lookup: InstanceLookup, lifetime: float) -> None:
         self._lookup = lookup
         self._cache: IdentityCache[Identity] = IdentityCache(lifetime)
-        self.fanouts = FanoutListener(rpc, name, self._on_event)
+        self.fanouts = FanoutListener(rpc, self._on_event)
         self._sample: Identity | None = None
 
     def identify_now(self, client: MetadataClient, only_reads: bool) -> Identity | None:

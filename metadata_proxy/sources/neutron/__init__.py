@@ -5,7 +5,8 @@ inventory, change_filter  and which fanout notifications call for a sync
 port_finder, batch_*      search for single ports, with many searches in one call
 dhcp_plugin_api           the calls by which the network agent manages its DHCP ports
 parsing                   the only parser of Neutron's records
-client, listener, fanout  RPC calls, casts and fanouts
+client, send_pool         RPC calls, and the connection on which they are sent
+listener, fanout          casts and fanouts
 
 This package may import monitoring, http, config, model and runtime.
 """

@@ -84,7 +84,7 @@ class ChangeFilter:
         self._scope, self._observer, self._sync = scope, observer, sync
         self._lock = threading.Lock()
         self._ignored: collections.deque[FanoutEvent] | None = None
-        self.fanout_listener = FanoutListener(client, f"{scope.host}.metadata-proxy", self.on_event)
+        self.fanout_listener = FanoutListener(client, self.on_event)
 
     def on_event(self, event: FanoutEvent) -> None:
         self._consider(event)

@@ -22,6 +22,7 @@ from oslo_concurrency import lockutils
 from oslo_config import cfg
 
 from metadata_proxy.runtime.upstream_health import Unavailable, UpstreamHealth
+from metadata_proxy.sources.neutron import send_pool
 
 MAX_CALLS = 48
 # We wait this much longer than oslo.messaging does. Its timeout then means that Neutron did not
@@ -77,11 +78,15 @@ def _own_queue_names(conf: cfg.ConfigOpts, process: str) -> None:
 
 
 class RpcClient:
-    """Calls Neutron, and tracks its health and the broker's. `process` is unique on the node."""
+    """Calls Neutron, and tracks its health and the broker's. `process` is unique on the node.
 
-    def __init__(self, conf: cfg.ConfigOpts, process: str) -> None:
+    With `one_sender` it holds two connections to the broker at most: one to send, one for replies.
+    """
+
+    def __init__(self, conf: cfg.ConfigOpts, process: str, *, one_sender: bool = False) -> None:
         _own_queue_names(conf, process)
         self.transport = oslo_messaging.get_rpc_transport(conf)
+        self._send_pool = send_pool.install(self.transport) if one_sender else None
         self.broker, self.server = UpstreamHealth("broker"), UpstreamHealth("neutron")
         # Only a retry moves a connection to another member of the cluster.
         others = len(oslo_messaging.TransportURL.parse(conf).hosts[1:])
@@ -133,6 +138,8 @@ class RpcClient:
         request_id: str,
     ) -> None:
         try:
+            if self._send_pool:
+                self._send_pool.set_deadline(time.monotonic() + timeout)
             rpc = self._rpc.prepare(
                 topic=method.topic, server=method.server, version=method.version, timeout=timeout
             )

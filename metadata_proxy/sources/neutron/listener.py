@@ -11,6 +11,14 @@ from metadata_proxy.sources.neutron.client import RpcClient
 _LOOK_SECONDS = 0.5
 
 
+def consuming_channel(context: Any) -> Any:
+    """Return a connection's AMQP channel, or None while it reconnects. The library has no hook."""
+    if not (connection := context.connection):  # Closed.
+        return None
+    channel = connection.channel
+    return None if connection._new_tags else channel
+
+
 class RpcListener:
     def __init__(self, client: RpcClient, topic: str, host: str, endpoint: object) -> None:
         target = oslo_messaging.Target(topic=topic, server=host)
@@ -22,29 +30,17 @@ class RpcListener:
         """Blocks until the broker has our queues."""
         self._server.start(override_pool_size=1)
         self._context = self._server.listener._poll_style_listener.conn
-        while (channel := self._current_channel()) is None:
+        while (channel := consuming_channel(self._context)) is None:
             time.sleep(0.01)
         self._channel = channel
         self.listening.set()
 
-    def close(self) -> None:
-        """Stop listening. This can block for as long as the broker is down."""
-        self._server.stop()
-        self._server.listener.cleanup()  # wait() does this too, but takes a second longer.
-
     def wait_for_reconnect(self, seconds: float) -> bool:
         """Return whether there was a reconnect since the last call, which may have lost casts."""
         deadline = time.monotonic() + seconds
-        while (channel := self._current_channel()) in (None, self._channel):
+        while (channel := consuming_channel(self._context)) in (None, self._channel):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(min(seconds, _LOOK_SECONDS))
         self._channel = channel
         return True
-
-    def _current_channel(self) -> Any:
-        """Return the AMQP channel, or None while reconnecting. The library has no hook for that."""
-        if not (connection := self._context.connection):  # Closed.
-            return None
-        channel = connection.channel
-        return None if connection._new_tags else channel

@@ -1,0 +1,106 @@
+"""What a host without routers costs the real broker and Neutron, with hints and without."""
+
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import psutil
+import pytest
+
+from metadata_proxy.config.settings import load
+from metadata_proxy.sources.neutron import port_finder
+from metadata_proxy.sources.neutron.client import RpcClient
+from tests.interop.node import Node
+from tests.lab import config, install
+from tests.lab.cloud import Guest
+from tests.support import compute_host, dhcp_probe, wait
+from tests.support.agent import Agent
+from tests.support.compute_host import ComputeHost, Relay, Vm
+
+
+@dataclass
+class LeanHost:
+    name: str
+    agent: Agent
+    to_broker: Relay
+    guest: Guest
+    vm: Vm
+
+    def offered(self, code):
+        with self.vm.wire.probe(self.vm.mac) as probe:
+            return probe.ask4(dhcp_probe.DISCOVER, {55: bytes([code])}).get(code)
+
+
+@contextlib.contextmanager
+def lean_host(lab, cloud, *, hints):
+    install.apt(*compute_host.PACKAGES)
+    with Node(lab) as node, ComputeHost() as host:
+        to_broker = host.relay(lab.port("rabbitmq"))
+        host.relay(lab.port("nova"))
+        options = {
+            "host": node.host,
+            "state_path": node.dir,
+            "metadata_proxy_socket": node.socket,
+            "dhcp_mode": "host",
+            "serve_routers": False,
+            "host_fanout_hints": hints,
+            "host_start_spread": 0,
+            "agent.report_interval": 1,
+        }
+        guest = cloud.port(cloud.network("192.168.9.0/24"), "lean", host=node.host)
+        vm = host.plug(cloud.call("GET", f"ports/{guest.port_id}")["port"])
+        files = lab.neutron_conf, lab.metadata_ini, config.write_ini(node.dir / "ini", options)
+        argv = ["--services=metadata,dhcp", *(f"--config-file={file}" for file in files)]
+        with Agent(*argv, prefix=host.prefix) as agent:
+            host.wait_captured(vm, timeout=60)
+            yield LeanHost(node.host, agent, to_broker, guest, vm)
+
+
+@pytest.mark.parametrize(
+    ("hints", "connections"), [(True, 5), pytest.param(False, 4, marks=pytest.mark.long)]
+)
+def test_broker_connections_before_and_after_a_reconnect(lab, cloud, hints, connections):
+    def heartbeat_times():
+        return {row["heartbeat_timestamp"] for row in cloud.agents(host=host.name)}
+
+    def use_every_connection(resolver):
+        before = heartbeat_times()
+        wait.until(lambda: heartbeat_times() - before, 90, "a heartbeat", interval=0.2)
+        [fixed_ip] = host.vm.port["fixed_ips"]
+        cloud.update("subnet", fixed_ip["subnet_id"], dns_nameservers=[resolver])
+        packed = socket.inet_aton(resolver)
+        wait.until(lambda: host.offered(6) == packed, 90, "the new resolver", interval=0.2)
+
+    def count():
+        return len(host.to_broker.open_connections())
+
+    with lean_host(lab, cloud, hints=hints) as host:
+        if hints:
+            wait.until(lambda: "Listening to neutron-vo-Subnet" in host.agent.output, 60)
+        use_every_connection("192.0.2.1")
+        first = host.to_broker.open_connections()
+        assert len(first) == connections
+        host.to_broker.cut()
+        wait.until(lambda: not first & host.to_broker.open_connections())
+        # The sync that follows a reconnect may bring the first change, but not the second too.
+        for resolver in "192.0.2.2", "192.0.2.3":
+            use_every_connection(resolver)
+        wait.until(lambda: count() >= connections, what="every connection to be back")
+        assert count() == connections
+
+
+def test_a_burst_of_calls_opens_no_more_connections(lab):
+    def connections():
+        sockets = psutil.Process().net_connections("tcp")
+        return {each.laddr for each in sockets if each.raddr[1:] == (lab.port("rabbitmq"),)}
+
+    others = connections()
+    conf = load([f"--config-file={lab.neutron_conf}"], "metadata-proxy").conf
+    client = RpcClient(conf, "test", one_sender=True)
+    try:
+        with ThreadPoolExecutor(32) as callers:
+            list(callers.map(lambda _: port_finder.ping(client, 60), range(64)))
+        assert len(connections() - others) == 2
+    finally:
+        client.transport.cleanup()
