@@ -25,7 +25,7 @@ MODE = [
         "host_fanout_hints",
         default=True,
         help="In host mode, sync when one of Neutron's fanout notifications reports a change. If "
-        "false, a guest's request triggers a sync instead, at most every 5 s.",
+        "false, a guest's DHCP request triggers a check of that guest's records instead.",
     ),
     cfg.FloatOpt(
         "host_sync_interval",

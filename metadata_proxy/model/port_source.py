@@ -90,8 +90,11 @@ class PortSource(PortFinder, Protocol):
     def refresh_for_guest(self) -> None:
         """Sync because of a guest's request. The source limits how often guests can cause that."""
 
+    def check_port(self, port_id: str) -> bool:
+        """Note a port's DHCP request. If this returns true, the reply waits for `sync_pending`."""
+
     def sync_pending(self) -> bool:
-        """Return whether a DHCP reply should wait a moment, because a sync is about to end."""
+        """Return whether DHCP replies should wait a moment, because a read is about to end."""
 
     def on_heartbeat(self, reply: str) -> None:
         """Take Neutron's reply to a heartbeat, which shows that the control plane is up."""

@@ -35,6 +35,12 @@ SERVED_SECONDS = Histogram(
 )
 DNSMASQ = Counter("dhcp_dnsmasq", "Starts and reloads of dnsmasq.", "action", ("start", "reload"))
 SYNCS = Counter("dhcp_syncs", "Full syncs with Neutron.", "result", ("done", "failed"))
+GUEST_CHECKS = Counter(
+    "host_guest_checks",
+    "Checks of guests' records that DHCP requests caused, with hints off.",
+    "result",
+    ("unchanged", "changed", "failed"),
+)
 GUESTS = Gauge("host_guests", "Taps that host mode has matched to a port.")
 UNMATCHED = Gauge("host_unmatched_taps", "Taps for which Neutron lists no usable port.")
 UNUSABLE = Gauge("host_unusable_records", "Neutron records that host mode could not use.")
@@ -98,6 +104,7 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     SERVED_SECONDS,
     DNSMASQ,
     SYNCS,
+    GUEST_CHECKS,
     GUESTS,
     UNMATCHED,
     UNUSABLE,

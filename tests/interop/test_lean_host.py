@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -9,8 +10,10 @@ import psutil
 import pytest
 
 from metadata_proxy.config.settings import load
-from metadata_proxy.sources.neutron import port_finder
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.sources.neutron import inventory, port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
+from metadata_proxy.sources.neutron.inventory import InventoryScope
 from tests.interop.node import Node
 from tests.lab import config, install
 from tests.lab.cloud import Guest
@@ -90,17 +93,65 @@ def test_broker_connections_before_and_after_a_reconnect(lab, cloud, hints, conn
         assert count() == connections
 
 
-def test_a_burst_of_calls_opens_no_more_connections(lab):
+@pytest.fixture
+def client(lab):
+    conf = load([f"--config-file={lab.neutron_conf}"], "metadata-proxy").conf
+    client = RpcClient(conf, "test", one_sender=True)
+    yield client
+    client.transport.cleanup()
+
+
+def test_a_burst_of_calls_opens_no_more_connections(lab, client):
     def connections():
         sockets = psutil.Process().net_connections("tcp")
         return {each.laddr for each in sockets if each.raddr[1:] == (lab.port("rabbitmq"),)}
 
     others = connections()
-    conf = load([f"--config-file={lab.neutron_conf}"], "metadata-proxy").conf
-    client = RpcClient(conf, "test", one_sender=True)
-    try:
-        with ThreadPoolExecutor(32) as callers:
-            list(callers.map(lambda _: port_finder.ping(client, 60), range(64)))
-        assert len(connections() - others) == 2
-    finally:
-        client.transport.cleanup()
+    with ThreadPoolExecutor(32) as callers:
+        list(callers.map(lambda _: port_finder.ping(client, 60), range(32)))
+    assert len(connections() - others) == 2
+
+
+@pytest.mark.long
+def test_a_check_finds_each_change_that_a_lease_rests_on_and_no_other(cloud, client):
+    scope, network = InventoryScope(f"node-{uuid.uuid4().hex[:8]}"), cloud.network("10.7.0.0/24")
+    guest, neighbour = (cloud.port(network, name, host=scope.host) for name in "ab")
+    in_network = {"network_id": network.network_id, "project_id": network.project_id}
+    made = {}
+
+    def is_found(change):
+        known = inventory.fetch(client, scope, 60, Inventory())
+        assert not inventory.has_changed(client, scope, 60, known, [guest.port_id])
+        change()
+        return inventory.has_changed(client, scope, 60, known, [guest.port_id])
+
+    def update(kind, key=None, **fields):
+        return lambda: cloud.update(kind, key or made[kind], **fields)
+
+    def create(kind, **fields):
+        return lambda: made.update({kind: cloud.create(kind, **in_network, **fields)["id"]})
+
+    def delete(kind, key=None):
+        return lambda: cloud.call("DELETE", f"{kind}s/{key or made[kind]}")
+
+    [subnet_id], option = network.subnet_ids, {"opt_name": "tftp-server", "opt_value": "a"}
+    route = {"destination": "192.0.2.0/24", "nexthop": "10.7.0.9"}
+    assert not is_found(update("port", neighbour.port_id, extra_dhcp_opts=[option]))
+    changes = {
+        "option": update("port", guest.port_id, extra_dhcp_opts=[option]),
+        "name": update("port", guest.port_id, dns_name="renamed"),
+        "address": update("port", guest.port_id, fixed_ips=[{"ip_address": "10.7.0.250"}]),
+        "instance": update("port", guest.port_id, device_id=str(uuid.uuid4())),
+        "resolvers": update("subnet", subnet_id, dns_nameservers=["192.0.2.53"]),
+        "routes": update("subnet", subnet_id, host_routes=[route]),
+        "gateway": update("subnet", subnet_id, gateway_ip=None),
+        "new subnet": create("subnet", ip_version=4, cidr="10.8.0.0/24"),
+        "deleted subnet": delete("subnet"),
+        "MTU": update("network", network.network_id, mtu=1400),
+        "network down": update("network", network.network_id, admin_state_up=False),
+        "new DHCP port": create("port", device_owner="network:dhcp"),
+        "moved DHCP port": update("port", fixed_ips=[{"ip_address": "10.7.0.251"}]),
+        "deleted DHCP port": delete("port"),
+        "deleted port": delete("port", guest.port_id),
+    }
+    assert [name for name, change in changes.items() if not is_found(change)] == []

@@ -100,7 +100,9 @@ class ComputeAgent:
             [each for name, each in sockets.items() if name.startswith(kind)]
             for kind in ("dns-udp", "dns-tcp", "http")
         )
-        self._packet_loop = PacketLoop(sockets["frames"], table, source.sync_pending)
+        self._packet_loop = PacketLoop(
+            sockets["frames"], table, source.sync_pending, source.check_port
+        )
         resolver = self._resolver = Resolver(
             table.guest_at, lambda: table.inventory, zones, host_settings.dns
         )

@@ -31,14 +31,19 @@ class PacketLoop:
     """Passes each frame to its tap's handler.
 
     While `sync_pending` returns true, DHCP requests are deferred briefly, so that they are answered
-    from fresh data. The liveness check reads `last_iteration_at`.
+    from fresh data. `check_port` is told of each request's port, and returns true if that starts
+    such a wait. The liveness check reads `last_iteration_at`.
     """
 
     def __init__(
-        self, frame_socket: socket.socket, guest_table: GuestTable, sync_pending: Callable[[], bool]
+        self,
+        frame_socket: socket.socket,
+        guest_table: GuestTable,
+        sync_pending: Callable[[], bool],
+        check_port: Callable[[str], bool],
     ) -> None:
         self._socket, self._guest_table = frame_socket, guest_table
-        self._sync_pending = sync_pending
+        self._sync_pending, self._check_port = sync_pending, check_port
         self._delayed: collections.deque[tuple[float, bytes]] = collections.deque()
         self._deferred: dict[bytes, bytes] = {}
         self._deferred_at = 0.0
@@ -80,6 +85,8 @@ class PacketLoop:
             is_dhcp = frame[12:14] == frames.IPV4 or frame[20:21] == b"\x11"
             if is_dhcp and waiting is None:
                 waiting = self._sync_pending()
+            if is_dhcp and (handler := self._guest_table.handlers.get(frame[:6])):
+                waiting = self._check_port(handler.guest.port.id) or waiting
             if is_dhcp and waiting:
                 self._deferred_at = self._deferred_at if self._deferred else time.monotonic()
                 self._deferred[frame[:14]] = frame

@@ -248,13 +248,19 @@ def parse_usable_ports(reply: object, unusable: list[UnusableRecord]) -> list[Po
     return found
 
 
-def parse_usable_networks(
-    reply: object, pulled: object, last: Mapping[str, Network], unusable: list[UnusableRecord]
-) -> tuple[dict[str, Network], set[str]]:
-    """Return the networks by id, and the ids of the provider networks among them.
+def parse_revisions(reply: object) -> dict[str, int]:
+    """Return the revision numbers of a list of records, by id. A record without one is left out."""
+    return {
+        text_field(raw, "id"): number
+        for raw in checked_list(reply)
+        if isinstance(raw, Mapping) and isinstance(number := raw.get("revision_number"), int)
+    }
 
-    A record that cannot be parsed is added to `unusable`, and its version in `last` is kept.
-    """
+
+def parse_usable_subnets(
+    pulled: object, last: Mapping[str, Network], unusable: list[UnusableRecord]
+) -> dict[str, tuple[Subnet, ...]]:
+    """Return the subnets by network id. An unusable subnet keeps its version in `last`."""
     known = {subnet.id: subnet for each in last.values() for subnet in each.subnets}
     subnets: dict[str, list[Subnet]] = {}
     for each in checked_list(pulled):
@@ -266,11 +272,20 @@ def parse_usable_networks(
             unusable.append(_unusable("subnet", data, error))
             if subnet := known.get(text_field(data, "id")):
                 of_network.append(subnet)
+    return {key: tuple(sorted(each, key=lambda s: s.id)) for key, each in subnets.items()}
+
+
+def parse_usable_networks(
+    reply: object, pulled: object, last: Mapping[str, Network], unusable: list[UnusableRecord]
+) -> tuple[dict[str, Network], set[str]]:
+    """Return the networks by id, and the ids of the provider networks among them.
+
+    A record that cannot be parsed is added to `unusable`, and its version in `last` is kept.
+    """
+    subnets = parse_usable_subnets(pulled, last, unusable)
     networks, providers = {}, set()
     for raw in checked_list(reply):
-        of_network = sorted(
-            subnets.get(key := text_field(raw, "id"), []), key=lambda subnet: subnet.id
-        )
+        of_network = subnets.get(key := text_field(raw, "id"), ())
         try:
             networks[key] = parse_network(raw, of_network)
             if is_provider_network(raw):
@@ -278,9 +293,7 @@ def parse_usable_networks(
         except _PARSE_ERRORS as error:
             unusable.append(_unusable("network", raw, error))
             # A network that was never usable counts as down: no DHCP, but metadata still works.
-            networks[key] = replace(
-                last.get(key, Network(key, (), up=False)), subnets=tuple(of_network)
-            )
+            networks[key] = replace(last.get(key, Network(key, (), up=False)), subnets=of_network)
     return networks, providers
 
 

@@ -76,6 +76,24 @@ def test_without_fanouts_a_dhcp_request_triggers_a_sync(site):
     assert site.topics() == set()
 
 
+def test_without_fanouts_dhcp_requests_cause_no_sync_while_nothing_changes(site):
+    def checks():
+        return site.metric("host_guest_checks_total", "unchanged")
+
+    network = site.network("10.0.0.0/24")
+    site.neutron.add_dhcp_port(network, "10.0.0.2")
+    vm, _ = (site.host.plug(site.port(network, each)) for each in ("10.0.0.5", "10.0.0.6"))
+    site.start("dhcp", host_fanout_hints=False)
+    site.host.wait_captured(vm)
+    # The first check shows that the syncs of the start are over.
+    wait.until(lambda: offer(vm) and checks(), 60, "a check", interval=0.2)
+    before, syncs = checks(), len(site.neutron.lookups_of("binding:host_id"))
+    wait.until(lambda: offer(vm) and checks() > before, 60, "another check", interval=0.05)
+    assert len(site.neutron.lookups_of("binding:host_id")) == syncs
+    asked = site.neutron.lookups_of(vm.port["id"])
+    assert asked[0] == asked[-1] == {"id": [vm.port["id"]]}
+
+
 def test_a_reload_refuses_another_mode_and_keeps_serving(site):
     site.start("dhcp")
     vm = site.boot(site.network("10.0.0.0/24"), "10.0.0.5")

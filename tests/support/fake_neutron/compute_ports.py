@@ -66,6 +66,9 @@ class Neutron(dhcp_plugin.Neutron):
     def _all(self, kind):
         return {"Port": self._ports, "Subnet": self.subnets, "Network": self.networks}[kind]
 
+    def add_network(self, **fields):
+        return super().add_network(**{"revision_number": 1} | fields)
+
     def create_port(self, network_id, *addresses, **fields):
         return super().create_port(network_id, *addresses, **{"binding:host_id": HOST} | fields)
 
@@ -106,7 +109,8 @@ class Neutron(dhcp_plugin.Neutron):
 
     def change_network(self, network_id, **fields):
         with self._lock:
-            self.networks[network_id] = self.networks[network_id] | fields
+            revision = {"revision_number": self.networks[network_id]["revision_number"] + 1}
+            self.networks[network_id] = self.networks[network_id] | revision | fields
         self.cast("network_update_end", network={"id": network_id})
 
     @contextlib.contextmanager

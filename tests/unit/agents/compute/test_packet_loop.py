@@ -31,9 +31,13 @@ def serving(monkeypatch):
             raise Stop
         state.counts[kind] = state.counts.get(kind, 0) + number
 
+    def check_port(port_id):
+        state.syncing |= (is_old := port_id == getattr(state, "old_port", None))
+        return is_old
+
     def run():
         with contextlib.suppress(Stop):
-            packet_loop.PacketLoop(ours, state, lambda: state.syncing).run()
+            packet_loop.PacketLoop(ours, state, lambda: state.syncing, check_port).run()
 
     monkeypatch.setattr(packet_loop.metrics, "FRAMES", types.SimpleNamespace(add=count))
     thread = threading.Thread(target=run, daemon=True)
@@ -78,6 +82,16 @@ def test_dhcp_waits_for_a_sync_that_is_due_but_arp_does_not(serving, monkeypatch
     serving.syncing = False
     replies = {serving.wire.recv(2000), serving.wire.recv(2000)}
     assert replies == {newer.respond(frame)[1] for frame in (DISCOVER, INFORMATION)}
+
+
+def test_dhcp_waits_for_the_check_that_it_starts(serving, monkeypatch):
+    monkeypatch.setattr(packet_loop, "PATIENCE_SECONDS", 600)
+    serving.old_port = handler().guest.port.id
+    for frame in DISCOVER, packets.arp(SERVER_V4):
+        serving.wire.send(frame)
+    assert ARP in Ether(serving.wire.recv(2000))
+    serving.old_port, serving.syncing = None, False
+    assert serving.wire.recv(2000) == handler().respond(DISCOVER)[1]
 
 
 def test_deferred_request_is_answered_if_the_sync_never_ends(serving, monkeypatch):
