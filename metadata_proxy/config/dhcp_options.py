@@ -65,6 +65,14 @@ MODE = [
         max=4096,
         help="In host mode, the unanswered DNS queries and connections that one guest may have.",
     ),
+    cfg.IntOpt(
+        "host_dns_cache_kib",
+        default=256,
+        min=0,
+        max=65536,
+        help="In host mode, the memory in KiB for each network's cache of forwarded DNS answers. "
+        "0 turns the cache off.",
+    ),
     cfg.BoolOpt(
         "host_routes_via_own_address",
         default=False,

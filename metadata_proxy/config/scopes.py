@@ -50,7 +50,7 @@ _TABLE = {
     (Scope.HOST,): """
         host_fanout_hints host_sync_interval host_start_spread host_dns_forwarding
         host_dns_queries_per_second host_dns_open_queries host_routes_via_own_address
-        datapath_type""",
+        host_dns_cache_kib datapath_type""",
     (Scope.DNSMASQ,): """
         num_sync_threads dhcp_driver interface_driver dhcp_confs external_pids dnsmasq_config_file
         dnsmasq_base_log_dir dnsmasq_txt_record dnsmasq_lease_max availability_zone

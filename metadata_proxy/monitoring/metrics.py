@@ -55,8 +55,9 @@ QUERIES = Counter(
     "host_dns_queries",
     "DNS queries from guests in host mode.",
     "result",
-    ("local", "forwarded", "refused", "failed", "dropped"),
+    ("local", "forwarded", "refused", "failed", "dropped", "cached"),
 )
+DNS_CACHE_BYTES = Gauge("host_dns_cache_bytes", "Memory that cached DNS answers take.")
 REQUEST_SECONDS = Histogram(
     "request_seconds", "Time from a metadata request's arrival until its answer.", _SECONDS
 )
@@ -116,6 +117,7 @@ EXPORTED: tuple[Counter | Gauge | Histogram, ...] = (
     NETWORKS,
     DHCP_REPLIES,
     DNS_SECONDS,
+    DNS_CACHE_BYTES,
     DROPS,
 )
 

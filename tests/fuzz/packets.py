@@ -14,6 +14,7 @@ import atheris
 
 with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     import dns.edns
+    import dns.exception
     import dns.message
     import dns.rdata
     import dns.rrset
@@ -21,7 +22,8 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     from metadata_proxy.agents.frame_handler import FrameHandler  # noqa: F401 - to be instrumented
     from metadata_proxy.model.errors import MalformedPacket
     from metadata_proxy.model.inventory import Inventory
-    from metadata_proxy.protocols.dns import packet, zone_cache
+    from metadata_proxy.protocols.dns import cached_reply, packet, zone_cache, zones
+    from metadata_proxy.protocols.dns.answer_cache import AnswerCache
     from metadata_proxy.protocols.dns.answers import DnsAnswer
     from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
     from metadata_proxy.protocols.dns.limits import Quota
@@ -41,7 +43,12 @@ GUEST = FRAME_HANDLER.guest
 INVENTORY = Inventory({GUEST.port.id: GUEST.port})
 ZONE_CACHE = zone_cache.ZoneCache(lambda _: [GUEST.port], GUEST.dhcp_settings.domain)
 QUERY_HANDLER = QueryHandler(
-    lambda: INVENTORY, ZONE_CACHE, ForwarderPool((), Quota(1, 1)), Quota(1, 1), routed_only=False
+    lambda: INVENTORY,
+    ZONE_CACHE,
+    AnswerCache(0),
+    ForwarderPool((), Quota(1, 1)),
+    Quota(1, 1),
+    routed_only=False,
 )
 FORWARDED = dns.message.make_query("example.org", "A", id=1, use_edns=0)
 LOOP = asyncio.new_event_loop()
@@ -73,6 +80,20 @@ def check_query(data):
         # Without the opcode, since dnspython expects the sections of an update to be a zone's.
         dns.message.from_wire(reply[:2] + bytes([reply[2] & 0x87]) + reply[3:])
         assert len(packet.outgoing(query, b"id")) <= len(data)
+        if address := zones.reverse_address(query.name):
+            assert zones.reverse_prefix(query.name).network_address.packed == address
+        if cached_reply.key_of(query, "project") and (sent := readable(query.data)):
+            assert sent.question[0].name.canonicalize().to_wire() == query.name
+            assert (sent.question[0].rdtype, sent.ednsflags) == (query.rdtype, query.edns)
+            assert not any(sent.sections[1:])
+            assert all(each.otype != dns.edns.ECS for each in sent.options)
+
+
+def readable(data):
+    """Return the message as dnspython reads it, or None if dnspython rejects it."""
+    with contextlib.suppress(dns.exception.DNSException):
+        return dns.message.from_wire(data, ignore_trailing=True, one_rr_per_rrset=True)
+    return None
 
 
 def check_forwarders_reply(data):
@@ -80,6 +101,19 @@ def check_forwarders_reply(data):
     if reply := packet.relayed(query, data):
         assert reply[:2] == query.data[:2]
         assert reply[12:].startswith(query.question)
+        if cached := cached_reply.parse(query, reply, now=0):
+            check_cached(reply, cached.rebuild(query, 0), cached.expires_at)
+
+
+def check_cached(reply, rebuilt, seconds):
+    """Names are not compared: a compressed name could point at a TTL, which the cache rewrites."""
+    if (before := readable(reply)) and (after := readable(rebuilt)):
+        assert (after.rcode(), list(after.options)) == (before.rcode(), [])
+        assert before.rcode() in (0, 3)
+        for old, new in zip(before.sections[1:], after.sections[1:], strict=True):
+            assert [each.rdtype for each in new] == [each.rdtype for each in old]
+            assert all(each.ttl >= seconds for each in old)
+            assert all(each.ttl == seconds for each in new)
 
 
 # With a message wrapped for it, the fuzzer need not find the lengths in the headers.
@@ -114,9 +148,13 @@ def seeds():
         yield b"\1" + frame[42:] if frame[12:14] == b"\x08\0" else b"\2" + frame[62:]
     for query in queries():
         yield b"\3" + query
-    reply = dns.message.make_response(FORWARDED)
-    reply.answer.append(dns.rrset.from_text("example.org.", 0, "IN", "A", "192.0.2.1"))
-    yield b"\4" + reply.to_wire()
+    records = {"A": "192.0.2.1", "CNAME": "a.example.org.", "SOA": "ns.org. root.org. 1 2 3 4 50"}
+    for kinds in ["A"], ["CNAME", "A"], ["CNAME", "SOA"]:
+        reply = dns.message.make_response(FORWARDED)
+        for kind in kinds:
+            section = reply.authority if kind == "SOA" else reply.answer
+            section.append(dns.rrset.from_text("example.org.", 60, "IN", kind, records[kind]))
+        yield b"\4" + reply.to_wire()
 
 
 def main():

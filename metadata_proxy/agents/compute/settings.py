@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import dns.exception
-import dns.resolver
 from oslo_config import cfg
 
 from metadata_proxy.agents import settings as shared
@@ -11,7 +9,12 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.privileged import system
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings
-from metadata_proxy.protocols.dns.settings import DnsSettings, Forwarder, read_forwarder
+from metadata_proxy.protocols.dns.settings import (
+    DnsSettings,
+    Forwarder,
+    host_resolvers,
+    read_forwarder,
+)
 from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
 
 
@@ -44,6 +47,7 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
             routed_only=required(conf, "host_dns_forwarding") == "routed",
             queries_per_second=shared.required_int(conf, "host_dns_queries_per_second"),
             open_queries=shared.required_int(conf, "host_dns_open_queries"),
+            cache_bytes=1024 * shared.required_int(conf, "host_dns_cache_kib"),
         ),
         routes_via_own_address=bool(conf.host_routes_via_own_address),
         drop_flow_bridge=_bridge(conf) if conf.ovs.datapath_type == "netdev" else "",
@@ -67,9 +71,6 @@ def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:
         return tuple(forwarder for text in named for forwarder in read_forwarder(text))
     if not conf.dnsmasq_local_resolv:
         return ()
-    try:
-        return tuple(Forwarder(str(each)) for each in dns.resolver.Resolver().nameservers)
-    except dns.exception.DNSException:
-        raise ConfigError(
-            "dnsmasq_local_resolv is on, but /etc/resolv.conf names no server"
-        ) from None
+    if not (found := host_resolvers()):
+        raise ConfigError("dnsmasq_local_resolv is on, but /etc/resolv.conf names no server")
+    return tuple(found)

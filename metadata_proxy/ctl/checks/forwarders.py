@@ -11,11 +11,10 @@ import dns.exception
 import dns.message
 import dns.query
 import dns.rcode
-import dns.resolver
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding, Level
-from metadata_proxy.protocols.dns.settings import Forwarder, read_forwarder
+from metadata_proxy.protocols.dns.settings import Forwarder, host_resolvers, read_forwarder
 
 _TRIES, _TRY_SECONDS = 2, 1.5
 _FORWARDER_SETTING = re.compile(r"^\s*(server|servers-file|conf-file|conf-dir)\s*=", re.MULTILINE)
@@ -64,8 +63,7 @@ def _forwarders(settings: Settings) -> Iterator[Forwarder]:
     for text in filter(None, conf.dnsmasq_dns_servers):
         yield from read_forwarder(text)  # dnsmasq accepts further forms, which are not probed.
     if conf.dnsmasq_local_resolv and not any(conf.dnsmasq_dns_servers):
-        with contextlib.suppress(dns.exception.DNSException):
-            yield from (Forwarder(str(each)) for each in dns.resolver.Resolver().nameservers)
+        yield from host_resolvers()
 
 
 def _name(forwarder: Forwarder) -> str:

@@ -1,26 +1,27 @@
 """Decide the answer to a guest's query, from facts that the caller has gathered. No I/O."""
 
 import random
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from dns import rcode, rdataclass, rdatatype
 
 from metadata_proxy.protocols.dns import packet
-from metadata_proxy.protocols.dns.packet import DnsQuery
-from metadata_proxy.protocols.dns.zones import MatchKind, ZoneMatch
+from metadata_proxy.protocols.dns.packet import AAAA, ANY, PTR, A, DnsQuery
+from metadata_proxy.protocols.dns.zones import HOST, NON_TERMINAL, OUTSIDE, VACANT, ZoneMatch
 
 # The query types that a port's own records answer.
-PORT_TYPES = (rdatatype.A, rdatatype.AAAA, rdatatype.PTR, rdatatype.ANY)
+PORT_TYPES = frozenset({A, AAAA, PTR, ANY})
 
-_ADDRESS_TYPES: dict[int, int] = {4: rdatatype.A, 16: rdatatype.AAAA}
-_EXISTING = (MatchKind.HOST, MatchKind.NON_TERMINAL)
+_ADDRESS_TYPES = {4: A, 16: AAAA}
+_EXISTING = (HOST, NON_TERMINAL)
 # Zone transfers are refused: a forwarder would see the host's address, which it may trust more than
 # a guest's.
-_TRANSFERS = (rdatatype.AXFR, rdatatype.IXFR)
+_TRANSFERS = frozenset({rdatatype.AXFR, rdatatype.IXFR})
 _SERVER_DOMAINS = {packet.name_from_text(each) for each in ("bind", "server")}
 
 
-class DnsAnswer(NamedTuple):
+@dataclass(slots=True)
+class DnsAnswer:
     """A reply message. `result` is its label in the query counter."""
 
     message: bytes
@@ -42,7 +43,7 @@ def rejection(query: DnsQuery) -> int:
 
 def from_port(query: DnsQuery, match: ZoneMatch) -> DnsAnswer | None:
     """Answer a query for a port's address or name. Return None for any other query."""
-    is_for_port = match.kind is MatchKind.HOST and query.rdtype in PORT_TYPES
+    is_for_port = match.kind is HOST and query.rdtype in PORT_TYPES
     return _local(query, match) if is_for_port else None
 
 
@@ -60,27 +61,29 @@ def before_forwarding(
     if may_forward:
         return None
     # A client goes on to its next resolver after a refusal, but not after NXDOMAIN.
-    if match.kind is MatchKind.OUTSIDE or (match.kind not in _EXISTING and has_other_resolver):
+    if match.kind is OUTSIDE or (match.kind not in _EXISTING and has_other_resolver):
         return refusal(query)
     return _local(query, match)
 
 
 def after_forwarding(
-    query: DnsQuery, match: ZoneMatch, reply: bytes | None, *, has_zone: bool
+    query: DnsQuery, match: ZoneMatch, reply: bytes | None, result: str, *, has_zone: bool
 ) -> DnsAnswer:
-    """Turn a forwarder's reply, or the lack of one, into the guest's answer."""
-    code = packet.code_of(reply) if reply else rcode.SERVFAIL
-    # The name exists locally, and NXDOMAIN would hide its addresses and the names beneath it.
-    if match.kind in _EXISTING and code == rcode.NXDOMAIN:
-        return _local(query, match)
-    if not reply or (_is_unknown(match, has_zone) and code == rcode.NXDOMAIN):
+    """Turn a forwarder's reply, new or cached, or the lack of one, into the guest's answer."""
+    if not reply:
         return _failure(query)
-    return DnsAnswer(reply, "forwarded")
+    if match.kind is not OUTSIDE and packet.code_of(reply) == rcode.NXDOMAIN:
+        # The name exists locally, and NXDOMAIN would hide its addresses and the names beneath it.
+        if match.kind in _EXISTING:
+            return _local(query, match)
+        if _is_unknown(match, has_zone):
+            return _failure(query)
+    return DnsAnswer(reply, result)
 
 
 def _is_unknown(match: ZoneMatch, has_zone: bool) -> bool:
     """Until the network's ports have been fetched, nobody can say that no port has the name."""
-    return match.kind is MatchKind.VACANT and not has_zone
+    return match.kind is VACANT and not has_zone
 
 
 def _failure(query: DnsQuery) -> DnsAnswer:
@@ -88,16 +91,17 @@ def _failure(query: DnsQuery) -> DnsAnswer:
 
 
 def _local(query: DnsQuery, match: ZoneMatch) -> DnsAnswer:
-    if query.edns and query.edns.version:
+    if query.edns and query.edns_version:
         return refusal(query, rcode.BADVERS)
     if match.kind not in _EXISTING:
         return DnsAnswer(packet.reply(query, rcode.NXDOMAIN), "local")
-    found = [
-        (rdatatype.PTR, h.fqdn) if match.is_reverse else (_ADDRESS_TYPES[len(h.address)], h.address)
-        for h in match.hosts
-    ]
-    records = [packet.record(*each) for each in found if query.rdtype in (each[0], rdatatype.ANY)]
-    # Clients use the first address, so rotate the addresses of ports that share a name.
-    first = random.randrange(len(records)) if records else 0
-    records = records[first:] + records[:first]
-    return DnsAnswer(packet.reply(query, rcode.NOERROR, records, local=True), "local")
+    records, rdtype = [], query.rdtype
+    for address, fqdn, _ in match.hosts:
+        kind = PTR if match.is_reverse else _ADDRESS_TYPES[len(address)]
+        if rdtype in (kind, ANY):
+            records.append(packet.record(kind, fqdn if kind == PTR else address))
+    if len(records) > 1:
+        # Clients use the first address, so rotate the addresses of ports that share a name.
+        first = random.randrange(len(records))
+        records = records[first:] + records[:first]
+    return DnsAnswer(packet.reply(query, 0, records, packet.AA), "local")

@@ -1,21 +1,24 @@
 """Gather what a query's answer depends on: the network's ports, or a forwarder's reply."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from dns import rdataclass
 
 from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dns import answers, zones
+from metadata_proxy.protocols.dns import answers, cached_reply, packet, zones
+from metadata_proxy.protocols.dns.answer_cache import AnswerCache, NetworkAnswers
 from metadata_proxy.protocols.dns.answers import DnsAnswer
+from metadata_proxy.protocols.dns.cached_reply import CacheKey
 from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
 from metadata_proxy.protocols.dns.limits import Quota
 from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.zone_cache import FRESH_SECONDS, CachedZone, ZoneCache, ZoneFetch
-from metadata_proxy.protocols.dns.zones import MatchKind, Zone, ZoneMatch
+from metadata_proxy.protocols.dns.zones import HOST, OUTSIDE, VACANT, Zone, ZoneMatch
 
 # How long after a fetch has started a query still waits for it: if the query cannot be answered
 # without the fetch, and if it can.
@@ -23,7 +26,7 @@ _NEEDED_SECONDS, _OPTIONAL_SECONDS = 2, 0.75
 _EMPTY = Zone()
 
 # An answer that must wait for Neutron or a forwarder. Nothing is sent upstream until it is called.
-DeferredAnswer = Callable[[], Awaitable[DnsAnswer]]
+DeferredAnswer = Callable[[], asyncio.Future[DnsAnswer]]
 
 
 def _wait_seconds(fetch: ZoneFetch, now: float, *, needed: bool) -> float:
@@ -33,18 +36,20 @@ def _wait_seconds(fetch: ZoneFetch, now: float, *, needed: bool) -> float:
 
 
 class QueryHandler:
-    """Answers queries from the ports on this host, the zone cache or the forwarders."""
+    """Answers queries from the ports on this host, the two caches or the forwarders."""
 
     def __init__(
         self,
         inventory: Callable[[], Inventory],
         zone_cache: ZoneCache,
+        answer_cache: AnswerCache,
         forwarders: ForwarderPool,
         open_queries: Quota,
         *,
         routed_only: bool,
     ) -> None:
         self._inventory, self._zone_cache, self._forwarders = inventory, zone_cache, forwarders
+        self._answer_cache = answer_cache
         self._open_queries, self._routed_only = open_queries, routed_only
         self._indexed_inventory, self._local_zones = Inventory(), dict[str, Zone]()
         self._networks: dict[str, set[str]] = {}  # By instance.
@@ -53,25 +58,33 @@ class QueryHandler:
     def answer(
         self, query: DnsQuery, guest: Guest, *, over_tcp: bool
     ) -> DnsAnswer | DeferredAnswer:
-        if code := answers.rejection(query):
-            return answers.refusal(query, code)
-        if query.rdclass not in (rdataclass.IN, rdataclass.ANY):
-            return self._decide(query, guest, ZoneMatch(MatchKind.OUTSIDE), CachedZone(), over_tcp)
+        if query.error or query.rdclass != packet.IN or query.rdtype not in answers.PORT_TYPES:
+            if code := answers.rejection(query):
+                return answers.refusal(query, code)
+            if query.rdclass not in (rdataclass.IN, rdataclass.ANY):
+                return self._decide(query, guest, ZoneMatch(OUTSIDE), CachedZone(), over_tcp)
         match, cached = self._look_up(query, guest)
-        fetch, seconds = self._refresh(query, guest, match, cached)
+        needed = match.kind is VACANT and query.rdtype in answers.PORT_TYPES
+        is_fetch_due = not cached.is_fresh if match.kind is HOST else needed or cached.is_old
+        if not is_fetch_due:
+            return self._decide(query, guest, match, cached, over_tcp)
+        fetch, seconds = self._refresh(guest, match, cached, needed=needed)
         if not fetch or seconds <= 0:
-            if (
-                self._zone_cache.cached(guest.network.id).zone is not cached.zone
-            ):  # A fetch just ended.
+            has_fetch_ended = self._zone_cache.cached(guest.network.id).zone is not cached.zone
+            if has_fetch_ended:
                 match, cached = self._look_up(query, guest)
             return self._decide(query, guest, match, cached, over_tcp)
+        return self._after_fetch(query, guest, fetch, seconds, over_tcp)
 
+    def _after_fetch(
+        self, query: DnsQuery, guest: Guest, fetch: ZoneFetch, seconds: float, over_tcp: bool
+    ) -> DeferredAnswer:
         async def after_fetch() -> DnsAnswer:
             await asyncio.wait([self._awaitable(fetch.done)], timeout=seconds)
             answer = self._decide(query, guest, *self._look_up(query, guest), over_tcp)
             return answer if isinstance(answer, DnsAnswer) else await answer()
 
-        return after_fetch
+        return lambda: asyncio.create_task(after_fetch())
 
     def _awaitable(self, done: Future[None]) -> asyncio.Future[None]:
         """Wrap each fetch only once, since a concurrent Future never drops its callbacks."""
@@ -82,26 +95,34 @@ class QueryHandler:
 
     def _look_up(self, query: DnsQuery, guest: Guest) -> tuple[ZoneMatch, CachedZone]:
         network = guest.network
-        if (inventory := self._inventory()) is not self._indexed_inventory:
-            self._indexed_inventory, self._local_zones, self._networks = inventory, {}, {}
-            for port in inventory.ports.values():
-                self._networks.setdefault(port.device_id, set()).add(port.network_id)
-            self._networks.pop("", None)
-        if not (local := self._local_zones.get(network.id)):
-            ports = (port for port in inventory.ports.values() if port.network_id == network.id)
-            local = self._local_zones[network.id] = zones.build(ports, self._zone_cache.domain)
+        if self._inventory() is not self._indexed_inventory:
+            self.follow_inventory()
+        local = self._local_zones.get(network.id) or self._build_zone(network.id)
         cached = self._zone_cache.cached(network.id)
         return zones.look_up(query.name, network.subnets, local, cached.zone or _EMPTY), cached
 
+    def follow_inventory(self) -> None:
+        """Forget the networks that have left the host. Each query does that too."""
+        if (inventory := self._inventory()) is self._indexed_inventory:
+            return
+        self._indexed_inventory, self._local_zones, self._networks = inventory, {}, {}
+        for port in inventory.ports.values():
+            self._networks.setdefault(port.device_id, set()).add(port.network_id)
+        self._networks.pop("", None)
+        self._answer_cache.keep_only({port.network_id for port in inventory.ports.values()})
+
+    def _build_zone(self, network_id: str) -> Zone:
+        ports = [p for p in self._indexed_inventory.ports.values() if p.network_id == network_id]
+        zone = self._local_zones[network_id] = zones.build(ports, self._zone_cache.domain)
+        return zone
+
     def _refresh(
-        self, query: DnsQuery, guest: Guest, match: ZoneMatch, cached: CachedZone
+        self, guest: Guest, match: ZoneMatch, cached: CachedZone, *, needed: bool
     ) -> tuple[ZoneFetch | None, float]:
-        """Start a fetch if this query needs one. Return the fetch and how long to wait for it."""
-        needed = match.kind is MatchKind.VACANT and query.rdtype in answers.PORT_TYPES
-        is_due = not cached.is_fresh if match.kind is MatchKind.HOST else needed or cached.is_old
-        if not (is_due and (fetch := self._zone_cache.refresh(guest.network.id))):
+        """Start a fetch if its rate limit allows. Return the fetch and how long to wait for it."""
+        if not (fetch := self._zone_cache.refresh(guest.network.id)):
             return None, 0
-        could_change = needed or not cached.zone or match.kind is MatchKind.HOST
+        could_change = needed or not cached.zone or match.kind is HOST
         if match.on_this_host or not could_change:
             return fetch, 0
         # Waiting could fill a busy guest's quota of open queries, and get its next ones refused.
@@ -128,19 +149,44 @@ class QueryHandler:
         cached: CachedZone,
         over_tcp: bool,
     ) -> DnsAnswer | DeferredAnswer:
-        has_zone = bool(cached.zone)
-        if answer := answers.from_port(query, match) or answers.before_forwarding(
+        if answer := answers.from_port(query, match):
+            return answer
+        has_zone, may_forward = cached.zone is not None, self._may_forward(query, guest)
+        if answer := answers.before_forwarding(
             query,
             match,
             has_zone=has_zone,
-            may_forward=self._may_forward(query, guest),
-            has_other_resolver=self._has_other_resolver(guest),
+            may_forward=may_forward,
+            has_other_resolver=not may_forward and self._has_other_resolver(guest),
         ):
             return answer
+        # The cache comes after every check, so it only ever stands in for a forwarder.
+        key = cached_reply.key_of(query, guest.port.project_id)
+        cache = self._answer_cache.of_network(guest.network.id) if key else None
+        reply = cache.reply(key, query, time.monotonic()) if key and cache else None
+        # A forwarder may be able to shorten a reply that is too long, by leaving out extra records.
+        if reply and (over_tcp or len(reply) <= query.udp_size):
+            self._forwarders.check.is_unconfirmed = True
+            return answers.after_forwarding(query, match, reply, "cached", has_zone=has_zone)
+        return functools.partial(self._forward, query, guest, match, has_zone, over_tcp, cache, key)
 
-        async def forward() -> DnsAnswer:
-            port = guest.port
-            reply = await self._forwarders.ask(query, port.id, port.project_id, over_tcp=over_tcp)
-            return answers.after_forwarding(query, match, reply, has_zone=has_zone)
+    def _forward(
+        self,
+        query: DnsQuery,
+        guest: Guest,
+        match: ZoneMatch,
+        has_zone: bool,
+        over_tcp: bool,
+        cache: NetworkAnswers | None,
+        key: CacheKey | None,
+    ) -> asyncio.Future[DnsAnswer]:
+        fills_cache = cache and key and cache.claim(key)
 
-        return forward
+        def to_answer(reply: bytes | None) -> DnsAnswer:
+            if cache and key and fills_cache:
+                cache.fill(
+                    key, cached_reply.parse(query, reply, time.monotonic()) if reply else None
+                )
+            return answers.after_forwarding(query, match, reply, "forwarded", has_zone=has_zone)
+
+        return self._forwarders.ask(query, guest.port, to_answer, over_tcp=over_tcp)

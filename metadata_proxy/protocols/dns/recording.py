@@ -11,8 +11,8 @@ from metadata_proxy.monitoring.activity import GuestKey
 from metadata_proxy.monitoring.batch import FLUSH_SECONDS, EventBatch
 from metadata_proxy.protocols.dns.answers import DnsAnswer
 
-# The guest, the byte of the reply's header that holds the response code, and the seconds taken.
-_Answered = tuple[Guest, int, float]
+# The guest, the answer's result, its header's byte with the response code, and the seconds taken.
+_Answered = tuple[Guest, str, int, float]
 
 
 class AnswerRecorder(EventBatch[_Answered]):
@@ -23,11 +23,13 @@ class AnswerRecorder(EventBatch[_Answered]):
         """Call it in the event loop. `arrived_at` is when the query was read, by monotonic()."""
         if not self.events:
             asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.flush)
-        self.events.append((guest, answer.message[3], time.monotonic() - arrived_at))
+        self.events.append((guest, answer.result, answer.message[3], time.monotonic() - arrived_at))
 
 
 def _record(events: list[_Answered]) -> None:
-    guests, flags, seconds = zip(*events, strict=True)
+    guests, results, flags, seconds = zip(*events, strict=True)
+    for result, count in collections.Counter(results).items():
+        metrics.QUERIES.add(result, count)
     metrics.DNS_SECONDS.observe_all(seconds)
     last_flags = dict(zip(guests, flags, strict=True))
     for guest, count in collections.Counter(guests).items():

@@ -13,7 +13,9 @@ from typing import Any
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.dns import recording, tcp_server
+from metadata_proxy.protocols.dns.answer_cache import AnswerCache
 from metadata_proxy.protocols.dns.answers import DnsAnswer
 from metadata_proxy.protocols.dns.forwarder_check import CHECK_SECONDS
 from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
@@ -28,6 +30,7 @@ LOG = logging.getLogger(__name__)
 
 _ACCEPT_RETRY_SECONDS = 0.1
 _DRAIN_POLL_SECONDS = 0.005
+_CACHE_SECONDS = 5
 _LOG_SECONDS = 60
 
 
@@ -47,11 +50,12 @@ class Resolver:
         self._guest_at, self.recorder = guest_at, recording.AnswerRecorder()
         self._limits = DnsLimits(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         forwarders = ForwarderPool(settings.forwarders, self._limits.upstream_connections)
-        self._check = forwarders.check
+        self._check, self._answer_cache = forwarders.check, AnswerCache(settings.cache_bytes)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._query_handler = QueryHandler(
             inventory,
             zone_cache,
+            self._answer_cache,
             forwarders,
             self._limits.open_queries,
             routed_only=settings.routed_only,
@@ -79,12 +83,20 @@ class Resolver:
             for each in streams:
                 tcp_server.configure(each)
                 self._listen(each)
+            self._tend_cache()
             await self._stopped_reading.wait()
         while self._connections or self._udp.is_busy():
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         self.recorder.flush()
         self._drained.set()
         await loop.create_future()
+
+    def _tend_cache(self) -> None:
+        """Publish the cache's size, and free the answers of networks that have left the host."""
+        if not self._stopping.is_set():
+            asyncio.get_running_loop().call_later(_CACHE_SECONDS, self._tend_cache)
+            self._query_handler.follow_inventory()
+            metrics.DNS_CACHE_BYTES.set(self._answer_cache.size())
 
     def stop_reading(self) -> None:
         """Leave new datagrams and connections in their sockets, for the next worker.

@@ -2,6 +2,9 @@
 
 import ipaddress
 from dataclasses import dataclass
+from pathlib import Path
+
+RESOLV_CONF = Path("/etc/resolv.conf")
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,27 @@ class DnsSettings:
     """The forwarders, and the limits that apply to each guest.
 
     With `routed_only`, queries are forwarded only for guests on a subnet that has a router.
+    `cache_bytes` limits each network's cached answers, and 0 turns the cache off.
     """
 
     forwarders: tuple[Forwarder, ...] = ()
     routed_only: bool = False
     queries_per_second: int = 1024
     open_queries: int = 256
+    cache_bytes: int = 256 * 1024
+
+
+def host_resolvers() -> list[Forwarder]:
+    """Read the servers in the host's resolv.conf. Like the C library, skip invalid lines.
+
+    dnspython can read this file too, but importing its resolver takes 3 MiB.
+    """
+    try:
+        lines = RESOLV_CONF.read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+    named = [words[1] for words in map(str.split, lines) if words[1:] and words[0] == "nameserver"]
+    return [Forwarder(each) for each in named if read_forwarder(each) == [Forwarder(each)]]
 
 
 def read_forwarder(text: str) -> list[Forwarder]:

@@ -131,7 +131,6 @@ class DnsConnection:
         tasks.create_task(finish()).add_done_callback(release)
 
     async def _send(self, answer: DnsAnswer, arrived_at: float) -> None:
-        metrics.QUERIES.add(answer.result)
         self._recorder.add(self._guest, answer, arrived_at)
         data = len(answer.message).to_bytes(2) + answer.message
         self._hold(len(data))

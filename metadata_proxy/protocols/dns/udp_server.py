@@ -1,15 +1,17 @@
 """Serve DNS over UDP. Guests are served round-robin, so an overload delays those who cause it.
 
 All guests share the kernel's receive queue, which drops any guest's query when it is full. So the
-server drains that queue early, which is cheap, into one queue per guest.
+server drains that queue early, which is cheap, into one queue per guest. A few queries
+with no backlog before them are answered in the order of their arrival.
 """
 
 import asyncio
+import functools
 import socket
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from metadata_proxy.model.guest import Guest
 from metadata_proxy.monitoring import metrics
@@ -17,20 +19,13 @@ from metadata_proxy.protocols.dns import packet, recording
 from metadata_proxy.protocols.dns.answers import DnsAnswer, refusal
 from metadata_proxy.protocols.dns.limits import DATAGRAM_OVERHEAD_BYTES, DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
-from metadata_proxy.protocols.dns.query_handler import DeferredAnswer, QueryHandler
+from metadata_proxy.protocols.dns.query_handler import QueryHandler
 
 MAX_DATAGRAM_BYTES = 4096
 _READS_PER_BATCH, _ANSWERS_PER_BATCH = 1024, 32
 
-
-class _Datagram(NamedTuple):
-    data: bytes
-    peer: Any
-    listener: socket.socket
-    arrived_at: float
-
-    def cost(self) -> int:
-        return len(self.data) + DATAGRAM_OVERHEAD_BYTES
+# A query's data, its sender, the socket that received it, and when it was read.
+_Datagram = tuple[bytes, Any, socket.socket, float]
 
 
 class UdpServer:
@@ -44,7 +39,7 @@ class UdpServer:
         self._recorder = recorder
         self._guest_at, self._query_handler, self._limits = guest_at, query_handler, limits
         self._queues: OrderedDict[str, deque[_Datagram]] = OrderedDict()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._open: set[asyncio.Future[DnsAnswer]] = set()
         self._is_scheduled = False
 
     def listen(self, listener: socket.socket) -> None:
@@ -53,43 +48,58 @@ class UdpServer:
 
     def is_busy(self) -> bool:
         """Whether a query has been read but not yet answered."""
-        return bool(self._queues or self._tasks)
+        return bool(self._queues or self._open)
 
     def _receive(self, listener: socket.socket) -> None:
-        now = time.monotonic()
-        for _ in range(_READS_PER_BATCH):
-            try:
-                datagram = _Datagram(*listener.recvfrom(MAX_DATAGRAM_BYTES), listener, now)
-            except OSError:
-                break
-            guest = self._guest_at(datagram.peer[0])
-            if guest and self._limits.udp_bytes.take(guest.port.id, datagram.cost()):
-                self._queues.setdefault(guest.port.id, deque()).append(datagram)
-            else:
-                metrics.QUERIES.add("dropped")
-                if guest:
-                    recording.refused(guest, "dns_buffer")
+        now, received = time.monotonic(), list[_Datagram]()
+        try:
+            for _ in range(_READS_PER_BATCH):
+                data, peer = listener.recvfrom(MAX_DATAGRAM_BYTES)
+                received.append((data, peer, listener, now))
+        except OSError:
+            pass
+        if len(received) <= _ANSWERS_PER_BATCH and not self._queues:
+            self._answer_all(received)
+            return
+        for datagram in received:
+            self._enqueue(datagram)
         if not self._is_scheduled:
             self._answer_some()
 
+    def _enqueue(self, datagram: _Datagram) -> None:
+        guest, cost = self._guest_at(datagram[1][0]), len(datagram[0]) + DATAGRAM_OVERHEAD_BYTES
+        if not (guest and self._limits.udp_bytes.take(guest.port.id, cost)):
+            metrics.QUERIES.add("dropped")
+            if guest:
+                recording.refused(guest, "dns_buffer")
+        elif queue := self._queues.get(guest.port.id):
+            queue.append(datagram)
+        else:
+            self._queues[guest.port.id] = deque((datagram,))
+
     def _answer_some(self) -> None:
-        try:
-            for _ in range(_ANSWERS_PER_BATCH):
-                if not self._queues:
-                    break
-                port_id, queue = self._queues.popitem(last=False)
-                datagram = queue.popleft()
-                if queue:
-                    self._queues[port_id] = queue
-                self._limits.udp_bytes.release(port_id, datagram.cost())
+        queues, batch = self._queues, list[_Datagram]()
+        while queues and len(batch) < _ANSWERS_PER_BATCH:
+            port_id, queue = queues.popitem(False)
+            batch.append(datagram := queue.popleft())
+            if queue:
+                queues[port_id] = queue
+            self._limits.udp_bytes.release(port_id, len(datagram[0]) + DATAGRAM_OVERHEAD_BYTES)
+        self._answer_all(batch)
+        self._is_scheduled = bool(queues)
+        if self._is_scheduled:
+            asyncio.get_running_loop().call_soon(self._answer_some)
+
+    def _answer_all(self, batch: list[_Datagram]) -> None:
+        for datagram in batch:
+            try:
                 self._answer(datagram)
-        finally:
-            self._is_scheduled = bool(self._queues)
-            if self._is_scheduled:
-                asyncio.get_running_loop().call_soon(self._answer_some)
+            except Exception as error:  # It must not cost the other guests their answers.
+                context = {"message": "a query failed", "exception": error}
+                asyncio.get_running_loop().call_exception_handler(context)
 
     def _answer(self, datagram: _Datagram) -> None:
-        guest, query = self._guest_at(datagram.peer[0]), packet.parse_query(datagram.data)
+        guest, query = self._guest_at(datagram[1][0]), packet.parse_query(datagram[0])
         if not (guest and query):
             metrics.QUERIES.add("dropped")
             return
@@ -97,26 +107,28 @@ class UdpServer:
         if isinstance(answer, DnsAnswer):
             self._reply(datagram, guest, query, answer)
         elif self._limits.open_queries.take(guest.port.id):
-            task = asyncio.create_task(self._finish(datagram, query, answer, guest))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            try:
+                self._open.add(future := answer())
+            except Exception:
+                self._limits.open_queries.release(guest.port.id)
+                raise
+            future.add_done_callback(functools.partial(self._finish, datagram, guest, query))
         else:
             recording.refused(guest, "dns_open_queries")
             self._reply(datagram, guest, query, refusal(query))
 
-    async def _finish(
-        self, datagram: _Datagram, query: DnsQuery, answer: DeferredAnswer, guest: Guest
+    def _finish(
+        self, datagram: _Datagram, guest: Guest, query: DnsQuery, done: asyncio.Future[DnsAnswer]
     ) -> None:
-        try:
-            self._reply(datagram, guest, query, await answer())
-        finally:
-            self._limits.open_queries.release(guest.port.id)
+        self._open.discard(done)
+        self._limits.open_queries.release(guest.port.id)
+        if not done.cancelled():
+            self._reply(datagram, guest, query, done.result())
 
     def _reply(self, datagram: _Datagram, guest: Guest, query: DnsQuery, answer: DnsAnswer) -> None:
-        metrics.QUERIES.add(answer.result)
-        self._recorder.add(guest, answer, datagram.arrived_at)
-        message = packet.fitted(query, answer.message, query.udp_size)
+        _, peer, listener, arrived_at = datagram
+        self._recorder.add(guest, answer, arrived_at)
         try:  # noqa: SIM105 (contextlib.suppress is too slow for each packet)
-            datagram.listener.sendto(message, datagram.peer)
+            listener.sendto(packet.fitted(query, answer.message, query.udp_size), peer)
         except OSError:
             pass

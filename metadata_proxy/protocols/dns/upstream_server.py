@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
+import os
 import random
-import secrets
 import socket
 from collections.abc import Callable
 
@@ -44,17 +45,14 @@ class _UdpSocket:
     def __init__(self, connected: socket.socket, closed: Callable[["_UdpSocket"], None]) -> None:
         self._socket, self._closed, self._loop = connected, closed, asyncio.get_running_loop()
         self._waiting: dict[bytes, tuple[DnsQuery, OnReply]] = {}
-        self._sent, self._is_recent = 0, True
+        self._sent, self.is_new = 0, True
         self._loop.add_reader(connected.fileno(), self._read)
-        self._loop.call_later(_PORT_SECONDS, self._retire)
-
-    def is_new(self) -> bool:
-        return self._is_recent and self._sent < _QUERIES_PER_PORT
+        self._timer = self._loop.call_later(_PORT_SECONDS, self._retire)
 
     def send(self, query: DnsQuery, on_reply: OnReply) -> Callable[[], None]:
         if len(self._waiting) >= _MAX_QUERIES_PER_SOCKET:
             raise BlockingIOError
-        while (query_id := secrets.token_bytes(2)) in self._waiting:
+        while (query_id := os.urandom(2)) in self._waiting:
             pass
         try:
             self._socket.send(packet.outgoing(query, query_id))
@@ -63,12 +61,15 @@ class _UdpSocket:
             raise
         self._waiting[query_id] = query, on_reply
         self._sent += 1
+        if self._sent == _QUERIES_PER_PORT:
+            self._timer.cancel()
+            self.is_new = False
+        return functools.partial(self._forget, query_id)
 
-        def forget() -> None:
-            del self._waiting[query_id]
+    def _forget(self, query_id: bytes) -> None:
+        del self._waiting[query_id]
+        if not self._waiting:
             self._close_if_done()
-
-        return forget
 
     def _read(self) -> None:
         for _ in range(_QUERIES_PER_PORT):
@@ -83,17 +84,19 @@ class _UdpSocket:
                 query, on_reply = waiting
                 if reply := packet.relayed(query, message):
                     on_reply(reply)
+            if not self._waiting:  # The socket may have closed itself.
+                return
 
     def _fail(self) -> None:
         for _, on_reply in self._waiting.values():
-            on_reply(None)
+            self._loop.call_soon(on_reply, None)
 
     def _retire(self) -> None:
-        self._is_recent = False
+        self.is_new = False
         self._close_if_done()
 
     def _close_if_done(self) -> None:
-        if not (self._is_recent or self._waiting):
+        if not (self.is_new or self._waiting):
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()
             self._closed(self)
@@ -124,7 +127,7 @@ class UpstreamServer:
 
     def send(self, query: DnsQuery, on_reply: OnReply) -> Callable[[], None]:
         """Ask over UDP. Call the result, once, to stop listening for replies. Raises OSError."""
-        if self._udp and self._udp[-1].is_new():
+        if self._udp and self._udp[-1].is_new:
             return self._udp[-1].send(query, on_reply)
         if len(self._udp) >= self._max_sockets:
             # The older half gets no more queries, so those sockets still close and are replaced.
@@ -157,7 +160,7 @@ class UpstreamServer:
     async def _exchange(
         self, connection: socket.socket, query: DnsQuery, *, is_connected: bool
     ) -> bytes | None:
-        loop, query_id, reply = asyncio.get_running_loop(), secrets.token_bytes(2), None
+        loop, query_id, reply = asyncio.get_running_loop(), os.urandom(2), None
         try:
             if not is_connected:
                 with contextlib.suppress(BlockingIOError):  # Sending waits for the handshake.

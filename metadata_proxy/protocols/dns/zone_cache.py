@@ -40,6 +40,10 @@ class CachedZone(NamedTuple):
     is_old: bool = True
 
 
+_NO_ZONE = CachedZone()
+_NO_VIEW = _NO_ZONE, -math.inf
+
+
 class ZoneFetch(NamedTuple):
     """A running fetch, whose `done` never raises.
 
@@ -64,6 +68,8 @@ class _ZoneEntry:
     next_fetch: float = -math.inf
     changes: int = 0
     changes_fetched: int = 0
+    # What `cached` last returned, and until when that holds. It is read without the lock.
+    view: tuple[CachedZone, float] = _NO_VIEW
 
     def size(self) -> int:
         return max(len(self.zone.by_address), len(self.zone.port_ids)) if self.zone else 0
@@ -84,16 +90,22 @@ class ZoneCache:
         self._threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "zone-fetch")
 
     def cached(self, network_id: str) -> CachedZone:
+        if not (entry := self._entries.get(network_id)):
+            return _NO_ZONE
+        now = entry.used_at = self._clock()
+        cached, until = entry.view
+        if now < until:
+            return cached
         with self._lock:
-            if not (entry := self._entries.get(network_id)):
-                return CachedZone()
-            entry.used_at = self._clock()
             if not entry.zone:
-                return CachedZone()
-            age, changed = entry.used_at - entry.fetched_at, entry.changes != entry.changes_fetched
+                return _NO_ZONE
+            changed = entry.changes != entry.changes_fetched
             intervals = _INTERVALS_IF_CHANGED if changed else _INTERVALS_IF_UNCHANGED
-            is_fresh = age < FRESH_SECONDS and not changed
-            return CachedZone(entry.zone, is_fresh, age > intervals * entry.interval)
+            stale_at = -math.inf if changed else entry.fetched_at + FRESH_SECONDS
+            old_at = entry.fetched_at + intervals * entry.interval
+            cached = CachedZone(entry.zone, now < stale_at, now > old_at)
+            entry.view = cached, min((t for t in (stale_at, old_at) if t >= now), default=math.inf)
+            return cached
 
     def refresh(self, network_id: str) -> ZoneFetch | None:
         """Return the network's running fetch, starting one if the rate limit allows."""
@@ -121,6 +133,7 @@ class ZoneCache:
             if zone:
                 entry.zone, entry.fetched_at, entry.changes_fetched = zone, now, changes
                 entry.interval = max(REFETCH_SECONDS, len(ports) * _SECONDS_PER_PORT)
+                entry.view = _NO_VIEW
                 self._trim(entry, now)
             # Wait as long as a failed call took, since it may still have loaded Neutron.
             entry.next_fetch = now + max(entry.interval, 0 if zone else now - started)
@@ -138,7 +151,7 @@ class ZoneCache:
         for entry in sorted(self._entries.values(), key=_ZoneEntry.size, reverse=True):
             if excess > 0:
                 excess -= entry.size()
-                entry.zone = None
+                entry.zone, entry.view = None, _NO_VIEW
 
     def expire(self, network_id: str | None, port_id: str) -> None:
         """Mark a network's zone as changed. With no network id, mark those that have the port."""
@@ -154,6 +167,7 @@ class ZoneCache:
                 ]
             for entry in affected:
                 entry.changes += 1
+                entry.view = _NO_VIEW
 
 
 def _within_limit(ports: list[Port]) -> list[Port]:

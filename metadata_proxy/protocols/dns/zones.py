@@ -1,5 +1,6 @@
 """Index the DNS names of a network's ports, and look up a query's name in them. No I/O."""
 
+import binascii
 import contextlib
 import enum
 import ipaddress
@@ -19,6 +20,10 @@ MAX_ADDRESSES_PER_NAME = 512
 
 _ARPA = packet.name_from_text("arpa")
 _OCTET, _NIBBLE = re.compile(rb"0|[1-9][0-9]{0,2}"), re.compile(rb"[0-9a-f]")
+_LABEL_OF_OCTET = rb"\x01\d|\x02[1-9]\d|\x03(?:1\d\d|2[0-4]\d|25[0-5])"
+_REVERSE_V4 = re.compile(b"(%b)" % _LABEL_OF_OCTET * 4 + rb"\x07in-addr\x04arpa\x00")
+_REVERSE_V6 = re.compile(rb"(?:\x01[0-9a-f]){32}\x03ip6\x04arpa\x00")
+_OCTETS = {packet.name_from_text(str(number))[:-1]: number for number in range(256)}
 
 
 class AddressRecord(NamedTuple):
@@ -71,6 +76,13 @@ def _valid(*texts: str) -> list[bytes]:
     return found
 
 
+def reverse_address(name: bytes) -> bytes | None:
+    """The packed address whose reverse name this is. It is much faster than `reverse_prefix`."""
+    if found := _REVERSE_V4.fullmatch(name):
+        return bytes(map(_OCTETS.__getitem__, found.group(4, 3, 2, 1)))
+    return binascii.a2b_hex(name[63:0:-2]) if _REVERSE_V6.fullmatch(name) else None
+
+
 def reverse_prefix(name: bytes) -> Cidr | None:
     """The addresses that a name under in-addr.arpa or ip6.arpa stands for."""
     if not name.endswith(_ARPA) or len(labels := packet.labels(name)[::-1]) < 2:
@@ -94,7 +106,12 @@ class MatchKind(enum.Enum):
     OUTSIDE = "It is in no local domain or subnet."
 
 
-class ZoneMatch(NamedTuple):
+# Reading a member from its class takes a tenth as long as a whole lookup.
+HOST, NON_TERMINAL, VACANT, DEEP, OUTSIDE = MatchKind
+
+
+@dataclass(slots=True)
+class ZoneMatch:
     """A lookup's result. `on_this_host` means that a local port matched, so no fetch is awaited."""
 
     kind: MatchKind
@@ -103,56 +120,60 @@ class ZoneMatch(NamedTuple):
     on_this_host: bool = False
 
 
+_NON_TERMINAL, _VACANT, _DEEP, _OUTSIDE = map(ZoneMatch, (NON_TERMINAL, VACANT, DEEP, OUTSIDE))
+
+
 def look_up(name: bytes, subnets: Sequence[Subnet], local: Zone, fetched: Zone) -> ZoneMatch:
     """Look up a name in two zones.
 
     `local` holds the ports on this host and takes precedence. `fetched` holds all the network's
     ports, but may be out of date.
     """
-    if prefix := reverse_prefix(name):
-        return _look_up_address(prefix, subnets, local, fetched)
-    local_hosts, listed = local.by_name.get(name, ()), fetched.by_name.get(name, ())
-    others = [host for host in listed if _is_elsewhere(host, local)]
+    if name.endswith(_ARPA) and (match := _look_up_reverse(name, subnets, local, fetched)):
+        return match
+    local_hosts, listed = local.by_name.get(name), fetched.by_name.get(name, ())
     if local_hosts:
         # A zone fetched before the local port existed may list an earlier owner of its name.
-        shares_name = set(local_hosts) <= set(listed)
-        return ZoneMatch(
-            MatchKind.HOST,
-            [*local_hosts, *others] if shares_name else local_hosts,
-            on_this_host=True,
-        )
-    if others:
-        return ZoneMatch(MatchKind.HOST, others)
+        if local_hosts != listed and set(local_hosts) <= set(listed):
+            local_hosts = [*local_hosts, *(each for each in listed if _is_elsewhere(each, local))]
+        return ZoneMatch(HOST, local_hosts, False, True)
+    if listed and (others := [host for host in listed if _is_elsewhere(host, local)]):
+        return ZoneMatch(HOST, others)
     if name in local.non_terminals or name in fetched.non_terminals or name == _ARPA:
-        return ZoneMatch(MatchKind.NON_TERMINAL)
-    return ZoneMatch(_kind_of_miss(name, local.domains, fetched.domains))
+        return _NON_TERMINAL
+    return _miss(name, local.domains, fetched.domains)
 
 
 def _is_elsewhere(host: AddressRecord, local: Zone) -> bool:
     return host.port_id not in local.port_ids and host.address not in local.by_address
 
 
-def _kind_of_miss(
+def _miss(
     name: bytes, local_domains: Container[bytes], fetched_domains: Container[bytes]
-) -> MatchKind:
-    depth = -1
-    for depth, each in enumerate(packet.suffixes(name)):
-        if each in local_domains or each in fetched_domains:
-            return MatchKind.VACANT if depth == 1 else MatchKind.DEEP
-    return MatchKind.VACANT if depth == 0 else MatchKind.OUTSIDE
-
-
-def _look_up_address(
-    prefix: Cidr, subnets: Sequence[Subnet], local: Zone, fetched: Zone
 ) -> ZoneMatch:
-    is_whole = prefix.prefixlen == prefix.max_prefixlen
-    if is_whole:
-        address = prefix.network_address.packed
+    depth = 0
+    while size := name[0]:
+        if name in local_domains or name in fetched_domains:
+            return _VACANT if depth == 1 else _DEEP
+        name = name[1 + size :]
+        depth += 1
+    return _VACANT if depth == 1 else _OUTSIDE
+
+
+def _look_up_reverse(
+    name: bytes, subnets: Sequence[Subnet], local: Zone, fetched: Zone
+) -> ZoneMatch | None:
+    """Return None if the name stands for no address or prefix."""
+    if address := reverse_address(name):
         if host := local.by_address.get(address):
-            return ZoneMatch(MatchKind.HOST, [host], is_reverse=True, on_this_host=True)
+            return ZoneMatch(HOST, (host,), True, True)
         if (host := fetched.by_address.get(address)) and _is_elsewhere(host, local):
-            return ZoneMatch(MatchKind.HOST, [host], is_reverse=True)
+            return ZoneMatch(HOST, (host,), True)
+        parsed = ipaddress.ip_address(address)
+        is_local = any(parsed in each.cidr for each in subnets)
+        return ZoneMatch(VACANT, is_reverse=True) if is_local else _OUTSIDE
+    if not (prefix := reverse_prefix(name)):
+        return None
     first = prefix.network_address
-    if any(first in each.cidr or each.cidr.network_address in prefix for each in subnets):
-        return ZoneMatch(MatchKind.VACANT if is_whole else MatchKind.NON_TERMINAL, is_reverse=True)
-    return ZoneMatch(MatchKind.OUTSIDE)
+    is_local = any(first in each.cidr or each.cidr.network_address in prefix for each in subnets)
+    return ZoneMatch(NON_TERMINAL, is_reverse=True) if is_local else _OUTSIDE

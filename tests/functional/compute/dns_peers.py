@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import dns.exception
 import dns.flags
@@ -72,7 +72,8 @@ class Upstream(contextlib.ExitStack):
     """A fake DNS forwarder. The first label of a queried name selects its behaviour.
 
     `always` selects one behaviour for all names. A name that starts with "held" is answered only
-    after `release` is called.
+    after `release` is called. `ttl` is that of all answers. It is 0 at first, so that no cache
+    makes a reply depend on the queries before it.
     """
 
     def __init__(self, namespace=None, always=None):
@@ -80,7 +81,7 @@ class Upstream(contextlib.ExitStack):
         self.received, self._always, self._released = [], always, asyncio.Event()
         with namespace.inside() if namespace else contextlib.nullcontext():
             self._udp, self._tcp = map(self.enter_context, listen())
-        self.port = self._udp.getsockname()[1]
+        self.port, self.ttl = self._udp.getsockname()[1], 0
         self.forwarder = Forwarder("127.0.0.1", self.port)
         self._loop = self.enter_context(in_thread(self._serve()))
 
@@ -128,7 +129,7 @@ class Upstream(contextlib.ExitStack):
         if how == "slow":
             await asyncio.sleep(2.5)
         if how != "silent" and (how != "lossy" or is_repeat or over == "tcp"):
-            for reply in _replies(query, how.removeprefix("held-"), over):
+            for reply in _replies(query, how.removeprefix("held-"), over, self.ttl):
                 yield reply
 
 
@@ -137,7 +138,7 @@ _CODES = {"refused": "REFUSED", "servfail": "SERVFAIL", "notimp": "NOTIMP", "abs
 _SIZES = {"medium": 50, "oversized": 50, "big": 200, "huge": 4000}
 
 
-def _replies(query, how, over):
+def _replies(query, how, over, ttl):
     reply = dns.message.make_response(query, recursion_available=how != "norecursion")
     question = query.question[0]
     name = question.name
@@ -145,11 +146,13 @@ def _replies(query, how, over):
         how = how if how in _CODES or question.rdtype == dns.rdatatype.TXT else "absent"
 
     def add(kind, *texts):
-        # With a TTL, dnsmasq's cache would make a reply depend on the queries before it.
-        reply.answer.append(dns.rrset.from_text_list(name, 0, "IN", kind, texts))
+        reply.answer.append(dns.rrset.from_text_list(name, ttl, "IN", kind, texts))
 
     if how in _CODES:
         reply.set_rcode(dns.rcode.from_text(_CODES[how]))
+        if ttl:
+            soa = f"ns. root. 1 1 1 1 {ttl}"
+            reply.authority.append(dns.rrset.from_text(".", ttl, "IN", "SOA", soa))
     elif how.startswith("noedns") and query.edns >= 0:
         reply.use_edns(False)
         reply.set_rcode(dns.rcode.FORMERR)
@@ -271,9 +274,11 @@ class Host(contextlib.ExitStack):
 
     def bind(self, ports, routed=()):
         by_id = {each.id: each for each in ports}
-        self.inventory = Inventory(by_id, {NETWORK.id: NETWORK}, (), frozenset(routed))
+        networks = {each.network_id: replace(NETWORK, id=each.network_id) for each in ports}
+        self.inventory = Inventory(by_id, networks, (), frozenset(routed))
         self._guests = {
-            each.fixed_ips[0].address.rpartition(".")[2]: Guest(each, NETWORK) for each in ports
+            each.fixed_ips[0].address.rpartition(".")[2]: Guest(each, networks[each.network_id])
+            for each in ports
         }
 
     def _fetch(self, _):

@@ -4,6 +4,7 @@ import contextlib
 import socketserver
 import threading
 import time
+from unittest import mock
 
 import dns.flags
 import dns.message
@@ -210,6 +211,22 @@ def test_routed_forwards_only_behind_a_router_with_an_external_gateway(site):
         assert got == {"isolated": "REFUSED", "internal": "REFUSED", "external": ["192.0.2.1"]}
     assert ask(guests["isolated"], "host-10-0-0-5") == ["10.0.0.5"]
     assert upstream.names() == {"external.example.org."}
+
+
+def test_networks_with_the_same_addresses_have_separate_caches(site):
+    upstream = forwarding_to(site, host_dns_cache_kib=8)
+    upstream.ttl, project = 600, {"project_id": "one-project"}
+    red, blue = (
+        site.boot(site.network("10.0.0.0/24"), "10.0.0.5", **project).configure() for _ in range(2)
+    )
+    assert ask(red, "www.example.org") == ["192.0.2.1"]
+    with mock.patch.object(upstream, "_always", "absent"):
+        assert ask(blue, "www.example.org") == "NXDOMAIN"
+        for number in range(30):
+            ask(blue, f"www.{number}.example.org")
+        assert ask(red, "www.example.org") == ["192.0.2.1"]
+    assert ask(blue, "www.example.org") == ["192.0.2.1"], "its own names have displaced the denial"
+    wait.until(lambda: site.metric("host_dns_queries_total", "cached") == 1, what="the metric")
 
 
 def test_dns_flood_with_1024_descriptors_leaves_other_guests_served(site):

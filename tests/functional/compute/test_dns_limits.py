@@ -109,9 +109,10 @@ def test_a_whole_burst_is_answered(start):
 def test_udp_queries_beyond_the_buffer_are_counted_as_drops(start, drops, monkeypatch):
     host = start()
     monkeypatch.setattr(udp_server, "DATAGRAM_OVERHEAD_BYTES", limits.UDP_BYTES_IN_ALL)
-    with host.connect("udp") as client:
-        client.send(query("modest"))
-    wait.until(lambda: drops("dns_buffer") == (1, 1), what="the drop")
+    with host.connect("udp") as client, paused(host):
+        for each in numbered("modest", 100):  # Only a backlog is buffered.
+            client.send(each)
+    wait.until(lambda: drops("dns_buffer") == (100, 100), what="the drops")
 
 
 def test_a_query_does_not_wait_behind_another_guests_backlog(start, upstream):

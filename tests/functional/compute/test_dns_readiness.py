@@ -53,3 +53,13 @@ def test_refusing_forwarders_are_reported_once_a_second_project_fails(host, upst
         assert host.resolver.problems() == {}
         host.ask("www.example.com", guest=6)
         assert "refuses or fails" in host.resolver.problems()["dns"]
+
+
+def test_answers_from_the_cache_do_not_hide_silent_forwarders(host, upstream):
+    upstream.ttl = 600
+    assert host.ask("www.example.com") == [dns_peers.OUTSIDE]
+    with mock.patch.object(upstream, "_always", "silent"):
+        for _ in range(2):
+            assert host.ask("www.example.com") == [dns_peers.OUTSIDE]
+            assert "no DNS forwarder answers" in host.resolver.problems()["dns"]
+    wait.until(lambda: not host.resolver.problems(), what="the forwarder to be cleared")

@@ -1,8 +1,5 @@
 """Where host mode sends the queries that it cannot answer."""
 
-import functools
-
-import dns.resolver
 import pytest
 
 from metadata_proxy.agents.compute import settings
@@ -11,15 +8,20 @@ from metadata_proxy.config.settings import load
 from metadata_proxy.protocols.dns.settings import Forwarder
 
 LOCAL = "dnsmasq_local_resolv = true"
-RESOLV_CONF = "search example.net\nnameserver 192.0.2.1\nnameserver 2001:db8::1\n"
+RESOLV_CONF = """search example.net
+nameserver 192.0.2.1  # The first.
+#nameserver 192.0.2.2
+nameserver
+nameserver ns.example.net
+nameserver 2001:db8::1
+"""
 
 
 @pytest.fixture
 def forwarders(tmp_path, monkeypatch):
     def read(options, resolv_conf):
         (hosts_own := tmp_path / "resolv.conf").write_text(resolv_conf)
-        reading_that = functools.partial(dns.resolver.Resolver, filename=str(hosts_own))
-        monkeypatch.setattr(dns.resolver, "Resolver", reading_that)
+        monkeypatch.setattr("metadata_proxy.protocols.dns.settings.RESOLV_CONF", hosts_own)
         (config := tmp_path / "conf").write_text(f"[DEFAULT]\ndhcp_mode = host\n{options}\n")
         argv = ["--config-file", str(config), "--config-dir", "/dev/null"]
         return settings.parse(load(argv, "metadata-proxy").conf).dns.forwarders
