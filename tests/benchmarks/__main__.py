@@ -6,7 +6,7 @@ import logging
 import sys
 from pathlib import Path
 
-from tests.benchmarks import cloud, dhcp, growth, host, metadata, recovery, report, tickets
+from tests.benchmarks import cloud, dhcp, dns, growth, host, metadata, recovery, report, tickets
 from tests.lab import control
 from tests.lab.layout import Lab, LabError
 
@@ -17,6 +17,7 @@ SUITES = (
     "dhcp",
     "growth",
     "host",
+    "dns",
     "tickets",
     "recovery",
     "cloud",
@@ -42,6 +43,8 @@ def tables(suite, lab, args):
         return [("Growth", growth.COLUMNS, growth.measure(args.rounds, args.networks, args.ports))]
     if suite == "host":
         return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
+    if suite == "dns":
+        return [("DNS in host mode", dns.COLUMNS, dns.measure(args.rounds))]
     if suite == "tickets":
         return [("Tickets", tickets.COLUMNS, tickets.measure(args.rounds))]
     if suite == "recovery":

@@ -26,7 +26,7 @@ def own_port(network):
 
 
 @contextlib.contextmanager
-def serving(namespace, device, network, ports, rules, forwarders=()):
+def serving(namespace, device, network, ports, rules, forwarders=(), more_arguments=()):
     """Gives the device its addresses, and yields the process once it has read its files."""
     subnets = tuple(subnet for subnet in network.subnets if subnet.dhcp)
     own = own_port(network)
@@ -46,7 +46,8 @@ def serving(namespace, device, network, ports, rules, forwarders=()):
         argv += render.arguments(
             network, segment, folder, rules, DnsmasqOptions(forwarders=forwarders)
         )
-        process = subprocess.Popen([*argv, *render.confinement(device), f"--log-facility={log}"])
+        argv += [*render.confinement(device), f"--log-facility={log}", *more_arguments]
+        process = subprocess.Popen(argv)
         try:
             wait.until(lambda: f"read {folder}/opts" in log.read_text(), what="dnsmasq to start")
             yield process
