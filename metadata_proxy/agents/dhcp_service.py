@@ -12,9 +12,6 @@ GET /restart         the outcome of each requested restart
 """
 
 import collections
-import fcntl
-import functools
-import io
 import logging
 import os
 import socket
@@ -26,6 +23,7 @@ from typing import Any, Protocol, runtime_checkable
 import webob
 
 from metadata_proxy.agents.explaining.routes import explain_routes
+from metadata_proxy.agents.worker_locks import WorkerLocks
 from metadata_proxy.agents.worker_spec import ListenAddress, WorkerContext, WorkerSpec
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
@@ -38,7 +36,7 @@ from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health import guest_list, status
 from metadata_proxy.privileged import helper, helper_usage
-from metadata_proxy.runtime import disk, kernel
+from metadata_proxy.runtime import kernel
 from metadata_proxy.runtime.upstream_health import UpstreamProbe
 from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
@@ -50,8 +48,8 @@ _COUNT_SECONDS = 3
 
 BuildApp = Callable[[WorkerContext, RpcClient], WorkerApp]
 
-# Files that stay open, and so locked, until the process ends.
-_held_locks: list[io.FileIO] = []
+# The locks' files stay open, and so locked, until the process ends.
+_held_locks: list[WorkerLocks] = []
 
 
 class DhcpAgent(Protocol):
@@ -102,15 +100,29 @@ def check_kernel() -> None:
         raise ConfigError(reason)
 
 
-def worker_spec(settings: Settings, mode: str, prepare_agent: Callable[[], BuildApp]) -> WorkerSpec:
-    """The part of the spec that both modes share. `prepare_agent` has the master's privileges."""
+def worker_spec(
+    settings: Settings, mode: str, prepare_agent: Callable[[WorkerLocks], BuildApp]
+) -> WorkerSpec:
+    """The part of the spec that both modes share. `prepare_agent` has the master's privileges.
+
+    A worker that has a hand-over starts beside the previous one, and acquires the locks itself.
+    """
 
     def prepare(context: WorkerContext) -> Callable[[], WorkerApp]:
-        attach_helper = _start_helper(settings, list(context.listeners.values()))
-        build_app = prepare_agent()
+        _held_locks.append(locks := WorkerLocks(settings.private_folder(NAME)))
+        # If the helper kept the worker's lock, the next worker could never start and end it.
+        close_in_helper: list[helper.Closeable] = [*context.listeners.values(), locks.file]
+        if context.handover:
+            close_in_helper.append(context.handover)
+        else:
+            locks.wait_for_worker()
+        connection = helper.launch(settings.conf.agent.root_helper or "", close_in_helper)
+        build_app = prepare_agent(locks)
 
         def attach_and_build() -> WorkerApp:
-            attach_helper()
+            helper.attach(connection, locks.helpers_path)
+            if not context.handover:
+                locks.acquire()
             helper_usage.start_recording()
             client = RpcClient(settings.conf, NAME, one_sender=settings.host_mode)
             return build_app(context, client)
@@ -126,20 +138,6 @@ def worker_spec(settings: Settings, mode: str, prepare_agent: Callable[[], Build
         # Host mode removes its nftables rules only when the whole agent stops.
         fixed_options={"dhcp_mode": mode},
     )
-
-
-def _start_helper(settings: Settings, listeners: Sequence[socket.socket]) -> Callable[[], None]:
-    """Wait until no earlier worker is left, then launch the privileged helper.
-
-    Returns the function that connects to the helper. Call it after dropping privileges.
-    """
-    folder = settings.private_folder(NAME)
-    _held_locks.append(lock := io.FileIO(disk.open_lock(folder / "worker.lock")))
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    os.close(disk.open_lock(helpers_lock := folder / "helper.lock"))
-    # The helper closes these. If it kept the lock, the next worker could never start and end it.
-    connection = helper.launch(settings.conf.agent.root_helper or "", [*listeners, lock])
-    return functools.partial(helper.attach, connection, helpers_lock)
 
 
 def agent_state(settings: Settings, description: dict[str, Any]) -> dict[str, object]:

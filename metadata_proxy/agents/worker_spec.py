@@ -10,6 +10,7 @@ from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.model.account import Account
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
+from metadata_proxy.runtime.handover import Handover
 
 
 class AlreadyInUse(ConfigError):
@@ -41,6 +42,8 @@ class WorkerContext:
     worker_problems: WorkerProblems
     # Whether the master rolls a reload back if this worker fails to start.
     reload_pending: bool
+    # Set if the worker's spec has a `handover_key`.
+    handover: Handover | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,9 @@ class WorkerSpec:
     count: int = 1
     # Whether the old worker must exit before its replacement starts.
     singleton: bool = False
+    # If set, the master keeps the sockets that a worker gives it, for the next worker and the next
+    # master whose spec has the same key. See `runtime.handover`.
+    handover_key: str = ""
     account: Account | None = None
     keeps_privileges: bool = False
     # The master runs these two once, at its start: `check_node` before it locks the state folders

@@ -1,9 +1,9 @@
 """Shut down a worker's HTTP server gracefully, without letting a slow client delay others.
 
-If the listening sockets are shared with other workers, the replacement worker is already serving,
-so open connections get their usual time. Direct listeners (host mode) close with the worker, and
-its replacement starts only afterwards. So the worker keeps serving those until no request is in
-progress, and then exits quickly.
+When a worker is replaced, its successor already accepts from the same listening sockets, so the
+open connections get their usual time. When the whole agent stops or restarts, nothing else accepts
+from direct listeners (host mode). So the worker first finishes its current requests while it still
+accepts, and then ends the newer connections quickly.
 """
 
 import time
@@ -17,16 +17,21 @@ DRAIN_SECONDS = 7.5
 
 # Time for clients to read the last responses, after every request's deadline has passed.
 _FLUSH_SECONDS = 5
-# Once direct listeners stop accepting, all guests wait for the open connections, so these are
-# short.
-_DIRECT_SECONDS = 2.0
-_DIRECT_READING_SECONDS, _DIRECT_SENDING_SECONDS = 0.5, 1.0
-_HANDSHAKE_SECONDS = 0.1
+# The part of DRAIN_SECONDS that is kept for the connections that direct listeners accept last.
+_LAST_SECONDS = 2.0
+# How long a direct connection may take to send its request, or to read its response, while the
+# agent stops. Once the listeners stop accepting, all guests wait for these connections.
+_STOPPING_SECONDS = 1.0
+# How long a direct connection may take to send its request to a worker that has been replaced.
+_READING_SECONDS = 5.0
 _TICK_SECONDS = 0.02
 
 
 async def drain(
-    server: HttpServer, pause: Callable[[float], Awaitable[None]], is_stopping: Callable[[], bool]
+    server: HttpServer,
+    pause: Callable[[float], Awaitable[None]],
+    is_stopping: Callable[[], bool],
+    on_stopped_accepting: Callable[[], None] = lambda: None,
 ) -> None:
     """Finish the open connections. `is_stopping` becomes true if the whole agent must exit."""
     stop_by = float("inf")
@@ -37,21 +42,18 @@ async def drain(
             stop_by = min(stop_by, time.monotonic() + DRAIN_SECONDS)
         return stop_by - time.monotonic()
 
-    if direct := [listener for listener in server.http_listeners() if listener.direct]:
-        end = time.monotonic() + max(listener.deadline for listener in direct)
-        while time.monotonic() < end and until_stop() > _DIRECT_SECONDS and _is_serving(server):
+    if is_stopping():
+        current = [each for listener, each in server.connections() if listener.direct]
+        while until_stop() > _LAST_SECONDS and any(map(_is_in_progress, current)):
             await pause(_TICK_SECONDS)
-        seconds = _DIRECT_SECONDS
-    else:
-        seconds = max(listener.deadline for listener in server.http_listeners()) + _FLUSH_SECONDS
     server.stop_accepting()
+    on_stopped_accepting()
+    seconds = max(listener.deadline for listener in server.http_listeners()) + _FLUSH_SECONDS
     end = time.monotonic() + seconds
-    if direct:
-        await pause(_HANDSHAKE_SECONDS)
     while connections := server.connections():
         is_over = time.monotonic() >= end or until_stop() <= 0
         for listener, connection in connections:
-            if is_over or (listener.direct and _should_close(connection)):
+            if is_over or (listener.direct and _should_close(connection, is_stopping())):
                 connection.turn_away("The agent is restarting")
                 connection.close()
         if is_over:
@@ -59,16 +61,17 @@ async def drain(
         await pause(_TICK_SECONDS)
 
 
-def _is_serving(server: HttpServer) -> bool:
-    return any(
-        each.state is ConnectionState.WORKING or each.undelivered()
-        for listener, each in server.connections()
-        if listener.direct
-    )
+def _is_in_progress(connection: HttpConnection) -> bool:
+    if connection.state is ConnectionState.READING:
+        return time.monotonic() - connection.since < _STOPPING_SECONDS
+    if connection.state is ConnectionState.SENDING:
+        return bool(connection.undelivered())
+    return connection.state is ConnectionState.WORKING
 
 
-def _should_close(connection: HttpConnection) -> bool:
+def _should_close(connection: HttpConnection, is_stopping: bool) -> bool:
     seconds = time.monotonic() - connection.since
     if connection.state is ConnectionState.SENDING:
-        return seconds > _DIRECT_SENDING_SECONDS or not connection.undelivered()
-    return connection.state is ConnectionState.READING and seconds > _DIRECT_READING_SECONDS
+        return not connection.undelivered() or (is_stopping and seconds > _STOPPING_SECONDS)
+    allowed = _STOPPING_SECONDS if is_stopping else _READING_SECONDS
+    return connection.state is ConnectionState.READING and seconds > allowed

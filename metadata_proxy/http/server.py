@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from metadata_proxy.http import tcp, wsgi
+from metadata_proxy.http import wsgi
 from metadata_proxy.http.connection import CLOSED, WORKING, HttpConnection
 from metadata_proxy.http.deadlines import Deadlines
 from metadata_proxy.http.fair_queue import FairQueue, QueueKey
@@ -103,16 +103,13 @@ class _ListenerState:
         self._draining = False
 
     def listen(self, listener: socket.socket) -> None:
-        if self.http_listener.direct or not self._draining:
+        if not self._draining:
             self.loop.add_reader(listener.fileno(), self._accept, listener)
 
     def stop_accepting(self) -> None:
         self._draining = True
         for listener in self.http_listener.listeners:
-            if self.http_listener.direct:  # No other process would accept its backlog.
-                tcp.drop_incoming(listener, True)
-            else:
-                self.loop.remove_reader(listener.fileno())
+            self.loop.remove_reader(listener.fileno())
 
     def _accept(self, listener: socket.socket) -> None:
         for _ in range(_ACCEPTS_AT_ONCE):
@@ -131,8 +128,6 @@ class _ListenerState:
         queue_key, seconds = UNKNOWN, self.http_listener.deadline
         if direct := self.http_listener.direct:
             queue_key, seconds = direct.queue_key(peer), direct.head_seconds
-            if self._draining:
-                tcp.drop_incoming(sock, False)
         HttpConnection(self, sock, peer, queue_key, seconds).start()
 
     def _track(self, connection: HttpConnection, idle: bool) -> None:

@@ -6,21 +6,7 @@ import socket
 import struct
 import termios
 
-_IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 _TCP_CLOSE = 7
-
-
-def drop_incoming(sock: socket.SocketType, dropping: bool) -> None:
-    """Turn on or off the silent dropping of incoming packets. Clients resend dropped SYNs.
-
-    Handshakes that have begun still complete, and their sockets inherit the setting. It works by
-    requiring a TTL of 255, which ordinary clients do not use. A socket filter would do too, but on
-    newer kernels that needs CAP_NET_ADMIN, which a worker has dropped.
-    """
-    min_ttl = 255 if dropping else 0
-    sock.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, min_ttl)
-    if sock.family == socket.AF_INET6:
-        sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, min_ttl)
 
 
 def unacknowledged(connection: socket.SocketType) -> int:

@@ -20,7 +20,7 @@ from setproctitle import setproctitle
 from metadata_proxy import __version__
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.http.drain import DRAIN_SECONDS
-from metadata_proxy.master import forkcheck, respawn_policy, start_error
+from metadata_proxy.master import forkcheck, respawn_policy, restart, start_error
 from metadata_proxy.master.application import Application
 from metadata_proxy.master.children import Child, Role, SharedResources
 from metadata_proxy.master.listeners import Listeners
@@ -33,6 +33,7 @@ from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.monitoring.usage import UsageMeter
 from metadata_proxy.runtime import liveness, scoreboard, supervision
 from metadata_proxy.runtime.liveness import Phase
+from metadata_proxy.runtime.systemd import SystemdNotifier
 
 LOG = logging.getLogger(__name__)
 
@@ -46,10 +47,12 @@ class Master(Arbiter):  # type: ignore[misc]
         reread: Callable[[], ProcessPlan],
         listeners: Listeners,
         shared: SharedResources,
+        notifier: SystemdNotifier,
     ) -> None:
         self._plan, self._reread = plan, reread
         self._listeners, self._shared = listeners, shared
-        self._systemd = SystemdStatus()
+        self._notifier, self._systemd = notifier, SystemdStatus(notifier)
+        self._is_restarting = False
         self._usage = UsageMeter("master")
         self._back_off: dict[str, respawn_policy.BackOff] = defaultdict(respawn_policy.BackOff)
         self._awake_since = self._last_pass = time.monotonic()
@@ -105,6 +108,8 @@ class Master(Arbiter):  # type: ignore[misc]
     def manage_workers(self) -> None:
         for child in self.WORKERS.values():
             _read_phase(child)
+        for kept in self._shared.kept_sockets.values():
+            kept.answer_workers()
         if rebound := self._listeners.repair(self._plan.addresses):
             self._plan = self._plan.with_new_roles_for(rebound)
             if self._last_good_plan:
@@ -185,7 +190,13 @@ class Master(Arbiter):  # type: ignore[misc]
         super().reap_workers()
 
     def _child_ended(self, _: Arbiter, child: Child) -> None:
-        if not child.dismissed:
+        key = child.role.handover_key
+        if key and all(each.role.handover_key != key for each in self.WORKERS.values()):
+            self._shared.kept_sockets[key].no_worker_left()
+        # An outdated worker that has handed over leaves without being told to.
+        is_outdated = all(child.role is not role for role in self._plan.roles)
+        was_replaced = key and is_outdated and child.phase is Phase.LEAVING
+        if not (child.dismissed or was_replaced):
             now = time.monotonic()
             LOG.warning("The %s process %d ended; replacing it", child.role.name, child.pid)
             metrics.RESPAWNS.add(child.role.name)
@@ -260,11 +271,18 @@ class Master(Arbiter):  # type: ignore[misc]
     def handle_int(self) -> None:
         self.handle_term()
 
-    handle_quit = handle_int
+    def handle_quit(self) -> None:
+        """Stop for a restart: the systemd unit sends this as its RestartKillSignal."""
+        self._is_restarting = self._notifier.is_supervised and restart.can_hand_over(
+            self._plan, self._reread
+        )
+        self.handle_term()
 
     def halt(self, reason: str | None = None, exit_status: int = 0) -> None:
         LOG.log(logging.ERROR if reason else logging.INFO, "%s", reason or "Stopping")
         self.stop()
+        if self._is_restarting and restart.store(self._shared.kept_sockets, self._notifier):
+            exit_status = restart.HANDED_OVER
         # A reason also goes to stderr: there may have been no log writer to take it.
         raise SystemExit(reason or exit_status)
 
@@ -273,19 +291,33 @@ class Master(Arbiter):  # type: ignore[misc]
         self._listeners.close()
         writers = {pid for pid, child in self.WORKERS.items() if child.role.name == LOG_WRITER}
         drained = time.monotonic() + DRAIN_SECONDS + 0.6
+        if self._is_restarting:
+            # Guests wait from the moment that these workers stop, so the other children go first.
+            serving = {pid for pid, child in self.WORKERS.items() if child.role.handover_key}
+            self._signal(
+                self.WORKERS.keys() - writers - serving, signal.SIGTERM, restart.LEAD_SECONDS
+            )
+            drained += restart.EXTRA_SECONDS
+            self._signal(serving, supervision.RESTART, drained - time.monotonic())
         self._end(self.WORKERS.keys() - writers, drained - time.monotonic())
         LOG.info("Stopped")
         # The log writer stops last, and may use some of the time that the drain left over.
         self._end(writers, min(3, max(0.6, drained - time.monotonic())))
 
     def _end(self, pids: set[int], grace_seconds: float) -> None:
-        for signal_number, seconds in (signal.SIGTERM, grace_seconds), (signal.SIGKILL, 0.3):
-            for pid in pids & self.WORKERS.keys():
-                self._dismiss(pid, signal_number)
-            deadline = time.monotonic() + seconds
-            while pids & self.WORKERS.keys() and time.monotonic() < deadline:
-                time.sleep(0.01)
-                self.reap_workers()
+        self._signal(pids, signal.SIGTERM, grace_seconds)
+        self._signal(pids, signal.SIGKILL, 0.3)
+
+    def _signal(self, pids: set[int], signal_number: int, seconds: float) -> None:
+        """Signal these children, and wait up to `seconds` for them to end."""
+        for pid in pids & self.WORKERS.keys():
+            self._dismiss(pid, signal_number)
+        deadline = time.monotonic() + seconds
+        while pids & self.WORKERS.keys() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.reap_workers()
+            for kept in self._shared.kept_sockets.values():
+                kept.answer_workers()
 
 
 def _read_phase(child: Child) -> None:

@@ -1,6 +1,7 @@
 """The gunicorn workers: what each kind of child does between the fork and its exit."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -19,6 +20,7 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.drain import drain
 from metadata_proxy.http.server import HttpServer, WorkerApp
 from metadata_proxy.master import privileges
+from metadata_proxy.master.kept_sockets import KeptSockets
 from metadata_proxy.master.start_error import StartError
 from metadata_proxy.model.account import Account
 from metadata_proxy.monitoring import activity, guru_report
@@ -28,6 +30,7 @@ from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.logs.writer import LogReceiver
 from metadata_proxy.monitoring.usage import UsageMeter
 from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
+from metadata_proxy.runtime.handover import Dismissed, Handover
 from metadata_proxy.runtime.liveness import Phase
 
 LOG = logging.getLogger(__name__)
@@ -49,6 +52,7 @@ class Role:
     prepare: Callable[["Child"], Callable[[], WorkerApp]] | None = None
     account: Account | None = None
     keeps_privileges: bool = False
+    handover_key: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class SharedResources:
     processes: ProcessList
     listeners: Mapping[ListenAddress, socket.socket]
     state_locks: list[int]
+    kept_sockets: Mapping[str, KeptSockets]
     worker_problems: WorkerProblems = field(default_factory=WorkerProblems)
 
 
@@ -75,7 +80,8 @@ class Child(Worker):  # type: ignore[misc]
         self.settings, self.shared = settings, shared
         self.started = time.monotonic()
         self.phase = Phase.STARTING
-        self.was_ready = self.dismissed = self.stopping = False
+        self.was_ready = self.dismissed = self.stopping = self.restarting = False
+        self.handover: Handover | None = None
         self.start_error = StartError()
         self.reload_pending = False  # Whether a failure to start would undo a reload.
         self.notify()
@@ -108,6 +114,11 @@ class Child(Worker):  # type: ignore[misc]
             listener.close()
         for lock in self.shared.state_locks:
             os.close(lock)
+        for key, kept in self.shared.kept_sockets.items():
+            if key == self.role.handover_key:
+                self.handover = kept.in_worker(lambda: not self.alive)
+            else:
+                kept.close()
         if not isinstance(self, LogWriter):
             self.shared.log_receiving.close()
         self.init_signals()
@@ -120,7 +131,7 @@ class Child(Worker):  # type: ignore[misc]
         # A terminal or `pkill` sends these to every process, and only the master should act.
         for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1:
             signal.signal(number, signal.SIG_IGN)
-        for number in signal.SIGTERM, supervision.RETIRE:
+        for number in signal.SIGTERM, supervision.RETIRE, supervision.RESTART:
             signal.signal(number, self._leave)
         signal.signal(
             signal.SIGUSR2, lambda _, frame: guru_report.report(self.settings.conf, frame)
@@ -130,7 +141,8 @@ class Child(Worker):  # type: ignore[misc]
 
     def _leave(self, number: int, _: object) -> None:
         self.alive = False
-        self.stopping |= number == signal.SIGTERM
+        self.stopping |= number != supervision.RETIRE
+        self.restarting |= number == supervision.RESTART
 
     def enter(self, phase: Phase) -> None:
         liveness.enter(self.tmp.fileno(), phase)
@@ -146,7 +158,8 @@ class WsgiWorker(Child):
             privileges.drop(self.role.account)
             privileges.die_with(self.ppid)
         kernel.return_large_blocks()
-        asyncio.run(self._serve(build()))
+        with contextlib.suppress(Dismissed):
+            asyncio.run(self._serve(build()))
 
     async def _serve(self, app: WorkerApp) -> None:
         server = HttpServer(app.http_listeners)
@@ -155,13 +168,16 @@ class WsgiWorker(Child):
         shortage = DescriptorShortage(self.role.name)
         while self.alive:
             await self._tick()
+            if self.handover and self.handover.is_replaced:
+                break
             if liveness_error := self._stuck(server, shortage) or app.liveness_error():
                 LOG.error("Replacing this %s process: %s", self.role.name, liveness_error)
                 break
         self.enter(Phase.LEAVING)
-        await drain(server, self._tick, lambda: self.stopping)
+        stopped_accepting = self.handover.stopped_accepting.set if self.handover else lambda: None
+        await drain(server, self._tick, lambda: self.stopping, stopped_accepting)
         server.close()
-        app.stop(self.stopping)
+        app.stop(self.stopping and not self.restarting)
 
     def _stuck(self, server: HttpServer, shortage: DescriptorShortage) -> str | None:
         if shortage.seconds() > self.settings.child_timeout:

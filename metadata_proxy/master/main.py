@@ -10,7 +10,7 @@ from pathlib import Path
 
 from metadata_proxy.agents.worker_spec import AlreadyInUse
 from metadata_proxy.config.files import ConfigError
-from metadata_proxy.master import process_plan
+from metadata_proxy.master import kept_sockets, process_plan
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import SharedResources
 from metadata_proxy.master.listeners import Listeners, lock_state_dir
@@ -27,10 +27,15 @@ def main() -> None:
     started_as = Path(sys.argv[0]).name
     program = started_as if started_as in STOCK_NAMES.values() else "metadata-proxy"
     read = functools.partial(process_plan.read, sys.argv[1:], program)
-    listeners = Listeners(systemd.inherited_listeners())
+    inherited, stored = systemd.inherited_descriptors()
+    listeners, notifier = Listeners(inherited), systemd.SystemdNotifier()
+    # If the store kept its copies, the sockets would outlive a crash and a change of namespace.
+    for name in stored:
+        notifier.remove_from_store(name)
     try:
         plan = read()
         settings = plan.settings
+        kept = kept_sockets.for_roles(plan.handover_keys, stored)
         for worker in plan.workers:
             worker.check_node()
         state_locks = [
@@ -50,8 +55,8 @@ def main() -> None:
     board = scoreboard.create()
     scoreboard.attach(board, row=0)
     shared = SharedResources(
-        os.getpid(), *channel.create(), board, ProcessList(), listeners.sockets, state_locks
+        os.getpid(), *channel.create(), board, ProcessList(), listeners.sockets, state_locks, kept
     )
     # Garbage collection would write to, and so copy, the pages shared with the children.
     gc.freeze()
-    Master(plan, read, listeners, shared).run()
+    Master(plan, read, listeners, shared, notifier).run()

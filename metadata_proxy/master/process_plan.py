@@ -30,6 +30,10 @@ class ProcessPlan:
     def addresses(self) -> list[ListenAddress]:
         return [address for role in self.roles for address in role.addresses.values()]
 
+    @property
+    def handover_keys(self) -> set[str]:
+        return {role.handover_key for role in self.roles if role.handover_key}
+
     def check_reload(self, new: "ProcessPlan") -> None:
         """Raise ConfigError if only a restart can apply the new plan."""
         has_same_services = new.settings.services == self.settings.services
@@ -71,7 +75,13 @@ def _worker(spec: WorkerSpec) -> Role:
         child.shared.processes.close()
         problems = child.shared.worker_problems
         return spec.prepare(
-            WorkerContext(child.listeners, child.scoreboard_row, problems, child.reload_pending)
+            WorkerContext(
+                child.listeners,
+                child.scoreboard_row,
+                problems,
+                child.reload_pending,
+                child.handover,
+            )
         )
 
     return Role(
@@ -80,6 +90,7 @@ def _worker(spec: WorkerSpec) -> Role:
         WsgiWorker,
         count=spec.count,
         singleton=spec.singleton,
+        handover_key=spec.handover_key,
         addresses=spec.addresses,
         prepare=prepare,
         account=spec.account,

@@ -30,7 +30,8 @@ def plan(children: Sequence[ChildSnapshot], wanted: int, *, singleton: bool) -> 
     if singleton:
         return RespawnStep(0 if children else wanted, tuple(child.pid for child in outdated))
     shortfall = max(0, wanted - sum(child.phase is Phase.READY for child in current))
-    kept = [child for child in outdated if child.phase is Phase.READY][:shortfall]
+    # `children` is oldest first. The newest stay, since an older one may have handed over to them.
+    kept = [child for child in reversed(outdated) if child.phase is Phase.READY][:shortfall]
     retire = tuple(child.pid for child in outdated if child not in kept)
     # Reloads in quick succession must not pile up children that are still draining.
     capacity = 3 * wanted - len(children)

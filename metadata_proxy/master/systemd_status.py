@@ -16,9 +16,9 @@ _FRESH_SECONDS = 2
 
 
 class SystemdStatus:
-    def __init__(self) -> None:
+    def __init__(self, notifier: SystemdNotifier) -> None:
         self.started = time.monotonic()
-        self._notifier = SystemdNotifier()
+        self._notifier = notifier
         self._ready_unsent = True
         self._status = self._refusal_suffix = ""
 

@@ -9,7 +9,7 @@ import contextlib
 import struct
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from metadata_proxy.privileged import links, nft_socket, nft_table
 
@@ -45,6 +45,9 @@ class DropBaseline:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[int, float]] = {}  # By mark: the count, and when it changed.
 
+    def counts(self) -> list[tuple[int, int]]:
+        return [(mark, count) for mark, (count, _) in self._seen.items()]
+
     def advance(self, counts: Mapping[int, int], now: float) -> dict[int, int]:
         new, timeout = {}, nft_table.DROP_TIMEOUT_SECONDS
         for mark, count in counts.items():
@@ -79,6 +82,16 @@ class DropCollector:
         with self._lock:
             taken, self._collected = self._collected, collections.Counter()
         return taken
+
+    def export(self) -> tuple[str, list[tuple[int, int]]]:
+        """Return the set's name and the counts that have been read, for the next helper."""
+        with self._lock:
+            return self._set_name, self._baseline.counts()
+
+    def adopt(self, set_name: str, counts: Iterable[tuple[int, int]]) -> None:
+        with self._lock:
+            self._set_name, self._baseline = set_name, DropBaseline()
+            self._baseline.advance(dict(counts), time.monotonic())
 
     def _collect(self) -> None:
         with self._lock:

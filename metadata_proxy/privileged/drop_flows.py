@@ -100,7 +100,7 @@ class DropFlows:
         self._bridge = system.checked(integration_bridge)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._written: dict[str, frozenset[str]] = {}
-        self._removed_leftovers = False
+        self._removed_leftovers = self._is_abandoned = False
         self._monitor: subprocess.Popen[str] | None = None
         threading.Thread(target=self._watch, name="flow monitor", daemon=True).start()
 
@@ -110,6 +110,8 @@ class DropFlows:
         if self._bridge not in bridges:
             raise OSError(f"Open vSwitch has no bridge {self._bridge}")
         with self._lock:
+            if self._is_abandoned:
+                return []
             redirects = () if self._closed.is_set() else redirects
             self._written = {name: self._written[name] for name in self._written.keys() & bridges}
             for bridge, numbers in bridges.items():
@@ -156,10 +158,19 @@ class DropFlows:
                 time.sleep(_OVERLAP_SECONDS)
 
     def close(self) -> None:
+        self._stop_watching()
+        self.sync([])
+
+    def abandon(self) -> None:
+        """Leave the flows as they are, for the next helper."""
+        with self._lock:
+            self._is_abandoned = True
+            self._stop_watching()
+
+    def _stop_watching(self) -> None:
         self._closed.set()
         if monitor := self._monitor:
             monitor.kill()
-        self.sync([])
 
     def _watch(self) -> None:
         argv = ["ovs-ofctl", f"--timeout={_MONITOR_SECONDS}", "--unixctl=none", "monitor"]

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from oslo_config import cfg
 from oslo_privsep import comm, daemon
@@ -33,18 +33,22 @@ class HelperStartError(Exception):
     pass
 
 
+class Closeable(Protocol):
+    def close(self) -> None: ...
+
+
 def command(root_helper: str, socket_path: str) -> list[str]:
     """The command that starts the helper. etc/rootwrap.d/metadata-proxy.filters must allow it."""
     program = Path(sys.executable).with_name("metadata-proxy-privsep")
     return [*shlex.split(root_helper), str(program), "--socket", socket_path]
 
 
-def launch(root_helper: str, close_in_helper: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
+def launch(root_helper: str, close_in_helper: Iterable[Closeable]) -> socket.socket:
     """Start the helper, before any thread or connection exists. Closing the socket ends it."""
     return _fork(close_in_helper) if os.geteuid() == 0 else _launch_with_root_helper(root_helper)
 
 
-def _fork(close_in_helper: Iterable[socket.socket | IO[bytes]]) -> socket.socket:
+def _fork(close_in_helper: Iterable[Closeable]) -> socket.socket:
     worker_end, helper_end = socket.socketpair()
     if os.fork():
         helper_end.close()
@@ -115,11 +119,16 @@ def _serve(connection: socket.socket) -> None:
 
 
 def attach(connection: socket.socket, lock: Path) -> None:
-    """Connect oslo.privsep to the helper, and wait until any earlier helper has ended."""
+    """Connect oslo.privsep to the helper. `lock` is the file that `take_over` will lock."""
     CONTEXT.channel = daemon._ClientChannel(connection, CONTEXT)
     # Otherwise oslo.privsep would start another helper on the next call if this one died.
     CONTEXT.start = _refuse  # type: ignore[method-assign]
-    for pid in helper_lock.take_over(str(lock)):
+    helper_lock.set_path(str(lock))
+
+
+def take_over() -> None:
+    """Wait until any earlier helper has ended, or has released the lock."""
+    for pid in helper_lock.take_over():
         LOG.warning("Killed the helper %d, which had outlived its worker", pid)
 
 

@@ -10,9 +10,9 @@ without connection tracking.
 import collections
 import functools
 import ipaddress
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from metadata_proxy.model.constants import (
     MAC,
@@ -95,6 +95,19 @@ class TapRedirect:
             and all(ipaddress.ip_network(each) and "%" not in each for each in addresses)
         ):
             raise ValueError("not a valid tap redirect")
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "TapRedirect":
+        """Rebuild a redirect from its `fields`, after JSON has turned the tuples into lists."""
+        sequences = {
+            "dhcp_macs": tuple(fields["dhcp_macs"]),
+            "sources": tuple(AllowedSource(*each) for each in fields["sources"]),
+            "servers": tuple(ServerAddress(*each) for each in fields["servers"]),
+        }
+        return cls(**{**fields, **sequences})
+
+    def fields(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     def macs(self) -> list[str]:
         return list(dict.fromkeys(mac for mac, _, _ in self.sources))

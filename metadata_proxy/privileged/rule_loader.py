@@ -9,15 +9,23 @@ rules, and the old and the new redirect IDs are never in use at the same time.
 """
 
 import contextlib
+import hashlib
 import itertools
 import secrets
 import socket
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
 from metadata_proxy.privileged import nft_rules, nft_table, rule_inspection, system
 from metadata_proxy.privileged.drop_counts import DropCollector
-from metadata_proxy.privileged.nft_rules import FRAMES, STACK, TapRedirect
+from metadata_proxy.privileged.nft_rules import (
+    FRAMES,
+    STACK,
+    AllowedSource,
+    ServerAddress,
+    TapRedirect,
+)
 
 # A batch has this many commands, which is about 100 taps' rules. Each run of nft first reads every
 # chain's name and every device, so on a host with thousands of taps the batches are larger.
@@ -142,6 +150,27 @@ class RuleLoader:
         _nft(preamble, *(each.commands for each in batch), elements, nft_table.sign(ruleset_id))
         self._ruleset_id = ruleset_id
 
+    def export(self) -> dict[str, Any]:
+        """Describe the table, so that the next helper can change it without rewriting it."""
+        return {
+            "fingerprint": _fingerprint(),
+            "ruleset_id": self._ruleset_id,
+            "loaded": [(each.fields(), serial) for each, serial in self._loaded.values()],
+            "next_serial": next(self._serials),
+            "drops": self.drops.export(),
+        }
+
+    def adopt(self, exported: Mapping[str, Any]) -> bool:
+        """Take over the table that `export` described, unless this release has other rules."""
+        self.drops.adopt(*exported["drops"])
+        if exported["fingerprint"] != _fingerprint():
+            return False
+        loaded = [(TapRedirect.of(fields), int(serial)) for fields, serial in exported["loaded"]]
+        self._loaded = {each.redirect_id: (each, serial) for each, serial in loaded}
+        self._serials = itertools.count(int(exported["next_serial"]))
+        self._ruleset_id = exported["ruleset_id"]
+        return True
+
     def has_last_ruleset(self) -> bool:
         """Whether the table is as the last change left it, not flushed or an older copy."""
         try:
@@ -211,3 +240,15 @@ def _load_what_nft_accepts(
             return refused | _load_what_nft_accepts(batch[half:], load)
         return {batch[0].redirect_id: str(error)}
     return {}
+
+
+def _fingerprint() -> str:
+    """Hash a sample of the rules, to tell whether an earlier release wrote the same rules."""
+    macs = "02:00:00:00:00:01", "02:00:00:00:00:02"
+    sources = [AllowedSource(macs[0], "192.0.2.1", 2), AllowedSource(macs[1], "fe80::/64", 3)]
+    addresses = {SERVER_V4: macs[1], SERVER_V6: SERVER_MAC, METADATA_V6: SERVER_MAC}
+    servers = [ServerAddress(*each, number) for number, each in enumerate(addresses.items())]
+    sample = TapRedirect(1, "tap0", 1, macs[:1], sources, servers, True, True, True, True, 1)
+    text = nft_table.create("drops") + nft_rules.add_chains(sample, 1, 2, 3, "")
+    text += nft_rules.add_elements([(sample, 1)]) + nft_table.sign("")
+    return hashlib.sha256(text.encode()).hexdigest()

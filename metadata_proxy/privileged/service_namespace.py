@@ -1,7 +1,8 @@
 """Host mode's service namespace: an unnamed network namespace that holds the worker's sockets.
 
 Two veth pairs join it to the host, and only the rules in `nft_rules` send frames to them. It exists
-as long as the worker holds the sockets, so a new worker inherits no connection.
+as long as a process holds one of its sockets. Each worker has its own helper, which either creates
+the namespace or adopts the previous helper's.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, S
 from metadata_proxy.privileged import (
     CONTEXT,
     drop_flows,
+    helper_lock,
     helper_usage,
     interface_drivers,
     pins,
@@ -37,14 +39,42 @@ _rules = RuleLoader()
 _flows: DropFlows | None = None
 
 
+def _restrict() -> None:
+    """Allow only host mode's entry points, since the worker is about to parse guests' packets."""
+    allowed: tuple[object, ...]
+    allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
+    allowed += (export_rules, release, helper_lock.take_over)
+    allowed += (take_drops, helper_usage.measure, *pins.ENTRY_POINTS)
+    CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
+
+
+@CONTEXT.entrypoint
+def adopt(rules: Mapping[str, Any] | None) -> bool:
+    """Use the existing namespace. Returns whether the exported `rules` can stay as they are."""
+    _restrict()
+    try:
+        return bool(rules and _rules.adopt(rules))
+    except (KeyError, TypeError, ValueError):
+        return False  # Another release has exported them.
+
+
+@CONTEXT.entrypoint
+def export_rules() -> dict[str, Any]:
+    return _rules.export()
+
+
+@CONTEXT.entrypoint
+def release() -> None:
+    """Leave the rules and flows to the next helper, and let that helper take the lock."""
+    if _flows:
+        _flows.abandon()
+    helper_lock.release()
+
+
 @CONTEXT.entrypoint
 def create(address: str) -> None:
     """Create the namespace, and send its sockets to the worker at this abstract unix address."""
-    # The worker is about to parse guests' packets, so from now on allow only these entry points.
-    allowed: tuple[object, ...]
-    allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
-    allowed += (take_drops, helper_usage.measure, *pins.ENTRY_POINTS)
-    CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
+    _restrict()
     for device in FRAMES, STACK:
         interface_drivers.delete_device(device)
     with contextlib.ExitStack() as stack:

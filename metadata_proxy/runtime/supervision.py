@@ -6,6 +6,8 @@ from dataclasses import astuple, dataclass
 
 # Tells a child to finish its work and exit, to be replaced. SIGTERM means the whole agent stops.
 RETIRE = signal.SIGRTMIN
+# Tells a worker that has a hand-over to exit soon, and to leave its state for the next master.
+RESTART = signal.SIGRTMIN + 1
 
 _VARIABLE = "METADATA_PROXY_INHERITANCE"
 

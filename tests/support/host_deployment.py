@@ -20,7 +20,14 @@ class HostDeployment(Deployment):
         self.agent = None
 
     def start(
-        self, services="metadata,dhcp", *, sections="", command=COMMAND, prefix=(), **options
+        self,
+        services="metadata,dhcp",
+        *,
+        sections="",
+        command=COMMAND,
+        prefix=(),
+        pass_fds=(),
+        **options,
     ):
         """Start an agent, without waiting. `sections` is appended after the [AGENT] section."""
         usual = {"dhcp_mode": "host", "resync_interval": 1, "host_start_spread": 0}
@@ -30,7 +37,9 @@ class HostDeployment(Deployment):
         argv = ["--config-file", self.config, "--services", services]
         argv.append(f"--health-bind=127.0.0.1:{self.health_port}")
         prefix = [*self.host.prefix, *prefix]
-        self.agent = self.enter_context(Agent(*argv, prefix=prefix, command=command))
+        self.agent = self.enter_context(
+            Agent(*argv, prefix=prefix, command=command, pass_fds=pass_fds)
+        )
         return self.agent
 
     def health(self, path, method="GET"):

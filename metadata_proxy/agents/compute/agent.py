@@ -8,22 +8,24 @@ from pathlib import Path
 
 from metadata_proxy.agents.compute import (
     guest_statuses,
+    handover_state,
     metadata_listener,
     readiness,
     rule_sync,
     taps,
 )
 from metadata_proxy.agents.compute.change_log import ChangeLog
+from metadata_proxy.agents.compute.departure import Departure
 from metadata_proxy.agents.compute.drop_poller import DropPoller
 from metadata_proxy.agents.compute.explainer import ComputeExplainer
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.packet_loop import PacketLoop
 from metadata_proxy.agents.compute.settings import HostSettings
-from metadata_proxy.agents.compute.state_file import StateFile
-from metadata_proxy.agents.compute.state_saver import StateSaver
+from metadata_proxy.agents.compute.state_store import StateStore
+from metadata_proxy.agents.compute.succession import Succession
 from metadata_proxy.agents.compute.table_updater import TableUpdater
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
-from metadata_proxy.agents.compute.tap_pinner import TapDevices, TapPinner
+from metadata_proxy.agents.compute.tap_pinner import TapPinner
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import HttpListener
 from metadata_proxy.model.guest_status import GuestStatus
@@ -43,6 +45,10 @@ from metadata_proxy.sources.neutron.inventory import InventoryScope
 from metadata_proxy.sources.neutron.source import NeutronSource
 
 LOG = logging.getLogger(__name__)
+
+# For this long after a hand-over, DHCP requests do not wait for a sync. The previous worker has
+# kept the table current, and this worker's first sync must still connect to the broker.
+_INHERITED_FRESH_SECONDS = 3
 
 
 def description(table: GuestTable) -> dict[str, object]:
@@ -66,42 +72,43 @@ class ComputeAgent:
         metadata: MetadataSettings | None,
         client: RpcClient,
         folder: Path | None,
+        succession: Succession,
     ) -> None:
-        self._settings, self._threads = settings, ThreadGroup()
-        state_file, devices = StateFile(folder, settings.host, taps.epoch()), TapDevices()
-        self._taps, self._is_synced = taps.TapMonitor(), False
-        self._rule_sync = rule_sync.RuleSync(self._redirects, host_settings)
+        self._settings, self._threads, self._succession = settings, ThreadGroup(), succession
+        self._taps = taps.TapMonitor()
+        self._rule_sync = rule_sync.RuleSync(self._redirects, host_settings, succession.is_owner)
         self._change_log = ChangeLog()
         table = self._table = GuestTable(
             host_settings, self._changed, local_metadata=bool(metadata)
         )
-        self._saver = StateSaver(lambda: state_file.save(*table.snapshot()))
-        self._pinner = TapPinner(table, devices)
-        present = self._taps.present()
-        saved, states = state_file.load(devices.pins(present))
-        self._has_saved = saved is not None
-        table.restore(present, saved or table.inventory, states)
+        zones = ZoneCache(self._ports_of, host_settings.dhcp_settings.domain)
+        store = self._store = StateStore(
+            settings.host, folder, succession, table, self._rule_sync, zones
+        )
+        self._pinner = TapPinner(table, store.devices)
+        is_inherited = store.load(self._taps.present)
+        self._fresh_until = time.monotonic() + _INHERITED_FRESH_SECONDS if is_inherited else 0
         self._pinner.update()
-        self._drop_poller = DropPoller(table)
+        self._drop_poller = DropPoller(table, succession.is_owner)
         scope = InventoryScope(settings.host, not metadata, host_settings.dns.routed_only)
         self._source: PortSource = NeutronSource(
             client, scope, host_settings.timing, self._threads, hints=host_settings.fanout_hints
         )
         source, self._call_seconds = self._source, host_settings.timing.call
-        zones = ZoneCache(self._ports_of, host_settings.dhcp_settings.domain)
         self._updater = TableUpdater(source, table, self._on_synced, zones.expire)
         self._skipped: set[tuple[str, str]] = set()
         self._unmatched: set[taps.Tap] = set()
-        if not self._has_saved:
+        if not store.has_inventory:
             source.refresh()
 
-        sockets = rule_sync.open_service_sockets()
+        succession.open_sockets()
+        sockets = succession.sockets
         datagrams, streams, listeners = (
             [each for name, each in sockets.items() if name.startswith(kind)]
             for kind in ("dns-udp", "dns-tcp", "http")
         )
         self._packet_loop = PacketLoop(
-            sockets["frames"], table, source.sync_pending, source.check_port
+            sockets["frames"], table, self._sync_pending, self._check_port
         )
         resolver = self._resolver = Resolver(
             table.guest_at, lambda: table.inventory, zones, host_settings.dns
@@ -114,31 +121,40 @@ class ComputeAgent:
             table, self._rule_sync, self.offer, self._update_activity, source, nova, settings.host
         )
         if metadata and nova:
-            lookup = TapLookup(table, devices, source.refresh_for_guest)
+            lookup = TapLookup(table, store.devices, source.refresh_for_guest)
             self._threads.start("lookups", lookup.run)
             self.http_listeners, self._nova = metadata_listener.http_listeners(
                 listeners, table.entry_at, lookup, nova, metadata
             )
-        self._threads.start("packets", self._respond)
+        self._departure = Departure(
+            succession,
+            store,
+            self._rule_sync,
+            self._packet_loop,
+            resolver,
+            self._drop_poller,
+            self._pinner,
+        )
+        self._threads.start("packets", self._departure.serve_frames)
         self._rule_sync.start(self._threads)
         self._threads.start("resolver", functools.partial(resolver.run, datagrams, streams))
         self._threads.start("taps", self._follow_taps)
         self._threads.start("pins", self._pinner.run)
-        self._threads.start("saver", self._saver.run)
+        self._threads.start("saver", store.saver.run)
         self._threads.start("drops", self._drop_poller.run)
         self._threads.start("change log", self._change_log.run)
+        self._threads.start("hand-over", self._departure.run)
         self._updater.start()
+
+    def _sync_pending(self) -> bool:
+        return self._source.sync_pending() and time.monotonic() > self._fresh_until
+
+    def _check_port(self, port_id: str) -> bool:
+        return self._source.check_port(port_id) and time.monotonic() > self._fresh_until
 
     def _ports_of(self, network_id: str) -> list[Port]:
         query, deadline = PortQuery(frozenset([network_id])), time.monotonic() + self._call_seconds
         return self._source.find_ports(query, deadline).result().ports
-
-    def _respond(self) -> None:
-        try:
-            self._packet_loop.run()
-        except OSError:
-            if not self._rule_sync.closed:  # A stop deletes the device that the loop reads.
-                raise
 
     def _redirects(self) -> dict[int, nft_rules.TapRedirect]:
         return {
@@ -152,14 +168,12 @@ class ComputeAgent:
         metrics.GUESTS.set(len(table.entries))
         metrics.UNMATCHED.set(len(readiness.unmatched(table.inventory, table.states)))
         metrics.UNUSABLE.set(len(table.inventory.unusable) + len(table.unserved))
-        if self._is_synced:  # Before the first sync, memory holds nothing that the file lacks.
-            self._saver.request()
+        self._store.changed()
 
     def _on_synced(self) -> None:
-        self._has_saved = self._is_synced = True
+        self._store.synced()
         self.explainer.note_sync()
         self._pinner.changed.set()
-        self._saver.request()
         unmatched = set(readiness.unmatched(*self._table.snapshot()))
         if new := unmatched - self._unmatched:
             host, names = self._settings.host, readiness.names(new)
@@ -181,12 +195,15 @@ class ComputeAgent:
             self._rule_sync.devices_changed()
 
     def stop(self, final: bool) -> None:
-        """Stop. In a reload the rules stay, so that no other DHCP server answers meanwhile."""
+        """Stop. Unless this is `final`, the rules and sockets stay for the next worker."""
         self._update_activity()  # What this worker has not recorded by its end is lost.
-        if final:
+        if self._succession.wait_for_ownership() and final:
             self._rule_sync.close()
-        self._saver.finish()
+        self._store.saver.finish()
         self._source.close()
+        if not final:
+            self._departure.finish()
+            self._update_activity()
 
     def describe(self) -> dict[str, object]:
         return description(self._table)
@@ -196,7 +213,7 @@ class ComputeAgent:
 
     def readiness_error(self) -> str | None:
         sync, table = self._source.status(), self._table
-        if not self._has_saved:
+        if not self._store.has_inventory:
             return "; ".join(
                 filter(None, ["first sync: waiting for Neutron's list", sync.last_error])
             )
@@ -207,7 +224,7 @@ class ComputeAgent:
             or sync.outage
             or readiness.serves_nobody(self._settings.host, *table.snapshot(), table.unserved)
             or self._pinner.error
-            or None
+            or self._succession.problem()
         )
 
     def problems(self) -> dict[str, str]:
@@ -226,7 +243,7 @@ class ComputeAgent:
             return "its privileged helper does not answer"
         if not system.has_device(nft_rules.STACK):
             return f"its device {nft_rules.STACK} has been deleted"
-        if self._table.builder.last_redirect_id > nft_rules.MAX_REDIRECT_ID // 8 * 7:
+        if handover_state.is_running_out(self._table.builder.last_redirect_id):
             return "its private addresses are running out"
         return self._threads.liveness_error()
 

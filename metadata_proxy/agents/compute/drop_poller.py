@@ -15,9 +15,13 @@ _WAIT_SECONDS = 1
 
 
 class DropPoller:
-    """The thread that asks the privileged helper for drops, periodically and on `refresh`."""
+    """The thread that asks the privileged helper for drops, periodically and on `refresh`.
 
-    def __init__(self, guest_table: GuestTable) -> None:
+    It asks only while `is_owner` is set, so that two workers never count the same drops.
+    """
+
+    def __init__(self, guest_table: GuestTable, is_owner: threading.Event) -> None:
+        self._is_owner = is_owner
         self._guest_table, self._earlier_entries = guest_table, guest_table.entries
         self._changed = threading.Condition()
         self._requested = self._completed = 0
@@ -36,7 +40,8 @@ class DropPoller:
                 self._changed.wait_for(lambda: self._requested > self._completed, _POLL_SECONDS)
                 requested = self._requested
             try:
-                self._poll()
+                if self._is_owner.is_set():
+                    self._poll()
                 self._has_failed = False
             except OSError as error:
                 if not self._has_failed:

@@ -92,9 +92,14 @@ class GuestEntryBuilder:
         self._entries: Mapping[Tap, GuestEntry] = {}
         self._groups: Mapping[Tap, Mapping[Tap, Attachment]] = {}
         self._inventory = Inventory()
+        self._inherited: Mapping[Tap, tuple[str, TapRedirect]] = {}
         # Start at random: if a firewall restores an earlier worker's rules, their redirect IDs must
         # match no guest.
         self.last_redirect_id = secrets.randbelow(nft_rules.MAX_REDIRECT_ID // 4 * 3)
+
+    def inherit(self, redirects: Mapping[Tap, tuple[str, TapRedirect]], last_id: int) -> None:
+        """Continue the previous worker's numbering. Each redirect comes with its port's id."""
+        self._inherited, self.last_redirect_id = redirects, last_id
 
     def build(
         self, attachments: Mapping[Tap, Attachment], inventory: Inventory
@@ -110,6 +115,7 @@ class GuestEntryBuilder:
             elif tap not in entries:
                 entries |= self._build_group(group, inventory)
         self._entries, self._groups, self._inventory = entries, groups, inventory
+        self._inherited = {}
         return entries
 
     def _build_group(
@@ -142,8 +148,10 @@ class GuestEntryBuilder:
         return guest
 
     def _redirect(self, tap: Tap, guest: DhcpGuest, siblings: Sequence[DhcpGuest]) -> TapRedirect:
-        entry = self._entries.get(tap)
-        old = entry.redirect if entry and entry.handler.guest.port.id == guest.port.id else None
+        port_id, old = self._inherited.get(tap, ("", None))
+        if entry := self._entries.get(tap):
+            port_id, old = entry.handler.guest.port.id, entry.redirect
+        old = old if port_id == guest.port.id else None
         kept = {(each.mac, each.address): each.redirect_id for each in old.sources} if old else {}
         others = [each.port for each in siblings]
         bonded = allowed_sources.bonded(guest.port, others)

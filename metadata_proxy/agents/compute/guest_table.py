@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.guest_entry import Attachment, GuestEntry, GuestEntryBuilder
@@ -19,6 +20,15 @@ from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 LOG = logging.getLogger(__name__)
 
 _NEW = TapState()
+
+
+class TableExport(NamedTuple):
+    """What the next worker needs to build the same table. Each redirect has its port's id."""
+
+    inventory: Inventory
+    states: Mapping[Tap, TapState]
+    redirects: Mapping[Tap, tuple[str, nft_rules.TapRedirect]]
+    last_redirect_id: int
 
 
 class GuestTable:
@@ -58,6 +68,19 @@ class GuestTable:
     def snapshot(self) -> tuple[Inventory, Mapping[Tap, TapState]]:
         with self._lock:
             return self.inventory, self.states
+
+    def export(self) -> TableExport:
+        with self._lock:
+            redirects = {
+                tap: (entry.handler.guest.port.id, entry.redirect)
+                for tap, entry in self.entries.items()
+            }
+            last_id = self.builder.last_redirect_id
+            return TableExport(self.inventory, self.states, redirects, last_id)
+
+    def inherit(self, taps: frozenset[Tap], exported: TableExport) -> None:
+        self.builder.inherit(exported.redirects, exported.last_redirect_id)
+        self.restore(taps, exported.inventory, exported.states)
 
     def awaiting_port(self) -> list[TapState]:
         """Return the states of the taps that have no port yet, but may still get one."""

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import os
 import select
 import socket
 import time
@@ -52,20 +53,31 @@ class PacketLoop:
         self._has_failed = False
         self._declines_logged = weakref.WeakSet[FrameHandler]()
         self.last_iteration_at = time.monotonic()
+        self._is_stopping, self._wakeup = False, os.pipe()
+
+    def stop(self) -> None:
+        """Make `run` leave new frames in the socket, and return once it has answered the rest."""
+        self._is_stopping = True
+        os.write(self._wakeup[1], b".")
 
     def run(self) -> None:
         self._socket.setblocking(False)
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
-        while True:
+        poll.register(self._wakeup[0], select.POLLIN)
+        while not self._is_stopping or self._delayed or self._deferred:
             timeout = FLUSH_SECONDS * 1000 if self.recorder.events else _IDLE_MILLISECONDS
-            if poll.poll(_BUSY_MILLISECONDS if self._delayed or self._deferred else timeout):
+            if self._is_stopping:
+                time.sleep(_BUSY_MILLISECONDS / 1000)
+            elif poll.poll(_BUSY_MILLISECONDS if self._delayed or self._deferred else timeout):
                 self._read()
             now = self.last_iteration_at = time.monotonic()
             while self._delayed and self._delayed[0][0] <= now:
                 self._send(self._delayed.popleft()[1])
             if self._deferred and (
-                now > self._deferred_at + PATIENCE_SECONDS or not self._sync_pending()
+                now > self._deferred_at + PATIENCE_SECONDS
+                or self._is_stopping
+                or not self._sync_pending()
             ):
                 while self._deferred:
                     self._answer(self._deferred.popitem()[1])

@@ -1,12 +1,11 @@
 """Keep the nftables rules and the Open vSwitch drop flows consistent with the guest table."""
 
+import contextlib
 import logging
-import secrets
-import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from metadata_proxy.agents.compute.rule_inspector import RepairHistory, RuleInspector, down_devices
 from metadata_proxy.agents.compute.settings import HostSettings
@@ -22,31 +21,37 @@ LOG = logging.getLogger(__name__)
 _RECHECK_SECONDS = 10
 # Each command of the helper has a timeout. Loading the rules of 10,000 taps takes less than one.
 _STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RECHECK_SECONDS
+# How long a hand-over waits for a running transaction, and then for each call to the helper.
+_HANDOVER_SECONDS = 3
 _RULES, _FLOWS = "redirect guests' frames", "add the drop flows to the switch"
 
 
-def open_service_sockets() -> dict[str, socket.socket]:
-    """Have the privileged helper create the service namespace, and receive its sockets by name."""
-    name = f"metadata-proxy-{secrets.token_hex()}"
-    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as listener:
-        service_namespace.create(name)
-        with listener.accept()[0] as connection:
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("3i", credentials)[1] != 0:
-                raise OSError("the service namespace's sockets did not come from the helper")
-            descriptors = socket.recv_fds(connection, 1, len(service_namespace.SOCKETS))[1]
-    return {
-        name: socket.socket(fileno=fd)
-        for name, fd in zip(service_namespace.SOCKETS, descriptors, strict=False)
-    }
+def _ask_helper(call: Callable[[], Mapping[str, Any] | None]) -> Mapping[str, Any] | None:
+    """Return the call's result, or None if the helper has ended or does not answer in time."""
+    results = []
+
+    def ask() -> None:
+        with contextlib.suppress(Exception):
+            results.append(call())
+
+    (asking := threading.Thread(target=ask, name="hand-over call", daemon=True)).start()
+    asking.join(_HANDOVER_SECONDS)
+    return results[0] if results else None
 
 
 class RuleSync:
-    """Applies the redirects that `wanted` returns, by redirect ID, and repairs damage to them."""
+    """Applies the redirects that `wanted` returns, by redirect ID, and repairs damage to them.
+
+    It changes nothing unless `is_owner` is set.
+    """
 
     def __init__(
-        self, wanted: Callable[[], Mapping[int, TapRedirect]], settings: HostSettings
+        self,
+        wanted: Callable[[], Mapping[int, TapRedirect]],
+        settings: HostSettings,
+        is_owner: threading.Event,
     ) -> None:
+        self._is_owner = is_owner
         self._wanted, self._switch = wanted, settings.drop_flow_bridge
         self.changed, self._flows_due = threading.Event(), threading.Event()
         self.applied: Mapping[int, TapRedirect] | None = None
@@ -98,14 +103,38 @@ class RuleSync:
                 "flows", lambda: self._repeat(_FLOWS, self._apply_flows, self._flows_due)
             )
         else:
-            threading.Thread(
-                target=service_namespace.sync_drop_flows, args=[""], name="flows", daemon=True
-            ).start()
+            threading.Thread(target=self._remove_old_flows, name="flows", daemon=True).start()
+
+    def _remove_old_flows(self) -> None:
+        self._is_owner.wait()
+        service_namespace.sync_drop_flows("")
+
+    def adopt(self, rules: Mapping[str, Any] | None) -> None:
+        """Have the helper use the inherited namespace, and the rules that `export` described."""
+        if service_namespace.adopt(rules) and rules:
+            redirects = (TapRedirect.of(fields) for fields, _ in rules["loaded"])
+            self.applied, self._in_sync = {each.redirect_id: each for each in redirects}, True
+
+    def export(self) -> Mapping[str, Any] | None:
+        """Describe the rules, or return None if they are in doubt. Clear `is_owner` first."""
+        if not self._lock.acquire(timeout=_HANDOVER_SECONDS):
+            return None
+        try:
+            is_sound = self._in_sync and not self._damaged.is_set()
+            return _ask_helper(service_namespace.export_rules) if is_sound else None
+        finally:
+            self._lock.release()
+
+    def release(self) -> None:
+        """Release the helper's lock. If the helper is stuck, the next helper kills it instead."""
+        if self._lock.acquire(timeout=_HANDOVER_SECONDS):
+            _ask_helper(service_namespace.release)
 
     def _repeat(self, what: str, apply: Callable[[], bool], due: threading.Event) -> None:
         """Call `apply` when `due` is set, periodically, and soon after an error or a False."""
         failures = misses = 0
         while True:
+            self._is_owner.wait()
             due.clear()
             try:
                 settled = apply()
@@ -125,12 +154,15 @@ class RuleSync:
         return (
             self.closed
             or self.applied is None
+            or not self._is_owner.is_set()
             or not service_namespace.sync_drop_flows(self._switch)
         )
 
     def _apply_rules(self) -> bool:
         self._progress_at, before = time.monotonic(), self.applied
         with self._lock:
+            if not self._is_owner.is_set():
+                return False
             self._raise_devices()
             self._check_rules()
             self._apply()
@@ -161,6 +193,8 @@ class RuleSync:
 
     def _apply(self) -> None:
         wanted = self._wanted()
+        if not self._is_owner.is_set():
+            return  # `wanted` may have redirect IDs of which the next worker has not been told.
         replace_all = not self._in_sync
         old = {} if replace_all else self.applied or {}
         added = [each for redirect_id, each in wanted.items() if old.get(redirect_id) != each]

@@ -60,7 +60,7 @@ class StateFile:
                 states = _states(raw, on_devices)
             if raw["host"] != self._host:
                 raise ValueError(f"it is for the host {raw['host']}")
-            return _inventory(raw), states
+            return parse_inventory(raw), states
         except FileNotFoundError:
             pass
         except Exception as error:  # No content of the file may keep the worker from starting.
@@ -88,25 +88,12 @@ class StateFile:
 
     def save(self, inventory: Inventory, states: Mapping[Tap, TapState]) -> None:
         """Write the file, unless it already has this content. Raises OSError."""
-        networks = [
-            {
-                "id": n.id,
-                "mtu": n.mtu,
-                "admin_state_up": n.up,
-                "subnets": [*map(_subnet, n.subnets)],
-            }
-            for n in inventory.networks.values()
-        ]
         ports, taps = tap_state.match(states, inventory), sorted(states, key=lambda tap: tap.index)
         content = {
             "version": VERSION,
             "host": self._host,
             "epoch": self._epoch,
-            "ports": [*map(_port, inventory.ports.values())],
-            "gateways": [*map(_port, inventory.gateways)],
-            "networks": networks,
-            "routed_subnets": sorted(inventory.routed_subnets),
-            "other_ports": sorted(inventory.other_ports),
+            **inventory_fields(inventory),
             "claims": [
                 _claim(tap, state.pin, ports.get(tap))
                 for tap in taps
@@ -117,7 +104,26 @@ class StateFile:
         disk.update(self._path(), json.dumps(content), mode=0o600)
 
 
-def _inventory(raw: Raw) -> Inventory:
+def inventory_fields(inventory: Inventory) -> dict[str, Any]:
+    networks = [
+        {
+            "id": n.id,
+            "mtu": n.mtu,
+            "admin_state_up": n.up,
+            "subnets": [*map(_subnet, n.subnets)],
+        }
+        for n in inventory.networks.values()
+    ]
+    return {
+        "ports": [*map(_port, inventory.ports.values())],
+        "gateways": [*map(_port, inventory.gateways)],
+        "networks": networks,
+        "routed_subnets": sorted(inventory.routed_subnets),
+        "other_ports": sorted(inventory.other_ports),
+    }
+
+
+def parse_inventory(raw: Raw) -> Inventory:
     networks = [
         parse_network(each, [parse_subnet(subnet) for subnet in each["subnets"]])
         for each in raw["networks"]

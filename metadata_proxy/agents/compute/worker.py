@@ -12,6 +12,8 @@ import stevedore
 from metadata_proxy.agents import dhcp_service, metadata_settings
 from metadata_proxy.agents.compute import settings as compute_settings
 from metadata_proxy.agents.compute.agent import ComputeAgent
+from metadata_proxy.agents.compute.succession import Succession
+from metadata_proxy.agents.worker_locks import WorkerLocks
 from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
 from metadata_proxy.config import accounts
 from metadata_proxy.config.settings import Settings
@@ -31,18 +33,23 @@ def spec(settings: Settings) -> WorkerSpec:
     host_settings = compute_settings.parse(conf)
     metadata = metadata_settings.parse(conf) if "metadata" in settings.services else None
 
-    def build(folder: Path | None, context: WorkerContext, client: RpcClient) -> WorkerApp:
-        agent = ComputeAgent(settings, host_settings, metadata, client, folder)
+    def build(
+        folder: Path | None, locks: WorkerLocks, context: WorkerContext, client: RpcClient
+    ) -> WorkerApp:
+        assert context.handover
+        succession = Succession(context.handover, locks)
+        agent = ComputeAgent(settings, host_settings, metadata, client, folder, succession)
         listener = context.listeners["status"]
         return dhcp_service.build(
             settings, client, agent, listener, agent.http_listeners, agent.stop, agent.problems
         )
 
-    def prepare() -> dhcp_service.BuildApp:
+    def prepare(locks: WorkerLocks) -> dhcp_service.BuildApp:
         path = settings.private_folder(dhcp_service.NAME) / "host"
-        return functools.partial(build, _open_state_folder(path, account))
+        return functools.partial(build, _open_state_folder(path, account), locks)
 
-    return dataclasses.replace(dhcp_service.worker_spec(settings, "host", prepare), account=account)
+    shared = dhcp_service.worker_spec(settings, "host", prepare)
+    return dataclasses.replace(shared, account=account, singleton=False, handover_key="host")
 
 
 def _open_state_folder(path: Path, account: Account | None) -> Path | None:

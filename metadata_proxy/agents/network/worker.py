@@ -33,7 +33,7 @@ def spec(settings: Settings) -> WorkerSpec:
         return dhcp_service.build(settings, client, agent, context.listeners["status"])
 
     return dataclasses.replace(
-        dhcp_service.worker_spec(settings, "dnsmasq", lambda: build),
+        dhcp_service.worker_spec(settings, "dnsmasq", lambda locks: build),
         # No guest's packet reaches this worker, and root must replace files that other users own.
         keeps_privileges=os.geteuid() == 0,
         check_node=functools.partial(_check_node, settings),

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from metadata_proxy.runtime.upstream_health import Unavailable
 LOG = logging.getLogger(__name__)
 
 MAX_ADDRESSES = 200_000
+# Encoding more for the next worker would delay the queries that this worker is answering.
+MAX_EXPORTED_ADDRESSES = 20_000
 FRESH_SECONDS = 60
 UNUSED_SECONDS = 3600
 # The minimum interval between fetches of one network, whatever is asked or changed.
@@ -53,6 +55,14 @@ class ZoneFetch(NamedTuple):
     done: Future[None]
     started: float
     last_failure: float | None
+
+
+class ZoneExport(NamedTuple):
+    network_id: str
+    zone: Zone
+    fetched_at: float
+    interval: float
+    has_changed: bool
 
 
 @dataclass
@@ -116,6 +126,26 @@ class ZoneCache:
                 done = self._threads.submit(self._fetch_zone, network_id, entry)
                 entry.fetch = ZoneFetch(done, now, entry.failed_at)
             return entry.fetch
+
+    def export(self) -> list[ZoneExport]:
+        """List the cached zones for the next worker, the smallest first, up to a limit."""
+        with self._lock:
+            found, room = [], MAX_EXPORTED_ADDRESSES
+            for key, each in sorted(self._entries.items(), key=lambda pair: pair[1].size()):
+                if each.zone and (room := room - each.size()) >= 0:
+                    changed = each.changes != each.changes_fetched
+                    found.append(
+                        ZoneExport(key, each.zone, each.fetched_at, each.interval, changed)
+                    )
+            return found
+
+    def adopt(self, exported: Iterable[ZoneExport]) -> None:
+        """Cache the previous worker's zones, at the age that they have reached."""
+        with self._lock:
+            for each in exported:
+                entry = self._entries[each.network_id] = _ZoneEntry(self._clock(), each.zone)
+                entry.fetched_at, entry.interval = each.fetched_at, each.interval
+                entry.changes = int(each.has_changed)
 
     def _fetch_zone(self, network_id: str, entry: _ZoneEntry) -> None:
         changes, started, zone = entry.changes, self._clock(), None

@@ -10,7 +10,7 @@ import pytest
 
 from metadata_proxy.privileged import nft_table
 from tests.functional.compute import wire
-from tests.support import units, wait
+from tests.support import service_manager, wait
 from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import SERVER_V4, ComputeHost
 from tests.support.deployment import assert_try_again, owner, past_503
@@ -192,7 +192,7 @@ def test_agent_running_as_nobody_serves_reloads_and_removes_only_its_own_state(s
 _ASK_THE_HELPER = """
 import sys
 from oslo_config import cfg
-from metadata_proxy.agents.compute import rule_sync
+from metadata_proxy.agents.compute import succession
 from metadata_proxy.privileged import daemons, helper, service_namespace
 cfg.CONF([])
 helper.attach(helper.launch("", []), sys.argv[1])
@@ -204,7 +204,7 @@ def attempt(function, *arguments):
     else:
         print("done")
 attempt(daemons.search, "dnsmasq", "no-such-mark")
-sockets = rule_sync.open_service_sockets()
+sockets = succession.open_service_sockets()
 attempt(daemons.search, "dnsmasq", "no-such-mark")
 attempt(service_namespace.create, "again")
 attempt(service_namespace.remove, "")
@@ -218,13 +218,20 @@ def test_helper_refuses_other_calls_once_the_service_namespace_is_open(site):
 
 
 @pytest.mark.parametrize(
-    ("result", "rules_stay"), [("success", False), ("timeout", False), ("watchdog", True)]
+    ("result", "status", "job", "rules_stay"),
+    [
+        ("success", "0", "stop", False),
+        ("timeout", "KILL", "stop", False),
+        ("watchdog", "ABRT", "", True),
+        ("success", "75", "restart", True),
+        ("success", "75", "stop", False),
+        ("exit-code", "78", "start", False),
+    ],
 )
-def test_after_a_stop_the_unit_removes_rules_that_the_worker_left(tmp_path, result, rules_stay):
-    command = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
-    argv = [word.removeprefix("-+").replace("$$", "$") for word in command]
+def test_after_a_stop_the_unit_removes_rules_that_the_worker_left(
+    tmp_path, result, status, job, rules_stay
+):
     with ComputeHost() as host:
         host.run("nft", "-f", "-", input=nft_table.create("drops"))
-        # The command must not reach a switch that this machine may have.
-        host.run("env", f"SERVICE_RESULT={result}", f"OVS_RUNDIR={tmp_path}", *argv)
+        service_manager.run_stop_post(host, tmp_path, result, status, job)
         assert bool(host.rules()) == rules_stay

@@ -1,6 +1,7 @@
 """One guest's misuse of its metadata connections does not affect other guests."""
 
 import contextlib
+import fcntl
 import random
 import signal
 import socket
@@ -125,7 +126,7 @@ def test_a_reload_neither_waits_for_a_slow_guest_nor_fails_another(site, hold, d
     assert {owner(answer) for answer in load.outcomes} == {other.port["device_id"]}
 
 
-def test_guests_are_served_while_a_reload_waits_for_a_slow_request(site, background):
+def test_guests_are_served_while_an_old_worker_finishes_a_slow_request(site, background):
     agent = site.start(metadata_request_deadline=60)
     slow, other = boot_two(site)
     old = agent.child(DHCP_WORKER)
@@ -153,12 +154,16 @@ def test_connection_made_while_no_worker_runs_waits_for_the_next_worker(site, ba
     with contextlib.ExitStack() as stack:
         # Unsent bytes keep the old worker's service namespace alive, without a listener.
         hold_unread(site, holder, stack)
+        # The next worker cannot make its namespace while an earlier one seems to hold this lock.
+        lock = stack.enter_context(open(site.folder / "metadata-proxy.dhcp" / "worker.lock"))
         agent.master.suspend()
         old.kill()
-        wait.until(lambda: not running(old) and old.num_threads() == 1, what="the worker to end")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        agent.master.resume()
+        agent.child(DHCP_WORKER, other_than=[old])
         for server in servers:
             with pytest.raises(TimeoutError):
                 other.connect(server, 80, timeout=0.3)
         answers = [background.submit(other.fetch, server=server) for server in servers]
-        agent.master.resume()
+        lock.close()
         assert {owner(each.result()) for each in answers} == {other.port["device_id"]}

@@ -22,6 +22,6 @@ def test_log_writer_gets_the_time_that_the_drain_left_over(monkeypatch, drain, g
     monkeypatch.setattr(arbiter, "time", clock)
     roles = {WORKER: "metadata", WRITER: LOG_WRITER}
     children = {pid: SimpleNamespace(role=SimpleNamespace(name=n)) for pid, n in roles.items()}
-    arbiter.Master.stop(mock.Mock(WORKERS=children, _end=end))
+    arbiter.Master.stop(mock.Mock(WORKERS=children, _end=end, _is_restarting=False))
     assert [pids for pids, _ in given] == [{WORKER}, {WRITER}]
     assert given[-1][1] == pytest.approx(grace_seconds)

@@ -1,0 +1,86 @@
+"""Where a host-mode worker's table comes from at its start, and where it goes for the next one."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from metadata_proxy.agents.compute import handover_state, taps
+from metadata_proxy.agents.compute.guest_table import GuestTable
+from metadata_proxy.agents.compute.handover_state import HandoverState
+from metadata_proxy.agents.compute.rule_sync import RuleSync
+from metadata_proxy.agents.compute.state_file import StateFile
+from metadata_proxy.agents.compute.state_saver import StateSaver
+from metadata_proxy.agents.compute.succession import Succession
+from metadata_proxy.agents.compute.tap_pinner import TapDevices
+from metadata_proxy.agents.compute.taps import Tap
+from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.privileged import pins
+from metadata_proxy.protocols.dns.zone_cache import ZoneCache
+
+
+class StateStore:
+    """Joins the state that a worker hands over, guests.json and the pins on the taps.
+
+    `saver` and `devices` write only while this worker owns the service namespace. `has_inventory`
+    is false until a list of ports has come from the previous worker, the disk or Neutron.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        folder: Path | None,
+        succession: Succession,
+        table: GuestTable,
+        rules: RuleSync,
+        zones: ZoneCache,
+    ) -> None:
+        self._host, self._file = host, StateFile(folder, host, taps.epoch())
+        self._succession, self._table, self._rules, self._zones = succession, table, rules, zones
+        self.saver, self.devices = StateSaver(self._save), TapDevices(pin=self._pin)
+        self.has_inventory = self._is_synced = False
+
+    def load(self, present: Callable[[], frozenset[Tap]]) -> bool:
+        """Fill the table. Returns true if the previous worker's state was used, not the file."""
+        if state := self._succession.inherit(lambda: self.devices.pins(present())):
+            is_ours = state.host == self._host
+            self.has_inventory = is_ours and state.has_inventory
+            inventory = state.table.inventory if is_ours else Inventory()
+            self._rules.adopt(state.rules)
+            self._table.inherit(present(), state.table._replace(inventory=inventory))
+            self._zones.adopt(state.zones if state.dns_domain == self._zones.domain else ())
+            return True
+        found = present()
+        saved, states = self._file.load(self.devices.pins(found))
+        self.has_inventory = saved is not None
+        self._table.restore(found, saved or Inventory(), states)
+        return False
+
+    def export(self) -> bytes:
+        """Encode the state for the next worker. Call `Succession.pause` first."""
+        state = HandoverState(
+            epoch=taps.epoch(),
+            host=self._host,
+            sockets=self._succession.inodes(),
+            devices=self._succession.devices,
+            rules=self._rules.export(),
+            has_inventory=self.has_inventory,
+            table=self._table.export(),
+            dns_domain=self._zones.domain,
+            zones=self._zones.export(),
+        )
+        return handover_state.encode(state)
+
+    def synced(self) -> None:
+        self.has_inventory = self._is_synced = True
+        self.changed()
+
+    def changed(self) -> None:
+        if self._is_synced:  # Before the first sync, the table holds nothing new.
+            self.saver.request()
+
+    def _save(self) -> None:
+        if self._succession.is_owner.is_set():
+            self._file.save(*self._table.snapshot())
+
+    def _pin(self, wanted: Sequence[tuple[str, int, int | None, str]]) -> None:
+        if self._succession.is_owner.is_set():
+            pins.pin_taps(wanted)

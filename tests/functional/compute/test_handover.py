@@ -1,0 +1,364 @@
+"""Guests' requests through reloads and restarts, and whose they are after waiting in a socket."""
+
+import contextlib
+import functools
+import os
+import re
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from metadata_proxy.demo import transport
+from tests.functional.compute.dns_peers import Upstream
+from tests.support import earlier_release, guest, single_requests, wait
+from tests.support.agent import DHCP_WORKER, running
+from tests.support.compute_host import SERVER_V4
+from tests.support.deployment import owner, past_503
+from tests.support.dhcp_clients import DEVICE
+from tests.support.dhcp_probe import DISCOVER
+from tests.support.service_manager import ServiceManager
+
+ADDRESS, PATIENCE = "10.0.0.5", 90
+HANDED_OVER = 75
+# A worker with one of these `dns_domain`s dies or stops itself, after it has read the state.
+SABOTAGE = """\
+import os, signal
+from metadata_proxy.agents.compute import state_store
+load = state_store.StateStore.load
+def doomed(self, present):
+    is_inherited = load(self, present)
+    if self._zones.domain.startswith("fatal"):
+        os._exit(1)
+    if self._zones.domain.startswith("held"):
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return is_inherited
+state_store.StateStore.load = doomed
+"""
+
+
+@pytest.fixture
+def manager(site):
+    return site.enter_context(ServiceManager(site))
+
+
+def patched(site, code):
+    """Return a prefix under which the agent first runs `code`."""
+    (folder := site.folder / "patch").mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(code)
+    return ["env", f"PYTHONPATH={folder}"]
+
+
+def set_option(site, name, value):
+    text = re.sub(rf"(?m)^{name} = .*\n", "", site.config.read_text())
+    site.config.write_text(text.replace("[DEFAULT]\n", f"[DEFAULT]\n{name} = {value}\n"))
+
+
+def boot(site):
+    """Return a served guest. All guests have the same address, each on its own network."""
+    vm = site.boot(site.network("10.0.0.0/24"), ADDRESS).configure()
+    # On a busy machine a restart can outlast the three tries of ARP and neighbour discovery.
+    with vm.inside():
+        for family in "ipv4", "ipv6":
+            for name in "ucast_solicit", "mcast_solicit":
+                Path(f"/proc/sys/net/{family}/neigh/{DEVICE}/{name}").write_text("1000")
+    assert owner(past_503(vm.fetch)) == vm.port["device_id"]
+    return vm
+
+
+def namespace_of(site):
+    """Identify the service namespace, by the index of a device that leads to it."""
+    with site.host.inside():
+        return socket.if_nametoindex("mp-stack")
+
+
+def repeated_syns(vm):
+    with vm.inside():
+        names, values = Path("/proc/thread-self/net/netstat").read_text().splitlines()[:2]
+    return dict(zip(names.split(), values.split(), strict=True))["TCPSynRetrans"]
+
+
+@contextlib.contextmanager
+def asking(vm):
+    """Send every kind of request throughout the block, and fail if one gets no right answer.
+
+    Yields a function that waits until each kind has been answered again.
+    """
+
+    def wait_answered():
+        counts = [len(each.outcomes) + 2 for each in loads]
+        wait.until(
+            lambda: all(len(each.outcomes) >= n for each, n in zip(loads, counts, strict=True)),
+            PATIENCE,
+            "answers of every kind",
+        )
+
+    with contextlib.ExitStack() as stack:
+        actions = (functools.partial(ask, vm, PATIENCE) for ask in single_requests.KINDS.values())
+        loads = [stack.enter_context(guest.Load(each, 1, 0.03, 600)) for each in actions]
+        wait_answered()
+        syns = repeated_syns(vm)
+        yield wait_answered
+        wait_answered()
+    assert repeated_syns(vm) == syns
+
+
+def forwarding(site):
+    upstream = site.enter_context(Upstream(site.host))
+    return {"dnsmasq_dns_servers": f"127.0.0.1#{upstream.port}", "metadata_request_deadline": 60}
+
+
+def wait_alone(site):
+    wait.until(lambda: len(site.agent.children(DHCP_WORKER)) == 1, 60, "the old workers to end")
+
+
+def test_no_request_is_lost_in_reloads_and_restarts(site, manager):
+    options = forwarding(site)
+    agent = manager.start(**options)
+    vm = boot(site)
+    namespace, rules = namespace_of(site), site.host.rules()
+    with asking(vm) as wait_answered:
+        for _ in range(2):
+            old = agent.children(DHCP_WORKER)
+            manager.reload()
+            wait.until(lambda old=old: not any(map(running, old)), 60, "the old worker to end")
+            wait_answered()
+        # These reloads come while a successor is starting, or has only just taken over.
+        for _ in range(3):
+            known = agent.children(DHCP_WORKER)
+            agent.signal(signal.SIGHUP)
+            agent.child(DHCP_WORKER, other_than=known, timeout=60)
+        manager.reload()
+        wait_alone(site)
+        outputs = []
+        for _ in range(2):
+            assert manager.stop("restart") == HANDED_OVER
+            outputs.append(site.agent.output)
+            manager.start(**options)
+            wait_answered()
+    assert (namespace_of(site), site.host.rules()) == (namespace, rules)
+    assert manager.store == []
+    assert not re.search("Traceback| ERROR |replacing it|Cannot take over", "".join(outputs))
+
+    # The last worker can change the rules that the first one wrote, and a stop removes them.
+    vm.unplug()
+    boot(site)
+    assert vm.outer not in site.host.rules()
+    with site.host.inside():
+        holders = [each for each in site.agent.session() if packet_sockets(each)]
+    assert sorted(holders, key=str) == sorted(
+        [site.agent.master, site.agent.child(DHCP_WORKER)], key=str
+    )
+    assert manager.stop() == 0
+    assert (site.host.rules(), {"mp-frames", "mp-stack"} & site.host.devices()) == ("", set())
+
+
+def packet_sockets(process):
+    found = []
+    for path in Path(f"/proc/{process.pid}/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if os.getxattr(path, "system.sockprotoname").startswith(b"PACKET"):
+                found.append(path)
+    return found
+
+
+def test_a_successor_that_dies_or_hangs_leaves_the_old_worker_serving(site, manager):
+    agent = manager.start(prefix=patched(site, SABOTAGE), child_timeout=120, **forwarding(site))
+    vm, old = boot(site), agent.child(DHCP_WORKER)
+    with asking(vm) as wait_answered:
+        set_option(site, "dns_domain", "fatal")
+        manager.reload()
+        wait.until(lambda: "Reload refused" in agent.output, what="the refusal")
+        assert agent.children(DHCP_WORKER) == [old]
+        boot(site)
+
+        set_option(site, "dns_domain", "held")
+        agent.signal(signal.SIGHUP)
+        successor = agent.child(DHCP_WORKER, other_than=[old])
+        wait.until(lambda: successor.status() == psutil.STATUS_STOPPED, 60, "the successor")
+        wait_answered()
+        # This guest gets its redirect IDs from both workers, and its rules only from the successor.
+        late = site.host.plug(site.port(site.network("10.0.0.0/24"), ADDRESS)).configure()
+        wait.until(lambda: f"Matched {late.outer}" in agent.output, what="the old worker's sync")
+        assert late.outer not in site.host.rules()
+        successor.resume()
+        site.host.wait_captured(late)
+        assert owner(past_503(late.fetch)) == late.port["device_id"]
+        wait_alone(site)
+
+
+def test_a_slow_request_holds_up_neither_the_successor_nor_itself(site, manager):
+    agent = manager.start(metadata_request_deadline=120)
+    slow, old = boot(site), agent.child(DHCP_WORKER)
+    instance = site.nova.instances[slow.port["device_id"]]
+    with ThreadPoolExecutor(1) as pool:
+        with site.nova.holding(instance) as held:
+            answer = pool.submit(slow.fetch, timeout=120)
+            wait.until(lambda: held.waiting, what="the request to reach Nova")
+            manager.reload()
+            boot(site)
+            assert running(old)
+        assert owner(answer.result()) == instance.id
+    wait_alone(site)
+
+
+def send_request(vm, stack):
+    connection = stack.enter_context(vm.connect(SERVER_V4, 80, PATIENCE))
+    connection.sendall(guest.request(None, guest.META_DATA))
+    return connection
+
+
+def rules_of(site, vm):
+    """The guest's private IPv4 addresses, which hold its redirect IDs."""
+    serial = re.search(rf'chain tap_(\d+) {{[^}}]*"{vm.outer}"', site.host.rules())[1]
+    chain = site.host.run("nft", f"list chain netdev metadata_proxy stack_{serial}")
+    return set(re.findall(r"ip saddr set (10\.[\d.]+)", chain))
+
+
+def test_a_waiting_request_stays_its_guests_whatever_happens_to_its_tap(site, manager, stack):
+    manager.start()
+    kept, moved, removed, replaced = guests = [boot(site) for _ in range(4)]
+    namespace, used = namespace_of(site), set().union(*(rules_of(site, vm) for vm in guests))
+    assert len(used) == 4
+    assert manager.stop("restart") == HANDED_OVER
+
+    waiting = {vm: send_request(vm, stack) for vm in guests}
+    site.saved.unlink(missing_ok=True)
+    first_owner = moved.port["device_id"]
+    new_owners = {vm: site.nova.add_instance("new_owner") for vm in (moved, replaced)}
+    for vm, instance in new_owners.items():
+        site.neutron.change_port(vm.port, device_id=instance.id, project_id=instance.project_id)
+    with site.host.inside():
+        index = socket.if_nametoindex(replaced.outer)
+    site.host.ip(f"link delete {removed.outer}", f"link delete {replaced.outer}")
+    # The next guest's tap has even the name and index of the old one.
+    site.host.ip(f"link add {replaced.outer} index {index} up type veth peer name next-guest")
+    newcomers = [site.host.plug(site.port(site.network("10.0.0.0/24"), ADDRESS)) for _ in range(2)]
+    asked = len(site.nova.seen)
+    agent = manager.start()
+
+    assert owner(guest.read(waiting[kept])) == kept.port["device_id"]
+    answer = guest.read(waiting[moved])
+    assert answer.status == 404 or owner(answer) == first_owner
+    wait.until(lambda: agent.output.count("this tap has gone") == 2, what="two refusals")
+    site.host.wait_captured(*newcomers, replaced)
+    served = {each.headers["X-Instance-ID"] for _, each in site.nova.seen[asked:]}
+    assert served & {each.id for each in new_owners.values()} == set()
+    assert served & {vm.port["device_id"] for vm in (removed, *newcomers)} == set()
+    wait.until(lambda: moved.fetch().status == 404, what="the moved port to be refused")
+    for vm in *newcomers, replaced:
+        assert len(rules_of(site, vm) - used) == 1
+    assert namespace_of(site) == namespace
+
+
+def test_a_restart_needs_neither_neutron_nor_the_disk(site, manager):
+    manager.start()
+    vm = boot(site)
+    elsewhere = {"binding:host_id": "other"}
+    site.port(vm.port["network_id"], "10.0.0.9", **elsewhere)
+    assert vm.resolve(SERVER_V4, "host-10-0-0-9") == ["10.0.0.9"]
+    assert manager.stop("restart") == HANDED_OVER
+    site.saved.write_text("damaged")
+    (nobody_there := site.folder / "empty").mkdir()
+    with vm.wire.probe(vm.mac, PATIENCE, 2 * PATIENCE) as probe, ThreadPoolExecutor(1) as pool:
+        offer = pool.submit(probe.ask4, DISCOVER)
+        manager.start(transport_url=transport.url(nobody_there))
+        assert offer.result()["address"] == ADDRESS
+    assert owner(vm.fetch()) == vm.port["device_id"]
+    assert vm.resolve(SERVER_V4, "host-10-0-0-9") == ["10.0.0.9"]
+
+
+_STATE = "from metadata_proxy.agents.compute import handover_state as state\n"
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "another layout",
+        pytest.param("no IDs left", marks=pytest.mark.long),
+        pytest.param("deleted device", marks=pytest.mark.long),
+    ],
+)
+def test_a_namespace_whose_ids_are_in_doubt_is_replaced(site, manager, stack, cause):
+    manager.start()
+    vm, namespace = boot(site), namespace_of(site)
+    assert manager.stop("restart") == HANDED_OVER
+    waiting, code = send_request(vm, stack), ""
+    if cause == "another layout":
+        code = _STATE + "state.LAYOUT += 1"
+    elif cause == "no IDs left":
+        code = (
+            _STATE + "answers = [True]\nstate.is_running_out = lambda _: answers and answers.pop()"
+        )
+    else:
+        site.host.ip("link delete mp-frames")
+    agent = manager.start(prefix=patched(site, code))
+    with pytest.raises(ConnectionResetError):
+        waiting.recv(1)
+    wait.until(lambda: "Cannot take over" in agent.output, what="the warning")
+    assert namespace_of(site) != namespace
+    assert owner(past_503(vm.fetch)) == vm.port["device_id"]
+
+
+@pytest.mark.long
+def test_an_upgrade_that_changes_the_rules_keeps_the_waiting_requests(site, manager, stack):
+    manager.start()
+    vm, namespace = boot(site), namespace_of(site)
+    assert manager.stop("restart") == HANDED_OVER
+    waiting = send_request(vm, stack)
+    code = "from metadata_proxy.privileged import nft_rules\nnft_rules.FRAMES_PER_SECOND = 123"
+    manager.start(prefix=patched(site, code))
+    assert owner(guest.read(waiting)) == vm.port["device_id"]
+    wait.until(lambda: "over 123/second" in site.host.rules(), what="the new rules")
+    assert namespace_of(site) == namespace
+
+
+@pytest.mark.parametrize(
+    "ending", ["bad config", pytest.param("stop instead", marks=pytest.mark.long)]
+)
+def test_a_restart_that_starts_no_agent_leaves_no_rules(site, manager, ending):
+    manager.start()
+    boot(site)
+    if ending == "bad config":
+        assert manager.stop("restart") == HANDED_OVER
+        assert site.host.rules()
+        manager.launch(metadata_workers="many")
+        assert manager.reap("start") == os.EX_CONFIG
+    else:
+        site.agent.signal(signal.SIGQUIT)
+        assert manager.reap("stop") == HANDED_OVER
+    assert (site.host.rules(), manager.store) == ("", [])
+    wait.until(lambda: "mp-stack" not in site.host.devices(), what="the namespace to go")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["config file", "command line"])
+def test_a_restart_into_another_mode_leaves_no_rules(site, manager, where):
+    manager.start()
+    boot(site)
+    if where == "config file":
+        set_option(site, "dhcp_mode", "dnsmasq")
+        set_option(site, "interface_driver", "linuxbridge")
+        assert manager.stop("restart") == 0
+    else:
+        assert manager.stop("restart") == HANDED_OVER
+        manager.launch(services="metadata")
+        assert manager.reap("start") == 1
+    assert (site.host.rules(), manager.store) == ("", [])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("commit", ["dd0af12", earlier_release.COMMIT])
+def test_an_upgrade_from_an_earlier_release_and_a_roll_back(site, manager, commit):
+    with earlier_release.unpacked(commit) as earlier:
+        manager.start(prefix=earlier)
+        vm = boot(site)
+        for prefix in [], earlier, []:
+            manager.restart(prefix=prefix)
+            assert vm.wire.offered(vm.mac, seconds=60, resend=0.2) == ADDRESS
+            assert owner(past_503(vm.fetch)) == vm.port["device_id"]
+        assert manager.stop() == 0
+    assert site.host.rules() == ""
