@@ -69,11 +69,15 @@ def check_frame(frame):
         assert len(reply) <= 14 + GUEST.network.mtu
 
 
+async def awaited(deferred):
+    return await deferred()
+
+
 def check_query(data):
     if query := packet.parse_query(data):
         answer = QUERY_HANDLER.answer(query, GUEST, over_tcp=False)
         if not isinstance(answer, DnsAnswer):
-            answer = LOOP.run_until_complete(answer())
+            answer = LOOP.run_until_complete(awaited(answer))
         reply = packet.fitted(query, answer.message, query.udp_size)
         assert reply[:2] == data[:2]
         assert len(reply) <= packet.MAX_UDP_BYTES
