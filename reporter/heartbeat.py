@@ -28,6 +28,8 @@ _WORKER_SECONDS = 3
 _LONGEST_CALL_SECONDS = 30
 _LOCAL_RETRY_SECONDS = 1
 _FIRST_RETRY_SECONDS = 2
+# `spread` is sized for syncs. A heartbeat costs Neutron a tenth as much, so needs only this share.
+_RETRY_SHARE_OF_SPREAD = 0.2
 # A Neutron server that restarts discards the report that waited in its queue, and a second server
 # may discard another. More discards than that suggest a wrong clock.
 _DISCARDS_OF_A_WRONG_CLOCK = 3
@@ -44,13 +46,15 @@ def arguments(agent_state: dict[str, Any], now: datetime, *, first: bool) -> dic
 class Heartbeat:
     """Sends one service's heartbeats.
 
-    The first is delayed by up to `spread` seconds, to spread out hosts that boot together.
+    The first is delayed by up to `spread` seconds, to spread out hosts that boot together. Retries
+    are spread out too, or all hosts would report at once when Neutron returns, and ever after.
     """
 
     def __init__(
         self, service: str, folder: Path, interval: float, client: RpcClient, spread: float = 0
     ) -> None:
         self._spread = min(spread, interval)
+        self._retry_spread = min(spread * _RETRY_SHARE_OF_SPREAD, interval)
         self._service, self._folder, self._interval = service, folder, interval
         self._client = client
         self._lock = ReporterLock(folder / "reporter.lock")
@@ -98,16 +102,17 @@ class Heartbeat:
             if age is None and self._spread:
                 return random.uniform(0, self._spread)
         report = arguments(state["agent_state"], datetime.now(UTC), first=age is None)
+        sent = time.monotonic()
         try:
             reply = self._client.call(REPORT_STATE, report, self._call_seconds)
         except Unavailable:
-            return self._retry_period()
+            return min(self._interval, self._retry_period(sent))
         if reply is None:
             self._discarded()
             # A Neutron restart discards every host's report. If the last heartbeat was accepted,
             # wait a full interval, so that agents about to be marked dead retry first.
             can_wait = not self._failures and age is not None and age < 1.5 * self._interval
-            return self._interval if can_wait else self._retry_period()
+            return self._interval if can_wait else self._retry_period(sent)
         if self._problem or reply != "alive" or age is None:
             LOG.info("Neutron accepts the heartbeats of %s, and calls it %s", self._service, reply)
         self._problem, self._failures, self._discards = "", 0, 0
@@ -115,9 +120,12 @@ class Heartbeat:
         unix.ask(self._folder / SOCKET, "/reported", _WORKER_SECONDS, post=outcome)
         return self._interval
 
-    def _retry_period(self) -> float:
+    def _retry_period(self, sent: float) -> float:
         self._failures += 1
-        return backoff.back_off(self._failures, _FIRST_RETRY_SECONDS, self._interval)
+        # The back-off counts from the start of the call, so a call that waited has used it up.
+        spread_out = time.monotonic() - sent + random.uniform(0, self._retry_spread)
+        back_off = backoff.back_off(self._failures, _FIRST_RETRY_SECONDS, self._interval)
+        return max(back_off, spread_out)
 
     def _discarded(self) -> None:
         self._discards += 1

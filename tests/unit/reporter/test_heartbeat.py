@@ -1,5 +1,6 @@
 """When heartbeats are sent, by which reporter, and what is logged when Neutron accepts none."""
 
+import itertools
 import threading
 import time
 from unittest import mock
@@ -40,6 +41,22 @@ def test_only_the_first_miss_waits_a_whole_interval(
     assert period == INTERVAL if waits_full_interval else period <= 4
 
 
+@pytest.mark.parametrize(("reply", "latest"), [(DISCARDED, 20 + 25), (LOST, INTERVAL)])
+def test_hosts_whose_calls_end_together_retry_apart(tmp_path, monkeypatch, reply, latest):
+    """Each call has waited 20 s in Neutron's queue, which is longer than the back-off."""
+    state = {"agent_state": {}, "heartbeat_age": 3 * INTERVAL}
+    monkeypatch.setattr(heartbeat.unix, "ask", mock.Mock(return_value=state))
+    clock = mock.Mock(**{"monotonic.side_effect": itertools.count(step=20)})
+    monkeypatch.setattr(heartbeat, "time", clock)
+    client = mock.Mock(**{"overdue_seconds.return_value": 0, "call.side_effect": [reply] * 400})
+    beat, periods = heartbeat.Heartbeat("dhcp", tmp_path, INTERVAL, client, spread=125), []
+    for _ in range(400):
+        beat._failures = 1
+        periods.append(beat._attempt())
+    assert 20 <= min(periods) < 23
+    assert latest - 3 < max(periods) <= latest
+
+
 def attempts(folder, monkeypatch, replies, **state):
     client = mock.Mock(**{"overdue_seconds.return_value": 0, "call.side_effect": replies})
     state = {"agent_state": {}, "heartbeat_age": INTERVAL} | state
@@ -78,7 +95,7 @@ def test_a_stuck_heartbeat_thread_stops_the_reporters_signs_of_progress(tmp_path
     settings = load(["--config-file", str(config)], "metadata-proxy")
     entered, released, shown, before_the_hour = threading.Event(), threading.Event(), [], []
     client = mock.Mock(**{"overdue_seconds.return_value": 0})
-    monkeypatch.setattr(main, "RpcClient", lambda *_: client)
+    monkeypatch.setattr(main, "RpcClient", lambda *_, **__: client)
     monkeypatch.setattr(ReporterLock, "hold", lambda _: entered.set() or released.wait())
     turns = iter(range(4))
 
