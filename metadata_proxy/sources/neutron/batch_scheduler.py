@@ -2,6 +2,10 @@
 
 A query joins only calls that start after it arrived, so its answer is never older than the query.
 Queries that arrive while a call is running go together in the next, so load makes batches larger.
+
+A booting guest asks again as soon as it has its answer. So after a call, the next waits a moment
+for that call's guests. Otherwise the first to return would get a call of its own, and a call costs
+Neutron as much as thirty more ports in one.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +21,15 @@ MAX_IN_FLIGHT = 12
 _FIRST_OVERLAP_SECONDS = 0.1
 _LONGEST_GAP_SECONDS = 1.0
 RESEND_SECONDS = 2.0
+# How long a call waits for returning guests: this long for each guest expected, up to a limit.
+_GATHER_SECONDS_EACH, _LONGEST_GATHER_SECONDS = 0.001, 0.025
 
 
 @dataclass(frozen=True, eq=False)
 class Batch(Generic[Item]):
     items: tuple[Item, ...]
     began: float
+    is_full: bool  # Whether ready items were left for a later call.
 
 
 class BatchScheduler(Generic[Item]):
@@ -36,6 +43,7 @@ class BatchScheduler(Generic[Item]):
         self._last_start = self._next_retry = float("-inf")
         self._failures = 0
         self._usual_seconds = 0.0  # The longest of the recent calls.
+        self._expected, self._completed_at = 0, float("-inf")
 
     def add(self, item: Item, now: float) -> None:
         self._due[item] = now
@@ -50,9 +58,17 @@ class BatchScheduler(Generic[Item]):
             return None
         first = min(map(self._when, self._due) if self._retries else self._due.values())
         awaited = sum(any(item in self._due for item in batch.items) for batch in self._batches)
+        if not awaited:
+            return first if self._retries else self._after_gathering(first)
         # A call is not late while it takes about as long as recent ones did.
         gap = max(_gap(awaited), min(_LONGEST_GAP_SECONDS, 2 * self._usual_seconds))
-        return max(first, self._last_start + gap) if awaited else first
+        return max(first, self._last_start + gap)
+
+    def _after_gathering(self, first: float) -> float:
+        if len(self._due) >= self._expected:
+            return first
+        seconds = min(_LONGEST_GATHER_SECONDS, _GATHER_SECONDS_EACH * self._expected)
+        return max(first, self._completed_at) + seconds
 
     def start(self, now: float) -> Batch[Item] | None:
         when = self.next_start()
@@ -62,7 +78,8 @@ class BatchScheduler(Generic[Item]):
         # Retries are not batched with new items, in case one of them made the call fail.
         limit = self._retries.get(ready[0])
         alike = [item for item in ready if self._retries.get(item) == limit][: limit or MAX_BATCH]
-        batch = Batch(tuple(alike[: self._batch_size(alike)]), now)
+        size = self._batch_size(alike)
+        batch = Batch(tuple(alike[:size]), now, is_full=size < len(ready))
         self._due.update(dict.fromkeys(batch.items, now + RESEND_SECONDS))
         self._batches.add(batch)
         self._last_start = now
@@ -72,6 +89,8 @@ class BatchScheduler(Generic[Item]):
         self._batches.remove(batch)
         self._usual_seconds = max(now - batch.began, 0.9 * self._usual_seconds)
         self._failures, self._next_retry = 0, float("-inf")
+        self._expected = 0 if batch.is_full else min(len(self._due), MAX_BATCH)
+        self._completed_at = now
         for item in batch.items:
             self.remove(item)
 

@@ -75,7 +75,30 @@ def test_an_idle_lookup_starts_at_once_and_arrivals_share_the_next():
         plan.add(ask, 0.01)
     assert plan.start(0.02) is None
     plan.completed(first, 0.02)
-    assert (first.items, plan.start(0.02).items) == (("first",), tuple(range(50)))
+    plan.add("first again", 0.021)
+    assert (first.items, plan.start(0.021).items) == (("first",), (*range(50), "first again"))
+
+
+def after_a_call_for(count, **options):
+    plan = BatchScheduler(**options)
+    for ask in range(count):
+        plan.add(ask, 0)
+    plan.completed(plan.start(0), 1)
+    return plan
+
+
+@pytest.mark.parametrize(("guests", "wait"), [(1, 0), (2, 0.002), (10, 0.01), (60, 0.025)])
+def test_a_call_waits_briefly_for_the_last_calls_guests_and_no_longer(guests, wait):
+    plan = after_a_call_for(guests)
+    plan.add("again", 2)
+    assert plan.next_start() == pytest.approx(2 + wait)
+    for ask in range(guests - 1):
+        plan.add(ask, 2)
+    assert len(plan.start(2).items) == guests
+
+
+def test_queries_that_did_not_fit_in_a_call_wait_for_no_other():
+    assert len(after_a_call_for(30, batch_size=lambda _: 20).start(1).items) == 10
 
 
 @pytest.mark.parametrize(("usual", "overlap"), [(0.01, 0.1), (0.3, 0.6), (5, 1)])
