@@ -28,14 +28,18 @@ SUITES = (
 def tables(suite, lab, args):
     """Run a suite, and give each of its tables as a title, columns and rows."""
     if suite == "metadata":
-        return [("Metadata", report.COLUMNS, metadata.rates(lab, args.rounds, args.seconds))]
+        rates, shares = metadata.rates(lab, args.rounds, args.seconds)
+        return [
+            ("Metadata", metadata.RATE_COLUMNS, rates),
+            ("Metadata beside a bare haproxy", metadata.SHARE_COLUMNS, shares),
+        ]
     if suite == "boots":
         return [("Boots", report.COLUMNS, metadata.boots(lab, args.rounds))]
     if suite == "workers":
         rows = metadata.pools(lab, args.rounds, args.seconds)
-        return [("Workers and threads", metadata.POOL_COLUMNS, rows)]
+        return [("Workers", metadata.POOL_COLUMNS, rows)]
     if suite == "soak":
-        return [("Soak", report.COLUMNS, metadata.soak(lab, args.minutes))]
+        return [("Soak", metadata.SOAK_COLUMNS, metadata.soak(lab, args.minutes))]
     if suite == "dhcp":
         rows = dhcp.measure(lab, args.rounds, args.networks, args.ports)
         return [("DHCP with dnsmasq", report.COLUMNS, rows)]
@@ -92,7 +96,7 @@ def main():
                 done.append((columns, rows))
                 for stream in output, results:
                     print(f"## {title}\n\n{report.table(columns, rows)}", file=stream, flush=True)
-    if compared := [row for columns, rows in done if columns is report.COLUMNS for row in rows]:
+    if compared := [row for names, rows in done if names[:5] == report.COLUMNS[:5] for row in rows]:
         report.chart(compared, args.output / "chart.svg")
     return int(any(row[-1] == "missed" for _, rows in done for row in rows))
 

@@ -54,14 +54,18 @@ def _exchange(server, request):
     return reply[9:12].decode() or "no reply"
 
 
-def run(clients, seconds=None):
-    """Run all clients at once. Each sends its requests in order, once or for `seconds`."""
+def run(clients, seconds=None, limit=None):
+    """Run all clients at once. Each sends its requests in order, once or for `seconds`.
+
+    A client stops early once it has sent `limit` requests.
+    """
     began = time.monotonic()
 
     def guest(client):
         outcomes = []
         with client.place():
-            for request in itertools.cycle(client.requests) if seconds else client.requests:
+            requests = itertools.cycle(client.requests) if seconds else client.requests
+            for request in itertools.islice(requests, limit):
                 if (sent := time.monotonic()) > began + (seconds or 600):
                     break
                 outcomes.append((_exchange(client.server, request), time.monotonic() - sent))

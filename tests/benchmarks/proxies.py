@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.benchmarks.load import Client
 from tests.lab import config, install, services
 from tests.lab.layout import LOOPBACK
-from tests.support import compute_host
+from tests.support import compute_host, earlier_release
 from tests.support import guest as guests
 from tests.support.agent import Agent
 
@@ -23,38 +23,58 @@ frontend nova
     bind {address}
     http-request return status 200 content-type text/plain string "{body}"
 """
+# The headers of cloud-init's requests, besides Host and Connection.
+_HEADERS = [
+    ("user-agent", "Cloud-Init/22.4.2"),
+    ("accept-encoding", "gzip, deflate"),
+    ("accept", "*/*"),
+]
 
 
 @dataclass(frozen=True)
 class Running:
-    """`client(guest, by, paths)` makes a guest's load. `leader` leads the proxy's session."""
+    """`client(guest, by, paths)` makes a guest's load. `leader` leads the proxy's session.
+
+    `log` is the file with its access log, if the benchmark is to count the lines.
+    """
 
     leader: int
     client: Callable
+    log: Path | None = None
 
 
-def _on_socket(path, leader):
+def _on_socket(path, leader, log=None):
     def client(guest, by, paths):
-        return Client(str(path), [guests.request(guest.ip, p, **guest.via(by)) for p in paths])
+        parts = guest.via(by) | {"headers": _HEADERS}
+        return Client(str(path), [guests.request(guest.ip, p, **parts) for p in paths])
 
-    return Running(leader, client)
+    return Running(leader, client, log)
 
 
 def _options(lab, nova, workers):
     return {"nova_metadata_port": lab.port(nova), "metadata_workers": workers}
 
 
-def _agent(lab, options, *argv, **more):
-    overrides = config.write_ini(lab.etc / "benchmark.ini", options)
-    files = services.config_args(lab, "neutron.conf", "metadata_agent.ini", overrides.name)
-    return Agent(*files, f"--log-file={lab.log / 'metadata-proxy.log'}", *argv, **more)
+@contextlib.contextmanager
+def _agent(lab, options, *argv, prefix=(), commit=None):
+    """Yield an agent of this checkout or of `commit`, with its own folder, socket and log."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mp-")))
+        if commit:
+            prefix = [*prefix, *stack.enter_context(earlier_release.unpacked(commit))]
+        own = {"state_path": folder, "metadata_proxy_socket": folder / "socket"}
+        overrides = config.write_ini(folder / "benchmark.ini", options | own)
+        files = services.config_args(lab, "neutron.conf", "metadata_agent.ini")
+        argv = *files, "--config-file", overrides, f"--log-file={folder / 'log'}", *argv
+        agent = stack.enter_context(Agent(*argv, prefix=prefix))
+        yield agent, folder
+        agent.stop()
 
 
 @contextlib.contextmanager
-def ours(lab, nova="fake-nova", workers=1, **options):
-    with _agent(lab, _options(lab, nova, workers) | options) as agent:
-        yield _on_socket(lab.metadata_socket, agent.pid)
-        agent.stop()
+def ours(lab, nova="fake-nova", workers=1, commit=None, **options):
+    with _agent(lab, _options(lab, nova, workers) | options, commit=commit) as (agent, folder):
+        yield _on_socket(folder / "socket", agent.pid, folder / "log")
 
 
 @contextlib.contextmanager
@@ -88,7 +108,7 @@ def none(lab, nova):
 
 
 @contextlib.contextmanager
-def on_host(lab, fleet):
+def on_host(lab, fleet, commit=None):
     """Host mode, with each guest behind a tap. The instant Nova runs in the host's namespace."""
     install.apt(*compute_host.PACKAGES)
     with contextlib.ExitStack() as stack:
@@ -104,15 +124,14 @@ def on_host(lab, fleet):
         for guest in fleet:
             port = {"id": guest.port_id, "network_id": guest.network_id, "mac_address": guest.mac}
             vms[guest] = host.plug(port).configure(guest.ip)
-        own = {"host": fleet[0].host, "dhcp_mode": "host", "state_path": folder}
-        options = _options(lab, "fake-nova", 1) | own | {"metadata_proxy_socket": folder / "socket"}
-        agent = _agent(lab, options, "--services=metadata,dhcp", prefix=host.prefix)
-        stack.enter_context(agent)
+        options = _options(lab, "fake-nova", 1) | {"host": fleet[0].host, "dhcp_mode": "host"}
+        agent, files = stack.enter_context(
+            _agent(lab, options, "--services=metadata,dhcp", prefix=host.prefix, commit=commit)
+        )
         host.wait_captured(*vms.values(), timeout=60)
 
         def client(guest, by, paths):
-            requests = [guests.request(None, path) for path in paths]
+            requests = [guests.request(None, path, headers=_HEADERS) for path in paths]
             return Client((compute_host.SERVER_V4, 80), requests, vms[guest].inside)
 
-        yield Running(agent.pid, client)
-        agent.stop()
+        yield Running(agent.pid, client, files / "log")
