@@ -69,13 +69,24 @@ def remaining(deadline: float) -> float:
     return seconds
 
 
-def encode(method: str, target: str, headers: Mapping[str, str], body: bytes = b"") -> bytes:
-    lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items())]
-    if body or method != "GET":
-        lines.append(f"Content-Length: {len(body)}")
-    if not "".join(lines).isprintable():
+def header_lines(headers: Mapping[str, str]) -> str:
+    lines = [f"{name}: {value}" for name, value in headers.items()]
+    if not all(map(str.isprintable, lines)):
         raise ValueError("a header holds a control character")
-    return ("\r\n".join(lines) + "\r\n\r\n").encode("ascii") + body
+    return "\r\n".join([*lines, ""])
+
+
+def encode(
+    method: str, target: str, host: str, body: bytes = b"", lines: str = "", request_id: str = ""
+) -> bytes:
+    """A request's bytes. `lines` are further headers, as `header_lines` returns them."""
+    if not f"{method}{target}{host}{request_id}".isprintable():
+        raise ValueError("a header holds a control character")
+    if request_id:
+        lines += f"X-OpenStack-Request-ID: {request_id}\r\n"
+    if body or method != "GET":
+        lines += f"Content-Length: {len(body)}\r\n"
+    return f"{method} {target} HTTP/1.1\r\nHost: {host}\r\n{lines}\r\n".encode("ascii") + body
 
 
 class ReplyParser:

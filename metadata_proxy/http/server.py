@@ -112,9 +112,11 @@ class _ListenerState:
             self.loop.remove_reader(listener.fileno())
 
     def _accept(self, listener: socket.socket) -> None:
+        family, kind = listener.family, listener.type
         for _ in range(_ACCEPTS_AT_ONCE):
             try:
-                sock, address = listener.accept()
+                # accept() wraps this call, and takes longer than the call itself.
+                descriptor, address = listener._accept()  # type: ignore[attr-defined]
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
@@ -122,6 +124,7 @@ class _ListenerState:
                 self.loop.remove_reader(listener.fileno())
                 self.loop.call_later(_ACCEPT_AGAIN_SECONDS, self.listen, listener)
                 return
+            sock = socket.SocketType(family, kind, 0, descriptor)
             self._open(sock, address[0] if isinstance(address, tuple) else "")
 
     def _open(self, sock: socket.SocketType, peer: str) -> None:

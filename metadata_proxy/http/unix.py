@@ -48,7 +48,7 @@ def ask(path: Path, route: str, timeout: float, post: object = None) -> Any:
         connection.settimeout(timeout)
         with short_name(path) as name:
             connection.connect(name)
-        request = client.encode(method, route, {"Host": "localhost"}, body)
+        request = client.encode(method, route, "localhost", body)
         reply = client.exchange(connection, request, deadline)
     if reply.status != 200:
         raise client.BadReply(f"status {reply.status}: {reply.body.decode().strip()}")

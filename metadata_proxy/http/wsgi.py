@@ -61,6 +61,8 @@ _FIXED_ENVIRON = {
     "wsgi.run_once": False,
 }
 _NOT_PREFIXED = frozenset({"content-length", "content-type", "transfer-encoding"})
+_COMMON_HEADERS = """host user-agent accept accept-encoding connection x-forwarded-for
+    x-neutron-network-id x-neutron-router-id"""
 # A random UUID's version and variant bits (RFC 9562, section 5.4).
 _UUID_MASK, _UUID_BITS = ~(0xF << 76 | 0b11 << 62), 4 << 76 | 0b10 << 62
 
@@ -127,12 +129,21 @@ def from_webob(response: webob.Response) -> HttpResponse:
     return _answer(response.status, response.headerlist, body)
 
 
+def _environ_key(name: str) -> str:
+    return "HTTP_" + name.upper().replace("-", "_")
+
+
+_COMMON_KEYS = {name: _environ_key(name) for name in _COMMON_HEADERS.split()}
+
+
 def environ_of(request: HttpRequest, request_state: RequestState) -> dict[str, Any]:
     path, _, query = request.target.partition("?")
     environ: dict[str, Any] = _FIXED_ENVIRON.copy()
     for name, value in request.headers.items():
-        if name not in _NOT_PREFIXED:
-            environ["HTTP_" + name.upper().replace("-", "_")] = value
+        if key := _COMMON_KEYS.get(name):
+            environ[key] = value
+        elif name not in _NOT_PREFIXED:
+            environ[_environ_key(name)] = value
     environ["REQUEST_METHOD"] = request.method
     environ["RAW_URI"] = request.target
     environ["PATH_INFO"] = unquote(path, "latin-1") if "%" in path else path

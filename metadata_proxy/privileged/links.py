@@ -20,6 +20,7 @@ _NLM_F_REQUEST, _NLM_F_ACK, _NLA_TYPE_MASK = 1, 4, 0x3FFF
 _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT = 3, 18, 20, 47
 _IFLA_ADDRESS, _IFLA_MASTER, _IFLA_INFO_KIND = 1, 10, 1
 _IFF_LOWER_UP = 0x10000
+_READ_ATTRIBUTES = {_IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +44,8 @@ def read(index: int) -> Link | None:
         if error.errno == errno.ENODEV:
             return None
         raise
-    found = dict(attributes(reply[_INFO.size :]))
-    kind = dict(attributes(found.get(_IFLA_LINKINFO, b""))).get(_IFLA_INFO_KIND)
+    found = _select(reply, _INFO.size, _READ_ATTRIBUTES)
+    kind = _select(found.get(_IFLA_LINKINFO, b""), 0, {_IFLA_INFO_KIND}).get(_IFLA_INFO_KIND)
     return Link(
         name=os.fsdecode(found[_IFLA_IFNAME].rstrip(b"\0")),
         alias=found.get(_IFLA_IFALIAS, b"").rstrip(b"\0"),
@@ -85,6 +86,19 @@ def _request(kind: int, flags: int, index: int, extra: bytes = b"") -> bytes:
     if reply_kind == _NLMSG_ERROR and (code := -struct.unpack_from("=i", reply, _HEADER.size)[0]):
         raise OSError(code, os.strerror(code))
     return reply[_HEADER.size : length]
+
+
+def _select(data: bytes, at: int, kinds: set[int]) -> dict[int, bytes]:
+    """The attributes of these kinds. Each metadata request reads a tap, so this has to be quick."""
+    found, unpack, end = {}, _ATTRIBUTE.unpack_from, len(data) - _ATTRIBUTE.size
+    while at <= end:
+        length, kind = unpack(data, at)
+        if kind & _NLA_TYPE_MASK in kinds:
+            found[kind & _NLA_TYPE_MASK] = data[at + _ATTRIBUTE.size : at + length]
+            if len(found) == len(kinds):
+                break
+        at += (length + 3) & ~3 or _ATTRIBUTE.size
+    return found
 
 
 def attributes(data: bytes) -> Iterator[tuple[int, bytes]]:

@@ -1,5 +1,6 @@
 """Serve metadata on the link-local addresses. The tap identifies the guest, not any header."""
 
+import functools
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
@@ -24,8 +25,12 @@ _HEAD_SECONDS = 30
 
 
 def _parse(headers: Mapping[str, str]) -> MetadataClient:
-    network, address = headers.get(NETWORK, ""), headers.get(FORWARDED, "")
-    return MetadataClient("network", network, address, ip_or_mac=headers[_PEER], by_mac=False)
+    return _client(headers.get(NETWORK, ""), headers.get(FORWARDED, ""), headers[_PEER])
+
+
+@functools.lru_cache(1024)  # A boot is some thirty requests with the same result.
+def _client(network: str, address: str, peer: str) -> MetadataClient:
+    return MetadataClient("network", network, address, ip_or_mac=peer, by_mac=False)
 
 
 def http_listeners(

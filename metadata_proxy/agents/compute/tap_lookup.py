@@ -1,5 +1,6 @@
 """Find the instance behind a metadata request by the tap that its connection came through."""
 
+import functools
 import queue
 import time
 from collections.abc import Callable
@@ -14,6 +15,12 @@ from metadata_proxy.runtime import futures
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 _POLL_SECONDS = 0.02
+
+
+@functools.lru_cache(1024)  # A boot is some thirty requests with the same result.
+def _identity(instance_id: str, project_id: str, port_id: str, network_id: str) -> Identity:
+    check_ids(port_id, instance_id, project_id)
+    return Identity(instance_id, project_id, port_id, network_id, "tap")
 
 
 class TapLookup:
@@ -62,8 +69,7 @@ class TapLookup:
         entry, pin_status = found
         port = entry.handler.guest.port
         if pin_status is PinStatus.CONFIRMED:
-            check_ids(port.id, port.device_id, port.project_id)
-            return Identity(port.device_id, port.project_id, port.id, port.network_id, "tap")
+            return _identity(port.device_id, port.project_id, port.id, port.network_id)
         if pin_status is PinStatus.MOVED:
             raise InstanceNotFound(f"port {port.id}: {pin_status.value}")
         # The port may have changed since the last sync, and its notification may have been lost.
@@ -80,6 +86,6 @@ class TapLookup:
     def _is_current(self, tap: Tap) -> bool:
         """Check that no new guest has opened the tap. Linux can announce that a second late."""
         try:
-            return tap.carrier_up_count is None or bool(self._devices.link(tap))
+            return bool(self._devices.link(tap))
         except OSError as error:
             raise Unavailable("agent", f"cannot read {tap.name}: {error}") from None

@@ -1,6 +1,7 @@
 """Write the access log line of each response to a guest, rate-limited per guest."""
 
 import asyncio
+import functools
 import logging
 import time
 from json.encoder import encode_basestring_ascii as _quote
@@ -30,18 +31,21 @@ def line(state: RequestState, answer: HttpResponse, seconds: float) -> str:
     fields = f"status={answer.status} bytes={len(answer.body)} time={seconds:.3f}"
     if not (request := state.request):
         if state.queue_key.client:
-            fields += f" client={_word(state.queue_key.client)}"
+            fields += f" client={_word(state.queue_key.client[:_MAX_FIELD])}"
         assert isinstance(answer.body, bytes)
         return f'- "-" {fields} why={_quote(answer.body.decode().strip())}'
     via = "network" if haproxy_headers.NETWORK in request.headers else "router"
-    address = _word(haproxy_headers.last_forwarded(request.headers))
+    address = _word(haproxy_headers.last_forwarded(request.headers)[:_MAX_FIELD])
     asked = _quote(f"{request.method} {request.target}"[:_MAX_TARGET])
     notes = map("=".join, state.notes.items())
-    return " ".join([address, asked, fields, f"{via}={_word(state.queue_key.group)}", *notes])
+    return " ".join(
+        [address, asked, fields, f"{via}={_word(state.queue_key.group[:_MAX_FIELD])}", *notes]
+    )
 
 
+@functools.lru_cache(1024)
 def _word(text: str) -> str:
-    return _quote(text[:_MAX_FIELD])[1:-1].replace(" ", "\\u0020") or "-"
+    return _quote(text)[1:-1].replace(" ", "\\u0020") or "-"
 
 
 class AccessLog:

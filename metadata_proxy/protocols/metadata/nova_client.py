@@ -37,9 +37,28 @@ _SHORTEST_TRY_SECONDS = 0.2
 _LOOP_GRACE_SECONDS = 1
 
 
-@functools.lru_cache(4096)
-def _signature(secret: str, instance_id: str) -> str:
-    return hmac.new(secret.encode(), instance_id.encode(), hashlib.sha256).hexdigest()
+@functools.lru_cache(1024)  # A boot is some thirty requests with the same headers.
+def _identity_headers(secret: str | None, instance_id: str, project_id: str, address: str) -> str:
+    """The headers that name the instance. Without a secret, their signature is a forged one."""
+    signature = "0" * 64
+    if secret is not None:
+        signature = hmac.new(secret.encode(), instance_id.encode(), hashlib.sha256).hexdigest()
+    return client.header_lines(
+        {
+            "Accept-Encoding": "identity",
+            "X-Instance-ID": instance_id,
+            "X-Tenant-ID": project_id,
+            "X-Instance-ID-Signature": signature,
+            "X-Forwarded-For": address,
+        }
+    )
+
+
+def _encoder(method: str, request: NovaRequest, secret: str | None) -> Encode:
+    lines = _identity_headers(secret, request.instance_id, request.project_id, request.address)
+    # If Nova left a GET's body unread, it would parse that as the next guest's request.
+    body = b"" if method == "GET" else request.body
+    return lambda host: client.encode(method, request.target, host, body, lines, request.request_id)
 
 
 class _NotRetryable(Unavailable):
@@ -93,9 +112,7 @@ class NovaClient:
     ) -> HttpReply:
         """Retry temporary failures until the deadline. Raises Unavailable or ReplyDeclined."""
         method = "GET" if nova_request.method == "HEAD" else nova_request.method
-        # If Nova left a GET's body unread, it would parse that as the next guest's request.
-        body = b"" if method == "GET" else nova_request.body
-        request = _encoder(method, nova_request.target, self._headers(nova_request), body)
+        request = _encoder(method, nova_request, self._endpoint.secret)
         pause = backoff = 0.0
         while True:
             try:
@@ -128,10 +145,7 @@ class NovaClient:
         self, nova_request: NovaRequest, timeout: float, *, forged: bool = False
     ) -> HttpReply:
         """Send one GET for a probe, and return any status without retrying. Raises Unavailable."""
-        headers = self._headers(nova_request)
-        if forged:
-            headers["X-Instance-ID-Signature"] = "0" * 64
-        request = _encoder("GET", nova_request.target, headers)
+        request = _encoder("GET", nova_request, None if forged else self._endpoint.secret)
         accept = _is_not_temporary if forged else nova_failover.is_final
         try:
             return self._probe(request, timeout, accept)
@@ -155,16 +169,6 @@ class NovaClient:
         if future.cancelled():
             raise OSError("the worker is stopping")
         return future.result()
-
-    def _headers(self, nova_request: NovaRequest) -> dict[str, str]:
-        return {
-            "Accept-Encoding": "identity",
-            "X-Instance-ID": nova_request.instance_id,
-            "X-Tenant-ID": nova_request.project_id,
-            "X-Instance-ID-Signature": _signature(self._endpoint.secret, nova_request.instance_id),
-            "X-Forwarded-For": nova_request.address,
-            "X-OpenStack-Request-ID": nova_request.request_id,
-        }
 
     async def _attempt(
         self,
@@ -209,10 +213,6 @@ class NovaClient:
         # With several hosts, the error already names each host.
         reason = str(error) if self._endpoint.fallbacks else f"{self.authority}: {error}"
         return self.peer.failed(reason, started)
-
-
-def _encoder(method: str, target: str, headers: dict[str, str], body: bytes = b"") -> Encode:
-    return lambda authority: client.encode(method, target, {"Host": authority, **headers}, body)
 
 
 def _is_not_temporary(reply: HttpReply) -> bool:

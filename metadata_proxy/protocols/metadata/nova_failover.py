@@ -38,7 +38,7 @@ Accept = Callable[[HttpReply], bool]
 
 def encode_ping(authority: str) -> bytes:
     """The request for Nova's version list, which needs no identity."""
-    return client.encode("GET", "/", {"Host": authority})
+    return client.encode("GET", "/", authority)
 
 
 def lists_versions(reply: HttpReply) -> bool:

@@ -86,10 +86,10 @@ class Pair:
         for monitor in self.monitors:
             monitor.check()
 
-    def ask(self, method="GET", target=guest.META_DATA, seconds=30, reserve=None):
+    def ask(self, method="GET", target=guest.META_DATA, seconds=30, reserve=None, stream=False):
         vm = self.instance
         request = NovaRequest(method, target, b"pw", vm.id, vm.project_id, "10.0.0.5", "req-1")
-        return self.run(self.client.ask, request, time.monotonic() + seconds, reserve)
+        return self.run(self.client.ask, request, time.monotonic() + seconds, reserve, stream)
 
     def post(self):
         return self.ask("POST", PASSWORD)
@@ -245,6 +245,15 @@ def test_a_host_that_hangs_within_a_large_reply_is_passed_over(stack, impatient)
     pair.second.faults[pair.instance.id] = wait_for_first
     reply = pair.ask(target="/openstack/latest/user_data", reserve=lambda n: not sizes.append(n))
     assert (reply.body, sizes) == (pair.instance.user_data, [200_000, 400_000])
+
+
+def test_a_host_that_fails_within_a_streamed_reply_is_not_asked_next(pair):
+    pair.first.faults[pair.instance.id] = lambda _: raw_reply(200, b"y" * 2**24)[:-1]
+    stream = pair.ask(stream=True).stream
+    wait.until(lambda: not pair.monitors[0].works)
+    assert "cut short" in str(stream.ended.result())
+    assert pair.ask().status == 200
+    assert pair.counts() == [1, 1]
 
 
 def test_a_changed_secret_fails_over_at_once(pair):

@@ -12,6 +12,7 @@ from metadata_proxy.agents.compute.tap_pinner import TapDevices
 from metadata_proxy.agents.compute.tap_state import PinStatus, TapState
 from metadata_proxy.model.inventory import Inventory, UnusableRecord
 from metadata_proxy.model.port import FixedIp
+from metadata_proxy.privileged.links import Link
 from tests.support import host_samples as samples
 from tests.support.host_samples import inventory, port, tap
 
@@ -123,7 +124,8 @@ def test_a_guest_asks_for_a_lookup_if_the_switch_answered_late_against_the_first
     sync(guest_table, inventory(port(5, "a")))
     sync(guest_table, inventory(port(5, "b")))
     guest_table.devices_read({}, {TAP: frozenset({"b"})})
-    lookup = TapLookup(guest_table, TapDevices(), lambda: sync(guest_table, guest_table.inventory))
+    devices = TapDevices(read=lambda _: Link(TAP.name, b"", None))
+    lookup = TapLookup(guest_table, devices, lambda: sync(guest_table, guest_table.inventory))
     assert lookup.known(samples.peer(guest_table.entries[TAP])) is None
     assert guest_table.states[TAP].pin == tap_state.pin_for(port(5, "b"))
 
