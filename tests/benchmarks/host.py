@@ -1,12 +1,13 @@
-"""Host mode's exchanges a second, restart and memory, with Kea and dnsmasq in the same run.
+"""Host mode's exchanges a second, start and memory, with Kea, dnsmasq and an earlier commit.
 
-Ours answers through a tap and its rules for each guest. The others get all guests on one device,
-which spares them a bridge. Kea has its default threads, and keeps leases in memory only.
+The agents answer through a tap and its rules for each guest. The others get all guests on one
+device, which spares them a bridge. Kea has its default threads, and keeps leases in memory only.
 """
 
 import collections
 import contextlib
 import ipaddress
+import itertools
 import json
 import os
 import socket
@@ -22,48 +23,67 @@ from metadata_proxy.sources.neutron.parsing import parse_port
 from tests.benchmarks import report
 from tests.lab import install, processes
 from tests.lab.layout import LabError
-from tests.support import bare_dnsmasq, compute_host, wait
+from tests.support import (
+    bare_dnsmasq,
+    client_messages,
+    compute_host,
+    earlier_release,
+    nft_memory,
+    wait,
+)
+from tests.support.agent import DHCP_WORKER
 from tests.support.deployment import new_id
 from tests.support.dhcp_clients import Namespace
 from tests.support.host_deployment import HostDeployment
 
-PACKAGES = ("gcc", "libc6-dev", "kea-dhcp4-server", *bare_dnsmasq.PACKAGES, *compute_host.PACKAGES)
-COLUMNS = ("Measure", "dnsmasq", "Kea", "Ours", "Our range", "Target", "Verdict")
-KINDS = ("dnsmasq", "kea", "ours")
+PACKAGES = (
+    *("gcc", "libc6-dev", "kea-dhcp4-server"),
+    *(*bare_dnsmasq.PACKAGES, *compute_host.PACKAGES, *nft_memory.PACKAGES),
+)
+KINDS = ("dnsmasq", "Kea", earlier_release.COMMIT, "Ours")
+COLUMNS = ("Measure", *KINDS, "Our range", "To Kea", "Target", "Verdict")
 CIDR = ipaddress.ip_network("10.64.0.0/16")
-FEW = 200
+FEW, USUAL = 200, 1000
 
-RATE = "Exchanges a second, repeated requests, {:,} ports"
-FRESH = "Exchanges a second, new requests, {:,} ports"
+RATE = "Exchanges a second, none seen before, {:,} ports"
+FIRST = "Exchanges a second, each guest's first, {:,} ports"
 START = "First start until all are served, {:,} guests (s)"
 RESTART = "SIGTERM until all are served again, {:,} guests (s)"
 MEMORY = "Memory of all processes, {:,} guests (PSS MiB)"
+NFT = "Peak memory of nft, {:,} taps (MiB)"
 
 
 class Load:
-    """The guests, in a namespace of their own. `ports` pairs each port with its device there."""
+    """The guests, in a namespace of their own. `ports` pairs each port with its device there.
+
+    A quarter of the guests each send the options of dhclient, dhcpcd, udhcpc and systemd-networkd.
+    """
 
     def __init__(self, program, namespace, ports):
         self._argv, self.count = [*namespace.prefix, program], len(ports)
         with namespace.inside():
             indexes = {name: index for index, name in socket.if_nameindex()}
-        self._lines = "".join(
-            f"{indexes[device]} {port['mac_address']} {port['fixed_ips'][0]['ip_address']}\n"
-            for port, device in ports
-        )
+        lines = []
+        for (port, device), client in zip(ports, itertools.cycle(client_messages.CLIENTS)):
+            mac, address = port["mac_address"], port["fixed_ips"][0]["ip_address"]
+            packed = bytes.fromhex(mac.replace(":", ""))
+            options = client_messages.options(client, packed, f"vm-{len(lines)}").items()
+            encoded = b"".join(bytes([code, len(value)]) + value for code, value in options)
+            lines.append(f"{indexes[device]} {mac} {address} {encoded.hex()}\n")
+        self._lines = "".join(lines)
 
     def _run(self, mode, seconds):
-        argv = [*self._argv, mode, str(seconds)]
+        argv = [*self._argv, mode, str(seconds), str(CIDR.netmask), str(CIDR[1])]
         done, wrong, took = subprocess.check_output(argv, input=self._lines, text=True).split()
         if int(wrong):
-            raise LabError(f"{wrong} replies held the wrong address")
+            raise LabError(f"{wrong} replies were wrong or incomplete")
         return int(done), float(took)
 
-    def serve_all(self, seconds=300):
-        if (served := self._run("once", seconds)[0]) < self.count:
-            raise LabError(f"only {served} of {self.count} guests had a lease after {seconds} s")
+    def serve_all(self, seconds=300, mode="wait"):
+        if (served := self._run(mode, seconds)[0]) < self.count:
+            raise LabError(f"only {served} of {self.count} guests were served after {seconds} s")
 
-    def rate(self, seconds, mode="repeat"):
+    def rate(self, seconds, mode="cycle"):
         done, took = self._run(mode, seconds)
         if not done:
             raise LabError("no exchange was completed")
@@ -90,7 +110,9 @@ def dnsmasq(namespace, ports):
     parsed = list(map(parse_port, ports))
     subnet = Subnet(parsed[0].fixed_ips[0].subnet_id, CIDR, True, str(CIDR[1]))
     network = Network(parsed[0].network_id, (subnet,), mtu=1450)
-    with bare_dnsmasq.serving(namespace, "wire", network, parsed, DhcpSettings()) as process:
+    # A unicast reply takes an entry in the neighbour table, which has room for only 1,024.
+    settings = DhcpSettings(broadcast=True)
+    with bare_dnsmasq.serving(namespace, "wire", network, parsed, settings) as process:
         yield process
 
 
@@ -139,65 +161,94 @@ def other(stack, server, program, ports):
     return Load(program, guests, [(port, "wire") for port in ports])
 
 
-def timed_start(site, load):
+def timed_start(site, load, prefix, mode):
     began = time.monotonic()
     if site.agent:
         site.agent.stop()
-    site.start(report_interval=30)
-    load.serve_all()
+    site.start(report_interval=30, prefix=prefix)
+    load.serve_all(mode=mode)
     return time.monotonic() - began
 
 
-def measure_size(program, samples, count, rounds, seconds):
-    report.progress(f"host mode: {count:,} guests")
+def wait_until_idle(site):
+    """Wait for the work that follows a start, such as saving the state and pinning the taps."""
+    site.wait_synced()
+    worker = site.agent.child(DHCP_WORKER)
+    wait.until(lambda: worker.cpu_percent(1) < 10, 120, "the worker to be idle")
+
+
+def measure_size(program, samples, kind, prefix, count, rounds, seconds):
+    report.progress(f"host mode: {kind}, {count:,} guests")
     with contextlib.ExitStack() as stack:
         site, guests = stack.enter_context(HostDeployment()), stack.enter_context(Namespace())
+        nft = nft_memory.NftMemory(site.folder)
+        prefix = [*prefix, "env", f"PATH={site.folder}:{os.environ['PATH']}"]
         ports = populate(site, count)
         taps = list(map(compute_host.tap_name, ports))
         join(site.host, guests, taps)
-        ours = Load(program, guests, list(zip(ports, taps, strict=True)))
-        samples[START, count, "ours"].append(timed_start(site, ours))
+        agent = Load(program, guests, list(zip(ports, taps, strict=True)))
+        # ARP shows that a tap is served, and leaves each guest's first DHCP exchange to be timed.
+        samples[START, count, kind].append(timed_start(site, agent, prefix, "arp"))
         # With the agent's rules in place, the kernel would search them all for each removed tap.
         stack.callback(lambda: site.agent.stop(60))
-        site.wait_synced()
-        samples[MEMORY, count, "ours"].append(processes.pss_mib(site.agent.pid))
-        if count == FEW:
-            samples[RESTART, count, "ours"] += [timed_start(site, ours) for _ in range(rounds)]
-            return
-        loads = [other(stack, server, program, ports) for server in (dnsmasq, kea)]
+        wait_until_idle(site)
+        loads = {kind: agent}
+        if kind == "Ours" and count != FEW:
+            loads["Kea"] = other(stack, kea, program, ports)
+            loads["dnsmasq"] = other(stack, dnsmasq, program, ports)
+        for name, load in loads.items():
+            samples[FIRST, count, name].append(load.rate(3 * seconds, "once"))
+        samples[MEMORY, count, kind].append(processes.pss_mib(site.agent.pid))
         for _ in range(rounds):
-            for kind, load in zip(KINDS, [*loads, ours], strict=True):
-                samples[RATE, count, kind].append(load.rate(seconds))
-        samples[FRESH, count, "ours"] += [ours.rate(seconds, "vary") for _ in range(rounds)]
+            if count == FEW:
+                samples[RESTART, count, kind].append(timed_start(site, agent, prefix, "wait"))
+                continue
+            for name, load in loads.items():
+                samples[RATE, count, name].append(load.rate(seconds))
+        if count == USUAL:
+            # The agent notices this and replaces its table, for which nft needs the most memory.
+            site.host.run("nft", "flush map netdev metadata_proxy by_mark")
+            site.health("/readyz")
+            agent.serve_all()
+            samples[NFT, count, kind].append(nft.peak_mib())
 
 
-def row(samples, name, count, least=None, most=None):
-    places = 0 if name in (RATE, FRESH) else 1
-    found = [samples[name, count, kind] for kind in KINDS]
-    ours, target, verdict = statistics.median(found[-1]), "", ""
-    if least or most:
-        target = f"at least {least:,.0f}" if least else f"at most {most}"
-        verdict = report.verdict(ours >= least if least else ours <= most)
-    medians = [f"{statistics.median(each):,.{places}f}" if each else "" for each in found]
-    spread = f"{min(found[-1]):,.{places}f} to {max(found[-1]):,.{places}f}"
-    return (name.format(count), *medians, spread if found[-1][1:] else "", target, verdict)
+def row(samples, name, count, times_kea=None, most=None):
+    places = 0 if name in (RATE, FIRST) else 1
+    found = {kind: samples[name, count, kind] for kind in KINDS}
+    medians = {kind: statistics.median(each) for kind, each in found.items() if each}
+    ratio = medians["Ours"] / medians["Kea"] if "Kea" in medians else None
+    target = verdict = ""
+    if times_kea:
+        target, verdict = f"{times_kea} times Kea", report.verdict(ratio >= times_kea)
+    elif most:
+        target, verdict = f"at most {most}", report.verdict(medians["Ours"] <= most)
+    spread = f"{min(found['Ours']):,.{places}f} to {max(found['Ours']):,.{places}f}"
+    return (
+        name.format(count),
+        *(f"{medians[kind]:,.{places}f}" if kind in medians else "" for kind in KINDS),
+        spread if found["Ours"][1:] else "",
+        f"{ratio:.1f} times" if ratio else "",
+        target,
+        verdict,
+    )
 
 
-def measure(rounds, many, seconds=2, ports=1000):
+def measure(rounds, many, seconds=2):
     """A row of COLUMNS for each measure. Figures are medians. Not every row has a target."""
     install.apt(*PACKAGES)
-    samples, sizes = collections.defaultdict(list), (FEW, ports, many)
-    with tempfile.TemporaryDirectory(prefix="mp-") as folder:
+    samples, sizes = collections.defaultdict(list), (FEW, USUAL, many)
+    with tempfile.TemporaryDirectory(prefix="mp-") as folder, earlier_release.unpacked() as earlier:
         program = Path(folder, "exchanges")
         source = Path(__file__).with_name("exchanges.c")
         subprocess.run(["gcc", "-O2", "-o", program, source], check=True)
         for count in sizes:
-            measure_size(program, samples, count, rounds, seconds)
-    kea_rate, our_rate = (statistics.median(samples[RATE, ports, kind]) for kind in KINDS[1:])
+            for kind, prefix in (earlier_release.COMMIT, earlier), ("Ours", []):
+                measure_size(program, samples, kind, prefix, count, rounds, seconds)
     return [
-        row(samples, RATE, ports, least=max(10_000, 2 * kea_rate)),
-        row(samples, RATE, many, least=0.7 * our_rate),
-        *(row(samples, FRESH, count) for count in (ports, many)),
+        *(row(samples, RATE, count, times_kea=1.2) for count in (USUAL, many)),
+        *(row(samples, FIRST, count) for count in (USUAL, many)),
+        row(samples, NFT, USUAL, most=50),
         row(samples, RESTART, FEW, most=3),
         *(row(samples, name, count) for name in (START, MEMORY) for count in sizes),
     ]

@@ -10,6 +10,7 @@ from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings
+from metadata_proxy.protocols.dhcp.server4 import Dhcp4Server
 from tests.support import dhcp_samples as samples
 
 MAC = bytes.fromhex(samples.MAC.replace(":", ""))
@@ -38,7 +39,8 @@ def handler_for(port, network, dhcp_settings, gateways=(), local_metadata=True):
 
 
 def handler_of(guest):
-    return FrameHandler(guest, int.from_bytes(MARK[3:]), guest_entry.servers_for([guest]))
+    servers = guest_entry.servers_for([guest])
+    return FrameHandler(Dhcp4Server(guest), int.from_bytes(MARK[3:]), servers)
 
 
 def handler(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **dhcp_settings):

@@ -32,25 +32,33 @@ class ExchangeRecorder(EventBatch[DhcpExchange]):
         self._log = GuestLog(LOG)
 
     def _record_all(self, exchanges: list[DhcpExchange]) -> None:
-        # Counted in reverse, each guest's latest exchange comes first, and so is recorded last.
-        counts = collections.Counter(reversed(exchanges))
-        leased = set()
-        for (guest, version, request, result), count in reversed(counts.items()):
+        by_guest = collections.defaultdict(list)
+        for exchange in exchanges:
+            by_guest[exchange[0]].append(exchange)
+        for guest, own in by_guest.items():
+            _record_guest(GuestKey.of_guest(guest), own)
+        for result, count in collections.Counter([each[3] for each in exchanges]).items():
             if DHCP_RESULTS[result] != "no reply":
                 metrics.DHCP_REPLIES.add(DHCP_RESULTS[result], count)
-            activity.TABLE.record("dhcp", key := GuestKey.of_guest(guest), result, count)
-            if (version, request) not in _ASKS_FOR_LEASE:
-                continue
-            if result in _GIVES_LEASE:
-                leased.add((guest, version))
-                failures = 0
-            else:
-                # Of equal exchanges, only the last is known to have followed this batch's lease.
-                failures = 1 if (guest, version) in leased else count
-            activity.TABLE.record_lease_attempt(key, version, result, failures)
         if LOG.isEnabledFor(logging.DEBUG):
             for guest, version, request, result in exchanges:
                 name = _REQUESTS[version].get(request, f"message of type {request}")
                 line = "Port %s on network %s: DHCPv%d %s got %s"
                 details = guest.port.id, guest.network.id, version, name, DHCP_RESULTS[result]
                 self._log.log(logging.DEBUG, guest.port.id, line, *details)
+
+
+def _record_guest(key: GuestKey, exchanges: list[DhcpExchange]) -> None:
+    activity.TABLE.record("dhcp", key, exchanges[-1][3], len(exchanges))
+    # For each IP version: the last result, and the failures since the batch's last lease.
+    attempts: dict[int, tuple[int, int]] = {}
+    for _, version, request, result in exchanges:
+        if (version, request) not in _ASKS_FOR_LEASE:
+            continue
+        if result in _GIVES_LEASE:
+            activity.TABLE.record_lease_attempt(key, version, result, 0)
+            attempts.pop(version, None)
+        else:
+            attempts[version] = result, attempts[version][1] + 1 if version in attempts else 1
+    for version, (result, failures) in attempts.items():
+        activity.TABLE.record_lease_attempt(key, version, result, failures)

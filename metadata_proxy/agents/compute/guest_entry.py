@@ -17,6 +17,7 @@ from metadata_proxy.privileged.nft_rules import AllowedSource, ServerAddress, Ta
 from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.policy import PortOffer
+from metadata_proxy.protocols.dhcp.server4 import Dhcp4Server
 from metadata_proxy.protocols.dhcp.server_addresses import SharedServerAddresses
 
 HOST_IDENTITY = SharedServerAddresses(SERVER_MAC, SERVER_V4, SERVER_V6)
@@ -126,10 +127,11 @@ class GuestEntryBuilder:
             tap: self._redirect(tap, guest, [each for each in guests.values() if each is not guest])
             for tap, guest in guests.items()
         }
-        on_taps = [(guests[tap], each.redirect_id) for tap, each in redirects.items()]
+        servers4 = {tap: Dhcp4Server(guest) for tap, guest in guests.items()}
+        on_taps = [(servers4[tap], each.redirect_id) for tap, each in redirects.items()]
         return {
             tap: GuestEntry(
-                tap, FrameHandler(guests[tap], each.redirect_id, each.servers, on_taps), each
+                tap, FrameHandler(servers4[tap], each.redirect_id, each.servers, on_taps), each
             )
             for tap, each in redirects.items()
         }

@@ -19,8 +19,10 @@ LOG = logging.getLogger(__name__)
 # Rules and flows are rechecked this often. A firewall reload may flush every table or restore an
 # old copy of the agent's, and an L2 agent that restarts may flush every flow.
 _RECHECK_SECONDS = 10
-# Each command of the helper has a timeout. Loading the rules of 10,000 taps takes less than one.
+# Each command of the helper has a timeout, and at most four run in a round that changes few taps.
 _STUCK_SECONDS = 4 * system.COMMAND_SECONDS + _RECHECK_SECONDS
+# Many taps take many commands. A tap's share is a few milliseconds, unless the host is overloaded.
+_STUCK_SECONDS_PER_TAP = 0.1
 # How long a hand-over waits for a running transaction, and then for each call to the helper.
 _HANDOVER_SECONDS = 3
 _RULES, _FLOWS = "redirect guests' frames", "add the drop flows to the switch"
@@ -203,7 +205,8 @@ class RuleSync:
         if replace_all or added or removed:
             # Should this fail, someone may have edited the table, so the next try replaces it.
             self._in_sync = False
-            self._progress_at = time.monotonic()
+            allowance = _STUCK_SECONDS_PER_TAP * (len(added) + len(removed))
+            self._progress_at = time.monotonic() + allowance
             # Unlike `asdict`, `vars` does not copy each of a redirect's tuples.
             fields = [vars(each) for each in added]
             refused = dict(service_namespace.apply_redirects(fields, removed, replace_all))

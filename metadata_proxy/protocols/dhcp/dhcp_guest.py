@@ -1,7 +1,7 @@
 """A guest together with everything that the built-in DHCP server offers it. No I/O."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from metadata_proxy.model.constants import METADATA_V4
 from metadata_proxy.model.guest import Guest
@@ -48,7 +48,6 @@ class DhcpGuest(Guest):
     service_ports: ServicePorts
     local_metadata: bool
     routes_via_own_address: bool
-    _offers4: dict[tuple[str, ServerChoice], Offer4] = field(default_factory=dict, init=False)
 
     def has_dhcp(self, version: int) -> bool:
         return any(subnet.version == version for subnet in self.subnets.values())
@@ -61,10 +60,10 @@ class DhcpGuest(Guest):
         has_dhcp_port = any(":" in each.address for each in self.dhcp_addresses)
         return self.has_dhcp(6) or (has_dhcp_port and self.network.up and bool(self.offer.names))
 
-    def is_server(self, address: str) -> bool:
-        """Whether a DHCPv4 request that names this address is meant for this server."""
-        dhcp_ports = (each.address for each in self.dhcp_addresses)
-        return address in (self.identity.ipv4, self.link_local, *dhcp_ports)
+    def server_addresses4(self) -> list[str]:
+        """List the addresses that a DHCPv4 request for this server may name."""
+        dhcp_ports = (each.address for each in self.dhcp_addresses if ":" not in each.address)
+        return [self.identity.ipv4, self.link_local, *dhcp_ports]
 
     def _dhcp_ports(self, subnet_id: str) -> list[str]:
         return [each.address for each in self.dhcp_addresses if each.subnet_id == subnet_id]
@@ -78,25 +77,23 @@ class DhcpGuest(Guest):
         )
 
     def offer4(self, subnet_id: str, address: str, server: ServerChoice) -> Offer4:
-        if not (found := self._offers4.get((address, server))):
-            subnet = self.subnets[subnet_id]
-            required = self._required_routes(subnet, address, server)
-            taken = {route.destination for route in required}
-            subnet = replace(
-                subnet, routes=tuple(r for r in subnet.routes if r.destination not in taken)
-            )
-            hop = None if self.local_metadata else self._metadata_hop(subnet, server)
-            options = policy.subnet_options(
-                subnet,
-                self.network,
-                self.dhcp_settings,
-                hop=None if f"{METADATA_V4}/32" in taken else hop,
-                resolvers=server.resolvers,
-                route_bytes=_ROUTE_BYTES,
-                server_routes=required,
-            )
-            found = self._offers4[address, server] = Offer4(options, static_routes.encode(required))
-        return found
+        subnet = self.subnets[subnet_id]
+        required = self._required_routes(subnet, address, server)
+        taken = {route.destination for route in required}
+        if any(route.destination in taken for route in subnet.routes):
+            kept = tuple(route for route in subnet.routes if route.destination not in taken)
+            subnet = replace(subnet, routes=kept)
+        hop = None if self.local_metadata else self._metadata_hop(subnet, server)
+        options = policy.subnet_options(
+            subnet,
+            self.network,
+            self.dhcp_settings,
+            hop=None if f"{METADATA_V4}/32" in taken else hop,
+            resolvers=server.resolvers,
+            route_bytes=_ROUTE_BYTES,
+            server_routes=required,
+        )
+        return Offer4(options, static_routes.encode(required))
 
     def _metadata_hop(self, subnet: Subnet, server: ServerChoice) -> str | None:
         """Find the next hop to a metadata service elsewhere: on a router or behind a DHCP port."""

@@ -21,11 +21,18 @@ DEFAULT_MAX_BYTES = 548
 _PAD, _END = 0, 255
 _COOKIE = b"\x63\x82\x53\x63"
 _BROADCAST_FLAG = 0x8000
-_HEAD = struct.Struct("!4B4sHH4s4s4s4s16s64s128s4s")
+# A message's first bytes: its direction, and that its hardware address is Ethernet's six bytes.
+_FROM_CLIENT, _FROM_SERVER = b"\1\1\6", b"\2\1\6"
+# The header, without the fields that are always zero in a reply or ignored in a request.
+_REQUEST_HEAD = struct.Struct("!3sx4s2xH4s8x4s6s202x4s")
+_REPLY_HEAD = struct.Struct("!3sx4s2xH4s4s4s4x16s64s128s4s")
+_NAME_FIELD, _FILE_FIELD = slice(44, 108), slice(108, 236)
+_HEAD_BYTES, _MAX_PART_BYTES = 240, 255
 _MIN_MESSAGE_BYTES = 300
 
 
-@dataclass(frozen=True, slots=True)
+# Requests and replies are not frozen, since that would make each three times as slow to create.
+@dataclass(slots=True)
 class Dhcp4Request:
     kind: int
     transaction: bytes
@@ -37,53 +44,65 @@ class Dhcp4Request:
 
 def parse(data: bytes) -> Dhcp4Request:
     """Parse a client's message. Raises MalformedPacket, also if it is relayed or not Ethernet."""
-    if len(data) < _HEAD.size:
+    if len(data) < _HEAD_BYTES:
         raise MalformedPacket("too short")
-    op, medium, length, _, xid, _, flags, address, _, _, relay, hardware, name, file, cookie = (
-        _HEAD.unpack_from(data)
-    )
+    kind_and_medium, xid, flags, address, relay, hardware, cookie = _REQUEST_HEAD.unpack_from(data)
     # A BOOTP client that wants no options leaves the whole area empty (RFC 951).
-    is_known = cookie == _COOKIE or not any(data[_HEAD.size - len(_COOKIE) :])
-    if (op, medium, length, relay) != (1, 1, 6, NO_ADDRESS) or not is_known:
+    is_known = cookie == _COOKIE or not any(data[_HEAD_BYTES - len(_COOKIE) :])
+    if kind_and_medium != _FROM_CLIENT or relay != NO_ADDRESS or not is_known:
         raise MalformedPacket("not a direct DHCP request")
-    options: dict[int, bytes] = {}
-    _read_options(data[_HEAD.size :], options)
-    overload = options.get(OVERLOAD, b"")
-    for field, marks in (file, (b"\1", b"\3")), (name, (b"\2", b"\3")):
-        if overload in marks:
-            _read_options(field, options)
-    if len(options.get(TYPE, b"?")) != 1:
+    options = _read_options(data[_HEAD_BYTES:], {})
+    if overload := options.get(OVERLOAD):
+        for field, marks in (_FILE_FIELD, (b"\1", b"\3")), (_NAME_FIELD, (b"\2", b"\3")):
+            if overload in marks:
+                _read_options(data[field], options)
+    if (kind := options.get(TYPE)) is not None and len(kind) != 1:
         raise MalformedPacket("the message type is not one byte")
-    kind = options[TYPE][0] if TYPE in options else BOOTP
-    return Dhcp4Request(kind, xid, bool(flags & _BROADCAST_FLAG), address, hardware[:6], options)
+    broadcast = flags >= _BROADCAST_FLAG
+    return Dhcp4Request(kind[0] if kind else BOOTP, xid, broadcast, address, hardware, options)
 
 
-def _read_options(area: bytes, options: dict[int, bytes]) -> None:
-    at = 0
-    while at < len(area) and (code := area[at]) != _END:
+def _read_options(area: bytes, options: dict[int, bytes]) -> dict[int, bytes]:
+    """Add an area's options to `options`, joining the parts of a split option, and return it."""
+    at, size = 0, len(area)
+    while at < size and (code := area[at]) != _END:
         if code == _PAD:
             at += 1
             continue
-        if at + 1 >= len(area) or (end := at + 2 + area[at + 1]) > len(area):
+        start = at + 2
+        if start > size or (at := start + area[at + 1]) > size:
             raise MalformedPacket("an option is cut short")
-        options[code] = options.get(code, b"") + area[at + 2 : end]
-        at = end
+        options[code] = options[code] + area[start:at] if code in options else area[start:at]
+    return options
+
+
+def option(code: int, value: bytes) -> bytes:
+    """Encode an option, in several parts if it is too long for one."""
+    if len(value) > _MAX_PART_BYTES:
+        return option(code, value[:_MAX_PART_BYTES]) + option(code, value[_MAX_PART_BYTES:])
+    return b"%c%c%b" % (code, len(value), value)
 
 
 def request(hardware: bytes, address: bytes, options: Mapping[int, bytes]) -> bytes:
     """Build a client's message, for probing a server."""
-    blank = (NO_ADDRESS,) * 3
-    head = _HEAD.pack(1, 1, 6, 0, os.urandom(4), 0, 0, address, *blank, hardware, b"", b"", _COOKIE)
+    head = _REQUEST_HEAD.pack(
+        _FROM_CLIENT, os.urandom(4), 0, address, NO_ADDRESS, hardware, _COOKIE
+    )
     return (head + _pack(options, [DEFAULT_MAX_BYTES])[0] + bytes([_END])).ljust(
         _MIN_MESSAGE_BYTES, b"\0"
     )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Dhcp4Reply:
-    """A reply before encoding. If the options do not all fit, the last ones are left out."""
+    """A reply before encoding. `options` are encoded already, each by `option`.
 
-    options: Mapping[int, bytes]
+    If the options do not all fit into a message of `max_bytes`, the last ones are left out.
+    """
+
+    kind: int
+    options: bytes
+    max_bytes: int = DEFAULT_MAX_BYTES
     server: bytes = NO_ADDRESS
     broadcast: bool = False
     client_address: bytes = NO_ADDRESS
@@ -93,27 +112,30 @@ class Dhcp4Reply:
     boot_file: bytes = b""
 
 
-def encode(reply: Dhcp4Reply, request: Dhcp4Request, max_bytes: int) -> bytes:
-    max_bytes -= _HEAD.size + 1
-    name, file = reply.server_name[:63], reply.boot_file[:127]
-    sizes = list(map(len, reply.options.values()))
-    if request.kind == BOOTP:
-        body = _pack(reply.options, [_MIN_MESSAGE_BYTES - _HEAD.size - 1])[0]
-    elif max(sizes) <= 255 and sum(sizes) + 2 * len(sizes) <= max_bytes:
-        body = b"".join([b"%c%c%b" % (c, len(value), value) for c, value in reply.options.items()])
-    elif len(body := _pack(reply.options, [2**16])[0]) > max_bytes:
-        capacities = [max_bytes - 3, 0 if file else 127, 0 if name else 63]
-        body, in_file, in_name = _pack(reply.options, capacities)
+def encode(reply: Dhcp4Reply, request: Dhcp4Request) -> bytes:
+    body, name, file = reply.options, reply.server_name[:63], reply.boot_file[:127]
+    if reply.kind == BOOTP:
+        body = _pack(_read_options(body, {}), [_MIN_MESSAGE_BYTES - _HEAD_BYTES - 1])[0]
+    elif len(body) > (room := reply.max_bytes - _HEAD_BYTES - 1):
+        capacities = [room - 3, 0 if file else 127, 0 if name else 63]
+        body, in_file, in_name = _pack(_read_options(body, {}), capacities)
         if overload := bool(in_file) + 2 * bool(in_name):
             body += bytes([OVERLOAD, 1, overload])
         file = in_file + bytes([_END]) if in_file else file
         name = in_name + bytes([_END]) if in_name else name
-    head = _HEAD.pack(
-        *(2, 1, 6, 0, request.transaction, 0, _BROADCAST_FLAG * reply.broadcast),
-        *(reply.client_address, reply.your_address, reply.next_server, NO_ADDRESS),
-        *(request.hardware, name, file, _COOKIE),
+    head = _REPLY_HEAD.pack(
+        _FROM_SERVER,
+        request.transaction,
+        _BROADCAST_FLAG if reply.broadcast else 0,
+        reply.client_address,
+        reply.your_address,
+        reply.next_server,
+        request.hardware,
+        name,
+        file,
+        _COOKIE,
     )
-    return (head + body + bytes([_END])).ljust(_MIN_MESSAGE_BYTES, b"\0")
+    return (head + body + b"\xff").ljust(_MIN_MESSAGE_BYTES, b"\0")
 
 
 def _pack(options: Mapping[int, bytes], capacities: list[int]) -> list[bytes]:

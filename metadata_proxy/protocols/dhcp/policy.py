@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ RESOLVERS_V6, SEARCH_V6 = 23, 24
 MAX_RESOLVERS = 20
 
 _DEFAULT = "0.0.0.0/0"
+_SHORTEST_ROUTE_BYTES = 5
 
 
 @dataclass(frozen=True)
@@ -177,12 +179,15 @@ def _routes(
     max_bytes: int,
 ) -> list[Route]:
     """List the classless static routes. If not all fit, neighbouring subnets are dropped first."""
-    routes = [
-        Route(str(other.cidr), ON_LINK)
-        for other in reversed(network.subnets)
-        if other.version == 4 and other.cidr != subnet.cidr
+    neighbours = (
+        other.cidr
+        for other in network.subnets
         if other.segment_id == subnet.segment_id
-    ]
+        if other.version == 4 and other.cidr != subnet.cidr
+    )
+    # A network may have many more subnets than can fit.
+    first = [*itertools.islice(neighbours, max(max_bytes, 0) // _SHORTEST_ROUTE_BYTES)]
+    routes = [Route(str(cidr), ON_LINK) for cidr in reversed(first)]
     routes += [r for r in _routes_v4(subnet) if r.destination != _DEFAULT]
     routes += service_routes
     # RFC 3442: a client that accepts classless routes ignores the router option.
@@ -190,7 +195,7 @@ def _routes(
         routes.append(Route(_DEFAULT, gateway))
     kept = []
     for route in reversed(routes):
-        max_bytes -= 5 + (int(route.destination.partition("/")[2]) + 7) // 8
+        max_bytes -= _SHORTEST_ROUTE_BYTES + (int(route.destination.partition("/")[2]) + 7) // 8
         if max_bytes < 0:
             break
         kept.append(route)

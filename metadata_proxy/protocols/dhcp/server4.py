@@ -1,174 +1,149 @@
 """Answer a DHCPv4 request (RFC 2131, section 4.3). No I/O, and no lease database.
 
-The caller identifies the guest. The client id in the request is ignored.
+The caller identifies the guest. The client id in the request is ignored. Nothing about a request
+is remembered, so a guest's first request costs the same as any later one.
 """
 
+import itertools
 import socket
 
-from metadata_proxy.model.dns_names import DnsName
-from metadata_proxy.protocols.dhcp import packet4, policy, static_routes, values
-from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest, Offer4
-from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
-from metadata_proxy.protocols.dhcp.lease_times import REBINDING, RENEWAL, lease_options
-from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Dhcp4Reply, Dhcp4Request
-from metadata_proxy.protocols.dhcp.server_addresses import ServerChoice
+from metadata_proxy.protocols.dhcp import packet4
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
+from metadata_proxy.protocols.dhcp.options4 import RenderedOptions
+from metadata_proxy.protocols.dhcp.packet4 import (
+    ACK,
+    BOOTP,
+    DISCOVER,
+    INFORM,
+    NAK,
+    NO_ADDRESS,
+    OFFER,
+    REQUEST,
+    REQUESTED_ADDRESS,
+    SERVER_ID,
+    Dhcp4Reply,
+    Dhcp4Request,
+)
 
-_NETMASK, _HOSTNAME, _DOMAIN, _MTU, _BROADCAST = 1, 12, 15, 26, 28
-_SERVER_NAME, _BOOT_FILE, _FQDN = 66, 67, 81
-_IPXE, _NEXT_SERVER = 175, 255
-# For these, an option without a value means that none is sent.
-_WITHHELD_IF_EMPTY = (_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST)
-_IP_UDP_HEADER_BYTES = 28
-# The size of a reply without its routes, and the space for routes that every reply has.
-_BYTES_WITHOUT_ROUTES, _MIN_ROUTE_BYTES = 400, 255
-# A BOOTP reply has room for few options, so these come first.
-_FOR_BOOTP = bytes([_NETMASK, policy.ROUTER, policy.RESOLVERS, _HOSTNAME, _DOMAIN, _BROADCAST])
+# A tenant can give a port many addresses. The others are rendered for each request.
+MAX_RENDERED_ADDRESSES = 8
 
-
-def max_reply_bytes(request: Dhcp4Request, guest: DhcpGuest) -> int:
-    stated = int.from_bytes(request.options.get(packet4.MAX_SIZE, b"")[:2])
-    return max(
-        packet4.DEFAULT_MAX_BYTES,
-        min(stated, guest.network.mtu or 1500, 1500) - _IP_UDP_HEADER_BYTES,
-    )
-
-
-def answer(request: Dhcp4Request, guest: DhcpGuest, sent_to: str) -> Dhcp4Reply | None:
-    """Return the reply, if any. `sent_to` is the destination of the request's IP packet."""
-    leases = {
-        socket.inet_aton(name.address): (subnet_id, name)
-        for subnet_id, name in guest.offer.leases
-        if subnet_id in guest.subnets and ":" not in name.address
-    }
-    asked = request.options.get(packet4.REQUESTED_ADDRESS, request.address)
-    if not leases:
-        return None
-    # If the port has several addresses, offer the last, as dnsmasq does.
-    address = asked if asked in leases else [*leases][-1]
-    subnet_id, name = leases[address]
-    if request.kind == packet4.REQUEST and packet4.SERVER_ID in request.options:
-        sent_to = ".".join(map(str, request.options[packet4.SERVER_ID]))
-        if not guest.is_server(sent_to):
-            return None
-    is_configured = request.address != NO_ADDRESS and not _is_acquiring(request)
-    server = guest.server(subnet_id, sent_to, is_configured=is_configured)
-    if request.kind in (packet4.DISCOVER, packet4.BOOTP):
-        return _reply(packet4.OFFER, request, guest, server, address, subnet_id, name)
-    if request.kind == packet4.INFORM and is_configured:
-        return _reply(packet4.ACK, request, guest, server, NO_ADDRESS, subnet_id, name)
-    if request.kind != packet4.REQUEST:
-        return None
-    if asked in leases:
-        return _reply(packet4.ACK, request, guest, server, address, subnet_id, name)
-    # A guest may send another NIC's renewal through this NIC. A NAK would end that lease.
-    if is_configured and request.hardware.hex(":") != guest.port.mac:
-        return None
-    # udhcpc ignores a NAK that does not name the server which it asked.
-    return _nak(socket.inet_aton(sent_to if guest.is_server(sent_to) else server.server_id))
+_IPXE = 175
+_IP_UDP_HEADER_BYTES, _MAX_PACKET_BYTES = 28, 1500
+_USUAL_TAGS = ("known",)
+# The first options of each kind of reply, up to the server identifier's value.
+_OPENINGS = {kind: bytes([packet4.TYPE, 1, kind, SERVER_ID, 4]) for kind in (OFFER, ACK, NAK)}
+_WRONG_ADDRESS = packet4.option(packet4.MESSAGE, b"wrong address")
 
 
-def _is_acquiring(request: Dhcp4Request) -> bool:
-    """Whether the client has no address yet. Some such clients still put an old one in ciaddr."""
-    is_selecting = request.kind == packet4.REQUEST and packet4.REQUESTED_ADDRESS in request.options
-    return is_selecting or request.kind == packet4.DISCOVER
+class Dhcp4Server:
+    """One guest's DHCPv4 server. Make a new one whenever the guest's port or network changes.
 
-
-def _nak(server: bytes) -> Dhcp4Reply:
-    options = {packet4.TYPE: bytes([packet4.NAK]), packet4.SERVER_ID: server}
-    return Dhcp4Reply(options | {packet4.MESSAGE: b"wrong address"}, server, broadcast=True)
-
-
-def _reply(
-    kind: int,
-    request: Dhcp4Request,
-    guest: DhcpGuest,
-    server: ServerChoice,
-    address: bytes,
-    subnet_id: str,
-    name: DnsName,
-) -> Dhcp4Reply:
-    cidr, dhcp_settings = guest.subnets[subnet_id].cidr, guest.dhcp_settings
-    server_id, offer = (
-        socket.inet_aton(server.server_id),
-        guest.offer4(subnet_id, name.address, server),
-    )
-    is_bootp = request.kind == packet4.BOOTP
-    tags = ["known", *["ipxe"] * (_IPXE in request.options), *["bootp"] * is_bootp]
-    given = {code: _data(o, server_id) for code, o in guest.select(4, offer.options, tags).items()}
-    options = {} if is_bootp else {packet4.TYPE: bytes([kind]), packet4.SERVER_ID: server_id}
-    timers = given.pop(RENEWAL, b""), given.pop(REBINDING, b"")
-    if address != NO_ADDRESS and not is_bootp:
-        options |= lease_options(request, dhcp_settings, *map(int.from_bytes, timers))
-    always = {_NETMASK: cidr.netmask.packed, _BROADCAST: cidr.broadcast_address.packed}
-    if guest.network.mtu:
-        always[_MTU] = min(guest.network.mtu, 2**16 - 1).to_bytes(2)
-    hostname = name.fqdn.partition(".")[0].lower()
-    known = always | {
-        _DOMAIN: dhcp_settings.domain.removesuffix(".").encode(),
-        _HOSTNAME: hostname.encode(),
-    }
-    if kind == packet4.OFFER and _has_another_name(request, hostname):
-        del known[_HOSTNAME]
-    known |= given
-    next_server = known.pop(_NEXT_SERVER, server_id)[:4]
-    for code in known.keys() & {policy.ROUTES, policy.WINDOWS_ROUTES}:
-        whole = _with_required_routes(known[code], offer, known.get(policy.ROUTER, b""))
-        known[code] = static_routes.last(
-            whole, max(max_reply_bytes(request, guest) - _BYTES_WITHOUT_ROUTES, _MIN_ROUTE_BYTES)
-        )
-    unasked = (code for code in known if code not in (_SERVER_NAME, _BOOT_FILE))
-    forced = (code for code in always if code not in given)
-    wanted = dict.fromkeys(
-        [*(_FOR_BOOTP if is_bootp else forced), *request.options.get(packet4.WANTED, unasked)]
-    )
-    # Keep the client's order, with two exceptions. The netmask comes before the router (RFC 2132),
-    # and long options come last, so that they cannot displace short ones.
-    present = (code for code in wanted if code in known)
-    for code in sorted(present, key=lambda code: (code != _NETMASK, len(known[code]) > 64)):
-        if known[code] or code not in _WITHHELD_IF_EMPTY:
-            # Some boot ROMs expect these strings to end in a zero byte.
-            options[code] = known[code] + b"\0" * (code in (_SERVER_NAME, _BOOT_FILE))
-    if len(fqdn := request.options.get(_FQDN, b"")) >= 3:
-        options[_FQDN] = _fqdn(fqdn[0], hostname, dhcp_settings.domain.removesuffix("."))
-    return Dhcp4Reply(
-        options,
-        server_id,
-        broadcast=request.broadcast or dhcp_settings.broadcast,
-        client_address=NO_ADDRESS if _is_acquiring(request) else request.address,
-        your_address=address,
-        next_server=next_server,
-        server_name=b"" if _SERVER_NAME in options else known.get(_SERVER_NAME, b""),
-        boot_file=b"" if _BOOT_FILE in options else known.get(_BOOT_FILE, b""),
-    )
-
-
-def _has_another_name(request: Dhcp4Request, hostname: str) -> bool:
-    """Whether the client sent a different hostname.
-
-    Such a client may reject an offer that renames it, so only the ACK carries the hostname.
+    It renders the options once, for a guest that boots or renews its lease. Options that differ
+    from those, as for a lease from another DHCP port's address, are rendered for each request.
     """
-    client_name = request.options.get(_HOSTNAME, b"").rstrip(b"\0").lower()
-    return _FQDN not in request.options and client_name not in (b"", hostname.encode())
 
+    __slots__ = (
+        "_addresses",
+        "_broadcast",
+        "_has_tags",
+        "_leases",
+        "_mtu",
+        "_offered",
+        "_rendered",
+        "guest",
+    )
 
-def _data(option: DhcpOption, server_id: bytes) -> bytes:
-    data = option.value.data
-    if not option.value.addresses:
-        return data
-    parts = (data[at : at + 4] for at in range(0, len(data), 4))
-    return b"".join(server_id if part == NO_ADDRESS else part for part in parts)
+    def __init__(self, guest: DhcpGuest) -> None:
+        self.guest, self._broadcast = guest, guest.dhcp_settings.broadcast
+        self._mtu = min(guest.network.mtu or _MAX_PACKET_BYTES, _MAX_PACKET_BYTES)
+        self._addresses = tuple(map(socket.inet_aton, guest.server_addresses4()))
+        self._has_tags = any(option.tags for option in guest.offer.extras.options)
+        self._leases = {
+            socket.inet_aton(lease[1].address): lease
+            for lease in guest.offer.leases
+            if lease[0] in guest.subnets and ":" not in lease[1].address
+        }
+        # If the port has several addresses, offer the last, as dnsmasq does.
+        self._offered = next(reversed(self._leases), NO_ADDRESS)
+        last = itertools.islice(reversed(self._leases.items()), MAX_RENDERED_ADDRESSES)
+        self._rendered = {
+            address: RenderedOptions(guest, subnet_id, name, guest.server(subnet_id), _USUAL_TAGS)
+            for address, (subnet_id, name) in last
+        }
 
+    def answer(self, request: Dhcp4Request, sent_to: bytes) -> Dhcp4Reply | None:
+        """Return the reply, if any. `sent_to` is the destination of the request's IP packet."""
+        kind, options = request.kind, request.options
+        if kind not in (DISCOVER, REQUEST, INFORM, BOOTP) or self._offered == NO_ADDRESS:
+            return None
+        if kind == REQUEST and SERVER_ID in options:
+            sent_to = options[SERVER_ID]
+            if sent_to not in self._addresses:
+                return None
+        # Some clients that have no address yet still put an old one in ciaddr.
+        is_acquiring = kind == DISCOVER or (kind == REQUEST and REQUESTED_ADDRESS in options)
+        client_address = NO_ADDRESS if is_acquiring else request.address
+        is_configured = client_address != NO_ADDRESS
+        if kind == INFORM and not is_configured:
+            return None
+        asked = options.get(REQUESTED_ADDRESS, request.address)
+        address = asked if asked == self._offered or asked in self._leases else self._offered
+        rendered = self._options(request, address, sent_to, is_configured)
+        if kind == REQUEST and asked != address:
+            return self._refuse(request, sent_to, rendered.server_id, is_configured)
 
-def _with_required_routes(given: bytes, offer: Offer4, routers: bytes) -> bytes:
-    """Add the routes to the server, which a port's own routes option would otherwise replace."""
-    if not given and offer.required_routes and routers:
-        # RFC 3442: once there are routes, the client ignores the router option.
-        given = static_routes.default_route(routers[:4])
-    return static_routes.merge(given, offer.required_routes)
+        max_bytes = packet4.DEFAULT_MAX_BYTES
+        if packet4.MAX_SIZE in options:
+            stated = int.from_bytes(options[packet4.MAX_SIZE][:2])
+            max_bytes = max(max_bytes, min(stated, self._mtu) - _IP_UDP_HEADER_BYTES)
+        is_offer = kind in (DISCOVER, BOOTP)
+        selected, server_name, boot_file = rendered.select(request, max_bytes, is_offer)
+        reply_kind = BOOTP if kind == BOOTP else OFFER if is_offer else ACK
+        if kind != BOOTP:
+            lease = b"" if kind == INFORM else rendered.lease(request)
+            selected = b"".join((_OPENINGS[reply_kind], rendered.server_id, lease, selected))
+        return Dhcp4Reply(
+            reply_kind,
+            selected,
+            max_bytes,
+            rendered.server_id,
+            request.broadcast or self._broadcast,
+            client_address,
+            NO_ADDRESS if kind == INFORM else address,
+            rendered.next_server,
+            server_name,
+            boot_file,
+        )
 
+    def _options(
+        self, request: Dhcp4Request, address: bytes, sent_to: bytes, is_configured: bool
+    ) -> RenderedOptions:
+        usual = self._rendered.get(address)
+        if self._has_tags and (_IPXE in request.options or request.kind == BOOTP):
+            usual = None
+        # In these two cases, the guest's choice of server is known without working it out.
+        if usual and (
+            sent_to == usual.server_id or not (is_configured or sent_to in self._addresses)
+        ):
+            return usual
+        subnet_id, name = self._leases[address]
+        server = self.guest.server(
+            subnet_id, socket.inet_ntoa(sent_to), is_configured=is_configured
+        )
+        if usual and server == usual.server:
+            return usual
+        tags = {"known": True, "ipxe": _IPXE in request.options, "bootp": request.kind == BOOTP}
+        return RenderedOptions(self.guest, subnet_id, name, server, [t for t in tags if tags[t]])
 
-def _fqdn(flags: int, hostname: str, domain: str) -> bytes:
-    """Build the FQDN option (RFC 4702). The flags say that the server does the DNS updates."""
-    in_labels, name = flags & 4, ".".join(filter(None, (hostname, domain)))
-    text = values.domain_bytes(name)[: None if domain else -1] if in_labels else name.encode()
-    return bytes([in_labels | (1 if flags & 1 else 3), 255, 255]) + text
+    def _refuse(
+        self, request: Dhcp4Request, sent_to: bytes, server_id: bytes, is_configured: bool
+    ) -> Dhcp4Reply | None:
+        """Answer a request for an address that is not the port's."""
+        # A guest may send another NIC's renewal through this NIC. A NAK would end that lease.
+        if is_configured and request.hardware.hex(":") != self.guest.port.mac:
+            return None
+        # udhcpc ignores a NAK that does not name the server which it asked.
+        server = sent_to if sent_to in self._addresses else server_id
+        options = _OPENINGS[NAK] + server + _WRONG_ADDRESS
+        return Dhcp4Reply(NAK, options, server=server, broadcast=True)

@@ -4,6 +4,7 @@ The tenant's text is never passed on. It becomes the option's bytes, and a canon
 dnsmasq reads as the same bytes, so dnsmasq mode and host mode send the same option.
 """
 
+import functools
 import ipaddress
 import re
 from dataclasses import dataclass
@@ -119,14 +120,17 @@ def _addresses(version: int, text: str) -> OptionValue:
 
 def _routes(text: str) -> OptionValue:
     """Encode routes as in RFC 3442: a prefix length, then only the prefix's significant bytes."""
-    items, data = _items(text), b""
-    for item in items:
-        address, slash, prefix = item.partition("/")
-        packed = _addresses(4, address).data
-        if slash and not (prefix.isdecimal() and int(prefix) <= 32):
-            raise ValueError("a prefix length is not valid")
-        data += bytes([int(prefix)]) + packed[: (int(prefix) + 7) // 8] if slash else packed
-    return OptionValue(",".join(items), data)
+    items = _items(text)
+    return OptionValue(",".join(items), b"".join(map(_route_item, items)))
+
+
+@functools.lru_cache(256)  # Each port's routes are parsed, and differ from others' in few items.
+def _route_item(item: str) -> bytes:
+    address, slash, prefix = item.partition("/")
+    packed = _addresses(4, address).data
+    if slash and not (prefix.isdecimal() and int(prefix) <= 32):
+        raise ValueError("a prefix length is not valid")
+    return bytes([int(prefix)]) + packed[: (int(prefix) + 7) // 8] if slash else packed
 
 
 def domain_bytes(name: str) -> bytes:

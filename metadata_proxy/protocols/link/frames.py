@@ -16,6 +16,9 @@ UDP, ICMPV6 = 17, 58
 DHCP4_START = 42
 
 _ON_LINK_HOP_LIMIT = 255
+# Two 16-bit words of a reply's IPv4 header: version, length and service class; TTL and protocol.
+_IPV4_OPENING, _TTL_AND_UDP = 0x45C0, 64 << 8 | UDP
+_IPV4_FIELDS, _IPV4_UDP_HEAD = struct.Struct("!BxH2xHxB"), struct.Struct("!HH4xHH8sHHH2x")
 
 
 def packed_mac(mac: str) -> bytes:
@@ -32,29 +35,31 @@ def checksum(data: bytes) -> bytes:
 
 
 def _udp_payload(datagram: bytes) -> bytes:
-    length = int.from_bytes(datagram[4:6])
-    if not 8 <= length <= len(datagram):
+    size = len(datagram)
+    if size < 8 or not 8 <= (length := datagram[4] << 8 | datagram[5]) <= size:
         raise MalformedPacket("a UDP datagram is cut short")
     return datagram[8:length]
 
 
 def udp4_payload(packet: bytes) -> bytes:
-    if len(packet) < 28 or not 0x45 <= packet[0] <= 0x4F or packet[9] != UDP:
+    if len(packet) < 28:
         raise MalformedPacket("not UDP over IPv4")
-    if int.from_bytes(packet[6:8]) & 0x3FFF:
+    version, length, fragment, protocol = _IPV4_FIELDS.unpack_from(packet)
+    if not 0x45 <= version <= 0x4F or protocol != UDP:
+        raise MalformedPacket("not UDP over IPv4")
+    if fragment & 0x3FFF:
         raise MalformedPacket("a fragment")
-    return _udp_payload(packet[4 * (packet[0] & 15) : int.from_bytes(packet[2:4])])
+    return _udp_payload(packet[4 * (version & 15) : length])
 
 
 def udp4(source: bytes, destination: bytes, ports: tuple[int, int], message: bytes) -> bytes:
-    """Build an IPv4 packet. `ports` are the UDP source and destination ports.
-
-    The optional UDP checksum is left out, so a cached reply can be reused with another DHCP xid.
-    """
-    head = struct.pack("!BBHHHBB", 0x45, 0xC0, 28 + len(message), 0, 0, 64, UDP)
-    addresses = source + destination
-    udp_head = struct.pack("!4H", *ports, 8 + len(message), 0)
-    return head + checksum(head + addresses) + addresses + udp_head + message
+    """Build an IPv4 packet without the optional UDP checksum. `ports` are source, destination."""
+    addresses, length = source + destination, 28 + len(message)
+    total = -(_IPV4_OPENING + length + _TTL_AND_UDP + int.from_bytes(addresses)) % 0xFFFF
+    head = _IPV4_UDP_HEAD.pack(
+        _IPV4_OPENING, length, _TTL_AND_UDP, total, addresses, ports[0], ports[1], length - 20
+    )
+    return head + message
 
 
 def ipv6_parts(packet: bytes) -> tuple[int, bytes, bytes]:

@@ -1,6 +1,7 @@
 """Host mode's DHCPv4, from frame to frame. dpkt builds the requests and decodes the replies."""
 
 import dataclasses
+from unittest import mock
 
 import dpkt
 import pytest
@@ -10,8 +11,8 @@ from hypothesis import strategies as st
 from metadata_proxy.agents import frame_handler
 from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.model.network import Route
-from metadata_proxy.protocols.dhcp import packet4
-from tests.support import dhcp_probe
+from metadata_proxy.protocols.dhcp import packet4, server4
+from tests.support import client_messages, dhcp_probe
 from tests.support.dhcp_samples import V4, V6, subnet
 from tests.support.host_packets import (
     MAC,
@@ -42,6 +43,12 @@ def ask(kind, options=None, at=None, **fields):
     counted, reply = (at or handler()).respond(frame4(message4(kind, options, **fields)))
     assert counted == "dhcp4"
     return reply and decode(reply)
+
+
+def encode(options, **fields):
+    encoded = b"".join(packet4.option(*each) for each in options.items())
+    reply = packet4.Dhcp4Reply(OFFER, encoded, **fields)
+    return packet4.encode(reply, packet4.parse(message4(DISCOVER)))
 
 
 def seconds(reply):
@@ -293,23 +300,21 @@ def test_parser_reads_what_dpkt_writes(kind, options, xid, flags, address, mac):
     st.sampled_from([b"", b"f" * 130]),
 )
 def test_dpkt_reads_encoded_replies_and_no_option_is_cut(options, room, name, file):
-    reply = packet4.Dhcp4Reply({53: b"\2"} | options, server_name=name, boot_file=file)
-    encoded = packet4.encode(reply, packet4.parse(message4(DISCOVER)), room)
+    options = {53: b"\2"} | options
+    encoded = encode(options, max_bytes=room, server_name=name, boot_file=file)
     found = decode(frame4(encoded))
     assert 300 <= len(encoded) <= room
     assert (found["sname"], found["file"]) == (name[:63], file[:127])
     sent = {code: value for code, value in found.items() if isinstance(code, int) and code != 52}
-    assert sent.items() <= reply.options.items()
+    assert sent.items() <= options.items()
     assert found["message"].opts[0] == (53, b"\2")
-    if sum(len(value) + 6 for value in options.values()) <= room - 244:
-        assert (sent, 52 in found) == (reply.options, False)
+    if sum(len(value) + 6 for value in options.values()) <= room - 237:
+        assert (sent, 52 in found) == (options, False)
 
 
 def test_file_and_name_fields_take_what_the_options_field_cannot():
     options = {53: b"\2", 224: b"a" * 250, 225: b"b" * 120, 226: b"c" * 60, 227: b"d" * 100}
-    found = decode(
-        frame4(packet4.encode(packet4.Dhcp4Reply(options), packet4.parse(message4(1)), 548))
-    )
+    found = decode(frame4(encode(options)))
     assert [found.get(code) for code in (52, 224, 225, 226, 227)] == [
         *(b"\3", options[224], options[225], options[226], None)
     ]
@@ -328,7 +333,7 @@ REQUESTS = st.builds(
 
 
 @given(st.lists(REQUESTS, min_size=1, max_size=3), st.data())
-def test_cached_reply_equals_a_new_handlers_reply(messages, data):
+def test_earlier_requests_do_not_change_a_reply(messages, data):
     used = handler([(V4, MINE), (SECOND, "10.0.1.5")])
     for _ in range(10):
         message = bytearray(data.draw(st.sampled_from(messages)))
@@ -337,15 +342,29 @@ def test_cached_reply_equals_a_new_handlers_reply(messages, data):
         assert used.respond(frame) == handler_of(used.guest).respond(frame)
 
 
-def test_reply_cache_takes_every_request_byte_into_account():
-    def outcome(at, frame):
-        try:
-            return at.respond(frame)
-        except MalformedPacket:
-            return None
+@given(REQUESTS, st.sampled_from([EVERYONE, OWN_SERVER, SERVER_V4]), st.booleans())
+def test_options_rendered_ahead_equal_those_rendered_for_the_request(message, to, is_ipxe):
+    options = [("tag:ipxe,67", "script", 4), ("tag:!ipxe,42", "0.0.0.0", 4)]
+    ahead = handler([(V4, MINE), (SECOND, "10.0.1.5")], options=options)
+    with mock.patch.object(server4, "MAX_RENDERED_ADDRESSES", 0):
+        on_demand = handler_of(ahead.guest)
+    frame = frame4(message[:-1] + b"\xaf\1\1\xff" if is_ipxe else message, to)
+    assert ahead.respond(frame) == on_demand.respond(frame)
 
-    message, used = message4(REQUEST, {50: ip(MINE), 54: US, 55: b"\3"}), handler()
-    for at in range(len(message)):
-        used.respond(frame4(message))
-        frame = frame4(message[:at] + bytes([message[at] ^ 0x81]) + message[at + 1 :])
-        assert outcome(used, frame) == outcome(handler_of(used.guest), frame), at
+
+@pytest.mark.parametrize("client", client_messages.CLIENTS)
+def test_a_guests_first_exchange_and_renewal_render_no_options(client):
+    at, asking = handler(), client_messages.options(client, MAC, "vm")
+    with mock.patch.object(server4, "RenderedOptions", side_effect=AssertionError):
+        assert ask(DISCOVER, asking, at)["address"] == MINE
+        assert ask(REQUEST, asking | {50: ip(MINE), 54: US}, at)[53] == bytes([ACK])
+        renewal = frame4(message4(REQUEST, asking, address=MINE), OWN_SERVER)
+        assert decode(at.respond(renewal)[1])[53] == bytes([ACK])
+
+
+def test_a_port_with_many_addresses_renders_few_ahead_and_is_served_at_all():
+    addresses = [f"10.0.0.{number}" for number in range(5, 105)]
+    with mock.patch.object(server4, "RenderedOptions", wraps=server4.RenderedOptions) as render:
+        at = handler([(V4, each) for each in addresses])
+    assert render.call_count == server4.MAX_RENDERED_ADDRESSES
+    assert [ask(REQUEST, {50: ip(each)}, at)["address"] for each in addresses] == addresses

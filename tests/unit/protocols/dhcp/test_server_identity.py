@@ -14,9 +14,9 @@ GUEST = replace(packets.handler().guest, identity=IDENTITY)
 def test_dhcpv4_accepts_and_names_the_given_address():
     def answer(server):
         message = packets.message4(packet4.REQUEST, {50: ip("10.0.0.5"), 54: ip(server)})
-        return server4.answer(packet4.parse(message), GUEST, "255.255.255.255")
+        return server4.Dhcp4Server(GUEST).answer(packet4.parse(message), ip("255.255.255.255"))
 
-    assert answer("10.0.0.2").options[packet4.SERVER_ID] == ip("10.0.0.2")
+    assert packet4.option(packet4.SERVER_ID, ip("10.0.0.2")) in answer("10.0.0.2").options
     assert answer(packets.SERVER_V4) is None
 
 
