@@ -7,6 +7,7 @@ import errno
 import os
 import socket
 import struct
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,8 +20,10 @@ _NLMSG_ERROR, _RTM_GETLINK, _RTM_SETLINK = 2, 18, 19
 _NLM_F_REQUEST, _NLM_F_ACK, _NLA_TYPE_MASK = 1, 4, 0x3FFF
 _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT = 3, 18, 20, 47
 _IFLA_ADDRESS, _IFLA_MASTER, _IFLA_INFO_KIND = 1, 10, 1
+_IFLA_STATS64, _IFLA_AF_SPEC, _IFLA_EXT_MASK, _RTEXT_FILTER_SKIP_STATS = 23, 26, 29, 8
 _IFF_LOWER_UP = 0x10000
-_READ_ATTRIBUTES = {_IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT}
+_FEWER_STATISTICS = _ATTRIBUTE.pack(8, _IFLA_EXT_MASK) + struct.pack("=I", _RTEXT_FILTER_SKIP_STATS)
+_MAX_REMEMBERED = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +47,54 @@ def read(index: int) -> Link | None:
         if error.errno == errno.ENODEV:
             return None
         raise
-    found = _select(reply, _INFO.size, _READ_ATTRIBUTES)
-    kind = _select(found.get(_IFLA_LINKINFO, b""), 0, {_IFLA_INFO_KIND}).get(_IFLA_INFO_KIND)
+    return _parse(reply)
+
+
+class LinkReader:
+    """Does what `read` does in a fraction of the time, for the check on each metadata request.
+
+    It keeps its socket, and parses a reply only if it differs from the device's last one before
+    the traffic statistics. Linux puts the name, the alias and the count ahead of those.
+    """
+
+    def __init__(self) -> None:
+        self._kernel: socket.socket | None = None
+        self._lock = threading.Lock()
+        self._last: dict[int, tuple[bytes, Link]] = {}  # By index, with the start of the reply.
+
+    def read(self, index: int) -> Link | None:
+        with self._lock:
+            kernel = self._kernel = self._kernel or _open()
+            try:
+                reply = _exchange(kernel, _RTM_GETLINK, 0, index, _FEWER_STATISTICS)
+            except OSError as error:
+                kernel.close()  # It may still hold a reply, which the next request must not get.
+                self._kernel = None
+                if error.errno == errno.ENODEV:
+                    return None
+                raise
+            if (last := self._last.get(index)) and reply.startswith(last[0]):
+                return last[1]
+            if len(self._last) >= _MAX_REMEMBERED:
+                self._last.clear()
+            self._last[index] = _before_statistics(reply), (link := _parse(reply))
+            return link
+
+
+def _before_statistics(reply: bytes) -> bytes:
+    """The reply up to its statistics, or all of it if the name or the count comes after them."""
+    size, awaited = _INFO.size, {_IFLA_IFNAME, _IFLA_CARRIER_UP_COUNT}
+    for kind, value in attributes(reply[_INFO.size :]):
+        if kind in (_IFLA_STATS64, _IFLA_AF_SPEC) and not awaited:
+            break
+        awaited.discard(kind)
+        size += _ATTRIBUTE.size + len(value) + -len(value) % 4
+    return reply[:size]
+
+
+def _parse(reply: bytes) -> Link:
+    found = dict(attributes(reply[_INFO.size :]))
+    kind = dict(attributes(found.get(_IFLA_LINKINFO, b""))).get(_IFLA_INFO_KIND)
     return Link(
         name=os.fsdecode(found[_IFLA_IFNAME].rstrip(b"\0")),
         alias=found.get(_IFLA_IFALIAS, b"").rstrip(b"\0"),
@@ -75,30 +124,23 @@ def set_alias(index: int, alias: bytes) -> None:
     _request(_RTM_SETLINK, _NLM_F_ACK, index, attribute + bytes(-len(alias) % 4))
 
 
+def _open() -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+
+
 def _request(kind: int, flags: int, index: int, extra: bytes = b"") -> bytes:
-    body = _INFO.pack(socket.AF_UNSPEC, 0, index, 0, 0) + extra
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.send(
-            _HEADER.pack(_HEADER.size + len(body), kind, _NLM_F_REQUEST | flags, 1, 0) + body
-        )
-        reply = kernel.recv(2**16)
+    with _open() as kernel:
+        return _exchange(kernel, kind, flags, index, extra)
+
+
+def _exchange(kernel: socket.socket, kind: int, flags: int, index: int, extra: bytes) -> bytes:
+    body = _INFO.pack(0, 0, index, 0, 0) + extra
+    kernel.send(_HEADER.pack(_HEADER.size + len(body), kind, _NLM_F_REQUEST | flags, 1, 0) + body)
+    reply = kernel.recv(2**16)
     length, reply_kind, *_ = _HEADER.unpack_from(reply)
     if reply_kind == _NLMSG_ERROR and (code := -struct.unpack_from("=i", reply, _HEADER.size)[0]):
         raise OSError(code, os.strerror(code))
     return reply[_HEADER.size : length]
-
-
-def _select(data: bytes, at: int, kinds: set[int]) -> dict[int, bytes]:
-    """The attributes of these kinds. Each metadata request reads a tap, so this has to be quick."""
-    found, unpack, end = {}, _ATTRIBUTE.unpack_from, len(data) - _ATTRIBUTE.size
-    while at <= end:
-        length, kind = unpack(data, at)
-        if kind & _NLA_TYPE_MASK in kinds:
-            found[kind & _NLA_TYPE_MASK] = data[at + _ATTRIBUTE.size : at + length]
-            if len(found) == len(kinds):
-                break
-        at += (length + 3) & ~3 or _ATTRIBUTE.size
-    return found
 
 
 def attributes(data: bytes) -> Iterator[tuple[int, bytes]]:

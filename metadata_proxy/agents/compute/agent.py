@@ -25,7 +25,7 @@ from metadata_proxy.agents.compute.state_store import StateStore
 from metadata_proxy.agents.compute.succession import Succession
 from metadata_proxy.agents.compute.table_updater import TableUpdater
 from metadata_proxy.agents.compute.tap_lookup import TapLookup
-from metadata_proxy.agents.compute.tap_pinner import TapPinner
+from metadata_proxy.agents.compute.tap_pinner import TapDevices, TapPinner
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import HttpListener
 from metadata_proxy.model.guest_status import GuestStatus
@@ -33,6 +33,7 @@ from metadata_proxy.model.port import Port
 from metadata_proxy.model.port_source import PortQuery, PortSource
 from metadata_proxy.monitoring import activity, metrics
 from metadata_proxy.privileged import nft_rules, system
+from metadata_proxy.privileged.links import LinkReader
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dns.resolver import Resolver
 from metadata_proxy.protocols.dns.zone_cache import ZoneCache
@@ -121,7 +122,7 @@ class ComputeAgent:
             table, self._rule_sync, self.offer, self._update_activity, source, nova, settings.host
         )
         if metadata and nova:
-            lookup = TapLookup(table, store.devices, source.refresh_for_guest)
+            lookup = TapLookup(table, TapDevices(read=LinkReader().read), source.refresh_for_guest)
             self._threads.start("lookups", lookup.run)
             self.http_listeners, self._nova = metadata_listener.http_listeners(
                 listeners, table.entry_at, lookup, nova, metadata

@@ -3,6 +3,7 @@
 import functools
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from metadata_proxy.agents.compute.guest_entry import GuestEntry
 from metadata_proxy.http.fair_queue import QueueKey
@@ -22,6 +23,8 @@ from metadata_proxy.protocols.metadata.settings import MetadataSettings
 _PEER = "x-peer"
 # As long as the stock agents' haproxy waits for a request's head.
 _HEAD_SECONDS = 30
+# Each remembered sender keeps its entry in memory, even after its guest has gone.
+_MAX_SENDERS = 256
 
 
 def _parse(headers: Mapping[str, str]) -> MetadataClient:
@@ -33,6 +36,38 @@ def _client(network: str, address: str, peer: str) -> MetadataClient:
     return MetadataClient("network", network, address, ip_or_mac=peer, by_mac=False)
 
 
+class _TapSender(NamedTuple):
+    """What the listener derives from a private source address and its guest's entry."""
+
+    entry: GuestEntry | None
+    queue_key: QueueKey
+    guest: GuestKey | None
+    headers: Mapping[str, str]
+
+
+class _TapSenders:
+    """Finds an address's sender. A result is reused only while its entry is the current one."""
+
+    def __init__(self, entry_at: Callable[[str], GuestEntry | None]) -> None:
+        self._entry_at = entry_at
+        self._known: dict[str, _TapSender] = {}
+
+    def at(self, peer: str) -> _TapSender:
+        entry, sender = self._entry_at(peer), self._known.get(peer)
+        if sender and sender.entry is entry:
+            return sender
+        if not entry:
+            return _TapSender(None, UNKNOWN, None, {_PEER: peer})
+        if len(self._known) >= _MAX_SENDERS:
+            self._known.clear()
+        guest = entry.handler.guest
+        network_id = guest.port.network_id
+        headers = {_PEER: peer, NETWORK: network_id, FORWARDED: entry.address_at(peer)}
+        key = QueueKey(network_id, guest.port.id)
+        sender = self._known[peer] = _TapSender(entry, key, GuestKey.of_guest(guest), headers)
+        return sender
+
+
 def http_listeners(
     listeners: Sequence[socket.socket],
     entry_at: Callable[[str], GuestEntry | None],
@@ -41,24 +76,16 @@ def http_listeners(
     settings: MetadataSettings,
 ) -> tuple[list[HttpListener], NovaReadiness]:
     """Put all sockets in one HttpListener, so that a guest's limits cover both IPv4 and IPv6."""
-
-    def queue_key(peer: str) -> QueueKey:
-        if not (entry := entry_at(peer)):
-            return UNKNOWN
-        return QueueKey(entry.handler.guest.port.network_id, entry.handler.guest.port.id)
-
-    def guest_at(peer: str) -> GuestKey | None:
-        return GuestKey.of_guest(entry.handler.guest) if (entry := entry_at(peer)) else None
+    sender_at = _TapSenders(entry_at).at
 
     def set_identity_headers(request: HttpRequest, peer: str) -> HttpRequest:
         """Replace all the guest's headers with ours."""
-        headers = {_PEER: peer}
-        if entry := entry_at(peer):
-            network_id = entry.handler.guest.port.network_id
-            headers |= {NETWORK: network_id, FORWARDED: entry.address_at(peer)}
-        return HttpRequest(request.method, request.target, headers, request.body)
+        return HttpRequest(request.method, request.target, sender_at(peer).headers, request.body)
 
     readiness = NovaReadiness(nova)
     app = MetadataApp(lookup, nova, readiness.record, _parse)
-    direct = DirectAccess(queue_key, set_identity_headers, _HEAD_SECONDS)
-    return [guest_listener(listeners, app, settings, direct, guest_at)], readiness
+    direct = DirectAccess(
+        lambda peer: sender_at(peer).queue_key, set_identity_headers, _HEAD_SECONDS
+    )
+    listener = guest_listener(listeners, app, settings, direct, lambda peer: sender_at(peer).guest)
+    return [listener], readiness

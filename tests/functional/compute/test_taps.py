@@ -3,16 +3,18 @@
 import fcntl
 import os
 import select
+import socket
 import struct
 
 import dpkt
 import pytest
 
-from tests.functional.compute import wire
+from metadata_proxy.privileged import links
+from tests.functional.compute import persistent_tap, wire
 from tests.support import dhcp_probe, wait
 from tests.support.agent import DHCP_WORKER
 from tests.support.compute_host import tap_name
-from tests.support.dhcp_clients import Guest
+from tests.support.dhcp_clients import Guest, Namespace
 
 _TUNSETIFF, _IFF_TAP, _IFF_NO_PI = 0x400454CA, 0x2, 0x1000
 
@@ -35,6 +37,29 @@ class Tap:
                 assert dhcp_probe.decode4(dpkt.ethernet.Ethernet(got))["address"] == self.address
                 return True
         return False
+
+
+def test_a_reader_that_remembers_replies_sees_each_change_of_a_tap_at_once():
+    with Namespace() as host:
+        host.ip("tuntap add tap0 mode tap")
+        with host.inside():
+            reader, index = links.LinkReader(), socket.if_nametoindex("tap0")
+        seen = []
+
+        def look():
+            with host.inside():
+                seen.append(links.read(index))
+                assert reader.read(index) == reader.read(index) == seen[-1]
+
+        look()
+        for _ in range(2):
+            persistent_tap.open_tap(host, "tap0").close()
+            look()
+        for change in "set tap0 alias a", "set tap0 alias b", "set tap0 name tap1", "del tap1":
+            host.ip(f"link {change}")
+            look()
+    assert len(set(seen)) == 7
+    assert seen[-1] is None
 
 
 def test_a_tap_is_served_and_its_tagged_frames_pass(running):
