@@ -92,7 +92,7 @@ class TapRedirect:
             and self.sources
             and all(map(MAC.fullmatch, macs))
             and all(type(number) is int for number in numbers)
-            and all(ipaddress.ip_network(each) and "%" not in each for each in addresses)
+            and all(map(_is_address, addresses))
         ):
             raise ValueError("not a valid tap redirect")
 
@@ -136,6 +136,12 @@ class TapRedirect:
             for protocol in ("udp", "tcp")
         ]
         return found + [(METADATA_V4, "tcp", 80), (METADATA_V6, "tcp", 80)] * self.metadata
+
+
+@functools.lru_cache(256)  # Most of a tap's addresses are those of every tap on its network.
+def _is_address(text: str) -> bool:
+    """Whether this is an address or a CIDR without a scope. Other text raises ValueError."""
+    return bool(ipaddress.ip_network(text)) and "%" not in text
 
 
 def family(address: str) -> str:

@@ -234,7 +234,7 @@ def row(samples, name, count, times_kea=None, most=None):
     )
 
 
-def measure(rounds, many, seconds=2):
+def measure(rounds, many, seconds=4):
     """A row of COLUMNS for each measure. Figures are medians. Not every row has a target."""
     install.apt(*PACKAGES)
     samples, sizes = collections.defaultdict(list), (FEW, USUAL, many)

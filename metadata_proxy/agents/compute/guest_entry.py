@@ -111,7 +111,7 @@ class GuestEntryBuilder:
         groups, entries = _groups(attachments), dict[Tap, GuestEntry]()
         for tap, group in groups.items():
             unchanged = same_gateways and group[tap].port.network_id in same
-            if unchanged and self._groups.get(tap) == group:
+            if unchanged and _is_built_alike(self._groups.get(tap, {}), group):
                 entries[tap] = self._entries[tap]
             elif tap not in entries:
                 entries |= self._build_group(group, inventory)
@@ -178,6 +178,14 @@ class GuestEntryBuilder:
     def _new_redirect_id(self) -> int:
         self.last_redirect_id += 1
         return self.last_redirect_id
+
+
+def _is_built_alike(old: Mapping[Tap, Attachment], new: Mapping[Tap, Attachment]) -> bool:
+    """Whether two groups yield the same entries. An instance's id only decides the grouping."""
+    return old.keys() == new.keys() and all(
+        (old[tap].port, old[tap].withheld) == (each.port, each.withheld)
+        for tap, each in new.items()
+    )
 
 
 def _groups(attachments: Mapping[Tap, Attachment]) -> dict[Tap, dict[Tap, Attachment]]:

@@ -132,3 +132,13 @@ def test_number_of_rules_per_tap_is_bounded():
     entry = build({TAP: Attachment(port)})[TAP]
     assert len(sources(entry)) == nft_rules.MAX_SOURCES
     assert sources(entry) > OWN
+
+
+def test_a_confirmed_pin_rebuilds_only_the_entries_that_it_joins_or_releases():
+    by = builder()
+    first = build({TAP: Attachment(PORT), OTHER_TAP: Attachment(OTHER, withheld=True)}, by=by)
+    second = build({TAP: Attachment(PORT, "a"), OTHER_TAP: Attachment(OTHER)}, by=by)
+    assert second[TAP] is first[TAP]
+    assert not second[OTHER_TAP].handler.guest.is_withheld
+    third = build({TAP: Attachment(PORT, "a"), OTHER_TAP: Attachment(OTHER, "a")}, by=by)
+    assert third[TAP] is not first[TAP]
