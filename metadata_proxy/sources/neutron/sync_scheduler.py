@@ -29,6 +29,9 @@ _FAILURES_UNTIL_UNREADY = 3
 _OVERDUE_CALLS = 6
 # Missing heartbeats may only mean that the reporter is down, so postponing has a limit.
 _MOST_INTERVALS = 4
+# A call stays in Neutron's queue until its timeout. So that an outage leaves few there, a periodic
+# sync first tries with this timeout, or with four times the length of the last sync.
+BRIEF_SECONDS = 5
 
 
 # Runs one sync with a timeout. Returns its result, and the seconds until an early next sync.
@@ -89,6 +92,7 @@ class SyncScheduler:
         self._requested_at = self._running_requested_at = self._overdue_at = math.inf
         self._is_routine = self._awaits_port = False
         self._delay: float | None = None
+        self._brief_timeout = self._running_timeout = math.inf
         self._projects, self._guests = TokenBuckets(PROJECT_BURST), TokenBuckets(1)
         self._asking_projects: set[str] = set()
         self._guest_asks = self.is_outdated = False
@@ -183,6 +187,7 @@ class SyncScheduler:
         self._guest_asks = self.is_outdated = False
         self._delay = None
         self._running_requested_at = self._requested_at
+        self._running_timeout = self._brief_timeout if self._is_routine else math.inf
         self._due = self._requested_at = math.inf
         return now
 
@@ -196,12 +201,18 @@ class SyncScheduler:
     def _attempt(self, began: float, result: Future[Inventory]) -> float:
         """Run one sync, and return the seconds until the next."""
         timing = self._timing
-        seconds = backoff.call_timeout(self._failures, timing.call, timing.longest_call)
+        patient = backoff.call_timeout(self._failures, timing.call, timing.longest_call)
+        seconds = min(patient, self._running_timeout)
         self._overdue_at = began + _OVERDUE_CALLS * seconds
         try:
             inventory, look_again = self._fetch(seconds)
         except Unavailable as error:
             metrics.SYNCS.add("failed")
+            if seconds < patient and time.monotonic() >= began + seconds:
+                LOG.info("Neutron is slow or down, so the periodic sync is put off: %s", error)
+                self._brief_timeout = math.inf
+                result.set_exception(Unavailable(error.peer, error.reason))
+                return random.uniform(0, timing.spread)
             if not self._failures:
                 LOG.warning("The sync failed, so guests get what was last known: %s", error)
             else:
@@ -217,6 +228,7 @@ class SyncScheduler:
             len(inventory.unusable),
         )
         self._failures, self.error, self.fetched_at = 0, "", began
+        self._brief_timeout = max(BRIEF_SECONDS, 4 * (ended - began))
         self._awaits_port = look_again is not None
         result.set_result(inventory)
         usual = timing.interval * random.uniform(0.75, 1.25)

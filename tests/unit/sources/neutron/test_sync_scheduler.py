@@ -178,6 +178,32 @@ def test_three_failures_in_a_row_are_a_problem_until_a_sync_works():
     assert problems == [None, None, "the last 3 syncs failed: neutron: it broke", None]
 
 
+def test_a_periodic_sync_gives_up_early_once_and_that_is_no_failure(monkeypatch):
+    monkeypatch.setattr(syncs, "time", clock := mock.Mock(**{"monotonic.return_value": 0}))
+    timeouts, answers = [], iter([True, False, False, True, True, True])
+
+    def fetch(seconds):
+        timeouts.append(seconds)
+        if next(answers):
+            return Inventory(), None
+        clock.monotonic.return_value += seconds
+        raise Unavailable("neutron", "no reply")
+
+    def attempt(*, periodic):
+        sync._is_routine = periodic
+        return sync._attempt(sync._begin(), Future())
+
+    sync = SyncScheduler(fetch, USUAL)
+    attempt(periodic=False)
+    assert attempt(periodic=True) <= USUAL.spread
+    assert not sync.error
+    attempt(periodic=True)
+    assert sync.error
+    for periodic in False, False, True:
+        attempt(periodic=periodic)
+    assert timeouts == [60, syncs.BRIEF_SECONDS, 60, 120, 60, syncs.BRIEF_SECONDS]
+
+
 def test_a_sync_that_never_ends_is_a_problem():
     timing = SyncTiming(call=0.01, longest_call=1, retry=1, interval=3600, spread=0, heartbeat=1)
     release = threading.Event()
