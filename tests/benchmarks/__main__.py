@@ -6,7 +6,18 @@ import logging
 import sys
 from pathlib import Path
 
-from tests.benchmarks import cloud, dhcp, dns, growth, host, metadata, recovery, report, tickets
+from tests.benchmarks import (
+    broker_connections,
+    cloud,
+    dhcp,
+    dns,
+    growth,
+    host,
+    metadata,
+    recovery,
+    report,
+    tickets,
+)
 from tests.lab import control
 from tests.lab.layout import Lab, LabError
 
@@ -20,6 +31,7 @@ SUITES = (
     "dns",
     "tickets",
     "recovery",
+    "connections",
     "cloud",
     "soak",
 )
@@ -53,8 +65,10 @@ def tables(suite, lab, args):
         return [("Tickets", tickets.COLUMNS, tickets.measure(args.rounds))]
     if suite == "recovery":
         return [("Recovery", recovery.COLUMNS, recovery.measure(lab, args.rounds))]
-    storm, costs = cloud.measure(lab, args.hosts, args.outage)
-    return [("A large cloud", cloud.COLUMNS, storm), ("Costs", cloud.COST_COLUMNS, costs)]
+    if suite == "connections":
+        rows = broker_connections.measure(lab)
+        return [("A lean host's broker connections", broker_connections.COLUMNS, rows)]
+    return cloud.measure(lab, args.hosts, args.factor, args.spread, args.outage)
 
 
 def parse():
@@ -65,8 +79,10 @@ def parse():
     parser.add_argument("--networks", type=int, default=50, help="on the host that restarts")
     parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
     parser.add_argument("--taps", type=int, default=10_000, help="on the largest compute host")
-    parser.add_argument("--hosts", type=int, default=500, help="in the large cloud")
-    parser.add_argument("--outage", type=float, default=20, help="seconds until Neutron restarts")
+    parser.add_argument("--hosts", type=int, default=2000, help="in the large cloud")
+    parser.add_argument("--factor", type=int, default=4, help="by which its intervals are longer")
+    parser.add_argument("--spread", type=float, default=440, help="its host_start_spread")
+    parser.add_argument("--outage", type=float, default=60, help="seconds until Neutron restarts")
     parser.add_argument("--minutes", type=float, default=20, help="of the soak")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     args = parser.parse_args()

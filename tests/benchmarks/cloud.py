@@ -1,143 +1,207 @@
-"""Hundreds of host-mode agents against one Neutron: a start all at once, then an outage.
+"""Thousands of host-mode agents against one Neutron: a cold start, churn, and an outage."""
 
-Also what each call and message costs, from which docs/sizing.md is calculated.
-"""
-
-import collections
 import contextlib
-import ipaddress
-import json
-import subprocess
-import sys
-import tempfile
-import threading
+import math
+import random
 import time
-import uuid
-from datetime import UTC, datetime
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
-import oslo_messaging
+import psutil
 
 from metadata_proxy.config.settings import load
-from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron import inventory, port_finder
+from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
-from metadata_proxy.sources.neutron.fanout import BULK_PULL, FanoutListener
-from reporter import heartbeat
-from tests.benchmarks import report
-from tests.lab import config, processes, seed, services
-from tests.lab.cloud import Cloud
+from tests.benchmarks import call_costs, report
+from tests.benchmarks.churn import Churn
+from tests.benchmarks.fleet import Fleet, populated
+from tests.lab import processes, services
 from tests.support import guest as guests
-from tests.support import wait
 
 COLUMNS = (
     "Phase",
     "Seconds",
-    "Sync calls",
-    "Failed",
+    "Cores busy",
+    "Calls a second",
+    "In the busiest 10 s",
+    "Failed calls",
+    "Hints received",
     "Shown dead",
+    "Hosts behind at the end",
     "Slowest lookup (s)",
+    "Target",
     "Verdict",
 )
-COST_COLUMNS = ("Work", "Neutron's CPU (ms)", "The broker's CPU (ms)", "The host's CPU (ms)")
 
-GUESTS_PER_HOST = 5
-NETWORKS = 20
-PROCESSES = 2
+REPORT_INTERVAL, AGENT_DOWN_TIME, SYNC_INTERVAL = 30, 75, 300
+HINTED_ONE_IN = 10
 LOOKUP_SECONDS = 2
-# By the rule in docs/sizing.md, for the lab's one RPC worker.
-SPREAD_PER_HOST = 0.5
-_CIDR = ipaddress.ip_network("10.128.0.0/16")
-
-
-def populate(lab, count):
-    """Returns each host's ports."""
-    cloud, run = Cloud(lab), uuid.uuid4().hex[:6]
-    networks = [cloud.network(str(_CIDR)) for _ in range(NETWORKS)]
-    rows = [
-        (
-            networks[number % NETWORKS],
-            f"fleet-{run}-{number // GUESTS_PER_HOST}",
-            f"fa:16:3d:00:{number.to_bytes(2).hex(':')}",
-            str(_CIDR[10 + number]),
-        )
-        for number in range(count * GUESTS_PER_HOST)
-    ]
-    hosts = collections.defaultdict(list)
-    for key, (network, host, mac, address) in zip(seed.insert_ports(lab, rows), rows, strict=True):
-        hosts[host].append((key, network.network_id, mac, address))
-    return hosts
-
-
-class Fleet(contextlib.ExitStack):
-    def __init__(self, lab, hosts, *, control):
-        super().__init__()
-        self._lab, self._hosts, self._control, self._latest = lab, hosts, control, {}
-        self.prefix = next(iter(hosts)).rpartition("-")[0]
-
-    def start(self):
-        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fleet-")))
-        spread = 0 if self._control else SPREAD_PER_HOST * len(self._hosts)
-        options = {"dhcp_mode": "host", "host_fanout_hints": False, "host_start_spread": spread}
-        files = self._lab.neutron_conf, config.write_ini(folder / "fleet.ini", options)
-        self.callback(services.sql, self._lab, "DELETE FROM agents WHERE host LIKE 'fleet-%';")
-        members = []
-        for number in range(PROCESSES):
-            share = dict(list(self._hosts.items())[number::PROCESSES])
-            plan = folder / f"{number}.json"
-            plan.write_text(json.dumps({"hosts": share, "control": self._control}))
-            command = [sys.executable, "-m", "tests.benchmarks.fleet", plan]
-            command += [f"--config-file={file}" for file in files]
-            pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-            members.append(self.enter_context(subprocess.Popen(command, text=True, **pipes)))
-            self.callback(members[-1].kill)
-        for member in members:
-            assert member.stdout.readline() == "ready\n"
-        for member in members:
-            print("go", file=member.stdin, flush=True)
-            threading.Thread(target=self._follow, args=[member], daemon=True).start()
-
-    def _follow(self, member):
-        with contextlib.suppress(ValueError):
-            for line in member.stdout:
-                self._latest[member.pid] = collections.Counter(json.loads(line))
-
-    def counts(self):
-        return sum(self._latest.values(), collections.Counter())
+# A retry storm is this many times the calls of the busiest 10 s of steady churn.
+STORM = 2
+STEADY_SECONDS = 45
+# The time that a heartbeat or a change may take to get through, once it has been sent.
+DELIVERY_SECONDS = 5
+CALM = "No call fails, no host is dead or behind, lookups under 2 s"
 
 
 def connect(lab):
-    return RpcClient(
-        load([f"--config-file={lab.neutron_conf}"], "metadata-proxy").conf, "benchmark"
-    )
+    conf = load([f"--config-file={lab.neutron_conf}"], "metadata-proxy").conf
+    return RpcClient(conf, "benchmark")
 
 
-def phase(name, lab, fleet, client, done, *, judged=True):
-    """Look up a port twice a second until `done()`."""
+class Phase:
+    """Samples the fleet each second until `done()`, and looks up a guest twice a second."""
 
-    def lookup():
-        began = time.monotonic()
+    def __init__(self, run, name, done, *, lookups=True):
+        report.progress(f"cloud: {name}")
+        self.name, self.dead = name, 0
+        began, cpu, samples = time.monotonic(), run.cpu_seconds(), []
+        with guests.Load(run.lookup, threads=int(lookups), pause=0.5, limit=math.inf) as load:
+            while True:
+                samples.append((time.monotonic(), run.fleet.counts()))
+                self.dead = max(self.dead, run.silent_for(run.down_time))
+                if done():
+                    break
+                time.sleep(1)
+            self.seconds = time.monotonic() - began
+        self.cores = (run.cpu_seconds() - cpu) / self.seconds
+        self.counts, self.behind = samples[-1][1] - samples[0][1], samples[-1][1]["behind"]
+        self.slowest = max(load.outcomes, default=None)
+        calls = [(at, counts["calls"] + counts["heartbeats"]) for at, counts in samples]
+        self.rate = (calls[-1][1] - calls[0][1]) / self.seconds
+        self.peak = max(
+            (later - earlier) / max(10, end - start)
+            for (start, earlier), (end, later) in zip(calls, calls[10:] or calls[-1:], strict=False)
+        )
+        report.progress(f"cloud: {self.row('', True)[1:-2]}")
+
+    def is_calm(self):
+        return not (self.counts["failed"] or self.dead or self.behind) and self.is_quick()
+
+    def is_quick(self):
+        return self.slowest < LOOKUP_SECONDS
+
+    def row(self, target, met):
+        return (
+            self.name,
+            f"{self.seconds:.0f}",
+            f"{self.cores:.1f}",
+            *(f"{each:,.0f}" for each in (self.rate, self.peak)),
+            *(f"{self.counts[each]:,}" for each in ("failed", "hints")),
+            self.dead,
+            self.behind,
+            "" if self.slowest is None else f"{self.slowest:.1f}",
+            target,
+            report.verdict(met),
+        )
+
+
+class CloudRun:
+    """One run of a fleet whose intervals are `factor` times their defaults."""
+
+    def __init__(self, lab, client, networks, hosts, factor, spread):
+        self._lab, self._client, self._networks = lab, client, networks
+        self._interval, self.down_time = REPORT_INTERVAL * factor, AGENT_DOWN_TIME * factor
+        self._spread = spread
+        options = {
+            "dhcp_mode": "host",
+            "host_start_spread": self._spread,
+            "host_sync_interval": SYNC_INTERVAL * factor,
+            "agent.report_interval": self._interval,
+        }
+        self.fleet = Fleet(lab, hosts, list(hosts)[::HINTED_ONE_IN], options)
+        self._ports = [port for ports in hosts.values() for port in ports]
+
+    def lookup(self):
+        """Look up a random guest as a metadata worker does, and return the seconds that it took."""
+        port, began = random.choice(self._ports), time.monotonic()
+        filters = {"network_id": [port.network_id], "fixed_ips": {"ip_address": [port.address]}}
         with contextlib.suppress(Unavailable):
-            port_finder.ping(client, 120)
-        return time.monotonic() - began
+            found = port_finder.get_ports(self._client, filters, 60)
+            assert [each.id for each in found] == [port.id]
+            return time.monotonic() - began
+        return math.inf
 
-    def dead():
-        rows = f"FROM agents WHERE host LIKE '{fleet.prefix}-%'"
-        late = "heartbeat_timestamp < UTC_TIMESTAMP() - INTERVAL 75 SECOND"
-        return int(services.sql(lab, f"SELECT COUNT(*) {rows} AND {late};"))
+    def silent_for(self, seconds):
+        """Count the hosts whose last heartbeat, in Neutron's database, is older than this."""
+        late = f"heartbeat_timestamp < UTC_TIMESTAMP() - INTERVAL {math.ceil(seconds)} SECOND"
+        query = f"SELECT COUNT(*) FROM agents WHERE host LIKE 'fleet-%' AND {late};"
+        return int(services.sql(self._lab, query))
 
-    report.progress(f"cloud: {name}")
-    began, before, most_dead = time.monotonic(), fleet.counts(), [0]
-    with guests.Load(lookup, threads=1, pause=0.5, limit=900) as lookups:
-        wait.until(lambda: most_dead.append(dead()) or done(), 900, name, interval=1)
-        seconds = time.monotonic() - began
-    counts, slowest = fleet.counts() - before, max(lookups.outcomes, default=0)
-    shown_dead = max(*most_dead, counts["revived"])
-    met = slowest <= LOOKUP_SECONDS and not shown_dead
-    figures = f"{seconds:.0f}", counts["calls"], counts["failed"], shown_dead, f"{slowest:.1f}"
-    report.progress(f"cloud: {figures}")
-    return name, *figures, report.verdict(met) if judged else ""
+    def cpu_seconds(self):
+        leaders = filter(None, (services.pid_of(self._lab, name) for name in services.CORE))
+        hosts = (sum(psutil.Process(pid).cpu_times()[:2]) for pid in self.fleet.pids())
+        return sum(map(processes.cpu_seconds, leaders)) + sum(hosts)
+
+    def is_current(self):
+        counts = self.fleet.counts()
+        return not (counts["behind"] or counts["failing"])
+
+    def _cold_start(self):
+        count, limit = len(self.fleet.hosts), after(self._spread + self._interval)
+
+        def is_up():
+            return self.is_current() and self.fleet.counts()["new"] == count
+
+        self.fleet.tell("start")
+        phase = Phase(self, f"{count:,} hosts start at once", lambda: is_up() or limit())
+        met = phase.is_calm() and self.fleet.counts()["new"] == count
+        return phase.row(CALM, met)
+
+    def _caught_up(self, seconds):
+        """Return a condition: the time has passed, and every change so far has reached its host."""
+        passed, limit = after(seconds), after(seconds + 4 * DELIVERY_SECONDS)
+        return lambda: (passed() and self.is_current()) or limit()
+
+    def _outage(self, seconds):
+        """The phase ends when Neutron answers a lookup that was sent as soon as it listened."""
+
+        def restart():
+            time.sleep(seconds)
+            services.start(self._lab, "neutron-rpc")
+            return self.lookup()
+
+        services.stop(self._lab, "neutron-rpc")
+        with ThreadPoolExecutor() as pool:
+            first_lookup = pool.submit(restart)
+            phase = Phase(self, "Neutron's RPC server is down", first_lookup.done, lookups=False)
+        phase.slowest = first_lookup.result()
+        return phase
+
+    def _recovery(self):
+        """Also count the hosts that have not reported within one interval of Neutron's return.
+
+        Long intervals let a host miss the whole outage unnoticed. This count does not rest on that.
+        """
+        returned, seconds, silent = time.monotonic(), self._interval + DELIVERY_SECONDS, []
+        caught_up = self._caught_up(seconds)
+
+        def is_over():
+            if not silent and (since := time.monotonic() - returned) > seconds:
+                silent.append(self.silent_for(since))
+            return silent and caught_up()
+
+        return Phase(self, "The first interval after its return", is_over), silent[0]
+
+    def rows(self, outage):
+        self.fleet.prepare()
+        cold_start = self._cold_start()
+        self.fleet.tell("age")
+        churn = Churn(self._lab, self.fleet, self._networks)
+        with guests.Load(churn.step, threads=1, pause=0, limit=math.inf):
+            steady = Phase(self, "Steady churn", self._caught_up(STEADY_SECONDS))
+            down = self._outage(outage)
+            back, silent = self._recovery()
+        most = STORM * steady.peak
+        no_storm = f"At most {most:.0f} calls a second"
+        recovered = back.peak <= most and back.is_quick() and not (silent or back.behind)
+        reported = f"every host reports ({silent} did not)"
+        return [
+            cold_start,
+            steady.row(CALM, steady.is_calm()),
+            down.row(no_storm, down.peak <= most),
+            back.row(f"{no_storm}, lookups under 2 s, {reported}", recovered),
+        ]
 
 
 def after(seconds):
@@ -145,104 +209,20 @@ def after(seconds):
     return lambda: time.monotonic() > end
 
 
-def storm(lab, hosts, client, outage):
-    def converged():
-        counts = fleet.counts()
-        return counts["converged"] == counts["new"] == len(hosts)
-
-    with Fleet(lab, hosts, control=False) as fleet:
-        fleet.start()
-        rows = [phase(f"{len(hosts)} agents start at once", lab, fleet, client, converged)]
-        stopped = time.monotonic()
-        services.stop(lab, "neutron-rpc")
-        try:
-            time.sleep(outage)
-        finally:
-            services.start(lab, "neutron-rpc")
-        port_finder.ping(
-            client, 120
-        )  # Neutron is back once it has answered; its first call is slow.
-        # Long enough for every agent's next heartbeat, and for a call that was lost to time out.
-        settled = after(45)
-        name = f"Neutron returns from {time.monotonic() - stopped:.0f} s away"
-        rows.append(
-            phase(name, lab, fleet, client, lambda: settled() and not fleet.counts()["failing"])
-        )
-    with Fleet(lab, hosts, control=True) as fleet:
-        fleet.start()
-        name = "Control: the start, without jitter or back-off"
-        return [*rows, phase(name, lab, fleet, client, converged, judged=False)]
-
-
-def costs(lab, hosts, client, times=40):
-    """Measure the cost of each call and message. Neutron's CPU time includes its database's."""
-    groups = ("neutron-rpc", "mariadb"), ("rabbitmq",)
-
-    def used():
-        servers = [sum(processes.cpu_seconds(services.pid_of(lab, n)) for n in g) for g in groups]
-        return [*servers, time.process_time()]
-
-    def cost(name, work, count=times, each=1):
-        work()
-        before = used()
-        for _ in range(count):
-            work()
-        spent = (1000 * (now - was) / count / each for now, was in zip(used(), before, strict=True))
-        return name, *(f"{figure:.2g}" if figure < 10 else f"{figure:.0f}" for figure in spent)
-
-    host, (port, *_) = next(iter(hosts.items()))
-    row = {"agent_type": "Host DHCP agent", "binary": "bench", "host": host, "topic": "N/A"}
-
-    def beat():
-        arguments = heartbeat.arguments(row, datetime.now(UTC), first=False)
-        client.call(heartbeat.REPORT_STATE, arguments, 30)
-
-    size = len(hosts) * GUESTS_PER_HOST // NETWORKS
-    rows = [
-        cost("A heartbeat", beat),
-        cost(
-            f"A sync of {GUESTS_PER_HOST} guests",
-            lambda: inventory.fetch(client, inventory.InventoryScope(host), 30, Inventory()),
-        ),
-        cost(
-            f"The names of {size} ports",
-            lambda: port_finder.get_ports(client, {"network_id": [port[1]]}, 30),
-            10,
-        ),
-    ]
-    services.sql(lab, "DELETE FROM agents WHERE host LIKE 'fleet-%';")
-    listeners = 10
+def measure(lab, count, factor, spread, outage):
+    """Return each table's title, columns and rows."""
+    client = connect(lab)
+    with populated(lab, count) as (networks, hosts), contextlib.ExitStack() as stack:
+        run = CloudRun(lab, client, networks, hosts, factor, spread)
+        report.progress("cloud: costs")
+        costs = call_costs.measure(lab, client, hosts)
+        report.progress(f"cloud: {costs}")
+        stack.callback(services.restart_neutron, lab)
+        services.restart_neutron(lab, {"agent_down_time": run.down_time})
+        port_finder.ping_with_lookup(client, 60)  # A new server's first call is slow.
+        with run.fleet:
+            rows = run.rows(outage)
     return [
-        *rows,
-        cost(
-            "A port's fanout, for each host",
-            fanout_sender(client, port[0], listeners),
-            200,
-            listeners,
-        ),
+        (f"A large cloud, with intervals {factor} times as long", COLUMNS, rows),
+        ("Costs", call_costs.COLUMNS, costs),
     ]
-
-
-def fanout_sender(client, port_id, listeners):
-    """Return a function that sends a port's fanout notification and waits for every listener."""
-    received = threading.Semaphore(0)
-    for _ in range(listeners):
-        listener = FanoutListener(client, lambda *_: received.release())
-        listener.subscribe({"Port": port_id}, 30)
-    pull = {"resource_type": "Port", "version": None, "filter_kwargs": {"id": [port_id]}}
-    objects = client.call(BULK_PULL, pull, 30)
-    topic = f"neutron-vo-Port-{objects[0]['versioned_object.version']}"
-    target = oslo_messaging.Target(topic=topic, version="1.1", fanout=True)
-    sender = oslo_messaging.get_rpc_client(client.transport, target)
-
-    def send():
-        sender.cast({}, "push", resource_list=objects, event_type="updated")
-        for _ in range(listeners):
-            assert received.acquire(timeout=30)
-
-    return send
-
-
-def measure(lab, count, outage):
-    hosts, client = populate(lab, count), connect(lab)
-    return storm(lab, hosts, client, outage), costs(lab, hosts, client)

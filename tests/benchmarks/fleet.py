@@ -1,130 +1,125 @@
-"""Many host-mode agents in one process: their real sync and heartbeat code, without devices.
+"""A cloud's guests in Neutron's database, and the processes that simulate their hosts."""
 
-Run as a program by `cloud`. It prints its counts as a line of JSON each second.
-"""
-
-import asyncio
 import collections
-import functools
+import contextlib
+import ipaddress
 import json
-import logging
-import socket
+import subprocess
 import sys
+import tempfile
 import threading
-import time
+import uuid
 from pathlib import Path
+from typing import NamedTuple
 
-from metadata_proxy.agents.compute import agent, taps
-from metadata_proxy.agents.compute import settings as host_settings
-from metadata_proxy.agents.compute.guest_table import GuestTable
-from metadata_proxy.agents.compute.table_updater import TableUpdater
-from metadata_proxy.config.settings import load
-from metadata_proxy.http.routes import json_reply
-from metadata_proxy.http.server import HttpServer
-from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.model.network import Network
-from metadata_proxy.model.port import FixedIp, Port
-from metadata_proxy.monitoring.health import status
-from metadata_proxy.runtime import backoff
-from metadata_proxy.runtime.thread_group import ThreadGroup
-from metadata_proxy.runtime.upstream_health import Unavailable
-from metadata_proxy.sources.neutron.client import RpcClient
-from metadata_proxy.sources.neutron.inventory import InventoryScope
-from metadata_proxy.sources.neutron.source import NeutronSource
-from reporter.heartbeat import Heartbeat
+from tests.lab import config, seed, services
+from tests.lab.cloud import Cloud
+from tests.lab.layout import LabError
+from tests.support import wait
 
-# Each agent has at most two calls outstanding, and an RpcClient allows 48.
-AGENTS_PER_CLIENT = 20
-
-COUNTS, THREADS = collections.Counter(), ThreadGroup()
+GUESTS_PER_HOST = 5
+NETWORKS = 50
+DHCP_PORTS_PER_NETWORK = 2
+_HOSTS_PER_PROCESS = 250
+_CIDR = ipaddress.ip_network("10.128.0.0/16")
 
 
-class Counting(RpcClient):
-    def call(self, method, *arguments):
-        kind = "heartbeats" if method.name == "report_state" else "calls"
-        COUNTS[kind] += 1
-        try:
-            return super().call(method, *arguments)
-        except Unavailable:
-            COUNTS["failed"] += 1
-            raise
-
-    def overdue_seconds(self):
-        return 0  # One agent's blocked call must not stop others on this RpcClient.
+class SeededPort(NamedTuple):
+    id: str
+    network_id: str
+    mac: str
+    address: str
 
 
-class Host:
-    """An agent after a power cut: its ports are on disk, and its taps are new and unconfirmed."""
-
-    def __init__(self, name, ports, client, settings, folder):
-        own = host_settings.parse(settings.conf)
-        self.name, self._accepted_at = name, None
-        self.guest_table = GuestTable(own, lambda: None, local_metadata=True)
-        saved = {
-            key: Port(key, network, mac, (FixedIp("", address),), "compute:nova")
-            for key, network, mac, address in ports
-        }
-        networks = {port.network_id: Network(port.network_id, ()) for port in saved.values()}
-        present = frozenset(taps.Tap(taps.name_for(key), n) for n, key in enumerate(saved, 1))
-        self.guest_table.restore(present, Inventory(saved, networks), {})
-        self.source = NeutronSource(
-            client, InventoryScope(name), own.timing, THREADS, hints=own.fanout_hints
-        )
-        self.updater = TableUpdater(self.source, self.guest_table, lambda: None, lambda *_: None)
-        (folder := folder / name).mkdir()
-        listener = socket.create_server(str(folder / status.SOCKET), family=socket.AF_UNIX)
-        self.http_listener = status.http_listener(
-            listener, {"GET /state": self._state, "POST /reported": self._took}
-        )
-        self.heartbeat = Heartbeat(
-            "dhcp", folder, settings.report_interval, client, own.timing.spread
+@contextlib.contextmanager
+def populated(lab, count):
+    """Yield the networks, and each host's ports. A host's guests are all on different networks."""
+    cloud, run = Cloud(lab), uuid.uuid4().hex[:6]
+    networks = [cloud.network(str(_CIDR)) for _ in range(NETWORKS)]
+    names = ["network-node"] * (NETWORKS * DHCP_PORTS_PER_NETWORK)
+    names += [f"fleet-{run}-{n // GUESTS_PER_HOST}" for n in range(count * GUESTS_PER_HOST)]
+    rows = [
+        (networks[n % NETWORKS], host, f"fa:16:3d:00:{n.to_bytes(2).hex(':')}", str(_CIDR[10 + n]))
+        for n, host in enumerate(names)
+    ]
+    hosts = collections.defaultdict(list)
+    for key, (network, host, mac, address) in zip(seed.insert_ports(lab, rows), rows, strict=True):
+        hosts[host].append(SeededPort(key, network.network_id, mac, address))
+    dhcp_ports = _quoted(port.id for port in hosts.pop("network-node"))
+    services.sql(
+        lab,
+        f"""UPDATE ports SET device_owner = 'network:dhcp' WHERE id IN ({dhcp_ports});
+        ANALYZE TABLE ports, ml2_port_bindings, ipallocations, standardattributes;""",
+    )
+    try:
+        yield networks, dict(hosts)
+    finally:
+        services.sql(
+            lab,
+            f"""DELETE standardattributes FROM standardattributes
+            JOIN ports ON standard_attr_id = standardattributes.id
+            WHERE network_id IN ({_quoted(each.network_id for each in networks)});
+            DELETE FROM agents WHERE host LIKE 'fleet-%';""",
         )
 
-    def _state(self, _):
-        row = {"agent_type": "Host DHCP agent", "binary": "neutron-dhcp-agent", "host": self.name}
-        age = self._accepted_at and time.monotonic() - self._accepted_at
-        return json_reply(
-            {"agent_state": row | agent.description(self.guest_table), "heartbeat_age": age}
-        )
 
-    def _took(self, request):
-        self._accepted_at = time.monotonic()
-        COUNTS[request.json_body["reply"]] += 1
-        self.source.on_heartbeat(request.json_body["reply"])
-        return json_reply({})
+def _quoted(ids):
+    return ", ".join(f"'{each}'" for each in ids)
 
 
-async def serve(hosts):
-    await HttpServer([host.http_listener for host in hosts]).open()
-    print("ready", flush=True)
-    await asyncio.to_thread(sys.stdin.readline)
-    for host in hosts:
-        host.updater.start()
-        THREADS.start("heartbeat", functools.partial(host.heartbeat.run, threading.Event()))
-    # Ends with its parent: printing to a closed pipe raises.
-    while not (liveness_error := THREADS.liveness_error()):
-        now = {
-            "converged": sum(host.guest_table.is_complete() for host in hosts),
-            "failing": sum(bool(host.source.status().last_error) for host in hosts),
-        }
-        print(json.dumps({**COUNTS, **now}), flush=True)
-        await asyncio.sleep(1)
-    sys.exit(liveness_error)
+class Fleet(contextlib.ExitStack):
+    """Runs `fleet_member` for the hosts. Those in `hinted` have hints on."""
 
+    def __init__(self, lab, hosts, hinted, options):
+        super().__init__()
+        self.hosts, self.hinted = hosts, hinted
+        self._lab, self._options = lab, options
+        self._members, self._member_of, self._latest = [], {}, {}
+        self._lock = threading.Lock()
 
-def main():
-    plan = json.loads(Path(sys.argv[1]).read_text())
-    logging.disable()
-    if plan["control"]:
-        backoff.back_off = lambda failures, first, ceiling: 0
-    hosts = []
-    for number, (name, ports) in enumerate(plan["hosts"].items()):
-        if number % AGENTS_PER_CLIENT == 0:
-            settings = load(sys.argv[2:], "metadata-proxy")
-            client = Counting(settings.conf, name)
-        hosts.append(Host(name, ports, client, settings, Path(sys.argv[1]).parent))
-    asyncio.run(serve(hosts))
+    def prepare(self):
+        """Start the processes. Their hosts do nothing until they are told to `start`."""
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fleet-")))
+        files = self._lab.neutron_conf, config.write_ini(folder / "fleet.ini", self._options)
+        self.callback(self._stop)
+        names = list(self.hosts)
+        for first in range(0, len(names), _HOSTS_PER_PROCESS):
+            share = {name: self.hosts[name] for name in names[first : first + _HOSTS_PER_PROCESS]}
+            plan = folder / f"{first}.json"
+            plan.write_text(json.dumps({"hosts": share, "hinted": self.hinted}))
+            command = [sys.executable, "-m", "tests.benchmarks.fleet_member", plan]
+            command += [f"--config-file={file}" for file in files]
+            pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+            self._members.append(member := subprocess.Popen(command, text=True, **pipes))
+            self._member_of |= dict.fromkeys(share, member)
+            threading.Thread(target=self._follow, args=[member], daemon=True).start()
+        wait.until(lambda: self.counts()["behind"] == len(names), 600, "the hosts", interval=0.2)
 
+    def _follow(self, member):
+        with member.stdout:
+            for line in member.stdout:
+                self._latest[member.pid] = collections.Counter(json.loads(line))
 
-if __name__ == "__main__":
-    main()
+    def _stop(self):
+        for member in self._members:
+            with contextlib.suppress(OSError):
+                member.stdin.close()
+        for member in self._members:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                member.wait(15)
+            member.kill()
+            member.wait()
+
+    def pids(self):
+        return [member.pid for member in self._members]
+
+    def tell(self, method, host=None, *arguments):
+        """Call a method of one SimulatedHost, or of all."""
+        with self._lock:
+            for member in [self._member_of[host]] if host else self._members:
+                print(json.dumps([method, host, *arguments]), file=member.stdin, flush=True)
+
+    def counts(self):
+        if any(member.poll() is not None for member in self._members):
+            raise LabError("a process of the fleet has ended")
+        return sum(list(self._latest.values()), collections.Counter())

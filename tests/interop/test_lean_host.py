@@ -1,10 +1,8 @@
 """What a host without routers costs the real broker and Neutron, with hints and without."""
 
-import contextlib
 import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import psutil
 import pytest
@@ -14,50 +12,8 @@ from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.sources.neutron import inventory, port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.inventory import InventoryScope
-from tests.interop.node import Node
-from tests.lab import config, install
-from tests.lab.cloud import Guest
-from tests.support import compute_host, dhcp_probe, wait
-from tests.support.agent import Agent
-from tests.support.compute_host import ComputeHost, Relay, Vm
-
-
-@dataclass
-class LeanHost:
-    name: str
-    agent: Agent
-    to_broker: Relay
-    guest: Guest
-    vm: Vm
-
-    def offered(self, code):
-        with self.vm.wire.probe(self.vm.mac) as probe:
-            return probe.ask4(dhcp_probe.DISCOVER, {55: bytes([code])}).get(code)
-
-
-@contextlib.contextmanager
-def lean_host(lab, cloud, *, hints):
-    install.apt(*compute_host.PACKAGES)
-    with Node(lab) as node, ComputeHost() as host:
-        to_broker = host.relay(lab.port("rabbitmq"))
-        host.relay(lab.port("nova"))
-        options = {
-            "host": node.host,
-            "state_path": node.dir,
-            "metadata_proxy_socket": node.socket,
-            "dhcp_mode": "host",
-            "serve_routers": False,
-            "host_fanout_hints": hints,
-            "host_start_spread": 0,
-            "agent.report_interval": 1,
-        }
-        guest = cloud.port(cloud.network("192.168.9.0/24"), "lean", host=node.host)
-        vm = host.plug(cloud.call("GET", f"ports/{guest.port_id}")["port"])
-        files = lab.neutron_conf, lab.metadata_ini, config.write_ini(node.dir / "ini", options)
-        argv = ["--services=metadata,dhcp", *(f"--config-file={file}" for file in files)]
-        with Agent(*argv, prefix=host.prefix) as agent:
-            host.wait_captured(vm, timeout=60)
-            yield LeanHost(node.host, agent, to_broker, guest, vm)
+from tests.interop.lean_host import lean_host
+from tests.support import wait
 
 
 @pytest.mark.parametrize(
