@@ -55,6 +55,13 @@ class ConnectionTable(Generic[Connection]):
         if idle:
             self._idle.setdefault(queue_key, {})[connection] = None
 
+    def mark_idle(self, connection: Connection) -> bool:
+        """Returns False if the connection is not in the table."""
+        if (queue_key := self.queue_keys.get(connection)) is None:
+            return False
+        self._idle.setdefault(queue_key, {})[connection] = None
+        return True
+
     def remove(self, connection: Connection) -> None:
         if (queue_key := self.queue_keys.pop(connection, None)) is None:
             return

@@ -174,9 +174,7 @@ class _ListenerState:
         if not self._sent:
             self.loop.call_later(_LINGER_AFTER_SECONDS, self._linger)
         self._sent.append(connection)
-        if connection in self.connections.queue_keys:
-            self.connections.put(connection, connection.request_state.queue_key, idle=True)
-        else:
+        if not self.connections.mark_idle(connection):
             self._track(connection, True)
 
     def _linger(self) -> None:

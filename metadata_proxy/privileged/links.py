@@ -20,7 +20,7 @@ _NLMSG_ERROR, _RTM_GETLINK, _RTM_SETLINK = 2, 18, 19
 _NLM_F_REQUEST, _NLM_F_ACK, _NLA_TYPE_MASK = 1, 4, 0x3FFF
 _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT = 3, 18, 20, 47
 _IFLA_ADDRESS, _IFLA_MASTER, _IFLA_INFO_KIND = 1, 10, 1
-_IFLA_STATS64, _IFLA_AF_SPEC, _IFLA_EXT_MASK, _RTEXT_FILTER_SKIP_STATS = 23, 26, 29, 8
+_IFLA_EXT_MASK, _RTEXT_FILTER_SKIP_STATS = 29, 8
 _IFF_LOWER_UP = 0x10000
 _FEWER_STATISTICS = _ATTRIBUTE.pack(8, _IFLA_EXT_MASK) + struct.pack("=I", _RTEXT_FILTER_SKIP_STATS)
 _MAX_REMEMBERED = 1024
@@ -53,8 +53,8 @@ def read(index: int) -> Link | None:
 class LinkReader:
     """Does what `read` does in a fraction of the time, for the check on each metadata request.
 
-    It keeps its socket, and parses a reply only if it differs from the device's last one before
-    the traffic statistics. Linux puts the name, the alias and the count ahead of those.
+    It keeps its socket, and parses a reply only if its start differs from the device's last reply.
+    Linux puts the name, the alias and the count there, ahead of statistics and timers.
     """
 
     def __init__(self) -> None:
@@ -77,18 +77,17 @@ class LinkReader:
                 return last[1]
             if len(self._last) >= _MAX_REMEMBERED:
                 self._last.clear()
-            self._last[index] = _before_statistics(reply), (link := _parse(reply))
+            self._last[index] = _start_of(reply), (link := _parse(reply))
             return link
 
 
-def _before_statistics(reply: bytes) -> bytes:
-    """The reply up to its statistics, or all of it if the name or the count comes after them."""
+def _start_of(reply: bytes) -> bytes:
+    """The reply as far as the device's name and its carrier_up_count."""
     size, awaited = _INFO.size, {_IFLA_IFNAME, _IFLA_CARRIER_UP_COUNT}
     for kind, value in attributes(reply[_INFO.size :]):
-        if kind in (_IFLA_STATS64, _IFLA_AF_SPEC) and not awaited:
-            break
-        awaited.discard(kind)
         size += _ATTRIBUTE.size + len(value) + -len(value) % 4
+        if not (awaited := awaited - {kind}):
+            break
     return reply[:size]
 
 

@@ -10,6 +10,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from metadata_proxy.protocols.metadata import access_log
 from tests.benchmarks import load, proxies, report
@@ -262,9 +263,16 @@ def pools(lab, rounds, seconds):
     return rows
 
 
+def data_mib(leader):
+    """A session's PSS without the pages of files, whose share varies as other programs run."""
+    texts = [Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in processes.session(leader)]
+    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", "".join(texts)))) / 1024
+
+
 def soak(lab, minutes):
     """Rows of SOAK_COLUMNS. Both releases run at once, each with two workers and 50 guests."""
     fleet, times, readings, failed = fleet_of(lab), [], ([], []), 0
+    peaks = [0, 0]
     with (
         proxies.ours(lab, workers=2) as ours,
         proxies.ours(lab, workers=2, commit=COMMIT) as earlier,
@@ -279,17 +287,19 @@ def soak(lab, minutes):
             results = list(pool.map(load.run, loads, [60 * minutes / SOAK_STEPS] * 2))
             failed += results[0].failed
             times.append((time.monotonic() - began) / 60)
-            for running, sizes in zip((ours, earlier), readings, strict=True):
-                sizes.append(processes.pss_mib(running.leader))
-            report.progress(f"soak, {step + 1} of {SOAK_STEPS}: {readings[0][-1]:.2f} MiB")
+            for number, running in enumerate((ours, earlier)):
+                peaks[number] = max(peaks[number], processes.pss_mib(running.leader))
+                readings[number].append(data_mib(running.leader))
+            sizes = " and ".join(f"{each[-1]:.2f}" for each in readings)
+            report.progress(f"soak, {step + 1} of {SOAK_STEPS}: {sizes} MiB of data")
     half = SOAK_STEPS // 2
     slopes = [statistics.linear_regression(times[half:], each[half:]).slope for each in readings]
     return [
         (
             f"Most memory in {minutes:g} minutes (PSS MiB)",
-            *(f"{max(each):.0f}" for each in readings),
+            *(f"{peak:.0f}" for peak in peaks),
             f"under {MEMORY_MIB}",
-            report.verdict(max(readings[0]) < MEMORY_MIB and not failed),
+            report.verdict(peaks[0] < MEMORY_MIB and not failed),
         ),
         (
             "Growth over the last half (MiB a minute)",
