@@ -1,12 +1,13 @@
 """TLS to Nova: server certificates and the agent's client certificate."""
 
+import random
 import ssl
 
 import pytest
 import trustme
 
 from tests.support import wait
-from tests.support.deployment import assert_try_again
+from tests.support.deployment import USER_DATA, assert_try_again
 
 CA, OTHER_CA = trustme.CA(), trustme.CA()
 
@@ -60,3 +61,12 @@ def test_insecure_overrides_the_ca(site, options):
     serve_tls(site, OTHER_CA, "nova.example")
     site.start(nova_metadata_insecure=True, **options)
     site.boot().wait_served()
+
+
+def test_bodies_of_many_tls_records_pass_both_ways(site, options):
+    serve_tls(site)
+    site.start(**options | {"metadata_request_deadline": 60})
+    vm = site.boot(user_data=(data := random.Random(1).randbytes(2**21)))
+    assert [vm.fetch(USER_DATA).body == data for _ in range(2)] == [True] * 2
+    assert vm.fetch(method="POST", body=data[: 2**16]).status == 200
+    assert site.nova.requests_of(vm.instance)[-1].body == data[: 2**16]
