@@ -207,9 +207,8 @@ def measure_size(program, samples, kind, prefix, count, rounds, seconds):
                 samples[RATE, count, name].append(load.rate(seconds))
         if count == USUAL:
             # The agent notices this and replaces its table, for which nft needs the most memory.
-            site.host.run("nft", "flush map netdev metadata_proxy by_mark")
-            site.health("/readyz")
-            agent.serve_all()
+            site.host.run("nft", "flush chain netdev metadata_proxy from_frames")
+            agent.serve_all(120)
             samples[NFT, count, kind].append(nft.peak_mib())
 
 
