@@ -12,6 +12,7 @@ from tests.benchmarks import (
     dhcp,
     dns,
     growth,
+    handover,
     host,
     metadata,
     recovery,
@@ -29,6 +30,7 @@ SUITES = (
     "growth",
     "host",
     "dns",
+    "handover",
     "tickets",
     "recovery",
     "connections",
@@ -61,6 +63,8 @@ def tables(suite, lab, args):
         return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
     if suite == "dns":
         return [("DNS in host mode", dns.COLUMNS, dns.measure(args.rounds))]
+    if suite == "handover":
+        return [("Reloads and restarts", handover.COLUMNS, handover.measure(args.rounds))]
     if suite == "tickets":
         return [("Tickets", tickets.COLUMNS, tickets.measure(args.rounds))]
     if suite == "recovery":

@@ -34,6 +34,7 @@ class ServiceManager(contextlib.AbstractContextManager):
         self.store, self.ready_count = [], 0
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(str(self._path))
+        self._path.chmod(0o666)
         self._caught_up = threading.Event()
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()

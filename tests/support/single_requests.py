@@ -9,7 +9,7 @@ import dns.rcode
 
 from tests.support.compute_host import METADATA_V6, SERVER_V4
 from tests.support.deployment import owner
-from tests.support.dhcp_probe import DISCOVER
+from tests.support.dhcp_clients import DEVICE, offered
 
 # What tests.functional.compute.dns_peers.Upstream answers.
 _OUTSIDE = "192.0.2.1"
@@ -20,8 +20,7 @@ def address_of(vm):
 
 
 def dhcp(vm, seconds):
-    with vm.wire.probe(vm.mac, seconds, resend=2 * seconds) as probe:
-        assert (probe.ask4(DISCOVER) or {}).get("address") == address_of(vm)
+    assert offered(vm.ask(DEVICE, vm.mac, seconds=seconds)) == address_of(vm)
 
 
 def _resolve(vm, seconds, name, kind, expected):

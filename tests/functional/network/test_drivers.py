@@ -4,13 +4,10 @@ import json
 import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import trustme
 
-from tests.interop import installation
 from tests.lab import install
 from tests.support import units, wait
 from tests.support.agent import DHCP_WORKER, HELPER
@@ -18,12 +15,11 @@ from tests.support.agent import running as is_running
 from tests.support.dhcp_clients import DEVICE, offered
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER
 from tests.support.network_node import bridge, qdhcp
+from tests.support.ordinary_user import PREFIX, USER, private_installation
 from tests.support.privileges import assert_unprivileged
 
 V4 = "10.0.0.0/24"
 UNIT = "metadata-proxy-dhcp.service"
-PREFIX = Path("/opt/metadata-proxy")
-USER = "daemon"
 
 
 def start_switch(node, *arguments):
@@ -111,32 +107,6 @@ def test_the_null_driver_serves_a_device_that_others_plug(node):
     node.namespace.ip(f"link add outer up master {bridge(network)} type veth {peer}")
     node.wait_ready(port)
     node.assert_offered(port)
-
-
-def private_installation(node):
-    """Returns a prefix that runs a command as USER, with a /opt and a sudoers of its own."""
-    copy, config = node.folder / "copy", node.folder / "rootwrap.conf"
-    installation.copy_to(copy)
-    for name in "metadata-proxy", "metadata-proxy-ctl", "metadata-proxy-privsep", "oslo-rootwrap":
-        script = Path(sys.executable).with_name(name).read_text().partition("\n")[2]
-        (copy / "bin" / name).write_text(f"#!{PREFIX}/bin/python\n{script}")
-        (copy / "bin" / name).chmod(0o755)
-    filters = shutil.copytree(units.ETC / "rootwrap.d", node.folder / "rootwrap.d")
-    config.write_text(f"[DEFAULT]\nfilters_path = {filters}\nexec_dirs = /usr/sbin,/usr/bin\n")
-    rootwrap = f"{PREFIX}/bin/oslo-rootwrap {config}"
-    (sudoers := node.folder / "sudoers").write_text(
-        f"Defaults !fqdn, !syslog\n{USER} ALL = (root) NOPASSWD: {rootwrap} *\n"
-    )
-    sudoers.chmod(0o440)
-    # Only the mounts that change are made private: /run/netns must stay shared with the test.
-    script = f"""set -e
-        for path in /opt /etc/sudoers; do mount --make-private $(findmnt -no TARGET -T $path); done
-        mount -t tmpfs -o mode=755 none /opt
-        mount --bind --mkdir {copy} {PREFIX}
-        mount --bind {sudoers} /etc/sudoers
-        exec setpriv --reuid={USER} --regid={USER} --clear-groups "$@"
-    """
-    return rootwrap, ["unshare", "--mount", "--propagation=unchanged", "sh", "-c", script, "-"]
 
 
 def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
