@@ -10,8 +10,9 @@ from metadata_proxy.runtime import disk
 
 
 class WorkerLocks:
-    """The lock files are in the service's folder, so they also hold against an earlier master's
-    processes. Create this with the master's privileges, and keep it for the life of the process.
+    """Two lock files in the service's folder, which also exclude an earlier master's processes.
+
+    Create this with the master's privileges, and keep it for the life of the process.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -81,6 +81,8 @@ class WorkerApp:
     http_listeners: Sequence[HttpListener]
     liveness_error: Callable[[], str | None] = lambda: None
     stop: Callable[[bool], None] = lambda final: None
+    # In a restart, this runs on a thread before the listeners stop accepting.
+    prepare_restart: Callable[[], None] = lambda: None
 
 
 class _ListenerState:

@@ -7,6 +7,7 @@ starts a thread or connects to anything, and its loop never waits for a child or
 
 import itertools
 import logging
+import os
 import signal
 import time
 from collections import defaultdict
@@ -282,7 +283,7 @@ class Master(Arbiter):  # type: ignore[misc]
         LOG.log(logging.ERROR if reason else logging.INFO, "%s", reason or "Stopping")
         self.stop()
         if self._is_restarting and restart.store(self._shared.kept_sockets, self._notifier):
-            exit_status = restart.HANDED_OVER
+            os._exit(restart.HANDED_OVER)  # Guests wait, and a normal exit takes a while.
         # A reason also goes to stderr: there may have been no log writer to take it.
         raise SystemExit(reason or exit_status)
 

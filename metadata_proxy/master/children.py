@@ -174,6 +174,8 @@ class WsgiWorker(Child):
                 LOG.error("Replacing this %s process: %s", self.role.name, liveness_error)
                 break
         self.enter(Phase.LEAVING)
+        if self.restarting:
+            await asyncio.to_thread(app.prepare_restart)
         stopped_accepting = self.handover.stopped_accepting.set if self.handover else lambda: None
         await drain(server, self._tick, lambda: self.stopping, stopped_accepting)
         server.close()

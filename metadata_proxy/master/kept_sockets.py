@@ -72,7 +72,7 @@ class KeptSockets:
                 self._keep(descriptors)
                 continue
             # A worker that misses a socket starts afresh, so a failed request needs no reply.
-            with contextlib.suppress(OSError, ValueError, TypeError):
+            with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
                 if verb == b"discard":
                     for inode in self._sockets.keys() & json.loads(argument):
                         os.close(self._sockets.pop(inode))
@@ -96,8 +96,10 @@ class KeptSockets:
                 handover.send(worker, b".", batch)
 
     def no_worker_left(self) -> None:
-        """Close the sockets unless the last worker has left its state, without which none can use
-        them. Clients then retry, where they would have waited for an answer that never comes.
+        """Close the sockets, unless the last worker has left its state.
+
+        No worker can use them without the state. If they stayed open, clients would connect and
+        wait for an answer that never comes.
         """
         self.answer_workers()
         if not handover.has_state(self._state_file):

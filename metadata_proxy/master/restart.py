@@ -12,7 +12,7 @@ from metadata_proxy.runtime.systemd import SystemdNotifier
 HANDED_OVER = os.EX_TEMPFAIL
 # How long the other children may take to end before the workers with kept sockets are stopped.
 LEAD_SECONDS = 2
-# How much longer than a stop a restart may take. The sum must stay below the unit's TimeoutStopSec.
+# A restart may take this much longer than a stop, and must still end within TimeoutStopSec.
 EXTRA_SECONDS = 5
 
 

@@ -146,3 +146,47 @@ def test_host_mode_serves_a_guest(compute_host, cloud):
     [worker] = host.pids(UNIT, DHCP_WORKER)
     host.run(f"kill -STOP {worker}; systemctl stop {UNIT}")
     assert "metadata_proxy" not in host.run("nft list tables")
+
+
+def assert_nothing_is_left(host):
+    assert "metadata_proxy" not in host.run("nft list tables")
+    assert host.show(UNIT, "NFileDescriptorStore") == "0"
+    host.until(lambda: "mp-stack" not in host.run("ip -brief link"), "the namespace to go")
+
+
+def test_a_restart_keeps_the_waiting_requests_and_a_stop_removes_the_rules(compute_host, cloud):
+    host = compute_host
+    guest = cloud.port(cloud.network("10.45.0.0/24"), "waiting", host=host.name)
+    cloud.boot([guest])
+    host.follow("On a compute host")
+    with host.client(guest, tap_name({"id": guest.port_id})):
+        assert host.lease() == guest.ip
+        assert host.instance_of_client() == guest.instance_id
+        # An emulated processor's restart outlasts the three tries of ARP.
+        host.run(
+            "ip netns exec guest sysctl "
+            + " ".join(f"net.ipv4.neigh.eth0.{each}cast_solicit=1000" for each in "um")
+        )
+        index = host.run("cat /sys/class/net/mp-stack/ifindex")
+        for verb in "reload", "restart":
+            old = host.pids(UNIT, DHCP_WORKER)
+            host.run(f"systemctl --no-block {verb} {UNIT}")
+            # One request follows another, so some arrive while no worker runs. None is retried.
+            while not (now := host.pids(UNIT, DHCP_WORKER)) or now & old:
+                assert host.instance_of_client() == guest.instance_id
+            assert host.instance_of_client() == guest.instance_id
+            host.until(lambda: host.state(UNIT) == "active", "the unit")
+            assert host.run("cat /sys/class/net/mp-stack/ifindex") == index
+        assert (host.show(UNIT, "NRestarts"), host.show(UNIT, "NFileDescriptorStore")) == ("0", "0")
+        host.run(f"systemctl stop {UNIT}")
+        assert (host.state(UNIT), host.show(UNIT, "Result")) == ("inactive", "success")
+        assert_nothing_is_left(host)
+
+        host.run(f"systemctl start {UNIT}")
+        assert host.lease() == guest.ip
+        try:
+            host.run(f"echo 'child_timeout = soon' >>{INI}; ! systemctl restart {UNIT}")
+        finally:
+            host.run(f"sed -i '/^child_timeout = soon/d' {INI}")
+        assert (host.state(UNIT), host.show(UNIT, "ExecMainStatus")) == ("failed", "78")
+        assert_nothing_is_left(host)

@@ -195,6 +195,10 @@ class ComputeAgent:
             self._pinner.changed.set()
             self._rule_sync.devices_changed()
 
+    def prepare_restart(self) -> None:
+        """Do the slow part of `stop` early, while guests are still served."""
+        self._source.close()
+
     def stop(self, final: bool) -> None:
         """Stop. Unless this is `final`, the rules and sockets stay for the next worker."""
         self._update_activity()  # What this worker has not recorded by its end is lost.

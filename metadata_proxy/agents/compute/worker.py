@@ -40,9 +40,10 @@ def spec(settings: Settings) -> WorkerSpec:
         succession = Succession(context.handover, locks)
         agent = ComputeAgent(settings, host_settings, metadata, client, folder, succession)
         listener = context.listeners["status"]
-        return dhcp_service.build(
+        app = dhcp_service.build(
             settings, client, agent, listener, agent.http_listeners, agent.stop, agent.problems
         )
+        return dataclasses.replace(app, prepare_restart=agent.prepare_restart)
 
     def prepare(locks: WorkerLocks) -> dhcp_service.BuildApp:
         path = settings.private_folder(dhcp_service.NAME) / "host"

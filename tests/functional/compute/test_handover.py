@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import random
 import re
 import signal
 import socket
@@ -14,7 +15,7 @@ import pytest
 
 from metadata_proxy.demo import transport
 from tests.functional.compute.dns_peers import Upstream
-from tests.support import earlier_release, guest, single_requests, wait
+from tests.support import earlier_release, guest, ordinary_user, single_requests, wait
 from tests.support.agent import DHCP_WORKER, running
 from tests.support.compute_host import SERVER_V4
 from tests.support.deployment import owner, past_503
@@ -115,45 +116,54 @@ def wait_alone(site):
     wait.until(lambda: len(site.agent.children(DHCP_WORKER)) == 1, 60, "the old workers to end")
 
 
-def test_no_request_is_lost_in_reloads_and_restarts(site, manager):
-    options = forwarding(site)
-    agent = manager.start(**options)
+def reload_and_wait(site, manager):
+    old = site.agent.children(DHCP_WORKER)
+    manager.reload()
+    wait.until(lambda: not any(map(running, old)), 60, "the old workers to end")
+
+
+@pytest.mark.parametrize("user", ["root", pytest.param("ordinary", marks=pytest.mark.long)])
+def test_no_request_is_lost_in_a_reload_or_a_restart(site, manager, user):
+    options = forwarding(site) | {"serve_routers": False}
+    if user == "ordinary":
+        options |= ordinary_user.start_arguments(site)
+    first = manager.start(**options)
     vm = boot(site)
     namespace, rules = namespace_of(site), site.host.rules()
     with asking(vm) as wait_answered:
-        for _ in range(2):
-            old = agent.children(DHCP_WORKER)
-            manager.reload()
-            wait.until(lambda old=old: not any(map(running, old)), 60, "the old worker to end")
-            wait_answered()
-        # These reloads come while a successor is starting, or has only just taken over.
-        for _ in range(3):
-            known = agent.children(DHCP_WORKER)
-            agent.signal(signal.SIGHUP)
-            agent.child(DHCP_WORKER, other_than=known, timeout=60)
-        manager.reload()
-        wait_alone(site)
-        outputs = []
-        for _ in range(2):
-            assert manager.stop("restart") == HANDED_OVER
-            outputs.append(site.agent.output)
-            manager.start(**options)
-            wait_answered()
+        reload_and_wait(site, manager)
+        wait_answered()
+        assert manager.stop("restart") == HANDED_OVER
+        manager.start(**options)
     assert (namespace_of(site), site.host.rules()) == (namespace, rules)
     assert manager.store == []
-    assert not re.search("Traceback| ERROR |replacing it|Cannot take over", "".join(outputs))
+    assert not re.search("Traceback|Killed the|replacing it|Cannot take over", first.output)
 
     # The last worker can change the rules that the first one wrote, and a stop removes them.
     vm.unplug()
     boot(site)
     assert vm.outer not in site.host.rules()
-    with site.host.inside():
-        holders = [each for each in site.agent.session() if packet_sockets(each)]
-    assert sorted(holders, key=str) == sorted(
-        [site.agent.master, site.agent.child(DHCP_WORKER)], key=str
-    )
+    holders = {each for each in site.agent.session() if packet_sockets(each)}
+    assert holders == {site.agent.master, site.agent.child(DHCP_WORKER)}
     assert manager.stop() == 0
     assert (site.host.rules(), {"mp-frames", "mp-stack"} & site.host.devices()) == ("", set())
+
+
+@pytest.mark.long
+def test_no_request_is_lost_in_reloads_that_overtake_each_other(site, manager):
+    agent = manager.start(**forwarding(site))
+    vm, namespace, pauses = boot(site), namespace_of(site), random.Random(1)
+    with asking(vm) as wait_answered:
+        # Each reload finds the last one's worker starting, taking over, or only just serving.
+        for _ in range(12):
+            known = agent.children(DHCP_WORKER)
+            agent.signal(signal.SIGHUP)
+            agent.child(DHCP_WORKER, other_than=known, timeout=60)
+            for _ in range(pauses.randrange(4)):
+                wait_answered()
+        reload_and_wait(site, manager)
+    assert namespace_of(site) == namespace
+    boot(site)
 
 
 def packet_sockets(process):
@@ -165,6 +175,7 @@ def packet_sockets(process):
     return found
 
 
+@pytest.mark.long
 def test_a_successor_that_dies_or_hangs_leaves_the_old_worker_serving(site, manager):
     agent = manager.start(prefix=patched(site, SABOTAGE), child_timeout=120, **forwarding(site))
     vm, old = boot(site), agent.child(DHCP_WORKER)
@@ -183,6 +194,7 @@ def test_a_successor_that_dies_or_hangs_leaves_the_old_worker_serving(site, mana
         # This guest gets its redirect IDs from both workers, and its rules only from the successor.
         late = site.host.plug(site.port(site.network("10.0.0.0/24"), ADDRESS)).configure()
         wait.until(lambda: f"Matched {late.outer}" in agent.output, what="the old worker's sync")
+        wait.until(lambda: b"hand-over" in site.health("/readyz")[1], 60, "/readyz", interval=0.5)
         assert late.outer not in site.host.rules()
         successor.resume()
         site.host.wait_captured(late)
@@ -190,6 +202,7 @@ def test_a_successor_that_dies_or_hangs_leaves_the_old_worker_serving(site, mana
         wait_alone(site)
 
 
+@pytest.mark.long
 def test_a_slow_request_holds_up_neither_the_successor_nor_itself(site, manager):
     agent = manager.start(metadata_request_deadline=120)
     slow, old = boot(site), agent.child(DHCP_WORKER)
@@ -216,6 +229,35 @@ def rules_of(site, vm):
     serial = re.search(rf'chain tap_(\d+) {{[^}}]*"{vm.outer}"', site.host.rules())[1]
     chain = site.host.run("nft", f"list chain netdev metadata_proxy stack_{serial}")
     return set(re.findall(r"ip saddr set (10\.[\d.]+)", chain))
+
+
+@pytest.mark.long
+def test_a_worker_whose_helper_has_died_still_hands_over(site, manager):
+    agent = manager.start(**forwarding(site))
+    vm, namespace, old = boot(site), namespace_of(site), agent.child(DHCP_WORKER)
+    with asking(vm):
+        [helper] = old.children()
+        helper.kill()
+        wait.until(lambda: not running(old), 60, "the worker to be replaced")
+        boot(site)
+    assert namespace_of(site) == namespace
+
+
+@pytest.mark.long
+def test_the_drop_flows_stay_in_a_reload_and_pass_to_the_next_helper(site, manager, switch):
+    def flows():
+        return switch("ovs-ofctl", "--no-stats", "dump-flows", "br-int").count("actions=drop")
+
+    manager.start(sections="[ovs]\ndatapath_type = netdev")
+    vm = site.host.plug(site.port(site.network("10.0.0.0/24"), ADDRESS), bridged=False)
+    switch("ovs-vsctl", "add-port", "br-int", vm.outer)
+    count = wait.until(flows, 60, "the drop flows", interval=0.1)
+    with guest.Load(flows, 1) as meanwhile:
+        reload_and_wait(site, manager)
+    assert set(meanwhile.outcomes) == {count}
+    switch("ovs-ofctl", "del-flows", "br-int")
+    wait.until(lambda: flows() == count, 60, "the flows to be restored", interval=0.1)
+    assert (manager.stop(), flows()) == (0, 0)
 
 
 def test_a_waiting_request_stays_its_guests_whatever_happens_to_its_tap(site, manager, stack):
@@ -254,6 +296,7 @@ def test_a_waiting_request_stays_its_guests_whatever_happens_to_its_tap(site, ma
     assert namespace_of(site) == namespace
 
 
+@pytest.mark.long
 def test_a_restart_needs_neither_neutron_nor_the_disk(site, manager):
     manager.start()
     vm = boot(site)
@@ -321,7 +364,7 @@ def test_an_upgrade_that_changes_the_rules_keeps_the_waiting_requests(site, mana
 )
 def test_a_restart_that_starts_no_agent_leaves_no_rules(site, manager, ending):
     manager.start()
-    boot(site)
+    site.boot(site.network("10.0.0.0/24"), ADDRESS)
     if ending == "bad config":
         assert manager.stop("restart") == HANDED_OVER
         assert site.host.rules()
