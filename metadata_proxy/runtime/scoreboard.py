@@ -17,16 +17,21 @@ from metadata_proxy.runtime import kernel
 
 ROWS = 1024
 _COLUMNS = 512
-_SIZE = ROWS * _COLUMNS * 8
+# A byte for each row follows the rows, and is 1 once a process has used that row.
+_ROWS_BYTES = ROWS * _COLUMNS * 8
+_SIZE = _ROWS_BYTES + ROWS
 
 
 class _Table:
     def __init__(self) -> None:
         # Private until `attach`, so that code which counts also runs without a master.
-        self.cells = memoryview(mmap.mmap(-1, _SIZE)).cast("d")
-        self.start = 0
-        self.lock = threading.Lock()
+        self.use(mmap.mmap(-1, _SIZE), row=0)
         self.columns_used = 0
+
+    def use(self, memory: mmap.mmap, row: int) -> None:
+        self._memory, self.cells = memory, memoryview(memory)[:_ROWS_BYTES].cast("d")
+        self.start, self.lock = row * _COLUMNS, threading.Lock()
+        memory[_ROWS_BYTES + row] = 1
 
     def allocate(self, count: int) -> int:
         first, self.columns_used = self.columns_used, self.columns_used + count
@@ -35,7 +40,9 @@ class _Table:
         return first
 
     def column(self, index: int) -> Sequence[float]:
-        return self.cells[index::_COLUMNS].tolist()
+        # Reading the unused rows too would make the kernel allocate a page for each.
+        rows = self._memory.rfind(b"\1", _ROWS_BYTES) - _ROWS_BYTES + 1
+        return self.cells[index : rows * _COLUMNS : _COLUMNS].tolist()
 
 
 _table = _Table()
@@ -50,9 +57,7 @@ def create() -> int:
 
 def attach(descriptor: int, row: int) -> None:
     """Map the shared table, and write to `row` from now on. Call this before starting threads."""
-    _table.cells = memoryview(mmap.mmap(descriptor, _SIZE)).cast("d")
-    _table.start = row * _COLUMNS
-    _table.lock = threading.Lock()
+    _table.use(mmap.mmap(descriptor, _SIZE), row)
 
 
 class Metric:
