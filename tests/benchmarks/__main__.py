@@ -14,6 +14,7 @@ from tests.benchmarks import (
     growth,
     handover,
     host,
+    lean,
     metadata,
     recovery,
     report,
@@ -31,6 +32,7 @@ SUITES = (
     "host",
     "dns",
     "handover",
+    "lean",
     "tickets",
     "recovery",
     "connections",
@@ -65,6 +67,8 @@ def tables(suite, lab, args):
         return [("DNS in host mode", dns.COLUMNS, dns.measure(args.rounds))]
     if suite == "handover":
         return [("Reloads and restarts", handover.COLUMNS, handover.measure(args.rounds))]
+    if suite == "lean":
+        return [("A lean host", lean.COLUMNS, lean.measure(lab))]
     if suite == "tickets":
         return [("Tickets", tickets.COLUMNS, tickets.measure(args.rounds))]
     if suite == "recovery":
