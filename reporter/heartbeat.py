@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from metadata_proxy.http import unix
+from metadata_proxy.model.constants import STATUS_SOCKET
 from metadata_proxy.monitoring.health import heartbeats
-from metadata_proxy.monitoring.health.status import SOCKET
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import RpcClient, RpcMethod
@@ -88,7 +88,7 @@ class Heartbeat:
         if not (self._lock.hold() or self._take_over()):
             self._log_problem("another reporter sends them")
             return soon
-        state = unix.ask(self._folder / SOCKET, "/state?reporter", _WORKER_SECONDS)
+        state = unix.ask(self._folder / STATUS_SOCKET, "/state?reporter", _WORKER_SECONDS)
         if self._client.overdue_seconds():
             # An earlier call is stuck. Another would wait too, and could reach Neutron after the
             # workers have died.
@@ -117,7 +117,7 @@ class Heartbeat:
             LOG.info("Neutron accepts the heartbeats of %s, and calls it %s", self._service, reply)
         self._problem, self._failures, self._discards = "", 0, 0
         outcome = {"reply": reply, "host": state["agent_state"].get("host")}
-        unix.ask(self._folder / SOCKET, "/reported", _WORKER_SECONDS, post=outcome)
+        unix.ask(self._folder / STATUS_SOCKET, "/reported", _WORKER_SECONDS, post=outcome)
         return self._interval
 
     def _retry_period(self, sent: float) -> float:
@@ -139,7 +139,7 @@ class Heartbeat:
 
     def _take_over(self) -> bool:
         """Take the lock from a reporter that has stopped asking the workers."""
-        state = unix.ask(self._folder / SOCKET, "/state", _WORKER_SECONDS)
+        state = unix.ask(self._folder / STATUS_SOCKET, "/state", _WORKER_SECONDS)
         ages = [age for key in ("reporter_age", "heartbeat_age") if (age := state.get(key))]
         silent = min(ages, default=time.monotonic() - self._created)
         if silent <= heartbeats.longest_silence(self._interval) or not self._lock.seize():

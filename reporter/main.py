@@ -18,7 +18,7 @@ from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.monitoring.usage import UsageMeter
-from metadata_proxy.runtime import liveness, scoreboard, supervision
+from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
 from metadata_proxy.sources.neutron.client import RpcClient
 from reporter.heartbeat import Heartbeat
 from reporter.standalone import StandaloneReporter
@@ -33,6 +33,7 @@ _JOIN_SECONDS = 2
 
 
 def main() -> None:
+    kernel.limit_malloc()
     stopping: list[int] = []
     for number in signal.SIGTERM, supervision.RETIRE:
         signal.signal(number, lambda number, _: stopping.append(number))

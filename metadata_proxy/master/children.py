@@ -29,7 +29,7 @@ from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.worker_problems import WorkerProblems
 from metadata_proxy.monitoring.logs.writer import LogReceiver
 from metadata_proxy.monitoring.usage import UsageMeter
-from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
+from metadata_proxy.runtime import liveness, scoreboard, supervision
 from metadata_proxy.runtime.handover import Dismissed, Handover
 from metadata_proxy.runtime.liveness import Phase
 
@@ -155,9 +155,9 @@ class WsgiWorker(Child):
         if not self.role.keeps_privileges:
             if self.role.account and os.geteuid() == 0:
                 os.fchown(self.tmp.fileno(), self.role.account.uid, -1)
+                guru_report.preload()  # That user may be unable to read the installation.
             privileges.drop(self.role.account)
             privileges.die_with(self.ppid)
-        kernel.return_large_blocks()
         with contextlib.suppress(Dismissed):
             asyncio.run(self._serve(build()))
 

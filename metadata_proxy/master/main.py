@@ -17,7 +17,7 @@ from metadata_proxy.master.listeners import Listeners, lock_state_dir
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.logs import channel
-from metadata_proxy.runtime import scoreboard, systemd
+from metadata_proxy.runtime import kernel, scoreboard, systemd
 
 
 def main() -> None:
@@ -59,4 +59,6 @@ def main() -> None:
     )
     # Garbage collection would write to, and so copy, the pages shared with the children.
     gc.freeze()
+    kernel.limit_malloc()
+    kernel.trim_malloc()
     Master(plan, read, listeners, shared, notifier).run()

@@ -12,5 +12,8 @@ SERVER_V4, SERVER_V6 = METADATA_V4, "fe80::a9fe:a9fd"
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 
+# The socket in a service's private folder on which its workers report their state.
+STATUS_SOCKET = "status.sock"
+
 # The stock program that each service replaces.
 STOCK_NAMES = {"metadata": "neutron-metadata-agent", "dhcp": "neutron-dhcp-agent"}

@@ -1,6 +1,7 @@
 """A Guru Meditation Report on SIGUSR2, for any of our processes."""
 
 import contextlib
+import importlib
 import logging
 import os
 import signal
@@ -11,8 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from oslo_config import cfg
-from oslo_reports.generators.conf import ConfigReportGenerator
-from oslo_reports.guru_meditation_report import TextGuruMeditation
 
 from metadata_proxy import __version__
 
@@ -30,6 +29,12 @@ _STDERR = 2
 _reporting = threading.Lock()
 
 
+def preload() -> None:
+    """Import the library now. It is large and rarely used, so otherwise `report` imports it."""
+    importlib.import_module("oslo_reports.generators.conf")
+    importlib.import_module("oslo_reports.guru_meditation_report")
+
+
 def report(conf: cfg.ConfigOpts, frame: types.FrameType | None = None) -> None:
     """Write to stderr, or to a file in `[oslo_reports] log_dir`. Secrets are masked.
 
@@ -38,10 +43,14 @@ def report(conf: cfg.ConfigOpts, frame: types.FrameType | None = None) -> None:
     if not _reporting.acquire(blocking=False):
         return
     try:
+        from oslo_reports.generators.conf import ConfigReportGenerator
+        from oslo_reports.guru_meditation_report import TextGuruMeditation
+
         TextGuruMeditation.persistent_sections = [("Options", ConfigReportGenerator(conf))]
         text = TextGuruMeditation(_PACKAGE, frame).run()
+        stamp = time.strftime(TextGuruMeditation.timestamp_fmt, time.gmtime())
         with _time_limit(_WRITE_SECONDS):
-            _write(f"{text}\n".encode(errors="backslashreplace"), conf.oslo_reports.log_dir)
+            _write(f"{text}\n".encode(errors="backslashreplace"), conf.oslo_reports.log_dir, stamp)
     except Exception as error:
         # A standalone reporter writes its log directly, perhaps to the same stalled destination.
         with contextlib.suppress(TimeoutError), _time_limit(_WRITE_SECONDS):
@@ -50,9 +59,8 @@ def report(conf: cfg.ConfigOpts, frame: types.FrameType | None = None) -> None:
         _reporting.release()
 
 
-def _write(data: bytes, folder: str | None) -> None:
+def _write(data: bytes, folder: str | None, stamp: str) -> None:
     if folder:
-        stamp = time.strftime(TextGuruMeditation.timestamp_fmt, time.gmtime())
         Path(folder, f"metadata-proxy-{os.getpid()}_gurumeditation_{stamp}").write_bytes(data)
         return
     # Avoid sys.stderr: a stalled thread may hold its lock, and it buffers what it cannot write.

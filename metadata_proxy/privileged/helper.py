@@ -22,6 +22,7 @@ from oslo_privsep import comm, daemon
 from setproctitle import setproctitle
 
 from metadata_proxy.privileged import CONTEXT, helper_lock
+from metadata_proxy.runtime import kernel
 
 LOG = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ def main() -> None:
         sys.exit("metadata-proxy-privsep is started by the DHCP worker, not by hand")
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(sys.argv[-1])
+    kernel.limit_malloc()
     if not os.fork():
         _serve(connection)
     os._exit(0)

@@ -8,7 +8,7 @@ import re
 # These numbers are the same on every architecture that OpenStack runs on.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 # The first release with pidfd_open. The nftables features that host mode uses are older.
 OLDEST_LINUX = (5, 3)
@@ -27,15 +27,22 @@ def memory_file(name: str) -> int:
     return checked(libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
-def return_large_blocks() -> None:
-    """Have malloc give blocks of over half a MiB back to the kernel as soon as they are freed.
+def limit_malloc() -> None:
+    """Keep glibc's malloc from holding on to freed memory. Forked children inherit the settings.
 
-    Left alone, glibc raises that threshold to the largest block freed so far, and each thread's
-    arena then keeps the memory of its largest replies.
+    Left alone, it gives each thread an arena, which threads that share the GIL do not need. It also
+    keeps freed blocks as large as the largest so far, instead of returning those over half a MiB.
     """
     if mallopt := getattr(libc, "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 2**19)
         mallopt(_M_TRIM_THRESHOLD, 2**20)
+
+
+def trim_malloc() -> None:
+    """Return the free pages in the middle of malloc's heap to the kernel."""
+    if malloc_trim := getattr(libc, "malloc_trim", None):
+        malloc_trim(0)
 
 
 def open_process(pid: int) -> int:

@@ -1,5 +1,6 @@
 """The health process's read-only routes. It serves no guests, so their load cannot delay it."""
 
+import functools
 import os
 import socket
 import time
@@ -10,7 +11,7 @@ import webob
 
 from metadata_proxy.http.routes import Handler, Routes, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
-from metadata_proxy.monitoring.health import healthcheck, status
+from metadata_proxy.monitoring.health import status
 from metadata_proxy.monitoring.health.checks import Failing, HealthChecks
 from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.scrape_check import ScrapeCheck
@@ -48,6 +49,13 @@ def build(
     scrape_check = ScrapeCheck(services, checks.ready)
     exporter = Exporter(services, list(folders), mode, processes, scrape_check)
 
+    @functools.cache
+    def healthcheck_handler() -> Handler:
+        # Few deployments use this route, and oslo.middleware takes 2 MiB with its templates.
+        from metadata_proxy.monitoring.health import healthcheck
+
+        return healthcheck.handler(checks.ready)
+
     def overview(_: webob.Request) -> webob.Response:
         now, running, master_status = time.monotonic(), processes.read(), processes.master_status()
         started = min((each.started for each in running), default=now)
@@ -68,7 +76,7 @@ def build(
     public: dict[str, Handler] = {
         "GET /livez": lambda _: verdict(checks.live()),
         "GET /readyz": lambda _: verdict(checks.ready()),
-        "GET /healthcheck": healthcheck.handler(checks.ready),
+        "GET /healthcheck": lambda request: healthcheck_handler()(request),
         "GET /metrics": exporter.handle,
     }
     for_ctl: dict[str, Handler] = {

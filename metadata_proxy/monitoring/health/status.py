@@ -14,10 +14,11 @@ import webob
 
 from metadata_proxy.http.routes import Handler, Routes, json_reply
 from metadata_proxy.http.server import HttpListener
+from metadata_proxy.model.constants import STATUS_SOCKET
 from metadata_proxy.monitoring.health import heartbeats
 from metadata_proxy.runtime import agent_state
 
-SOCKET = "status.sock"
+SOCKET = STATUS_SOCKET
 PROBE_SECONDS = 2.5
 
 _STUCK_SECONDS = 30

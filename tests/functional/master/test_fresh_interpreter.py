@@ -7,6 +7,7 @@ import sys
 import pytest
 
 LOAD = "import sys; from metadata_proxy.config.settings import load; "
+RARELY_USED = ("jinja2", "oslo_middleware", "oslo_reports.guru_meditation_report")
 LAYOUT = """
 import gc
 from metadata_proxy.monitoring import metrics
@@ -47,7 +48,7 @@ def test_scoreboard_layout_does_not_depend_on_import_order():
 @pytest.mark.parametrize(
     ("service", "mode", "imported"),
     [
-        ("metadata", "host", set()),
+        ("metadata", "host", {"metadata_proxy.agents.metadata"}),
         ("dhcp", "dnsmasq", {"oslo_privsep", "metadata_proxy.agents.network"}),
         ("dhcp", "host", {"oslo_privsep", "metadata_proxy.agents.compute", "dns"}),
     ],
@@ -60,5 +61,10 @@ def test_master_imports_only_the_agents_that_it_runs(tmp_path, service, mode, im
         "main.process_plan.read(sys.argv[1:], 'metadata-proxy'); print(*sys.modules)"
     )
     modules = run(code, "--config-file", config, "--services", service).split()
-    agents = "metadata_proxy.agents.compute", "metadata_proxy.agents.network"
-    assert {"oslo_privsep", "dns", *agents} & set(modules) == imported
+    agents = (f"metadata_proxy.agents.{name}" for name in ("compute", "metadata", "network"))
+    assert {"oslo_privsep", "dns", *agents, *RARELY_USED} & set(modules) == imported
+
+
+def test_reporter_imports_no_http_server_and_no_rarely_used_library():
+    modules = run("import sys, reporter.main; print(*sys.modules)").split()
+    assert not {"webob", "gunicorn", *RARELY_USED} & set(modules)
