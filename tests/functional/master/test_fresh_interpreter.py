@@ -67,4 +67,4 @@ def test_master_imports_only_the_agents_that_it_runs(tmp_path, service, mode, im
 
 def test_reporter_imports_no_http_server_and_no_rarely_used_library():
     modules = run("import sys, reporter.main; print(*sys.modules)").split()
-    assert not {"webob", "gunicorn", *RARELY_USED} & set(modules)
+    assert not {"webob", "metadata_proxy.http.server", *RARELY_USED} & set(modules)
