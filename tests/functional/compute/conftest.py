@@ -8,6 +8,7 @@ from tests.functional.compute.open_vswitch import add_bridge
 from tests.lab import install
 from tests.support import compute_host
 from tests.support.host_deployment import HostDeployment
+from tests.support.service_manager import ServiceManager
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,3 +60,9 @@ def switch(site, monkeypatch):
     run("ovs-vswitchd", "--disable-system", "--detach", "--pidfile")
     add_bridge(run, "br-int")
     return run
+
+
+@pytest.fixture
+def manager(site):
+    """A stand-in for systemd, which starts and restarts the site's agent."""
+    return site.enter_context(ServiceManager(site))
