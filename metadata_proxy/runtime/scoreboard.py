@@ -57,7 +57,10 @@ def create() -> int:
 
 def attach(descriptor: int, row: int) -> None:
     """Map the shared table, and write to `row` from now on. Call this before starting threads."""
-    _table.use(mmap.mmap(descriptor, _SIZE), row)
+    # Between an upgrade and the restart, a new reporter gets an earlier master's table, whose
+    # columns mean other things. The reporter then keeps its numbers to itself.
+    if os.fstat(descriptor).st_size == _SIZE:
+        _table.use(mmap.mmap(descriptor, _SIZE), row)
 
 
 class Metric:
@@ -100,13 +103,16 @@ class Gauge(Metric):
         _table.cells[_table.start + self._times[value]] = time.monotonic()
 
     def read(self, value: str = "") -> float:
-        times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
-        return max(zip(times, numbers, strict=True))[1]
+        return max(self._times_and_numbers(value))[1]
 
     def set_since(self, moment: float, value: str = "") -> frozenset[float]:
         """The latest number of each process that has set one after this moment."""
+        return frozenset(n for at, n in self._times_and_numbers(value) if at > max(moment, 0))
+
+    def _times_and_numbers(self, value: str) -> Iterator[tuple[float, float]]:
+        # A process that attaches between the two reads makes the second column longer.
         times, numbers = _table.column(self._times[value]), _table.column(self.columns[value])
-        return frozenset(n for at, n in zip(times, numbers, strict=True) if at > max(moment, 0))
+        return zip(times, numbers, strict=False)
 
 
 class PerProcess(Metric):
