@@ -25,18 +25,21 @@ from metadata_proxy.protocols.dns.packet import (
 
 MAX_SECONDS, MAX_NEGATIVE_SECONDS = 3600, 300
 MAX_REPLY_BYTES = 4096
-# What Python needs beyond the data: for a cache entry with its key, and for each of its parts.
-_ENTRY_OVERHEAD_BYTES, _PART_OVERHEAD_BYTES = 520, 56
+# What Python needs beyond the data: for a cache entry with its key, for each of its parts, and for
+# the offsets of its addresses.
+_ENTRY_OVERHEAD_BYTES, _PART_OVERHEAD_BYTES, _OFFSETS_BYTES = 536, 56, 112
 
 # The EDNS options that do not change an answer: lists of algorithms (5 to 7), a cookie, TCP
 # keepalive and padding. Any other might, as a client subnet does.
 _NEUTRAL_OPTIONS = frozenset({5, 6, 7, 10, 11, 12})
+_COOKIE, _CLIENT_COOKIE_BYTES = 10, 8
 _OPTION, _COUNTS = struct.Struct("!HH"), struct.Struct("!5H")
 # Types such as ANY, which name no single set of records (RFC 6895).
 _META_TYPES = frozenset({OPT, *range(128, 256)})
 _CODES = frozenset({rcode.NOERROR, rcode.NXDOMAIN})
 _SOA, _MIN_SOA_BYTES = int(rdatatype.SOA), 22
 _MAX_VALID_TTL = 2**31 - 1
+_ADDRESS_TYPES, _NO_OFFSETS = frozenset({packet.A, packet.AAAA}), range(0)
 
 # The project, the name, the type, and the flags on which a forwarder's reply depends.
 CacheKey = tuple[str, bytes, int, int]
@@ -48,6 +51,10 @@ class CachedReply:
 
     `header` holds the flags and counts, and `edns_header` counts an OPT record too. `parts` are
     the records, cut at each TTL field. `size` is the memory that the entry takes.
+
+    Clients use the first address, so the addresses rotate, as they do in a forwarder's replies.
+    `addresses` are the offsets of those records in the joined parts, and `first` indexes the one
+    that came first in the last reply.
     """
 
     header: bytes
@@ -55,12 +62,18 @@ class CachedReply:
     parts: tuple[bytes, ...]
     expires_at: float
     size: int
+    addresses: range
+    first: int = 0
 
     def rebuild(self, query: DnsQuery, now: float) -> bytes | None:
         """Return the reply to the query, or None if less than a second of its TTL is left."""
         if (ttl := int(self.expires_at - now)) < 1:
             return None
         records = ttl.to_bytes(4).join(self.parts)
+        if offsets := self.addresses:
+            self.first = (self.first + 1) % len(offsets)
+            start, cut, end = offsets.start, offsets[self.first], offsets.stop
+            records = records[:start] + records[cut:end] + records[start:cut] + records[end:]
         if query.opt_at:
             opt = packet.opt_record(query)
             return b"".join((query.data[:2], self.edns_header, query.question, records, opt))
@@ -92,6 +105,9 @@ def _has_only_neutral_edns(query: DnsQuery) -> bool:
         code, length = _OPTION.unpack_from(data, at)
         if code not in _NEUTRAL_OPTIONS:
             return False
+        # A client that has the forwarder's cookie discards a reply without one (RFC 7873, 5.3).
+        if code == _COOKIE and length != _CLIENT_COOKIE_BYTES:
+            return False
         at += _OPTION.size + length
     return at == len(data)
 
@@ -105,9 +121,10 @@ def parse(query: DnsQuery, reply: bytes, now: float) -> CachedReply | None:
     if count > packet.CHECKED_RECORDS or len(reply) > MAX_REPLY_BYTES:
         return None
     start = at = end = HEADER_BYTES + len(query.question)
-    parts, seconds, has_data, has_soa = [], MAX_SECONDS, False, False
+    parts, seconds, has_soa = [], MAX_SECONDS, False
+    data_records: list[tuple[int, int, int]] = []
     for number in range(count):
-        at = packet.name_end(reply, at)
+        name_at, at = at, packet.name_end(reply, at)
         kind, _, ttl, length = RECORD.unpack_from(reply, at)
         if kind == OPT:
             # Its options, such as a cookie, are for one guest. Removing it from anywhere but the
@@ -124,20 +141,41 @@ def parse(query: DnsQuery, reply: bytes, now: float) -> CachedReply | None:
         if ttl < seconds:
             seconds = ttl
         if number < answers:
-            has_data = has_data or kind == query.rdtype
+            if kind == query.rdtype:
+                data_records.append((name_at, start - 4, end))
         elif kind == _SOA and number < answers + authorities and length >= _MIN_SOA_BYTES:
             has_soa, seconds = True, min(seconds, int.from_bytes(reply[end - 4 : end]))
-    if code or not has_data:
+    if code or not data_records:
         # Only an SOA record says how long a negative answer holds (RFC 2308, section 5).
         seconds = min(seconds, MAX_NEGATIVE_SECONDS) if has_soa else 0
     if not seconds:
         return None
     parts.append(reply[start:end])
     flags &= ~packet.AA
+    size, addresses = _ENTRY_OVERHEAD_BYTES + end + _PART_OVERHEAD_BYTES * len(parts), _NO_OFFSETS
+    if len(data_records) > 1 and query.rdtype in _ADDRESS_TYPES:
+        addresses = _interchangeable(reply, data_records, HEADER_BYTES + len(query.question))
+        size += _OFFSETS_BYTES
     return CachedReply(
         _COUNTS.pack(flags, 1, answers, authorities, additionals),
         _COUNTS.pack(flags, 1, answers, authorities, additionals + 1),
         tuple(parts),
         now + seconds,
-        _ENTRY_OVERHEAD_BYTES + end + _PART_OVERHEAD_BYTES * len(parts),
+        size,
+        addresses,
     )
+
+
+def _interchangeable(reply: bytes, records: list[tuple[int, int, int]], base: int) -> range:
+    """Return the records' offsets from `base`, or none if swapping them could break a name.
+
+    Each record is given by the offsets of its start, its TTL and its end. They can be swapped if
+    they are adjacent, of one size, and the same up to the TTL.
+    """
+    first, ttl_at, end = records[0]
+    head, step = reply[first:ttl_at], end - first
+    for start, _, stop in records[1:]:
+        if start != end or stop - start != step or not reply.startswith(head, start):
+            return _NO_OFFSETS
+        end = stop
+    return range(first - base, end - base, step)

@@ -55,7 +55,8 @@ def test_refusing_forwarders_are_reported_once_a_second_project_fails(host, upst
         assert "refuses or fails" in host.resolver.problems()["dns"]
 
 
-def test_answers_from_the_cache_do_not_hide_silent_forwarders(host, upstream):
+def test_answers_from_the_cache_do_not_hide_silent_forwarders(host, upstream, monkeypatch):
+    monkeypatch.setattr(forwarder_pool, "QUERY_SECONDS", 60)  # The first query must be answered.
     upstream.ttl = 600
     assert host.ask("www.example.com") == [dns_peers.OUTSIDE]
     with mock.patch.object(upstream, "_always", "silent"):

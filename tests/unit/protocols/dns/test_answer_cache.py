@@ -75,6 +75,9 @@ def changed(sent, change):
             id="an unknown option after a cookie",
         ),
         pytest.param(
+            query(options=[dns.edns.CookieOption(bytes(8), bytes(16))]), id="a server cookie"
+        ),
+        pytest.param(
             changed(query(), lambda sent: sent.use_tsig(dns.tsig.Key("key.", b"secret"))),
             id="a signature",
         ),
@@ -109,6 +112,36 @@ def test_truncated_overlong_and_odd_replies_are_not_cached():
         response(sent, packet.CHECKED_RECORDS).to_wire(max_size=4096),
     ):
         assert entry(sent, data) is None
+
+
+@pytest.mark.parametrize("owner", ["a.example.", "edge.cdn.example."])
+@pytest.mark.parametrize(("kind", "prefix"), [("A", "192.0.2."), ("AAAA", "2001:db8::")])
+def test_each_cached_address_comes_first_in_turn(owner, kind, prefix):
+    sent, addresses = query(kind=kind, use_edns=0), [f"{prefix}{number}" for number in (1, 2, 3)]
+    reply = dns.message.make_response(sent)
+    if owner != "a.example.":
+        reply.answer.append(dns.rrset.from_text("a.example.", 60, "IN", "CNAME", owner))
+    reply.answer.append(dns.rrset.from_text_list(owner, 60, "IN", kind, addresses))
+    reply.authority.append(dns.rrset.from_text("example.", 60, "IN", "NS", f"ns.{owner}"))
+    cached, asked = entry(sent, reply.to_wire()), packet.parse_query(sent.to_wire())
+    rebuilt = [dns.message.from_wire(cached.rebuild(asked, 0)) for _ in range(6)]
+    assert all(each.sections == reply.sections for each in rebuilt)
+    assert sorted(each.answer[-1][0].address for each in rebuilt) == sorted(addresses * 2)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        pytest.param(b"\xc0\x0e\0\1\0\1\0\0\0\x3c\0\4abcd", id="another name's address"),
+        pytest.param(b"\xc0\x0c\0\x10\0\1\0\0\0\x3c\0\4\3abc", id="another type"),
+        pytest.param(b"\1a\xc0\x0e\0\1\0\1\0\0\0\x3c\0\4abcd", id="another compression"),
+    ],
+)
+def test_addresses_keep_their_order_if_another_record_lies_between_them(between):
+    whole = response(sent := query(), 2).to_wire()
+    data = whole[:7] + b"\3" + whole[8:-16] + between + whole[-16:]
+    cached, asked = entry(sent, data), packet.parse_query(sent.to_wire())
+    assert {cached.rebuild(asked, 0)[12:] for _ in range(3)} == {data[12:]}
 
 
 def test_least_recently_used_answer_is_dropped_first():
@@ -148,7 +181,9 @@ def test_only_the_first_of_several_open_queries_may_fill_the_cache():
     assert network.claim(asked)
 
 
-@pytest.mark.parametrize(("records", "domain"), [(1, "example"), (60, "example"), (1, "x." * 120)])
+@pytest.mark.parametrize(
+    ("records", "domain"), [(1, "example"), (2, "x." * 120), (60, "example"), (1, "x." * 120)]
+)
 def test_full_cache_takes_no_more_memory_than_its_limit(records, domain):
     sent = query(f"0000.{domain}")
     data, reply = sent.to_wire(), response(sent, records).to_wire(max_size=4096)
