@@ -222,8 +222,11 @@ class ComputeAgent:
             return "; ".join(
                 filter(None, ["first sync: waiting for Neutron's list", sync.last_error])
             )
-        if self._rule_sync.applied is None:
-            return self._rule_sync.error or "setting up the nftables rules for guests' taps"
+        # The nftables table is usually created, empty, before the first guests are known.
+        wanted, applied = self._redirects(), self._rule_sync.applied
+        if applied is None or (wanted and wanted.keys().isdisjoint(applied)):
+            cause = self._rule_sync.error or self._succession.problem()
+            return cause or "setting up the nftables rules for guests' taps"
         return (
             self._rule_sync.error
             or sync.outage

@@ -1,6 +1,8 @@
 """The effects of a wrong `host`, unusable records and failing syncs, and how they are reported."""
 
 import json
+import os
+import shutil
 
 import pytest
 
@@ -38,6 +40,29 @@ def test_host_that_matches_no_tap_reports_its_host_option(running):
     line = f"no usable port on host node-1 for {vm.outer}"
     wait.until(lambda: line in running.agent.output, what=line)
     assert running.agent.output.count(line) == 1
+
+
+def test_host_is_unready_while_no_guest_has_its_rules(site):
+    """The table is created before the first guests are known, and their rules follow later."""
+    wrapper, hold = site.folder / "nft", site.folder / "hold"
+    wrapper.write_text(
+        "#!/bin/sh\n"
+        f'while [ "$1" = -f ] && [ -e {hold} ]; do sleep 0.05; done\n'
+        f'exec {shutil.which("nft")} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    site.start("dhcp", prefix=["env", f"PATH={site.folder}:{os.environ['PATH']}"])
+    site.wait_synced()
+    hold.touch()
+    try:
+        vm = site.host.plug(site.port(site.network("10.0.0.0/24"), "10.0.0.5"))
+        wait.until(lambda: site.metric("host_guests") == 1)
+        assert site.health("/readyz")[0] == 503
+        wait_unready(site, "nft")
+    finally:
+        hold.unlink()
+    site.wait_synced()
+    assert vm.outer in site.host.rules()
 
 
 def test_unusable_records_affect_only_their_own_guests(running):
