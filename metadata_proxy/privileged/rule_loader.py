@@ -50,6 +50,7 @@ class RuleLoader:
         self._loaded: dict[int, tuple[TapRedirect, int]] = {}
         self._ruleset_id = ""
         self._changes = 0  # Incremented before and after each change, so odd during one.
+        self._is_closed = False
 
     def redirects(self) -> list[TapRedirect]:
         return [each for each, _ in list(self._loaded.values())]
@@ -82,7 +83,7 @@ class RuleLoader:
         outdated = map(self._removal, refused.keys() & self._loaded.keys())
         for batch in _batches(outdated, len(self._loaded)):
             self._commit(batch)
-        return refused
+        return {key: error for key, error in refused.items() if key not in gone}
 
     def _replace(self, added: Sequence[TapRedirect]) -> dict[int, str]:
         first, *more = [*itertools.islice(_batches(self._additions(added), len(added)), 2)] or [[]]
@@ -145,6 +146,8 @@ class RuleLoader:
         self._loaded = {each.redirect_id: each.new for each in batch if each.new}
 
     def _run_signed(self, preamble: str, batch: Sequence[_TapChange]) -> None:
+        if self._is_closed:
+            raise OSError("the agent is stopping")
         ruleset_id = secrets.token_hex(8)
         elements = nft_rules.add_elements(_new_taps(batch))
         _nft(preamble, *(each.commands for each in batch), elements, nft_table.sign(ruleset_id))
@@ -194,8 +197,12 @@ class RuleLoader:
         are_intact |= bool(changes % 2) or changes != self._changes or not self._loaded
         return are_intact, rule_inspection.obstacle([each.tap for each, _ in loaded])
 
-    def forget(self) -> None:
-        """Stop expecting any rule, so that removing the table is not reported as damage."""
+    def close(self) -> None:
+        """Stop expecting any rule, so that removing the table is not reported as damage.
+
+        A long `apply` may still be running. It now fails, instead of creating the table again.
+        """
+        self._is_closed = True
         self._loaded.clear()
 
     def remove_table(self) -> None:

@@ -180,7 +180,7 @@ def sync_drop_flows(bridge: str) -> list[str]:
 
 @CONTEXT.entrypoint
 def remove(bridge: str) -> None:
-    _rules.forget()
+    _rules.close()
     if bridge:
         _drop_flows(bridge).admit_udp()
     _rules.remove_table()

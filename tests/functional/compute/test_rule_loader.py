@@ -160,6 +160,34 @@ def test_a_replacement_that_is_cut_short_leaves_the_old_rules_in_use(taps, after
     assert taps.host.rules().count("chain tap_") == 3
 
 
+def test_a_replacement_does_not_bring_back_a_table_that_a_stop_has_removed(
+    taps, after_each_transaction
+):
+    loader, pending = RuleLoader(), [False, True]
+
+    def stop():
+        if pending and pending.pop(0):
+            loader.close()
+            loader.remove_table()
+
+    after_each_transaction(stop)
+    with pytest.raises(OSError, match="stopping"):
+        loader.apply(taps.redirects(NEW), [], afresh=True)
+    assert not pending
+    assert TABLE not in taps.host.rules()
+
+
+def test_a_removal_that_succeeds_at_the_second_try_is_not_reported_as_refused(taps, monkeypatch):
+    loader, run, failures = RuleLoader(), system.run, ["nonsense"]
+    loader.apply(taps.redirects(OLD), [], afresh=True)
+    monkeypatch.setattr(
+        system, "run", lambda *argv, text="": run(*argv, text=failures.pop() if failures else text)
+    )
+    assert loader.apply([], [OLD[1]], afresh=False) == {}
+    assert not failures
+    assert "tap1" not in taps.host.rules()
+
+
 @pytest.mark.long
 def test_nft_needs_under_50_mib_for_1000_taps(stack, tmp_path, monkeypatch):
     install.apt(*nft_memory.PACKAGES)
