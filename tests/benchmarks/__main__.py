@@ -89,7 +89,7 @@ def parse():
     parser.add_argument("--taps", type=int, default=10_000, help="on the largest compute host")
     parser.add_argument("--hosts", type=int, default=2000, help="in the large cloud")
     parser.add_argument("--factor", type=int, default=4, help="by which its intervals are longer")
-    parser.add_argument("--spread", type=float, default=440, help="its host_start_spread")
+    parser.add_argument("--spread", type=float, default=460, help="its host_start_spread")
     parser.add_argument("--outage", type=float, default=60, help="seconds until Neutron restarts")
     parser.add_argument("--minutes", type=float, default=20, help="of the soak")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))

@@ -141,11 +141,11 @@ class CloudRun:
         count, limit = len(self.fleet.hosts), after(self._spread + self._interval)
 
         def is_up():
-            return self.is_current() and self.fleet.counts()["new"] == count
+            return self.is_current() and self.fleet.counts()["reported"] == count
 
         self.fleet.tell("start")
         phase = Phase(self, f"{count:,} hosts start at once", lambda: is_up() or limit())
-        met = phase.is_calm() and self.fleet.counts()["new"] == count
+        met = phase.is_calm() and self.fleet.counts()["reported"] == count
         return phase.row(CALM, met)
 
     def _caught_up(self, seconds):

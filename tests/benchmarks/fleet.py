@@ -90,10 +90,18 @@ class Fleet(contextlib.ExitStack):
             command = [sys.executable, "-m", "tests.benchmarks.fleet_member", plan]
             command += [f"--config-file={file}" for file in files]
             pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-            self._members.append(member := subprocess.Popen(command, text=True, **pipes))
+            # Linux shares the CPU between sessions, and each of the lab's servers has its own.
+            member = subprocess.Popen(command, text=True, start_new_session=True, **pipes)
+            self._members.append(member)
             self._member_of |= dict.fromkeys(share, member)
             threading.Thread(target=self._follow, args=[member], daemon=True).start()
         wait.until(lambda: self.counts()["behind"] == len(names), 600, "the hosts", interval=0.2)
+        # Neutron knows the agents from before the power cut.
+        columns = "id, agent_type, `binary`, topic, host, configurations"
+        times = "created_at, started_at, heartbeat_timestamp"
+        same = "UUID(), 'Host DHCP agent', 'neutron-dhcp-agent', 'N/A'"
+        rows = (f"({same}, '{name}', '{{}}'{', UTC_TIMESTAMP()' * 3})" for name in names)
+        services.sql(self._lab, f"INSERT INTO agents ({columns}, {times}) VALUES {','.join(rows)};")
 
     def _follow(self, member):
         with member.stdout:

@@ -4,7 +4,6 @@
 JSON each second, and ends when its input does.
 """
 
-import asyncio
 import collections
 import functools
 import gc
@@ -24,10 +23,10 @@ from metadata_proxy.agents.compute import settings as host_settings
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.table_updater import TableUpdater
 from metadata_proxy.config.settings import load
+from metadata_proxy.http import unix
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import FixedIp, Port
-from metadata_proxy.monitoring.health import status
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.client import RpcClient
@@ -71,29 +70,20 @@ class SimulatedHost:
         self._table.restore(present, Inventory(saved, networks), {})
         self.source = NeutronSource(client, InventoryScope(name), own.timing, THREADS, hints=hints)
         self._updater = TableUpdater(self.source, self._table, self._synced, self._count_hint)
-        self._folder = folder / name
+        (folder := folder / name).mkdir()
         self._heartbeat = Heartbeat(
-            "dhcp", self._folder, settings.report_interval, client, own.timing.spread
+            "dhcp", folder, settings.report_interval, client, own.timing.spread
         )
 
-    async def open(self):
-        self._folder.mkdir()
-        await asyncio.start_unix_server(self._answer_reporter, self._folder / status.SOCKET)
-
-    async def _answer_reporter(self, reader, writer):
+    def answer_reporter(self, post):
         """Stand in for the worker's routes GET /state and POST /reported."""
-        request = await reader.read(4096)
-        if request.startswith(b"POST"):
+        if post:
+            COUNTS["reported"] += self._accepted_at is None
             self._accepted_at = time.monotonic()
-            reply = json.loads(request.partition(b"\r\n\r\n")[2])["reply"]
-            COUNTS[reply] += 1
-            self.source.on_heartbeat(reply)
+            self.source.on_heartbeat(post["reply"])
         row = {"agent_type": "Host DHCP agent", "binary": "neutron-dhcp-agent", "host": self.name}
         age = self._accepted_at and time.monotonic() - self._accepted_at
-        state = {"agent_state": row | agent.description(self._table), "heartbeat_age": age}
-        body = json.dumps(state).encode()
-        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
-        writer.close()
+        return {"agent_state": row | agent.description(self._table), "heartbeat_age": age}
 
     def _synced(self):
         COUNTS["syncs"] += 1
@@ -156,9 +146,8 @@ def obey(hosts):
         os._exit(0)  # A normal exit would wait for threads that are inside oslo.messaging.
 
 
-async def serve(hosts):
-    for host in hosts.values():
-        await host.open()
+def serve(hosts):
+    unix.ask = lambda path, route, timeout, post=None: hosts[path.parent.name].answer_reporter(post)
     gc.freeze()
     threading.Thread(target=obey, args=[hosts], daemon=True).start()
     while not (liveness_error := THREADS.liveness_error()):
@@ -167,7 +156,7 @@ async def serve(hosts):
             "failing": sum(bool(host.source.status().last_error) for host in hosts.values()),
         }
         print(json.dumps({**COUNTS, **now}), flush=True)
-        await asyncio.sleep(1)
+        time.sleep(1)
     sys.exit(liveness_error)
 
 
@@ -175,6 +164,9 @@ def main():
     plan_file, *argv = sys.argv[1:]
     plan, folder = json.loads(Path(plan_file).read_text()), Path(plan_file).parent
     logging.disable()
+    # Each thread that waits for the GIL wakes once per interval. With hundreds waiting, the default
+    # of 5 ms leaves no CPU for the thread that holds it.
+    sys.setswitchinterval(1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     settings = load(argv, "metadata-proxy")
     hosts = {}
@@ -183,7 +175,7 @@ def main():
             client = CountingClient(settings.conf, name, one_sender=True)
         hints = name in plan["hinted"]
         hosts[name] = SimulatedHost(name, ports, client, settings, folder, hints=hints)
-    asyncio.run(serve(hosts))
+    serve(hosts)
 
 
 if __name__ == "__main__":
