@@ -4,15 +4,17 @@ import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import oslo_messaging
 import psutil
 import pytest
 
 from metadata_proxy.config.settings import load
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.sources.neutron import inventory, port_finder
+from metadata_proxy.sources.neutron import fanout, inventory, port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.inventory import InventoryScope
 from tests.interop.lean_host import lean_host
+from tests.lab import broker, config
 from tests.support import wait
 
 
@@ -66,6 +68,33 @@ def test_a_burst_of_calls_opens_no_more_connections(lab, client):
     with ThreadPoolExecutor(32) as callers:
         list(callers.map(lambda _: port_finder.ping(client, 60), range(32)))
     assert len(connections() - others) == 2
+
+
+@pytest.mark.long
+def test_hints_of_every_kind_arrive_through_streams(lab, tmp_path, monkeypatch):
+    broker.add_vhost(lab, vhost := f"streams-{uuid.uuid4().hex[:8]}")
+    options = {"transport_url": lab.broker_url(vhost=vhost), **config.QUORUM_QUEUES}
+    ini = config.write_ini(tmp_path / "a.ini", options)
+    client = RpcClient(load([f"--config-file={ini}"], "metadata-proxy").conf, "test")
+    monkeypatch.setattr(fanout, "topic", lambda _, kind, *__: f"neutron-vo-{kind}-1.0")
+    kinds, received = {"Port", "Subnet", "Network"}, set()
+    listener = fanout.FanoutListener(client, lambda event: received.add(event.kind))
+
+    def all_arrive():
+        for kind in kinds:
+            target = oslo_messaging.Target(topic=f"neutron-vo-{kind}-1.0", fanout=True)
+            changed = {"versioned_object.name": kind, "versioned_object.data": {"id": "a"}}
+            sender = oslo_messaging.get_rpc_client(client.transport, target)
+            sender.cast({}, "push", resource_list=[changed], event_type="deleted")
+        return received == kinds
+
+    try:
+        for kind in kinds:
+            assert listener.subscribe({kind: "a"}, 60)
+        wait.until(all_arrive, 60, interval=0.5)
+    finally:
+        listener.close()
+        client.transport.cleanup()
 
 
 @pytest.mark.long
