@@ -16,7 +16,8 @@ INTERVAL_SECONDS = 1
 
 
 def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    # Each read_text would leave a string in Python's method cache, which looks like a slow leak.
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _of_this_process() -> tuple[float, int]:
