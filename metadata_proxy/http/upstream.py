@@ -63,7 +63,11 @@ class ConnectionPool:
         self.idle: dict[UpstreamConnection, None] = {}  # The most recently used is last.
 
     def take(self) -> "UpstreamConnection | None":
-        return self.idle.popitem()[0] if self.idle else None
+        while self.idle:
+            if (connection := self.idle.popitem()[0]).is_quiet():
+                return connection
+            connection.close()
+        return None
 
     def close_idle(self) -> None:
         for connection in list(self.idle):
@@ -107,6 +111,14 @@ class UpstreamConnection:
             raise outcome
         finally:  # The error's traceback and this frame would form a cycle that keeps the request.
             del outcome, waiter
+
+    def is_quiet(self) -> bool:
+        """Whether nothing has arrived while idle. The loop would notice only on its next turn."""
+        try:
+            self._socket.recv(1)
+        except OSError as error:
+            return isinstance(error, _NOT_READY)
+        return False
 
     def on_deadline(self) -> None:
         self.close(TimeoutError("timed out"))

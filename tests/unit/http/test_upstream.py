@@ -69,6 +69,14 @@ async def test_bytes_that_arrive_while_idle_close_it(link):
 
 
 @on_a_link
+async def test_bytes_that_the_loop_has_not_noticed_yet_close_it(link):
+    await link.answer(reply(b"first"))
+    link.server.sendall(reply(b"unasked"))
+    assert link.pool.take() is None
+    assert link.ours.fileno() < 0
+
+
+@on_a_link
 async def test_bytes_after_the_reply_close_it(link):
     with pytest.raises(client.BadReply):
         await link.answer(reply(b"first") + b"HTTP/1.1 2")
