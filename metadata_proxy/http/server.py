@@ -102,6 +102,7 @@ class _ListenerState:
         self._waker = LoopWaker()
         self._threads = RouteThreads(self._waker) if http_listener.threads else None
         self._sent: list[HttpConnection] = []
+        self._streaming: dict[HttpConnection, HttpResponse] = {}  # These are not recorded yet.
         self._draining = False
 
     def listen(self, listener: socket.socket) -> None:
@@ -231,14 +232,29 @@ class _ListenerState:
             body.ended.cancel()
             return
         connection.answer(answer)
+        self._streaming[connection] = answer
         body.on_progress = connection.write
         error = await body.ended
         body.on_progress = None
         if error:
             connection.close()
-            answer = HttpResponse(502, answer.head, b"")
-        self.http_listener.record(connection.request_state, answer)
+        self._record_stream(connection, is_complete=not error)
         connection.write()
+
+    def _record_stream(self, connection: HttpConnection, *, is_complete: bool) -> None:
+        if answer := self._streaming.pop(connection, None):
+            answer = answer if is_complete else HttpResponse(502, answer.head, b"")
+            self.http_listener.record(connection.request_state, answer)
+
+    def close(self) -> None:
+        """Record the bodies that are still streamed, since their tasks will not run again."""
+        for connection, answer in list(self._streaming.items()):
+            body = answer.body
+            is_complete = isinstance(body, StreamedBody) and body.tell() == len(body)
+            if not is_complete:
+                connection.request_state.notes.setdefault("why", '"The agent is restarting"')
+            self._record_stream(connection, is_complete=is_complete)
+        self.http_listener.on_close()
 
 
 class HttpServer:
@@ -265,7 +281,7 @@ class HttpServer:
     def close(self) -> None:
         """Let the apps end their idle upstream connections and flush their logs."""
         for state in self._states:
-            state.http_listener.on_close()
+            state.close()
 
     def http_listeners(self) -> list[HttpListener]:
         return [state.http_listener for state in self._states]

@@ -68,3 +68,39 @@ def test_a_streamed_body_that_is_cut_short_resets_the_connection():
             server.stop_accepting()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("is_complete", [False, True])
+def test_a_streamed_body_is_recorded_once_before_the_log_is_flushed(is_complete):
+    events, bodies = [], []
+
+    async def half_a_body():
+        bodies.append(StreamedBody(2000))
+        bodies[0].write(bytes(1000))
+        return webob.Response(app_iter=bodies[0])
+
+    async def scenario():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            served = HttpListener(
+                [listener],
+                lambda *_: wsgi.Relay(half_a_body()),
+                threads=0,
+                deadline=60,
+                requests_at_once=4,
+                record=lambda _, answer: events.append(answer.status),
+                on_close=lambda: events.append("flush"),
+            )
+            await (server := HttpServer([served])).open()
+            with socket.create_connection(listener.getsockname(), 60) as client:
+                client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                assert await asyncio.to_thread(client.recv, 12) == b"HTTP/1.1 200"
+                if is_complete:
+                    bodies[0].write(bytes(1000))
+                    bodies[0].ended.set_result(None)
+                server.stop_accepting()
+                for _, each in server.connections():
+                    each.close()
+                server.close()
+
+    asyncio.run(scenario())
+    assert events == [200 if is_complete else 502, "flush"]
