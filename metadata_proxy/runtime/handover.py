@@ -124,7 +124,8 @@ class Handover:
 
     def take(self) -> None:
         """Commit to replacing the previous worker. Call it before reading from any socket."""
-        if self._is_dismissed():
+        # With no previous worker left, only this one can clean up if the agent is stopping.
+        if self._is_dismissed() and not self._try_lock(_OWNER_BYTE):
             raise Dismissed
         os.ftruncate(self._file, 0)
 

@@ -1,7 +1,9 @@
 """When a hand-over is not possible or not wanted: a new namespace, or no rules at all."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,7 +19,7 @@ from tests.functional.compute.test_handover import (
     set_option,
 )
 from tests.support import earlier_release, guest, wait
-from tests.support.agent import DHCP_WORKER
+from tests.support.agent import DHCP_WORKER, running
 from tests.support.deployment import owner, past_503
 
 _STATE = "from metadata_proxy.agents.compute import handover_state as state\n"
@@ -135,3 +137,27 @@ def test_a_killed_workers_namespace_stays_only_with_its_state(site, manager, sta
             waiting.recv(1)
     boot(site)
     assert (namespace_of(site) == namespace) is has_offered
+
+
+@pytest.mark.long
+def test_a_stop_while_a_killed_workers_successor_starts_leaves_no_rules(site, manager):
+    agent = manager.start(prefix=patched(site, SABOTAGE), child_timeout=120)
+    boot(site)
+    old = agent.child(DHCP_WORKER)
+    set_option(site, "dns_domain", "held")
+    agent.signal(signal.SIGHUP)
+    successor = agent.child(DHCP_WORKER, other_than=[old])
+    wait.until(lambda: successor.status() == psutil.STATUS_STOPPED, 60, "the successor")
+    old.kill()
+    wait.until(lambda: not running(old), what="the old worker to end")
+    agent.signal(signal.SIGTERM)
+    wait.until(lambda: is_pending(successor, signal.SIGTERM), what="the master's signal")
+    successor.resume()
+    wait.until(lambda: not running(successor), what="the successor to end")
+    # The unit's ExecStopPost has not run, as it never does without systemd.
+    assert site.host.rules() == ""
+
+
+def is_pending(process, number):
+    mask = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return int(mask, 16) >> (number - 1) & 1
