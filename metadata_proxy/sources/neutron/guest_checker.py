@@ -69,8 +69,7 @@ class GuestChecker:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting)
                 port_ids = self._begin(time.monotonic())
-            if self._check(port_ids):
-                self._scheduler.request_for_guest()
+            self._check(port_ids)
             self._running_since = math.inf
 
     def _is_old(self, port_id: str, now: float) -> bool:
@@ -89,15 +88,17 @@ class GuestChecker:
         self._checked_at = recent | dict.fromkeys(port_ids, now)
         return port_ids
 
-    def _check(self, port_ids: set[str] | None) -> bool:
-        """Return whether a sync is needed."""
+    def _check(self, port_ids: set[str] | None) -> None:
         if self._scheduler.error or self._scheduler.is_pending():
-            return True
+            self._scheduler.request_for_guest()
+            return
         try:
             changed = self._has_changed(port_ids)
         except Unavailable as error:
             metrics.GUEST_CHECKS.add("failed")
             LOG.info("Cannot check a guest's records, so syncing instead: %s", error)
-            return True
+            self._scheduler.request_for_guest()
+            return
         metrics.GUEST_CHECKS.add("changed" if changed else "unchanged")
-        return changed
+        if changed:
+            self._scheduler.request_for_found_change()

@@ -116,8 +116,13 @@ class SyncScheduler:
         """Request a sync for a guest's request, within the limit that all guests share."""
         with self._changed:
             if not self.is_pending():
-                self._guest_asks = True
-                self._request_at(self._guests.available_at(_GUESTS))
+                self.request_for_found_change()
+
+    def request_for_found_change(self) -> None:
+        """Like `request_for_guest`, but a running sync does not count: it may miss the change."""
+        with self._changed:
+            self._guest_asks = True
+            self._request_at(self._guests.available_at(_GUESTS))
 
     def request_jittered(self) -> None:
         """Request a sync after a random delay, for an event that every host sees at once."""

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron import guest_checker, sync_scheduler
 from metadata_proxy.sources.neutron.guest_checker import CHECK_BURST, GuestChecker
@@ -95,3 +96,24 @@ def test_replies_do_not_wait_for_a_check_that_hangs(host, monkeypatch):
     monkeypatch.setattr(guest_checker, "PATIENCE_SECONDS", 0)
     assert not host.checker.request("b")
     release.set()
+
+
+def test_a_change_gets_a_sync_that_begins_after_it_was_found(host):
+    reading, release = threading.Event(), threading.Event()
+
+    def fetch(_):
+        reading.set()
+        release.wait()
+        return Inventory(), None
+
+    def changes_after_a_sync_has_read(_):
+        host.sync.request_urgent()
+        return reading.wait()
+
+    host.sync._fetch = syncs = mock.Mock(side_effect=fetch)
+    host.has_changed.side_effect = changes_after_a_sync_has_read
+    host.sync._due = time.monotonic() + HOUR
+    threading.Thread(target=host.sync.run, daemon=True).start()
+    host.ask("a")
+    release.set()
+    wait.until(lambda: syncs.call_count == 2, what="a second sync")
