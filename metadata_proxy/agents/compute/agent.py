@@ -112,7 +112,7 @@ class ComputeAgent:
             sockets["frames"], table, self._sync_pending, self._check_port
         )
         resolver = self._resolver = Resolver(
-            table.guest_at, lambda: table.inventory, zones, host_settings.dns
+            store.guest_at, lambda: table.inventory, zones, host_settings.dns
         )
         self.http_listeners: list[HttpListener] = []
         self._nova: NovaReadiness | None = None

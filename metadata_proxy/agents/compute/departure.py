@@ -55,9 +55,9 @@ class Departure:
 
     def _thaw(self) -> None:
         self.succession.is_owner.set()
+        self.store.thaw()
         self.pinner.changed.set()
         self.rules.changed.set()
-        self.store.changed()
 
     def _retire(self) -> None:
         self.resolver.stop_reading()

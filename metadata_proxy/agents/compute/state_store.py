@@ -13,7 +13,8 @@ from metadata_proxy.agents.compute.succession import Succession
 from metadata_proxy.agents.compute.tap_pinner import TapDevices
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.privileged import pins
+from metadata_proxy.privileged import nft_rules, pins
+from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dns.zone_cache import ZoneCache
 
 
@@ -36,13 +37,15 @@ class StateStore:
         self._host, self._file = host, StateFile(folder, host, taps.epoch())
         self._succession, self._table, self._rules, self._zones = succession, table, rules, zones
         self.saver, self.devices = StateSaver(self._save), TapDevices(pin=self._pin)
-        self.has_inventory = self._is_synced = False
+        self.has_inventory = self._is_worth_saving = False
+        self._last_exported_id: int | None = None
 
     def load(self, present: Callable[[], frozenset[Tap]]) -> bool:
         """Fill the table. Returns true if the previous worker's state was used, not the file."""
         if state := self._succession.inherit(lambda: self.devices.pins(present())):
             is_ours = state.host == self._host
-            self.has_inventory = is_ours and state.has_inventory
+            # The previous worker may have been unable to save its table.
+            self.has_inventory = self._is_worth_saving = is_ours and state.has_inventory
             inventory = state.table.inventory if is_ours else Inventory()
             self._rules.adopt(state.rules)
             self._table.inherit(present(), state.table._replace(inventory=inventory))
@@ -67,14 +70,30 @@ class StateStore:
             dns_domain=self._zones.domain,
             zones=self._zones.export(),
         )
+        self._last_exported_id = state.table.last_redirect_id
         return handover_state.encode(state)
 
+    def thaw(self) -> None:
+        """Note that no other worker continues the numbering of the redirect IDs."""
+        self._last_exported_id = None
+        self.changed()
+
+    def guest_at(self, peer: str) -> DhcpGuest | None:
+        """Look up a DNS query's sender, which may be read after the next worker has added rules.
+
+        That worker gives the IDs after the exported ones to taps in an order of its own.
+        """
+        last_id = self._last_exported_id
+        if last_id is not None and nft_rules.redirect_id_of(peer) > last_id:
+            return None
+        return self._table.guest_at(peer)
+
     def synced(self) -> None:
-        self.has_inventory = self._is_synced = True
+        self.has_inventory = self._is_worth_saving = True
         self.changed()
 
     def changed(self) -> None:
-        if self._is_synced:  # Before the first sync, the table holds nothing new.
+        if self._is_worth_saving:  # A table from the file holds nothing new until a sync.
             self.saver.request()
 
     def _save(self) -> None:

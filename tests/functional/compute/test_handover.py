@@ -306,3 +306,14 @@ def test_a_restart_needs_neither_neutron_nor_the_disk(site, manager):
         assert offer.result()["address"] == ADDRESS
     assert owner(vm.fetch()) == vm.port["device_id"]
     assert vm.resolve(SERVER_V4, "host-10-0-0-9") == ["10.0.0.9"]
+
+
+@pytest.mark.long
+def test_an_inherited_table_is_saved_while_neutron_is_away(site, manager):
+    manager.start()
+    boot(site)
+    assert manager.stop("restart") == HANDED_OVER
+    site.saved.unlink()  # As if the previous worker had found the disk full.
+    (nobody_there := site.folder / "empty").mkdir()
+    manager.start(transport_url=transport.url(nobody_there))
+    site.wait_for_saved_claims(1)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from metadata_proxy.agents.compute import handover_state, tap_state
 from metadata_proxy.agents.compute.handover_state import HandoverState
+from metadata_proxy.agents.compute.state_store import StateStore
 from metadata_proxy.agents.compute.tap_state import PinStatus
 from metadata_proxy.privileged import nft_rules, service_namespace
 from metadata_proxy.protocols.dns import zones
@@ -59,6 +61,22 @@ def test_a_tap_with_a_new_guest_inherits_neither_its_ids_nor_its_pin(change):
     assert new.entry_at(samples.peer(entry)) is None
     assert new.states[tap] == tap_state.TapState()
     assert min(new.entries[tap].redirect_ids()) > max(entry.redirect_ids())
+
+
+def test_a_worker_answers_for_no_id_that_its_successor_may_give_to_another_tap():
+    old, _ = serving(samples.port(1))
+    succession = mock.Mock(inodes=dict, devices={})
+    store = StateStore(
+        "h", None, succession, old, mock.Mock(export=dict), ZoneCache(lambda _: [], "d")
+    )
+    store.export()
+    old.taps_changed(frozenset(map(samples.tap, (1, 2))))
+    sync(old, samples.port(1), samples.port(2, "b"))
+    early, late = (samples.peer(old.entries[samples.tap(number)]) for number in (1, 2))
+    assert store.guest_at(early).port == samples.port(1)
+    assert store.guest_at(late) is None
+    store.thaw()
+    assert store.guest_at(late).port == samples.port(2, "b")
 
 
 STEPS = st.tuples(st.sampled_from(["plug", "unplug", "move", "hand over"]), st.integers(1, 3))
