@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from tests.benchmarks import (
-    broker_connections,
     cloud,
     dhcp,
     dns,
@@ -35,7 +34,6 @@ SUITES = (
     "lean",
     "tickets",
     "recovery",
-    "connections",
     "cloud",
     "soak",
 )
@@ -73,9 +71,6 @@ def tables(suite, lab, args):
         return [("Tickets", tickets.COLUMNS, tickets.measure(args.rounds))]
     if suite == "recovery":
         return [("Recovery", recovery.COLUMNS, recovery.measure(lab, args.rounds))]
-    if suite == "connections":
-        rows = broker_connections.measure(lab)
-        return [("A lean host's broker connections", broker_connections.COLUMNS, rows)]
     return cloud.measure(lab, args.hosts, args.factor, args.spread, args.outage)
 
 
