@@ -124,7 +124,9 @@ def worker_spec(
             if not context.handover:
                 locks.acquire()
             helper_usage.start_recording()
-            client = RpcClient(settings.conf, NAME, one_sender=settings.host_mode)
+            # Workers that overlap in a hand-over must not share their queues' names and lock.
+            process = f"{NAME}{context.scoreboard_row}" if context.handover else NAME
+            client = RpcClient(settings.conf, process, one_sender=settings.host_mode)
             return build_app(context, client)
 
         return attach_and_build
