@@ -81,6 +81,8 @@ def test_a_bond_is_served_after_it_fails_over(running, client):
         how = {"port_security_enabled": False}
     attach(running, vm, second_port(running, vm.port, network, "10.0.0.6", **how))
     wait.until(lambda: running.host.rules().count(f"ether saddr {vm.mac} ip saddr 10.0.0.5 ") == 2)
+    # The second tap answers for the first's server only once both are pinned to the instance.
+    wait.until(lambda: running.host.rules().count(f"arp daddr ip {own_server(vm.port)} ") == 2)
     vm.ip(f"link add bond0 up address {vm.mac} type bridge", "link set eth0 master bond0")
 
     with RunningClient(vm, client, "bond0") as leases:
