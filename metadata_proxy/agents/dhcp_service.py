@@ -12,6 +12,7 @@ GET /restart         the outcome of each requested restart
 """
 
 import collections
+import functools
 import logging
 import os
 import socket
@@ -22,10 +23,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import webob
 
+from metadata_proxy.agents import helper_start
 from metadata_proxy.agents.explaining.routes import explain_routes
 from metadata_proxy.agents.worker_locks import WorkerLocks
 from metadata_proxy.agents.worker_spec import ListenAddress, WorkerContext, WorkerSpec
-from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.routes import Handler, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
@@ -35,8 +36,7 @@ from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health import guest_list, status
-from metadata_proxy.privileged import helper, helper_usage
-from metadata_proxy.runtime import kernel
+from metadata_proxy.privileged import helper
 from metadata_proxy.runtime.upstream_health import UpstreamProbe
 from metadata_proxy.sources.neutron import port_finder
 from metadata_proxy.sources.neutron.client import RpcClient
@@ -47,9 +47,6 @@ NAME = "dhcp"
 _COUNT_SECONDS = 3
 
 BuildApp = Callable[[WorkerContext, RpcClient], WorkerApp]
-
-# The locks' files stay open, and so locked, until the process ends.
-_held_locks: list[WorkerLocks] = []
 
 
 class DhcpAgent(Protocol):
@@ -95,48 +92,25 @@ def _restart_routes(agent: DhcpAgent) -> dict[str, Handler]:
     }
 
 
-def check_kernel() -> None:
-    if reason := kernel.unsupported():
-        raise ConfigError(reason)
-
-
 def worker_spec(
     settings: Settings, mode: str, prepare_agent: Callable[[WorkerLocks], BuildApp]
 ) -> WorkerSpec:
-    """The part of the spec that both modes share. `prepare_agent` has the master's privileges.
+    """The part of the spec that both modes share. `prepare_agent` has the master's privileges."""
 
-    A worker that has a hand-over starts beside the previous one, and acquires the locks itself.
-    """
-
-    def prepare(context: WorkerContext) -> Callable[[], WorkerApp]:
-        _held_locks.append(locks := WorkerLocks(settings.private_folder(NAME)))
-        # If the helper kept the worker's lock, the next worker could never start and end it.
-        close_in_helper: list[helper.Closeable] = [*context.listeners.values(), locks.file]
-        if context.handover:
-            close_in_helper.append(context.handover)
-        else:
-            locks.wait_for_worker()
-        connection = helper.launch(settings.conf.agent.root_helper or "", close_in_helper)
+    def prepare(context: WorkerContext, locks: WorkerLocks) -> Callable[[], WorkerApp]:
         build_app = prepare_agent(locks)
-
-        def attach_and_build() -> WorkerApp:
-            helper.attach(connection, locks.helpers_path)
-            if not context.handover:
-                locks.acquire()
-            helper_usage.start_recording()
-            # Workers that overlap in a hand-over must not share their queues' names and lock.
-            process = f"{NAME}{context.scoreboard_row}" if context.handover else NAME
-            client = RpcClient(settings.conf, process, one_sender=settings.host_mode)
-            return build_app(context, client)
-
-        return attach_and_build
+        # Workers that overlap in a hand-over must not share their queues' names and lock.
+        process = f"{NAME}{context.scoreboard_row}" if context.handover else NAME
+        return lambda: build_app(
+            context, RpcClient(settings.conf, process, one_sender=settings.host_mode)
+        )
 
     return WorkerSpec(
         NAME,
         addresses={"status": ListenAddress(settings.private_folder(NAME) / status.SOCKET)},
-        prepare=prepare,
+        prepare=functools.partial(helper_start.prepare, settings, NAME, prepare),
         singleton=True,
-        check_node=check_kernel,
+        check_node=helper_start.check_kernel,
         # Host mode removes its nftables rules only when the whole agent stops.
         fixed_options={"dhcp_mode": mode},
     )

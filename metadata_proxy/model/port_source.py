@@ -12,6 +12,9 @@ from typing import NamedTuple, Protocol
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import Port
 
+# How long a DHCP reply may wait for a sync before it is sent from the data that we have.
+PATIENCE_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class PortQuery:

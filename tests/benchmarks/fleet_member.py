@@ -21,6 +21,7 @@ from pathlib import Path
 from metadata_proxy.agents.compute import agent, taps
 from metadata_proxy.agents.compute import settings as host_settings
 from metadata_proxy.agents.compute.guest_table import GuestTable
+from metadata_proxy.agents.compute.host_services import HostServices
 from metadata_proxy.agents.compute.table_updater import TableUpdater
 from metadata_proxy.config.settings import load
 from metadata_proxy.http import unix
@@ -60,7 +61,7 @@ class SimulatedHost:
         own = host_settings.parse(settings.conf)
         self.name, self._hints, self._interval = name, hints, own.timing.interval
         self._accepted_at, self._expected = None, {}
-        self._table = GuestTable(own, lambda: None, local_metadata=True)
+        self._table = GuestTable(HostServices(own, metadata=True), lambda: None)
         saved = {
             key: Port(key, network, mac, (FixedIp("", address),), "compute:nova")
             for key, network, mac, address in ports

@@ -5,7 +5,7 @@ import struct
 
 import dpkt
 
-from metadata_proxy.agents.compute import guest_entry
+from metadata_proxy.agents.compute import guest_entry, host_services
 from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.protocols.dhcp import dhcp_guest
@@ -33,14 +33,21 @@ def handler_for(port, network, dhcp_settings, gateways=(), local_metadata=True):
     inventory = Inventory({port.id: port}, {network.id: network}, gateways)
     return handler_of(
         dhcp_guest.make(
-            port, inventory, dhcp_settings, guest_entry.HOST_IDENTITY, local_metadata=local_metadata
+            port,
+            inventory,
+            dhcp_settings,
+            guest_entry.SERVER_ADDRESSES,
+            local_metadata=local_metadata,
         )
     )
 
 
+def servers(guest):
+    return guest_entry.numbered_servers(host_services.server_macs([guest]))
+
+
 def handler_of(guest):
-    servers = guest_entry.servers_for([guest])
-    return FrameHandler(Dhcp4Server(guest), int.from_bytes(MARK[3:]), servers)
+    return FrameHandler(Dhcp4Server(guest), int.from_bytes(MARK[3:]), servers(guest))
 
 
 def handler(placed=samples.DUAL, *, others=(), options=(), mtu=1450, **dhcp_settings):

@@ -4,6 +4,7 @@ import ipaddress
 import uuid
 
 from metadata_proxy.agents.compute.guest_table import GuestTable
+from metadata_proxy.agents.compute.host_services import HostServices
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.taps import Tap, name_for
 from metadata_proxy.model.inventory import Inventory
@@ -54,7 +55,7 @@ def inventory(*ports, **fields):
 
 
 def guest_table():
-    return GuestTable(SETTINGS, lambda: None, local_metadata=True)
+    return GuestTable(HostServices(SETTINGS, metadata=True), lambda: None)
 
 
 def peer(entry):

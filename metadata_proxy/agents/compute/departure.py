@@ -1,4 +1,4 @@
-"""What each part of a host-mode worker does when the worker hands over to the next one."""
+"""What each part of a compute worker does when the worker hands over to the next one."""
 
 import threading
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Departure:
     store: StateStore
     rules: RuleSync
     packet_loop: PacketLoop
-    resolver: Resolver
+    resolver: Resolver | None
     drop_poller: DropPoller
     pinner: TapPinner
     _frames_done: threading.Event = field(default_factory=threading.Event)
@@ -43,7 +43,9 @@ class Departure:
 
     def finish(self) -> None:
         """Answer what has been read, and leave the state if no successor has taken it."""
-        self.resolver.drain(_DRAIN_SECONDS if self.succession.is_replaced else _DRAIN_ALONE_SECONDS)
+        if self.resolver:
+            has_successor = self.succession.is_replaced
+            self.resolver.drain(_DRAIN_SECONDS if has_successor else _DRAIN_ALONE_SECONDS)
         self.packet_loop.stop()
         self._frames_done.wait(_DRAIN_ALONE_SECONDS)
         self.succession.leave_state(self._freeze)
@@ -60,7 +62,8 @@ class Departure:
         self.rules.changed.set()
 
     def _retire(self) -> None:
-        self.resolver.stop_reading()
+        if self.resolver:
+            self.resolver.stop_reading()
         self.packet_loop.stop()
         self._frames_done.wait()
         self.rules.release()

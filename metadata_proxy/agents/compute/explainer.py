@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from metadata_proxy.agents.compute import taps
-from metadata_proxy.agents.compute.guest_entry import GuestEntry
-from metadata_proxy.agents.compute.guest_table import GuestTable
-from metadata_proxy.agents.compute.rule_sync import RuleSync
+from metadata_proxy.agents.compute.tap_server import TapServer
 from metadata_proxy.agents.compute.tap_state import PinStatus, verdict
 from metadata_proxy.agents.explaining import nova_step, search, steps
 from metadata_proxy.model.diagnosis import Step
@@ -18,7 +16,6 @@ from metadata_proxy.model.port_reference import guest_macs
 from metadata_proxy.model.port_source import PortFinder, PortQuery
 from metadata_proxy.monitoring import activity
 from metadata_proxy.privileged import links, pins
-from metadata_proxy.protocols.metadata.nova_client import NovaClient
 
 # A prefix is traced through at most this many taps that match no port.
 _MAX_TRACED_TAPS = 3
@@ -32,24 +29,17 @@ _PIN_FIXES = {
 
 
 class ComputeExplainer:
-    """Implements Explainer. `nova` is None if guests get metadata from routers instead.
-
-    `update_activity` records the requests and drops that the agent has so far only counted.
-    """
+    """Implements Explainer."""
 
     def __init__(
         self,
-        table: GuestTable,
-        rules: RuleSync,
+        server: TapServer,
         offer: Callable[[str], dict[str, object] | None],
-        update_activity: Callable[[], None],
         finder: PortFinder,
-        nova: NovaClient | None,
         host: str,
     ) -> None:
-        self._table, self._rules, self._offer = table, rules, offer
-        self._finder, self._nova, self._host = finder, nova, host
-        self._update_activity, self._started_at = update_activity, time.time()
+        self._server, self._table, self._offer = server, server.table, offer
+        self._finder, self._host, self._started_at = finder, host, time.time()
         self._migrated: set[str] = set()
 
     def note_sync(self) -> None:
@@ -96,10 +86,10 @@ class ComputeExplainer:
             fix = "start the instance; SR-IOV and vhost-user ports have no tap and are not served"
             yield Step("device", "broken", f"this host has no device {name}", fix)
             return
-        yield self._device(tap, self._table.entries.get(tap), verdict(states[tap], known))
+        yield device_step(self._server, tap, verdict(states[tap], known))
         yield self._vlan(name)
         yield steps.offer(self._offer(port.id))
-        self._update_activity()
+        self._server.update_activity()
         record = activity.TABLE.read()
         dropped = record.fill(GuestStatus.of(port, "served")).dhcp.dropped
         # An earlier worker may have seen the guest migrate here.
@@ -113,9 +103,9 @@ class ComputeExplainer:
                 for each in versions
             ]
         )
-        if self._nova:
+        if nova := self._server.nova:
             yield steps.last_metadata(record, port, gap, now, must_ask=not versions)
-            yield nova_step.ask(self._nova, port)
+            yield nova_step.ask(nova, port)
         else:
             yield Step("proxy", "unknown", "metadata goes to a router or a DHCP namespace")
 
@@ -135,20 +125,6 @@ class ComputeExplainer:
         fix = f"run this command on {port.host}" if port.host else "attach the port to an instance"
         return Step("binding", "broken", detail, fix)
 
-    def _device(self, tap: taps.Tap, entry: GuestEntry | None, pin: PinStatus) -> Step:
-        if not entry:
-            why = self._table.unserved.get(tap, "its port has just changed, or two ports share it")
-            return Step("device", "broken", f"{tap.name} is not served: {why}", steps.RESYNC)
-        key = entry.redirect.redirect_id
-        if (self._rules.applied or {}).get(key) != entry.redirect:
-            why = self._rules.refused.get(key) or self._rules.error or "they are being installed"
-            fix = "run `metadata-proxy-ctl status`; the agent retries by itself"
-            return Step("device", "broken", f"{tap.name} has no nftables rules: {why}", fix)
-        if pin is not PinStatus.CONFIRMED:
-            detail = f"the port of {tap.name} is not confirmed: {pin.value}"
-            return Step("device", "broken", detail, _PIN_FIXES[pin])
-        return Step("device", "ok", f"{tap.name} is redirected to the agent")
-
     def _vlan(self, name: str) -> Step:
         try:
             on_switch = pins.switch_port(name)
@@ -157,6 +133,22 @@ class ComputeExplainer:
         if not on_switch:
             return Step("vlan", "skipped", f"{name} is not on Open vSwitch")
         return steps.vlan(name, on_switch[0], self._host)
+
+
+def device_step(server: TapServer, tap: taps.Tap, pin: PinStatus) -> Step:
+    entry = server.table.entries.get(tap)
+    if not entry:
+        why = server.table.unserved.get(tap, "its port has just changed, or two ports share it")
+        return Step("device", "broken", f"{tap.name} is not served: {why}", steps.RESYNC)
+    key = entry.redirect.redirect_id
+    if (server.rules.applied or {}).get(key) != entry.redirect:
+        why = server.rules.refused.get(key) or server.rules.error or "they are being installed"
+        fix = "run `metadata-proxy-ctl status`; the agent retries by itself"
+        return Step("device", "broken", f"{tap.name} has no nftables rules: {why}", fix)
+    if pin is not PinStatus.CONFIRMED:
+        detail = f"the port of {tap.name} is not confirmed: {pin.value}"
+        return Step("device", "broken", detail, _PIN_FIXES[pin])
+    return Step("device", "ok", f"{tap.name} is redirected to the agent")
 
 
 def _not_listed(port: Port, inventory: Inventory) -> Step:

@@ -3,24 +3,22 @@
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Protocol
 
 from metadata_proxy.agents.compute import allowed_sources
-from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.agents.frame_handler import FrameHandler
-from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
+from metadata_proxy.model.constants import SERVER_MAC, SERVER_V4, SERVER_V6
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.privileged.nft_rules import AllowedSource, ServerAddress, TapRedirect
-from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
-from metadata_proxy.protocols.dhcp.policy import PortOffer
 from metadata_proxy.protocols.dhcp.server4 import Dhcp4Server
 from metadata_proxy.protocols.dhcp.server_addresses import SharedServerAddresses
 
-HOST_IDENTITY = SharedServerAddresses(SERVER_MAC, SERVER_V4, SERVER_V6)
+SERVER_ADDRESSES = SharedServerAddresses(SERVER_MAC, SERVER_V4, SERVER_V6)
 
 
 @dataclass(frozen=True)
@@ -62,21 +60,28 @@ class GuestEntry:
         return next((address for address in (*used, *fixed) if address in fixed), "::")
 
 
-def servers_for(
-    served: Sequence[DhcpGuest], old: Sequence[ServerAddress] = ()
-) -> tuple[ServerAddress, ...]:
-    """List the addresses at which a tap is answered.
+class TapServices(Protocol):
+    """What a mode gives the guests behind the taps."""
 
-    An address that is also in `old` keeps its number, so its open connections survive.
-    """
-    dhcp_ports = {each.address: each.mac for guest in served for each in guest.dhcp_addresses}
-    # A network node's agent has the metadata addresses on its DHCP port. Using that port's MAC
-    # keeps a guest's neighbour cache valid if such an agent takes over.
-    metadata_mac = next(iter(dhcp_ports.values()), SERVER_MAC)
-    macs = dict.fromkeys([SERVER_V4, METADATA_V6], metadata_mac)
-    for address in SERVER_V6, *(guest.link_local for guest in served):
-        macs.setdefault(address, SERVER_MAC)
-    macs = dict(itertools.islice((macs | dhcp_ports).items(), nft_rules.MAX_SERVERS))
+    @property
+    def metadata(self) -> bool: ...
+
+    @property
+    def queries_per_second(self) -> int:
+        """Each tap's limit on DNS queries."""
+
+    def guest(self, attachment: Attachment, inventory: Inventory) -> DhcpGuest:
+        """Make the guest. One that has no subnets gets neither DHCP nor DNS."""
+
+    def server_macs(self, served: Sequence[DhcpGuest], inventory: Inventory) -> Mapping[str, str]:
+        """Map the addresses at which a tap is answered to their MACs, most important first."""
+
+
+def numbered_servers(
+    macs: Mapping[str, str], old: Sequence[ServerAddress] = ()
+) -> tuple[ServerAddress, ...]:
+    """An address that is also in `old` keeps its number, so its open connections survive."""
+    macs = dict(itertools.islice(macs.items(), nft_rules.MAX_SERVERS))
     kept = {each.address: each.number for each in old if each.address in macs}
     free = (number for number in itertools.count() if number not in kept.values())
     return tuple(
@@ -88,8 +93,8 @@ def servers_for(
 class GuestEntryBuilder:
     """Builds the entries. An unchanged tap keeps its last entry, redirect IDs and rules."""
 
-    def __init__(self, settings: HostSettings, *, local_metadata: bool) -> None:
-        self._settings, self._local_metadata = settings, local_metadata
+    def __init__(self, services: TapServices) -> None:
+        self._services = services
         self._entries: Mapping[Tap, GuestEntry] = {}
         self._groups: Mapping[Tap, Mapping[Tap, Attachment]] = {}
         self._inventory = Inventory()
@@ -122,9 +127,11 @@ class GuestEntryBuilder:
     def _build_group(
         self, group: Mapping[Tap, Attachment], inventory: Inventory
     ) -> dict[Tap, GuestEntry]:
-        guests = {tap: self._guest(attachment, inventory) for tap, attachment in group.items()}
+        guests = {tap: self._services.guest(each, inventory) for tap, each in group.items()}
         redirects = {
-            tap: self._redirect(tap, guest, [each for each in guests.values() if each is not guest])
+            tap: self._redirect(
+                tap, guest, [each for each in guests.values() if each is not guest], inventory
+            )
             for tap, guest in guests.items()
         }
         servers4 = {tap: Dhcp4Server(guest) for tap, guest in guests.items()}
@@ -136,20 +143,9 @@ class GuestEntryBuilder:
             for tap, each in redirects.items()
         }
 
-    def _guest(self, attachment: Attachment, inventory: Inventory) -> DhcpGuest:
-        guest = dhcp_guest.make(
-            attachment.port,
-            inventory,
-            self._settings.dhcp_settings,
-            HOST_IDENTITY,
-            local_metadata=self._local_metadata,
-            routes_via_own_address=self._settings.routes_via_own_address,
-        )
-        if attachment.withheld:
-            return replace(guest, offer=PortOffer(), subnets={}, is_withheld=True)
-        return guest
-
-    def _redirect(self, tap: Tap, guest: DhcpGuest, siblings: Sequence[DhcpGuest]) -> TapRedirect:
+    def _redirect(
+        self, tap: Tap, guest: DhcpGuest, siblings: Sequence[DhcpGuest], inventory: Inventory
+    ) -> TapRedirect:
         port_id, old = self._inherited.get(tap, ("", None))
         if entry := self._entries.get(tap):
             port_id, old = entry.handler.guest.port.id, entry.redirect
@@ -167,12 +163,15 @@ class GuestEntryBuilder:
                 AllowedSource(*each, kept.get(each) or self._new_redirect_id())
                 for each in allowed_sources.of(guest.port, others)
             ),
-            servers=servers_for([guest, *siblings], old.servers if old else ()),
+            servers=numbered_servers(
+                self._services.server_macs([guest, *siblings], inventory),
+                old.servers if old else (),
+            ),
             dhcp4=any(each.has_dhcp(4) for each in served),
             dhcp6=any(each.has_dhcp(6) for each in served),
             dns6=any(each.resolves_over_ipv6() for each in served),
-            metadata=self._local_metadata,
-            queries_per_second=self._settings.dns.queries_per_second,
+            metadata=self._services.metadata,
+            queries_per_second=self._services.queries_per_second,
         )
 
     def _new_redirect_id(self) -> int:

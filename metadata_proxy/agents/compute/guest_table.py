@@ -8,8 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from metadata_proxy.agents.compute import tap_state
-from metadata_proxy.agents.compute.guest_entry import Attachment, GuestEntry, GuestEntryBuilder
-from metadata_proxy.agents.compute.settings import HostSettings
+from metadata_proxy.agents.compute.guest_entry import (
+    Attachment,
+    GuestEntry,
+    GuestEntryBuilder,
+    TapServices,
+)
 from metadata_proxy.agents.compute.tap_state import PinStatus, TapState
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.agents.frame_handler import FrameHandler
@@ -37,13 +41,9 @@ class GuestTable:
     `unserved` gives the reason for each tap whose port has a record that allows no DHCP offer.
     """
 
-    def __init__(
-        self, settings: HostSettings, changed: Callable[[], None], *, local_metadata: bool
-    ) -> None:
+    def __init__(self, services: TapServices, changed: Callable[[], None]) -> None:
         self._changed = changed
-        self._new_builder = functools.partial(
-            GuestEntryBuilder, settings, local_metadata=local_metadata
-        )
+        self._new_builder = functools.partial(GuestEntryBuilder, services)
         self.builder = self._new_builder()
         self._lock = threading.Lock()
         self.inventory = Inventory()

@@ -1,4 +1,4 @@
-"""The state that a host-mode worker hands to its successor, as JSON. No I/O.
+"""The state that a compute worker hands to its successor, as JSON. No I/O.
 
 A request that waits in the service namespace's sockets carries only a redirect ID. So the state
 says which tap and port each ID stands for, and which IDs have ever been given out. It also holds

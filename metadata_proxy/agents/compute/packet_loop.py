@@ -14,10 +14,10 @@ from metadata_proxy.agents.compute.dhcp_recording import ExchangeRecorder
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.errors import MalformedPacket
+from metadata_proxy.model.port_source import PATIENCE_SECONDS
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.batch import FLUSH_SECONDS
 from metadata_proxy.protocols.link import frames
-from metadata_proxy.sources.neutron.sync_scheduler import PATIENCE_SECONDS
 
 LOG = logging.getLogger(__name__)
 

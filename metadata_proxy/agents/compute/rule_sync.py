@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from metadata_proxy.agents.compute.rule_inspector import RepairHistory, RuleInspector, down_devices
-from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.privileged import nft_rules, service_namespace, system
 from metadata_proxy.privileged.nft_rules import TapRedirect
 from metadata_proxy.runtime import backoff
@@ -44,17 +43,19 @@ def _ask_helper(call: Callable[[], Mapping[str, Any] | None]) -> Mapping[str, An
 class RuleSync:
     """Applies the redirects that `wanted` returns, by redirect ID, and repairs damage to them.
 
-    It changes nothing unless `is_owner` is set.
+    It changes nothing unless `is_owner` is set. `bridge` returns the bridge that needs drop flows,
+    or an empty string if none does, or None while that is unknown.
     """
 
     def __init__(
         self,
         wanted: Callable[[], Mapping[int, TapRedirect]],
-        settings: HostSettings,
+        bridge: Callable[[], str | None],
         is_owner: threading.Event,
     ) -> None:
         self._is_owner = is_owner
-        self._wanted, self._switch = wanted, settings.drop_flow_bridge
+        self._wanted, self._bridge = wanted, bridge
+        self._has_removed_flows = False
         self.changed, self._flows_due = threading.Event(), threading.Event()
         self.applied: Mapping[int, TapRedirect] | None = None
         self.refused: Mapping[int, str] = {}  # nft's errors for taps without rules, by redirect ID.
@@ -100,16 +101,9 @@ class RuleSync:
         """Start the threads. Flows have their own, so that a hung switch delays no new guest."""
         thread_group.start("rules", lambda: self._repeat(_RULES, self._apply_rules, self.changed))
         thread_group.start("inspector", self._inspector.run)
-        if self._switch:
-            thread_group.start(
-                "flows", lambda: self._repeat(_FLOWS, self._apply_flows, self._flows_due)
-            )
-        else:
-            threading.Thread(target=self._remove_old_flows, name="flows", daemon=True).start()
-
-    def _remove_old_flows(self) -> None:
-        self._is_owner.wait()
-        service_namespace.sync_drop_flows("")
+        thread_group.start(
+            "flows", lambda: self._repeat(_FLOWS, self._apply_flows, self._flows_due)
+        )
 
     def adopt(self, rules: Mapping[str, Any] | None) -> None:
         """Have the helper use the inherited namespace, and the rules that `export` described."""
@@ -152,13 +146,14 @@ class RuleSync:
             time.sleep(0.01)  # Taps often come in a burst.
 
     def _apply_flows(self) -> bool:
-        # Leave an earlier worker's flows in place until this worker has applied its rules.
-        return (
-            self.closed
-            or self.applied is None
-            or not self._is_owner.is_set()
-            or not service_namespace.sync_drop_flows(self._switch)
-        )
+        if self.closed or not self._is_owner.is_set() or (bridge := self._bridge()) is None:
+            return True
+        if bridge:
+            # Leave an earlier worker's flows in place until this worker has applied its rules.
+            return self.applied is None or not service_namespace.sync_drop_flows(bridge)
+        if not self._has_removed_flows:
+            self._has_removed_flows = not service_namespace.sync_drop_flows("")
+        return True
 
     def _apply_rules(self) -> bool:
         self._progress_at, before = time.monotonic(), self.applied
@@ -232,7 +227,9 @@ class RuleSync:
         self.closed = True
         self._lock.acquire(timeout=5)
         try:
-            service_namespace.remove(self._switch)
+            service_namespace.remove(self._bridge() or "")
         except OSError as error:
             remedy = f"nft delete table {nft_rules.TABLE}"
-            LOG.error("Cannot remove the rules: %s; until `%s`, guests get no DHCP", error, remedy)
+            LOG.error(
+                "Cannot remove the rules: %s; until `%s`, guests get no answers", error, remedy
+            )

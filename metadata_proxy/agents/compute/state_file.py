@@ -9,8 +9,10 @@ These keys are optional, and a reader may ignore them: `routed_subnets`, `other_
 `foreign_taps` (also valid for one `epoch` only), and each claim's `pin` and `carrier_up_count`.
 """
 
+import contextlib
 import json
 import logging
+import os
 import queue
 import threading
 from collections.abc import Mapping
@@ -20,6 +22,7 @@ from typing import Any
 from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.tap_state import TapState
 from metadata_proxy.agents.compute.taps import Tap
+from metadata_proxy.model.account import Account
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Subnet
 from metadata_proxy.model.port import Port
@@ -31,6 +34,28 @@ LOG = logging.getLogger(__name__)
 
 VERSION = 1
 READ_SECONDS = 5
+
+
+def open_folder(path: Path, account: Account | None) -> Path | None:
+    """Give the folder to `account`, and return a path that works after the worker changes user.
+
+    Nothing is written unless it has to be, since the disk may be read-only, full or frozen.
+    """
+    try:
+        if not path.exists():
+            path.mkdir(0o700)
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError as error:
+        LOG.error("Cannot open %s, so guests are served from Neutron alone: %s", path, error)
+        return None
+    if os.geteuid() == 0:
+        uid = account.uid if account else 0
+        # If this fails, so does the next load or save, which is logged.
+        with contextlib.suppress(OSError):
+            for name in ".", *os.listdir(folder):
+                if os.stat(name, dir_fd=folder, follow_symlinks=False).st_uid != uid:
+                    os.chown(name, uid, -1, dir_fd=folder, follow_symlinks=False)
+    return Path(f"/proc/self/fd/{folder}")
 
 
 class StateFile:

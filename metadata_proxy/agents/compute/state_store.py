@@ -1,6 +1,7 @@
-"""Where a host-mode worker's table comes from at its start, and where it goes for the next one."""
+"""Where a compute worker's table comes from at its start, and where it goes for the next one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from metadata_proxy.agents.compute import handover_state, taps
@@ -32,11 +33,12 @@ class StateStore:
         succession: Succession,
         table: GuestTable,
         rules: RuleSync,
-        zones: ZoneCache,
+        zones: ZoneCache | None,
+        devices: TapDevices,
     ) -> None:
         self._host, self._file = host, StateFile(folder, host, taps.epoch())
         self._succession, self._table, self._rules, self._zones = succession, table, rules, zones
-        self.saver, self.devices = StateSaver(self._save), TapDevices(pin=self._pin)
+        self.saver, self.devices = StateSaver(self._save), replace(devices, pin=self._pin)
         self.has_inventory = self._is_worth_saving = False
         self._last_exported_id: int | None = None
 
@@ -49,7 +51,8 @@ class StateStore:
             inventory = state.table.inventory if is_ours else Inventory()
             self._rules.adopt(state.rules)
             self._table.inherit(present(), state.table._replace(inventory=inventory))
-            self._zones.adopt(state.zones if state.dns_domain == self._zones.domain else ())
+            if self._zones and state.dns_domain == self._zones.domain:
+                self._zones.adopt(state.zones)
             return True
         found = present()
         saved, states = self._file.load(self.devices.pins(found))
@@ -67,8 +70,8 @@ class StateStore:
             rules=self._rules.export(),
             has_inventory=self.has_inventory,
             table=self._table.export(),
-            dns_domain=self._zones.domain,
-            zones=self._zones.export(),
+            dns_domain=self._zones.domain if self._zones else "",
+            zones=self._zones.export() if self._zones else (),
         )
         self._last_exported_id = state.table.last_redirect_id
         return handover_state.encode(state)

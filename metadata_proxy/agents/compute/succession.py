@@ -1,4 +1,4 @@
-"""How a host-mode worker gets the service namespace, and later passes it on.
+"""How a compute worker gets the service namespace, and later passes it on.
 
 The worker inherits the namespace, its sockets and its rules if it can tell what every redirect ID
 in them stands for. Otherwise it creates a new namespace, and the requests in the old one are lost.
@@ -97,6 +97,10 @@ class Succession:
         else:
             self.sockets, self.devices = open_service_sockets(), _device_indexes()
             self._handover.keep(self.sockets.values())
+
+    def sockets_of(self, kind: str) -> list[socket.socket]:
+        """The IPv4 and IPv6 sockets of one kind: dns-udp, dns-tcp or http."""
+        return [each for name, each in self.sockets.items() if name.startswith(kind)]
 
     def inodes(self) -> dict[str, int]:
         return {name: handover.inode(each.fileno()) for name, each in self.sockets.items()}

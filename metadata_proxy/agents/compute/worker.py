@@ -1,16 +1,14 @@
 """Describes the compute agent's worker, the DHCP worker of host mode, to the master."""
 
-import contextlib
 import dataclasses
 import functools
-import logging
-import os
 from pathlib import Path
 
 import stevedore
 
 from metadata_proxy.agents import dhcp_service, metadata_settings
 from metadata_proxy.agents.compute import settings as compute_settings
+from metadata_proxy.agents.compute import state_file
 from metadata_proxy.agents.compute.agent import ComputeAgent
 from metadata_proxy.agents.compute.succession import Succession
 from metadata_proxy.agents.worker_locks import WorkerLocks
@@ -18,10 +16,7 @@ from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
 from metadata_proxy.config import accounts
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import WorkerApp
-from metadata_proxy.model.account import Account
 from metadata_proxy.sources.neutron.client import RpcClient
-
-LOG = logging.getLogger(__name__)
 
 
 def spec(settings: Settings) -> WorkerSpec:
@@ -47,29 +42,7 @@ def spec(settings: Settings) -> WorkerSpec:
 
     def prepare(locks: WorkerLocks) -> dhcp_service.BuildApp:
         path = settings.private_folder(dhcp_service.NAME) / "host"
-        return functools.partial(build, _open_state_folder(path, account), locks)
+        return functools.partial(build, state_file.open_folder(path, account), locks)
 
     shared = dhcp_service.worker_spec(settings, "host", prepare)
     return dataclasses.replace(shared, account=account, singleton=False, handover_key="host")
-
-
-def _open_state_folder(path: Path, account: Account | None) -> Path | None:
-    """Give the folder to `account`, and return a path that works after the worker changes user.
-
-    Nothing is written unless it has to be, since the disk may be read-only, full or frozen.
-    """
-    try:
-        if not path.exists():
-            path.mkdir(0o700)
-        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    except OSError as error:
-        LOG.error("Cannot open %s, so guests are served from Neutron alone: %s", path, error)
-        return None
-    if os.geteuid() == 0:
-        uid = account.uid if account else 0
-        # If this fails, so does the next load or save, which is logged.
-        with contextlib.suppress(OSError):
-            for name in ".", *os.listdir(folder):
-                if os.stat(name, dir_fd=folder, follow_symlinks=False).st_uid != uid:
-                    os.chown(name, uid, -1, dir_fd=folder, follow_symlinks=False)
-    return Path(f"/proc/self/fd/{folder}")

@@ -5,7 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from metadata_proxy.agents import dhcp_service
+from metadata_proxy.agents import dhcp_service, helper_start
 from metadata_proxy.agents.network import settings as network_settings
 from metadata_proxy.agents.network import stock_agent
 from metadata_proxy.agents.network.agent import NetworkAgent
@@ -42,7 +42,7 @@ def spec(settings: Settings) -> WorkerSpec:
 
 
 def _check_node(settings: Settings) -> None:
-    dhcp_service.check_kernel()
+    helper_start.check_kernel()
     if pids := stock_agent.conflicting(settings.state_path, Path(settings.conf.dhcp_confs)):
         raise AlreadyInUse(
             f"{stock_agent.NAME} is running as pid {', '.join(map(str, pids))}, on the same "

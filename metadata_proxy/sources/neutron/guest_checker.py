@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+from metadata_proxy.model.port_source import PATIENCE_SECONDS
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.neutron.sync_scheduler import (
-    PATIENCE_SECONDS,
     TOKEN_SECONDS,
     SyncScheduler,
     TokenBuckets,

@@ -10,14 +10,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port_source import PATIENCE_SECONDS
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.runtime import backoff, futures
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 LOG = logging.getLogger(__name__)
 
-# How long a DHCP reply may wait for a sync before it is sent from the data that we have.
-PATIENCE_SECONDS = 1
 # All guests together may cause one sync in this time. So may each project, after its burst.
 TOKEN_SECONDS = 5
 PROJECT_BURST = 10

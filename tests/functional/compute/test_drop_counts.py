@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from metadata_proxy.agents.compute import guest_entry
 from metadata_proxy.privileged import (
     CONTEXT,
     drop_counts,
@@ -37,7 +36,7 @@ class RedirectedTap:
         self.redirect = TapRedirect(
             *(REDIRECT_ID, "tap5", host.show("link", "show", "tap5")[0]["ifindex"], [MAC]),
             sources=[AllowedSource(MAC, ADDRESS, 8)],
-            servers=guest_entry.servers_for([host_packets.handler().guest]),
+            servers=host_packets.servers(host_packets.handler().guest),
             **dict.fromkeys(("dhcp4", "dhcp6", "dns6", "metadata"), True),
             queries_per_second=1,
         )

@@ -5,7 +5,6 @@ import socket
 
 import pytest
 
-from metadata_proxy.agents.compute import guest_entry
 from metadata_proxy.privileged import nft_rules, rule_loader, system
 from metadata_proxy.privileged.nft_rules import FRAMES, STACK, TABLE, AllowedSource, TapRedirect
 from metadata_proxy.privileged.rule_loader import RuleLoader
@@ -15,7 +14,7 @@ from tests.support import host_packets, nft_memory
 from tests.support.compute_host import SERVER_V4, ComputeHost
 
 MAC = "02:00:00:00:00:05"
-SERVERS = guest_entry.servers_for([host_packets.handler().guest])
+SERVERS = host_packets.servers(host_packets.handler().guest)
 # The second set of redirect IDs gives each tap an ID that another tap has in the first.
 OLD, NEW = [1, 2, 3], [2, 3, 1]
 _ARP = 0x0806

@@ -7,6 +7,7 @@ import types
 import pytest
 
 from metadata_proxy.agents.compute.guest_entry import Attachment, GuestEntryBuilder
+from metadata_proxy.agents.compute.host_services import HostServices
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Network
@@ -30,7 +31,7 @@ def builder():
     settings = types.SimpleNamespace(
         dhcp_settings=DhcpSettings(), dns=DnsSettings(), routes_via_own_address=False
     )
-    return GuestEntryBuilder(settings, local_metadata=True)
+    return GuestEntryBuilder(HostServices(settings, metadata=True))
 
 
 def build(attachments, gateways=(), by=None):

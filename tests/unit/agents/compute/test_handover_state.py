@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from metadata_proxy.agents.compute import handover_state, tap_state
 from metadata_proxy.agents.compute.handover_state import HandoverState
 from metadata_proxy.agents.compute.state_store import StateStore
+from metadata_proxy.agents.compute.tap_pinner import TapDevices
 from metadata_proxy.agents.compute.tap_state import PinStatus
 from metadata_proxy.privileged import nft_rules, service_namespace
 from metadata_proxy.protocols.dns import zones
@@ -66,9 +67,7 @@ def test_a_tap_with_a_new_guest_inherits_neither_its_ids_nor_its_pin(change):
 def test_a_worker_answers_for_no_id_that_its_successor_may_give_to_another_tap():
     old, _ = serving(samples.port(1))
     succession = mock.Mock(inodes=dict, devices={})
-    store = StateStore(
-        "h", None, succession, old, mock.Mock(export=dict), ZoneCache(lambda _: [], "d")
-    )
+    store = StateStore("h", None, succession, old, mock.Mock(export=dict), None, TapDevices())
     store.export()
     old.taps_changed(frozenset(map(samples.tap, (1, 2))))
     sync(old, samples.port(1), samples.port(2, "b"))
