@@ -7,28 +7,25 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from setproctitle import setproctitle
 
 from metadata_proxy.config import files
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings, load
-from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.monitoring.usage import UsageMeter
 from metadata_proxy.runtime import kernel, liveness, scoreboard, supervision
-from metadata_proxy.sources.neutron.client import RpcClient
-from reporter.heartbeat import Heartbeat
+from reporter.report_loop import ReportLoop
 from reporter.standalone import StandaloneReporter
 
 LOG = logging.getLogger(__name__)
 
 PROGRAM = "metadata-proxy-reporter"
 
-# A call blocked for this long may be waiting on a broken transport; a new process has a new one.
-_STUCK_CALL_SECONDS = 60
 _JOIN_SECONDS = 2
 
 
@@ -47,6 +44,7 @@ def main() -> None:
             show_progress = _join_master(settings, inherited)
         elif standalone:
             show_progress = standalone.begin(settings)
+        heartbeats = _heartbeats(settings)
     except ConfigError as error:
         print(f"{PROGRAM}: {error}", file=sys.stderr)
         sys.exit(os.EX_CONFIG)
@@ -54,7 +52,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     setproctitle(f"{PROGRAM} ({', '.join(STOCK_NAMES[name] for name in settings.worker_services)})")
     status = _report(
-        settings,
+        heartbeats,
         show_progress,
         lambda: bool(stopping or (standalone and standalone.must_reload(settings))),
     )
@@ -84,23 +82,40 @@ def _join_master(settings: Settings, inherited: supervision.InheritedFds) -> Cal
     return show_progress
 
 
-def _report(
-    settings: Settings, show_progress: Callable[[], None], stopping: Callable[[], bool]
-) -> int:
+def _heartbeats(settings: Settings) -> list[ReportLoop]:
+    """Each kind is imported only if it is used, because imports are most of our memory."""
+    if not (interval := settings.report_interval):
+        return []
+    if not settings.uses_broker:
+        from metadata_proxy.sources.ovn import endpoints
+        from reporter.ovn_heartbeat import OvnHeartbeat
+
+        folder = settings.private_folder(OVN_SERVICE)
+        return [OvnHeartbeat(folder, interval, endpoints.southbound(settings.conf))]
+    from metadata_proxy.sources.neutron.client import RpcClient
+    from reporter.heartbeat import Heartbeat
+
     process = f"reporter-{'-'.join(settings.worker_services)}"
     client = RpcClient(settings.conf, process, one_sender=settings.host_mode)
-    stop = threading.Event()
-    heartbeats, threads = [], []
     spread = (settings.conf.host_start_spread or 0) if settings.host_mode else 0
-    for service in settings.worker_services if settings.report_interval else ():
-        folder = settings.private_folder(service)
-        heartbeat = Heartbeat(service, folder, settings.report_interval, client, spread)
-        heartbeats.append(heartbeat)
-        threads.append(threading.Thread(target=heartbeat.run, args=[stop], name=service))
-        threads[-1].start()
+    return [
+        Heartbeat(service, settings.private_folder(service), interval, client, spread)
+        for service in settings.worker_services
+    ]
+
+
+def _report(
+    heartbeats: Sequence[ReportLoop],
+    show_progress: Callable[[], None],
+    stopping: Callable[[], bool],
+) -> int:
+    stop = threading.Event()
+    threads = [threading.Thread(None, each.run, each.service, [stop]) for each in heartbeats]
+    for thread in threads:
+        thread.start()
     while not stopping():
-        if client.overdue_seconds() > _STUCK_CALL_SECONDS:
-            LOG.warning("A report has hung for %d s; exiting to be restarted", _STUCK_CALL_SECONDS)
+        if failure := next(filter(None, (each.failure() for each in heartbeats)), None):
+            LOG.warning("%s; exiting to be restarted", failure)
             return 1
         if not all(thread.is_alive() for thread in threads):
             return 1

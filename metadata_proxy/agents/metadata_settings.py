@@ -17,9 +17,9 @@ from metadata_proxy.protocols.metadata.settings import MetadataSettings
 _MODES = {"user": 0o644, "group": 0o664, "all": 0o666}
 
 
-def parse(conf: cfg.ConfigOpts) -> MetadataSettings:
+def parse(conf: cfg.ConfigOpts, *, has_haproxy: bool = True) -> MetadataSettings:
     user, group = conf.metadata_proxy_user, conf.metadata_proxy_group
-    account = accounts.find(user, group) if user or group else None
+    account = accounts.find(user, group) if has_haproxy and (user or group) else None
     mode = conf.metadata_proxy_socket_mode
     if mode == "deduce":
         mode = deduce_mode(account, group_named=bool(group), uid=os.geteuid(), gid=os.getegid())

@@ -66,6 +66,8 @@ class WorkerSpec:
     handover_key: str = ""
     account: Account | None = None
     keeps_privileges: bool = False
+    # Whether a worker that runs as root keeps CAP_DAC_OVERRIDE.
+    opens_all_files: bool = False
     # The master runs these two once, at its start: `check_node` before it locks the state folders
     # and `preflight` after. They may wait for commands, and they raise ConfigError.
     check_node: Callable[[], None] = lambda: None
@@ -77,5 +79,5 @@ class WorkerSpec:
 
     @property
     def title(self) -> str:
-        # Deployers' probes look for the stock name on a process that is connected to the broker.
+        # Deployers' probes look for the stock name on a process that is connected to its peer.
         return f"metadata-proxy: {self.name} worker ({STOCK_NAMES[self.name]})"

@@ -2,6 +2,7 @@
 
 from metadata_proxy.agents.worker_spec import WorkerSpec
 from metadata_proxy.config.settings import Settings
+from metadata_proxy.model.constants import OVN_SERVICE
 
 
 def specs(settings: Settings) -> list[WorkerSpec]:
@@ -15,6 +16,10 @@ def _spec(service: str, settings: Settings) -> WorkerSpec:
         from metadata_proxy.agents.metadata import worker as metadata_worker
 
         return metadata_worker.spec(settings)
+    if service == OVN_SERVICE:
+        from metadata_proxy.agents.compute.ovn import worker as ovn_worker
+
+        return ovn_worker.spec(settings)
     if settings.host_mode:
         from metadata_proxy.agents.compute import worker as compute_worker
 

@@ -1,10 +1,12 @@
-"""Validate the RabbitMQ options at startup. oslo.messaging would fail only in a running worker."""
+"""Register and validate the RabbitMQ options. oslo.messaging would fail only in a worker."""
 
 import ssl
 from collections.abc import Iterator, Mapping
+from importlib.metadata import entry_points
 from typing import Any
 
 import oslo_messaging
+import oslo_messaging.opts
 from kombu import compression
 from oslo_config import cfg
 from oslo_messaging._drivers.impl_rabbit import Connection
@@ -13,6 +15,8 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.lint import KnownOptions
 
 _GROUP = "oslo_messaging_rabbit"
+# oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
+_RECONNECT_CEILING = 2
 
 # The driver does arithmetic with these options, so they must not be empty.
 _NUMBERS = (
@@ -22,12 +26,24 @@ _NUMBERS = (
 )
 
 
+def register(conf: cfg.ConfigOpts) -> list[tuple[str | None, list[cfg.Opt]]]:
+    """Register oslo.messaging's options, and return them by group."""
+    listed = oslo_messaging.opts.list_opts()
+    groups = [(group, opts) for group, opts in listed if group != "oslo_messaging_kafka"]
+    for group, opts in groups:
+        conf.register_opts(opts, group)
+    conf.set_default("control_exchange", "neutron")
+    conf.set_default("rabbit_interval_max", _RECONNECT_CEILING, _GROUP)
+    return groups
+
+
 def driver_name(conf: cfg.ConfigOpts) -> str:
     return str(oslo_messaging.TransportURL.parse(conf).transport.split("+")[0])
 
 
 def check(conf: cfg.ConfigOpts, known: KnownOptions) -> None:
     """Raise ConfigError for an option that the driver would reject. Makes no connection."""
+    _check_transport_url(conf)
     if driver_name(conf) not in ("rabbit", "kombu"):
         return
     values = dict(conf[_GROUP])
@@ -41,6 +57,18 @@ def check(conf: cfg.ConfigOpts, known: KnownOptions) -> None:
             ) from None
     if fault := next(_faults(values), None):
         raise ConfigError(f"[{_GROUP}] {fault}")
+
+
+def _check_transport_url(conf: cfg.ConfigOpts) -> None:
+    try:
+        scheme = driver_name(conf)
+    except (oslo_messaging.InvalidTransportURL, ValueError, AttributeError):
+        # The library's own message would quote the password.
+        raise ConfigError(
+            "transport_url is not valid; expected rabbit://USER:PASSWORD@HOST:PORT/VHOST"
+        ) from None
+    if not entry_points(group="oslo.messaging.drivers", name=scheme):
+        raise ConfigError("transport_url names an unknown driver; it usually starts with rabbit://")
 
 
 def _faults(values: Mapping[str, Any]) -> Iterator[str]:

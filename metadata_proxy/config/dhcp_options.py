@@ -207,7 +207,8 @@ OVS = [
     cfg.StrOpt(
         "ovsdb_connection",
         default="tcp:127.0.0.1:6640",
-        help="The address of OVSDB, as tcp:HOST:PORT, ssl:HOST:PORT or unix:PATH.",
+        help="The address of OVSDB, as tcp:HOST:PORT, ssl:HOST:PORT or unix:PATH. The OVN "
+        "service's default is unix:/var/run/openvswitch/db.sock.",
     ),
     cfg.IntOpt("ovsdb_timeout", default=10, min=1, help="Seconds to wait for OVSDB."),
     cfg.StrOpt("ssl_key_file", help="The private key for an ssl: ovsdb_connection."),

@@ -16,7 +16,9 @@ _SECRET_REFERENCE = re.compile(r"\$\{?(DEFAULT\.)?(metadata_proxy_shared_secret|
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d")
 
 # Valid Neutron options that look like misspellings of this agent's options.
-_NEUTRON_OPTIONS = {"metadata_port", "resync_throttle", "rabbit_quorum_queues"}
+_NEUTRON_OPTIONS = {"metadata_port", "resync_throttle", "rabbit_quorum_queues"} | {
+    f"ovn_nb_{part}" for part in ("connection", "private_key", "certificate", "ca_cert")
+}
 
 # Names that earlier releases of Neutron had, with the section and name that replaced each.
 _RENAMED = {
@@ -110,7 +112,8 @@ def _stray_text(value: str) -> str | None:
 
 
 def _misspelling(entry: ConfigEntry, known: KnownOptions) -> str | None:
-    if entry.name in _NEUTRON_OPTIONS:
+    # The second is true of the broker's options in a service that has no broker.
+    if entry.name in _NEUTRON_OPTIONS or _OUR_SECTIONS.get(entry.name) == entry.section:
         return None
     ignored = f"{entry.place}: {entry.name} is ignored"
     sections = {section.lower(): section for section, _ in known}

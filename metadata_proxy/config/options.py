@@ -5,7 +5,8 @@ import socket
 from oslo_config import cfg, types
 
 from metadata_proxy.config import dhcp_options as dhcp
-from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.config import ovn_options as ovn
+from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
 
 MAX_WORKERS = 256
 
@@ -25,7 +26,8 @@ class _HostList(types.HostAddress):
 SERVICES = cfg.ListOpt(
     "services",
     default=["metadata"],
-    help=f"The services to run, separated by commas: {', '.join(STOCK_NAMES)}.",
+    help=f"The services to run, separated by commas: {', '.join(STOCK_NAMES)}. "
+    f"{OVN_SERVICE} must run alone.",
 )
 
 MASTER = [
@@ -183,7 +185,8 @@ METADATA = [
 IN_FILES: list[tuple[str | None, list[cfg.Opt]]] = [
     (None, [*COMMON, *METADATA, *dhcp.MODE, *dhcp.OFFER, *dhcp.SYNC, *dhcp.DNSMASQ]),
     ("agent", [*AGENT, *dhcp.AGENT]),
-    ("ovs", dhcp.OVS),
+    ("ovs", [*dhcp.OVS, *ovn.OVS]),
+    ("ovn", ovn.OVN),
     ("metadata_rate_limiting", dhcp.RATE_LIMITING),
     ("metadata_haproxy", dhcp.HAPROXY),
 ]

@@ -7,23 +7,17 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 
-import oslo_messaging
-import oslo_messaging.opts
 from oslo_config import cfg
 from oslo_log import _options as log_options
 from oslo_log import log
 from oslo_reports import opts as report_options
 
 from metadata_proxy import __version__
-from metadata_proxy.config import broker, files, lint, options
+from metadata_proxy.config import files, lint, options, ovn_options
 from metadata_proxy.config.files import ConfigEntry, ConfigError, ConfigFile
-from metadata_proxy.model.constants import STOCK_NAMES
-
-# oslo.messaging waits up to 30 s between attempts, which would outlast a short broker outage.
-_RECONNECT_CEILING = 2
+from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
 
 _BAD_REFERENCE = cfg.NoSuchOptError, cfg.TemplateSubstitutionError, RecursionError
 _PLAIN_DOLLAR = "refers to no other option; write $$ for a plain $"
@@ -56,6 +50,15 @@ class Settings:
         return bool(self.conf.dhcp_mode == "host")
 
     @property
+    def uses_broker(self) -> bool:
+        return OVN_SERVICE not in self.services
+
+    @property
+    def mode(self) -> str:
+        """The DHCP service's `dhcp_mode`, or else the one service that runs."""
+        return str(self.conf.dhcp_mode) if "dhcp" in self.services else self.services[0]
+
+    @property
     def worker_services(self) -> tuple[str, ...]:
         """The services that have their own workers, private folder and heartbeat.
 
@@ -68,6 +71,8 @@ class Settings:
         """The agent_type that, together with `host`, identifies the service's agent in Neutron."""
         if service == "metadata":
             return "Metadata agent"
+        if service == OVN_SERVICE:
+            return "OVN Metadata agent"
         return HOST_AGENT if self.host_mode else "DHCP agent"
 
 
@@ -88,8 +93,25 @@ def build(
     texts: Sequence[ConfigFile], rest: Sequence[str], program: str, flags: Sequence[cfg.Opt]
 ) -> Settings:
     """Make Settings from files already read. `rest` is the command line without the file flags."""
+    # The messaging libraries take 12 MiB in each interpreter, so load them only if they are needed.
+    named = (each.value for text in texts for each in text.entries if each.name == "services")
+    if any(OVN_SERVICE in each for each in (program, *rest, *named)):
+        settings = _build(texts, rest, program, flags, with_broker=False)
+        if not settings.uses_broker:
+            return settings
+    return _build(texts, rest, program, flags, with_broker=True)
+
+
+def _build(
+    texts: Sequence[ConfigFile],
+    rest: Sequence[str],
+    program: str,
+    flags: Sequence[cfg.Opt],
+    *,
+    with_broker: bool,
+) -> Settings:
     conf = cfg.ConfigOpts()
-    known = _register(conf, flags)
+    known = _register(conf, flags, with_broker=with_broker)
     for service, stock_name in STOCK_NAMES.items():
         if program == stock_name:
             conf.set_default("services", [service])
@@ -102,13 +124,17 @@ def build(
     places = {(entry.section, entry.name): entry.place for entry in entries}
     for key, option in known.items():
         _check_value(conf, key[0], option, places.get(key, "the config"))
-    _check_transport_url(conf)
-    broker.check(conf, known)
+    if OVN_SERVICE in (services := _services(conf.services)):
+        conf.set_default("ovsdb_connection", ovn_options.LOCAL_SWITCH, "ovs")
+    elif with_broker:
+        from metadata_proxy.config import broker
+
+        broker.check(conf, known)
     return Settings(
         conf=conf,
         files=tuple(texts),
         warnings=tuple(warnings),
-        services=_services(conf.services),
+        services=services,
         host=required(conf, "host"),
         state_path=Path(required(conf, "state_path")).absolute(),
         child_timeout=required_number(conf, "child_timeout"),
@@ -136,14 +162,20 @@ def required_number(conf: cfg.ConfigOpts, name: str) -> float:
 
 def known_options(flags: Sequence[cfg.Opt]) -> lint.KnownOptions:
     """The agent's and its libraries' options, by section and name."""
-    return _register(cfg.ConfigOpts(), flags)
+    return _register(cfg.ConfigOpts(), flags, with_broker=True)
 
 
-def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.KnownOptions:
+def _register(
+    conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt], *, with_broker: bool
+) -> lint.KnownOptions:
     conf.register_cli_opts([options.SERVICES, *flags])
     log.register_options(conf)
-    libraries = oslo_messaging.opts.list_opts() + report_options.list_opts()
-    groups = [(group, opts) for group, opts in libraries if group != "oslo_messaging_kafka"]
+    groups: list[tuple[str | None, list[cfg.Opt]]] = []
+    if with_broker:
+        from metadata_proxy.config import broker
+
+        groups += broker.register(conf)
+    groups += report_options.list_opts()
     # A library registers its options again when used, and accepts no definition but its own.
     library_options = {(group, opt.dest) for group, opts in groups for opt in opts}
     groups += [
@@ -151,8 +183,6 @@ def _register(conf: cfg.ConfigOpts, flags: Sequence[cfg.Opt]) -> lint.KnownOptio
     ]
     for group, opts in groups:
         conf.register_opts(opts, group)
-    conf.set_default("control_exchange", "neutron")
-    conf.set_default("rabbit_interval_max", _RECONNECT_CEILING, "oslo_messaging_rabbit")
     logging = [opt for _, opts in log_options.list_opts() for opt in opts if opt.dest in conf]
     groups.append((None, [options.SERVICES, *logging]))
     groups.append((None, [flag for flag in flags if flag in options.MASTER]))
@@ -229,19 +259,9 @@ def _bad_reference_in_flag(
     return ConfigError(f"a $ on the command line {_PLAIN_DOLLAR}")
 
 
-def _check_transport_url(conf: cfg.ConfigOpts) -> None:
-    try:
-        scheme = broker.driver_name(conf)
-    except (oslo_messaging.InvalidTransportURL, ValueError, AttributeError):
-        # The library's own message would quote the password.
-        raise ConfigError(
-            "transport_url is not valid; expected rabbit://USER:PASSWORD@HOST:PORT/VHOST"
-        ) from None
-    if not entry_points(group="oslo.messaging.drivers", name=scheme):
-        raise ConfigError("transport_url names an unknown driver; it usually starts with rabbit://")
-
-
 def _services(names: Sequence[str]) -> tuple[str, ...]:
     if not names or not set(names) <= STOCK_NAMES.keys():
         raise ConfigError(f"--services {','.join(names)}: choose from {', '.join(STOCK_NAMES)}")
+    if OVN_SERVICE in names and len({*names}) > 1:
+        raise ConfigError(f"--services {','.join(names)}: {OVN_SERVICE} must run alone")
     return tuple(name for name in STOCK_NAMES if name in names)

@@ -83,6 +83,8 @@ class WorkerApp:
     stop: Callable[[bool], None] = lambda final: None
     # In a restart, this runs on a thread before the listeners stop accepting.
     prepare_restart: Callable[[], None] = lambda: None
+    # The same, for a stop that no restart follows.
+    prepare_stop: Callable[[], None] | None = None
 
 
 class _ListenerState:

@@ -40,6 +40,14 @@ def is_listening(path: Path) -> bool:
     return True
 
 
+def has_listener(path: Path) -> bool:
+    """Like `is_listening`, but a socket to which this user may not connect counts as unused."""
+    try:
+        return is_listening(path)
+    except PermissionError:
+        return False
+
+
 def ask(path: Path, route: str, timeout: float, post: object = None) -> Any:
     """GET the route, or POST to it, and return the JSON of a 200 reply. Raises OSError."""
     deadline = time.monotonic() + timeout

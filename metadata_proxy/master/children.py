@@ -52,6 +52,7 @@ class Role:
     prepare: Callable[["Child"], Callable[[], WorkerApp]] | None = None
     account: Account | None = None
     keeps_privileges: bool = False
+    opens_all_files: bool = False
     handover_key: str = ""
 
 
@@ -156,7 +157,7 @@ class WsgiWorker(Child):
             if self.role.account and os.geteuid() == 0:
                 os.fchown(self.tmp.fileno(), self.role.account.uid, -1)
                 guru_report.preload()  # That user may be unable to read the installation.
-            privileges.drop(self.role.account)
+            privileges.drop(self.role.account, opens_all_files=self.role.opens_all_files)
             privileges.die_with(self.ppid)
         with contextlib.suppress(Dismissed):
             asyncio.run(self._serve(build()))
@@ -176,6 +177,8 @@ class WsgiWorker(Child):
         self.enter(Phase.LEAVING)
         if self.restarting:
             await asyncio.to_thread(app.prepare_restart)
+        elif self.stopping and app.prepare_stop:
+            await asyncio.to_thread(app.prepare_stop)
         stopped_accepting = self.handover.stopped_accepting.set if self.handover else lambda: None
         await drain(server, self._tick, lambda: self.stopping, stopped_accepting)
         server.close()

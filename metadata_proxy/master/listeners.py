@@ -153,11 +153,11 @@ class Listeners:
             return socket.create_server(path, family=family, backlog=address.backlog)
         path.parent.mkdir(0o755, parents=True, exist_ok=True)
         listener = socket.socket(socket.AF_UNIX)
+        if unix.has_listener(path):
+            raise AlreadyInUse(
+                f"another agent is listening on {path}; stop it first, or change the path"
+            )
         with unix.short_name(path) as name:
-            if _has_listener(name):
-                raise AlreadyInUse(
-                    f"another agent is listening on {path}; stop it first, or change the path"
-                )
             path.unlink(missing_ok=True)
             listener.bind(name)
         self._our_inodes[path] = path.stat().st_ino
@@ -182,15 +182,3 @@ def _opened(path: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{descriptor}"
     finally:
         os.close(descriptor)
-
-
-def _has_listener(name: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(name)
-        except BlockingIOError:
-            return True  # Its backlog is full.
-        except OSError:
-            return False
-    return True

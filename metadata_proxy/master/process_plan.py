@@ -61,7 +61,8 @@ def read(argv: Sequence[str], program: str) -> ProcessPlan:
     """Raises ConfigError."""
     settings = load(argv, program, options.MASTER)
     writer.check(settings.conf)
-    preload.driver(settings.conf)
+    if settings.uses_broker:
+        preload.driver(settings.conf)
     specs = workers.specs(settings)
     roles = [Role(LOG_WRITER, "metadata-proxy: log writer", LogWriter, singleton=True)]
     roles += [*map(_worker, specs), _health(settings)]
@@ -95,12 +96,12 @@ def _worker(spec: WorkerSpec) -> Role:
         prepare=prepare,
         account=spec.account,
         keeps_privileges=spec.keeps_privileges,
+        opens_all_files=spec.opens_all_files,
     )
 
 
 def _health(settings: Settings) -> Role:
     folders = {service: settings.private_folder(service) for service in settings.worker_services}
-    mode = settings.conf.dhcp_mode if "dhcp" in settings.services else "metadata"
 
     def prepare(child: Child) -> Callable[[], WorkerApp]:
         shared = child.shared.processes, child.shared.worker_problems
@@ -108,7 +109,7 @@ def _health(settings: Settings) -> Role:
             health.build,
             health.open_folders(folders),
             settings.services,
-            mode,
+            settings.mode,
             child.listeners,
             *shared,
         )

@@ -47,6 +47,10 @@ class Port:
 
     `interface_name` is the tap's name if the source states one. Otherwise it follows from the id.
     Only an operator's search fills in `vif_type` and `created_at`, which is a time.time().
+
+    Only OVN has the last two fields. `interface_instances` are the instances that the port's
+    interface on this host names, or None if it has no interface here. A port that has no tap is
+    reached through the localport `localport_id`, whose device is then its `interface_name`.
     """
 
     id: str
@@ -66,3 +70,13 @@ class Port:
     interface_name: str = ""
     vif_type: str = field(default="", compare=False)
     created_at: float | None = field(default=None, compare=False)
+    interface_instances: frozenset[str] | None = None
+    localport_id: str = ""
+
+    def is_disputed(self) -> bool:
+        """Whether its interface fails to name its instance, and that instance alone."""
+        return self.interface_instances not in (None, {self.device_id.lower()})
+
+
+def localport_device(localport_id: str) -> str:
+    return f"mp-i{localport_id[:11]}"

@@ -70,6 +70,9 @@ class InventoryObserver(Protocol):
     def on_change(self, inventory: Inventory) -> float | None:
         """Take a sync's result. To ask for an early next sync, return the seconds until then."""
 
+    def on_update(self, inventory: Inventory) -> None:
+        """Take a change that the source was told of, but could not confirm by a sync."""
+
     def on_port_event(self, network_id: str | None, port_id: str) -> None:
         """Called when a port anywhere in the cloud may have changed. Events can be lost."""
 

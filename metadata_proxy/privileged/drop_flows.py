@@ -13,6 +13,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from metadata_proxy.model.constants import LOCALPORT_DEVICE
 from metadata_proxy.privileged import nft_rules, system
 from metadata_proxy.privileged.nft_rules import TapRedirect
 
@@ -121,7 +122,9 @@ class DropFlows:
             ):  # An earlier run may have had another integration bridge.
                 self._removed_leftovers = True
                 remove_leftovers(keep=self._written)
-        return [d.tap for d in redirects if not any(d.tap in each for each in bridges.values())]
+        # Only the switch sends to a localport's device, so that needs no flows.
+        taps = (each.tap for each in redirects if not LOCALPORT_DEVICE.fullmatch(each.tap))
+        return [tap for tap in taps if not any(tap in each for each in bridges.values())]
 
     def _sync_bridge(
         self, bridge: str, numbers: Mapping[str, int], redirects: Collection[TapRedirect]

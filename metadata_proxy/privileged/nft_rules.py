@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from metadata_proxy.model.constants import (
+    LOCALPORT_DEVICE,
     MAC,
     METADATA_V4,
     METADATA_V6,
@@ -88,7 +89,7 @@ class TapRedirect:
         macs = [*self.dhcp_macs, *self.macs(), *(mac for _, mac, _ in self.servers)]
         addresses = [*(each[1] for each in self.sources), *(each[0] for each in self.servers)]
         if not (
-            self.tap.startswith("tap")
+            (self.tap.startswith("tap") or LOCALPORT_DEVICE.fullmatch(self.tap))
             and self.sources
             and all(map(MAC.fullmatch, macs))
             and all(type(number) is int for number in numbers)

@@ -13,10 +13,10 @@ import shutil
 import threading
 from collections.abc import Callable, Sequence
 
+from metadata_proxy.model.constants import TAP_NAME
 from metadata_proxy.privileged import CONTEXT, links, ovsdb, system
 from metadata_proxy.privileged.links import Link
 
-TAP_NAME = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
 DIGEST = re.compile(r"[0-9a-f]{64}")
 
 _WORD = re.compile(rb" ?metadata-proxy/1/(\S+)/(\d+)/([0-9a-f]{64})")

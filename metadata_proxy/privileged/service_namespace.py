@@ -18,7 +18,9 @@ from metadata_proxy.privileged import (
     helper_lock,
     helper_usage,
     interface_drivers,
+    localports,
     pins,
+    stock_connections,
     system,
 )
 from metadata_proxy.privileged.drop_flows import DropFlows
@@ -40,11 +42,12 @@ _flows: DropFlows | None = None
 
 
 def _restrict() -> None:
-    """Allow only host mode's entry points, since the worker is about to parse guests' packets."""
+    """Allow only the compute agent's entry points, since its worker parses guests' packets."""
     allowed: tuple[object, ...]
     allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
     allowed += (export_rules, release, helper_lock.take_over)
     allowed += (take_drops, helper_usage.measure, *pins.ENTRY_POINTS)
+    allowed += (*localports.ENTRY_POINTS, *stock_connections.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
 
 

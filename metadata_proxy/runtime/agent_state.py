@@ -5,7 +5,7 @@ import zlib
 
 from metadata_proxy.runtime.scoreboard import Gauge, Latest
 
-SERVICES = ("metadata", "dhcp")
+SERVICES = ("metadata", "dhcp", "ovn-metadata")
 
 # Times are by time.monotonic(), which all processes share, and are 0 before the first event.
 LAST_HEARTBEAT = Latest(

@@ -42,7 +42,7 @@ def lines(old: Matches, new: Matches) -> Iterator[tuple[str, str]]:
     for tap, port in old.ports.items():
         if tap not in new.ports or new.ports[tap].id != port.id:
             why = "Neutron no longer lists a usable port for it on this host"
-            why = why if tap in new.taps else "the device was deleted or reopened"
+            why = why if tap.device in new.taps else "the device was deleted or reopened"
             yield port.id, f"Gave up {tap.name} of {_ids(port)}: {why}"
     for tap, port in new.ports.items():
         if tap not in old.ports or old.ports[tap].id != port.id:

@@ -195,7 +195,7 @@ def _groups(attachments: Mapping[Tap, Attachment]) -> dict[Tap, dict[Tap, Attach
     by_key: dict[object, dict[Tap, Attachment]] = {}
     for tap, each in sorted(attachments.items(), key=lambda pair: pair[0].name):
         if each.port.admin_state_up:
-            is_known = each.instance_id and not each.withheld
+            is_known = each.instance_id and not each.withheld and not tap.port_id
             key = (
                 (each.instance_id, each.port.project_id, each.port.network_id) if is_known else tap
             )

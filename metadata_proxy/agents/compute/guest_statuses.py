@@ -33,7 +33,7 @@ def describe(facts: HostFacts) -> list[GuestStatus]:
     found = []
     for tap, port in tap_state.match(facts.states, facts.inventory).items():
         state, problem = _state(tap, port, facts)
-        is_withheld = tap_state.may_be_another_instances(facts.states[tap], port)
+        is_withheld = tap_state.may_be_another_instances(facts.states[tap.device], port)
         shown = replace(port, device_id="") if is_withheld else port
         found.append(GuestStatus.of(shown, state, tap.name, problem))
     unusable = {name_for(r.id): str(r) for r in facts.inventory.unusable if r.kind == "port"}
@@ -54,9 +54,11 @@ def _state(tap: Tap, port: Port, facts: HostFacts) -> tuple[GuestState, str]:
         return "disabled", "the port's network is disabled"
     if reason := facts.unserved.get(tap):
         return "failing", reason
-    pin_status = tap_state.verdict(facts.states[tap], port)
+    pin_status = tap_state.verdict(facts.states[tap.device], port)
     if pin_status is PinStatus.MOVED:
         return "failing", "the port was attached to another instance after its tap was created"
+    if port.interface_instances == frozenset():
+        return "failing", "the port's interface in Open vSwitch has neither vm-uuid nor vm-id"
     if pin_status is PinStatus.DISPUTED:
         return "failing", "Open vSwitch names another instance on the tap than Neutron does"
     redirect = facts.entries[tap].redirect if tap in facts.entries else None

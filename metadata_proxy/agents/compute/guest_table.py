@@ -91,7 +91,7 @@ class GuestTable:
         """Return whether a guest is refused because its saved port disagrees with its pin."""
         inventory, states = self.snapshot()
         ports = tap_state.match([tap for tap in states if not states[tap].looked_up], inventory)
-        return any(tap_state.has_moved(states[tap], port) for tap, port in ports.items())
+        return any(tap_state.has_moved(states[tap.device], port) for tap, port in ports.items())
 
     def is_complete(self) -> bool:
         known = (state.looked_up or state.foreign for state in self.states.values())
@@ -127,12 +127,12 @@ class GuestTable:
 
     def _update(self, inventory: Inventory, states: Mapping[Tap, TapState]) -> None:
         ports = tap_state.match(states, inventory)
-        statuses = {tap: tap_state.verdict(states[tap], port) for tap, port in ports.items()}
+        statuses = {tap: tap_state.verdict(states[tap.device], port) for tap, port in ports.items()}
         attachments = {
             tap: Attachment(
                 port,
                 port.device_id if statuses[tap] is PinStatus.CONFIRMED else "",
-                tap_state.may_be_another_instances(states[tap], port),
+                tap_state.may_be_another_instances(states[tap.device], port),
             )
             for tap, port in ports.items()
         }

@@ -51,11 +51,16 @@ def is_running_out(last_redirect_id: int) -> bool:
 
 def encode(state: HandoverState) -> bytes:
     table = state.table
+    shared: dict[Tap, list[Any]] = {}
+    for tap, (port_id, redirect) in table.redirects.items():
+        if tap.port_id:
+            shared.setdefault(tap.device, []).append([port_id, redirect.fields()])
     taps = [
         {
             "device": [tap.name, tap.index, tap.carrier_up_count],
             "state": dataclasses.asdict(each) | {"ovs_instances": sorted(each.ovs_instances)},
             "redirect": (found := table.redirects.get(tap)) and [found[0], found[1].fields()],
+            "shared": shared.get(tap, []),
         }
         for tap, each in table.states.items()
     ]
@@ -94,6 +99,8 @@ def decode(data: bytes, pins: Mapping[Tap, str]) -> HandoverState:
         )
         if each["redirect"]:
             redirects[tap] = each["redirect"][0], TapRedirect.of(each["redirect"][1])
+        for port_id, redirect in each.get("shared", ()):
+            redirects[dataclasses.replace(tap, port_id=port_id)] = port_id, TapRedirect.of(redirect)
     inventory = state_file.parse_inventory(raw["table"]["inventory"])
     table = TableExport(inventory, states, redirects, raw["table"]["last_redirect_id"])
     zones = [ZoneExport(key, _parse_zone(zone), *rest) for key, zone, *rest in raw["zones"]]

@@ -7,6 +7,7 @@ has since moved to another instance, the claim's `instance` is empty.
 
 These keys are optional, and a reader may ignore them: `routed_subnets`, `other_ports`,
 `foreign_taps` (also valid for one `epoch` only), and each claim's `pin` and `carrier_up_count`.
+The OVN service has a file of its own, in which each guest's port also has `interface`.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ import os
 import queue
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.tap_state import TapState
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.account import Account
+from metadata_proxy.model.ids import checked_id
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Subnet
 from metadata_proxy.model.port import Port
@@ -154,11 +157,23 @@ def parse_inventory(raw: Raw) -> Inventory:
         for each in raw["networks"]
     ]
     return Inventory(
-        {port.id: port for port in map(parse_port, raw["ports"])},
+        {port.id: port for port in map(_parse_port, raw["ports"])},
         {network.id: network for network in networks},
         tuple(map(parse_port, raw["gateways"])),
         routed_subnets=frozenset(raw.get("routed_subnets", ())),
         other_ports=frozenset(map(str, raw.get("other_ports", ()))),
+    )
+
+
+def _parse_port(raw: Raw) -> Port:
+    if not (interface := raw.get("interface")):
+        return parse_port(raw)
+    instances = interface["instances"]
+    return replace(
+        parse_port(raw),
+        interface_name=interface["name"],
+        interface_instances=None if instances is None else frozenset(instances),
+        localport_id=interface["localport"] and checked_id(interface["localport"]),
     )
 
 
@@ -197,7 +212,14 @@ def _claim(tap: Tap, pin: str, port: Port | None) -> dict[str, Any]:
 
 
 def _port(port: Port) -> dict[str, object]:
+    instances = port.interface_instances
+    interface = {
+        "name": port.interface_name,
+        "instances": None if instances is None else sorted(instances),
+        "localport": port.localport_id,
+    }
     return {
+        **({"interface": interface} if port.interface_name else {}),
         "id": port.id,
         "network_id": port.network_id,
         "mac_address": port.mac,

@@ -57,5 +57,8 @@ class TableUpdater:
         pause = min(waited, tap_state.FOREIGN_SECONDS - waited)
         return max(_FIRST_RETRY_SECONDS, pause) * random.uniform(1, 1.1)
 
+    def on_update(self, inventory: Inventory) -> None:
+        self._table.fetched(inventory, frozenset())
+
     def on_port_event(self, network_id: str | None, port_id: str) -> None:
         self._on_port_event(network_id, port_id)

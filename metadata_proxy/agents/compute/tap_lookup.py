@@ -73,7 +73,7 @@ class TapLookup:
         if pin_status is PinStatus.MOVED:
             raise InstanceNotFound(f"port {port.id}: {pin_status.value}")
         # The port may have changed since the last sync, and its notification may have been lost.
-        state = self._guest_table.states.get(entry.tap)
+        state = self._guest_table.states.get(entry.tap.device)
         awaits_pin = state and state.looked_up and not state.contradicts(state.proposed)
         if pin_status is not PinStatus.PENDING or not awaits_pin:
             self._request_sync()

@@ -147,6 +147,9 @@ class TapServer:
         entries = self.table.entries.values() if self.may_redirect.is_set() else ()
         return {entry.redirect.redirect_id: entry.redirect for entry in entries}
 
+    def has_all_rules(self) -> bool:
+        return self.rules.applied == self._redirects()
+
     def _changed(self) -> None:
         self.rules.changed.set()
         table = self.table

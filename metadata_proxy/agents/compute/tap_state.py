@@ -68,16 +68,23 @@ def match(taps: Collection[Tap], inventory: Inventory) -> dict[Tap, Port]:
     by_name: dict[str, list[Port]] = {}
     for port in inventory.ports.values():
         by_name.setdefault(port.interface_name or name_for(port.id), []).append(port)
+    shared = {
+        replace(tap, port_id=port.id): port
+        for tap in taps
+        for port in by_name.get(tap.name, ())
+        if port.localport_id
+    }
     for name in _unusable_names(inventory):
         by_name.pop(name, None)
     found = {tap: ports[0] for tap in taps if len(ports := by_name.get(tap.name, [])) == 1}
+    found = {tap: port for tap, port in found.items() if not port.localport_id} | shared
     return {tap: port for tap, port in found.items() if port.network_id in inventory.networks}
 
 
 def unmatched(taps: Collection[Tap], inventory: Inventory) -> set[Tap]:
     """Return the taps that have no port, except those of ports known not to be guests'."""
     others, matched = {*map(name_for, inventory.other_ports)}, match(taps, inventory)
-    return {tap for tap in taps if tap not in matched and tap.name not in others}
+    return {tap for tap in taps if not (tap in matched or tap.name in others or tap.is_shared)}
 
 
 def _unusable_names(inventory: Inventory) -> set[str]:
@@ -95,7 +102,8 @@ def after_lookup(
         state = replace(states[tap], looked_up=True)
         if port := matched.get(tap):
             state = replace(state, unmatched_since=None, foreign=False)
-            if port.device_id and (not state.pin or state.contradicts(state.proposed)):
+            may_pin = not state.pin or state.contradicts(state.proposed)
+            if may_pin and port.device_id and not port.is_disputed():
                 state = replace(state, pin=pin_for(port), proposed=port.device_id)
         else:
             since = now if state.unmatched_since is None else state.unmatched_since
@@ -122,16 +130,19 @@ def has_moved(state: TapState, port: Port) -> bool:
 
 def may_be_another_instances(state: TapState, port: Port) -> bool:
     """Whether the port's name and options may belong to another instance than the tap's."""
-    return has_moved(state, port) or state.contradicts(port.device_id)
+    return has_moved(state, port) or state.contradicts(port.device_id) or port.is_disputed()
 
 
 def verdict(state: TapState, port: Port) -> PinStatus:
     if not state.looked_up:
         return PinStatus.PENDING
+    if port.is_disputed():
+        return PinStatus.DISPUTED
     if has_moved(state, port):
         return PinStatus.MOVED
     if not port.device_id:
         return PinStatus.NO_INSTANCE
     if state.contradicts(port.device_id):
         return PinStatus.DISPUTED
-    return PinStatus.CONFIRMED if state.on_device else PinStatus.PENDING
+    # A shared device cannot hold a pin.
+    return PinStatus.CONFIRMED if state.on_device or port.localport_id else PinStatus.PENDING

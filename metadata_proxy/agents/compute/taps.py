@@ -8,11 +8,11 @@ import select
 import socket
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from metadata_proxy.model.constants import LOCALPORT_DEVICE, TAP_NAME
 from metadata_proxy.privileged import links
-from metadata_proxy.privileged.pins import TAP_NAME
 
 _RTMGRP_LINK, _RTM_DELLINK, _SO_NETNS_COOKIE = 1, 17, 71
 _LINK_MESSAGE = struct.Struct("=IH10xB3xi")
@@ -24,12 +24,25 @@ class Tap:
 
     `incarnation` distinguishes a device that left this namespace and came back with its old index.
     A persistent tap outlives its guest, and has a higher `carrier_up_count` for the next guest.
+
+    Under OVN, a localport's device counts as a tap too. It is shared, so each port behind it gets a
+    copy of this record that has its `port_id`.
     """
 
     name: str
     index: int
     incarnation: int = 0
     carrier_up_count: int | None = None
+    port_id: str = ""
+
+    @property
+    def device(self) -> "Tap":
+        """The record under which the device's state is kept."""
+        return replace(self, port_id="") if self.port_id else self
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(LOCALPORT_DEVICE.fullmatch(self.name))
 
 
 def name_for(port_id: str) -> str:
@@ -68,7 +81,8 @@ class TapMonitor:
             self._by_index.pop(index, None)
         old, self._by_index = self._by_index, {}
         for index, name in socket.if_nameindex():
-            if TAP_NAME.fullmatch(name) and (link := links.read(index)) and link.name == name:
+            is_ours = TAP_NAME.fullmatch(name) or LOCALPORT_DEVICE.fullmatch(name)
+            if is_ours and (link := links.read(index)) and link.name == name:
                 tap, count = old.get(index), link.carrier_up_count
                 if not tap or (tap.name, tap.carrier_up_count) != (name, count):
                     tap = Tap(name, index, next(self._incarnations), count)

@@ -52,7 +52,7 @@ def find_local_address(address: str, explainer: Explainer, finder: PortFinder) -
 def find_in_last_sync(reference: PortReference, explainer: Explainer) -> PortMatches:
     """Search without Neutron. Options and address pairs are left out, as in the other searches."""
     found = [
-        replace(port, options=(), address_pairs=())
+        replace(port, options=(), address_pairs=(), interface_instances=None)
         for port in explainer.synced_ports()
         if port.mac in reference.macs
         or _has_address(port, reference.address)

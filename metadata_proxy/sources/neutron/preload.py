@@ -9,8 +9,6 @@ import importlib
 import stevedore
 from oslo_config import cfg
 
-from metadata_proxy.config import broker
-
 _LATE_IMPORTS = (
     "concurrent.futures.thread",
     "encodings.idna",
@@ -22,6 +20,8 @@ _LATE_IMPORTS = (
 
 
 def driver(conf: cfg.ConfigOpts) -> None:
+    from metadata_proxy.config import broker  # The OVN service loads no messaging library.
+
     stevedore.DriverManager("oslo.messaging.drivers", broker.driver_name(conf))
     for module in _LATE_IMPORTS:
         importlib.import_module(module)

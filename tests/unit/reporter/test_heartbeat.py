@@ -10,7 +10,8 @@ import pytest
 from metadata_proxy.config.settings import load
 from metadata_proxy.monitoring.health import heartbeats
 from metadata_proxy.runtime.upstream_health import Unavailable
-from reporter import heartbeat, main
+from metadata_proxy.sources.neutron import client as neutron_client
+from reporter import heartbeat, main, report_loop
 from reporter.lock import ReporterLock
 
 INTERVAL = 30
@@ -95,7 +96,7 @@ def test_a_stuck_heartbeat_thread_stops_the_reporters_signs_of_progress(tmp_path
     settings = load(["--config-file", str(config)], "metadata-proxy")
     entered, released, shown, before_the_hour = threading.Event(), threading.Event(), [], []
     client = mock.Mock(**{"overdue_seconds.return_value": 0})
-    monkeypatch.setattr(main, "RpcClient", lambda *_, **__: client)
+    monkeypatch.setattr(neutron_client, "RpcClient", lambda *_, **__: client)
     monkeypatch.setattr(ReporterLock, "hold", lambda _: entered.set() or released.wait())
     turns = iter(range(4))
 
@@ -105,12 +106,12 @@ def test_a_stuck_heartbeat_thread_stops_the_reporters_signs_of_progress(tmp_path
             assert entered.wait(30)
             before_the_hour.extend(shown)
             later = mock.Mock(monotonic=lambda: time.monotonic() + 3600)
-            monkeypatch.setattr(heartbeat, "time", later)
+            monkeypatch.setattr(report_loop, "time", later)
         if turn == 3:
             released.set()
         return released.is_set()
 
-    main._report(settings, lambda: shown.append("progress"), stopping)
+    main._report(main._heartbeats(settings), lambda: shown.append("progress"), stopping)
     assert shown == before_the_hour == ["progress"]
 
 

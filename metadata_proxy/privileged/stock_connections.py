@@ -1,0 +1,65 @@
+"""Let the connections that guests have to OVN's stock agent end, before the rules cut them off.
+
+That agent has a haproxy in a namespace for each network. An OpenFlow rule holds back new
+connections meanwhile. Guests repeat their SYN after a second, and are then answered by this agent.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from metadata_proxy.model.constants import METADATA_V4, METADATA_V6
+from metadata_proxy.privileged import CONTEXT, system
+
+COOKIE = "0x6d70726f787a"
+
+_OFCTL = ("ovs-ofctl", "--timeout=2", "-O", "OpenFlow13,OpenFlow14,OpenFlow15")
+# The flows expire by themselves, in case the worker dies before it removes them.
+_DRAIN_SECONDS, _EXPIRY_SECONDS = 5, 15
+# The datapath's cache passes SYNs for a moment after the flows are added.
+_CACHE_SECONDS, _POLL_SECONDS = 0.3, 0.05
+# Socket states in /proc/net/tcp, from Linux's tcp_states.h.
+_LISTEN, _ENDED = "0A", ("05", "06", "07")
+
+
+@CONTEXT.entrypoint
+def drain(bridge: str) -> int | None:
+    """Hold back new connections, and wait for the open ones. Returns how many are still open.
+
+    Returns None, and holds nothing back, if no stock agent's haproxy listens.
+    """
+    if _LISTEN not in _states():
+        return None
+    flows = [
+        f"table=0,priority=65001,cookie={COOKIE},hard_timeout={_EXPIRY_SECONDS},{destination},"
+        "tp_dst=80,tcp_flags=+syn-ack,actions=drop\n"
+        for destination in (f"tcp,nw_dst={METADATA_V4}", f"tcp6,ipv6_dst={METADATA_V6}")
+    ]
+    system.run(*_OFCTL, "add-flows", system.checked(bridge), "-", text="".join(flows))
+    time.sleep(_CACHE_SECONDS)
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    while (count := sum(each not in (_LISTEN, *_ENDED) for each in _states())) and (
+        time.monotonic() < deadline
+    ):
+        time.sleep(_POLL_SECONDS)
+    return count
+
+
+@CONTEXT.entrypoint
+def admit(bridge: str) -> None:
+    system.run(*_OFCTL, "del-flows", system.checked(bridge), f"cookie={COOKIE}/-1")
+
+
+def _states() -> Iterator[str]:
+    """Yield the state of each socket on port 80 in the stock agent's namespaces."""
+    for namespace in system.NAMESPACES.glob("ovnmeta-*"):
+        rows = []
+        # A namespace's file can outlive the namespace, and IPv6 may be off.
+        with contextlib.suppress(OSError), system.inside(namespace.name):
+            for table in "tcp", "tcp6":
+                rows += Path("/proc/thread-self/net", table).read_text().splitlines()[1:]
+        yield from (row[3] for row in map(str.split, rows) if row[1].endswith(":0050"))
+
+
+ENTRY_POINTS: tuple[Callable[..., object], ...] = (drain, admit)

@@ -1,0 +1,95 @@
+"""Join Open vSwitch's interfaces with the southbound database's ports. No I/O."""
+
+import collections
+from dataclasses import replace
+
+from metadata_proxy.model.constants import MAC, TAP_NAME
+from metadata_proxy.model.inventory import Inventory, UnusableRecord
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import Port, localport_device
+from metadata_proxy.sources.ovn.southbound import Bindings
+from metadata_proxy.sources.ovn.switch import Interface, SwitchState
+
+# Each such port has its own nftables chain on the localport's device, and Linux allows 1,024.
+MAX_PORTS_PER_LOCALPORT = 1000
+
+
+def local_port_ids(switch: SwitchState) -> frozenset[str]:
+    return frozenset(_interfaces(switch))
+
+
+def _interfaces(switch: SwitchState) -> dict[str, Interface]:
+    """Find each port's interface. If a port has two, its tap counts."""
+    found = [each for each in switch.interfaces if each.port_id]
+    found.sort(key=lambda each: bool(TAP_NAME.fullmatch(each.name)))
+    return {each.port_id: each for each in found if each.name not in switch.own_ports}
+
+
+def build(switch: SwitchState, bindings: Bindings) -> Inventory:
+    interfaces, unusable = _interfaces(switch), [*bindings.unusable]
+    ports, others = {}, {*bindings.others}
+    counts: collections.Counter[str] = collections.Counter()
+    for port in sorted(bindings.ports.values(), key=lambda port: port.id):
+        interface = None if port.id in bindings.external else interfaces.get(port.id)
+        if not interface and port.id not in bindings.external:
+            continue
+        is_tap = bool(interface and TAP_NAME.fullmatch(interface.name))
+        if interface and not (is_tap or interface.instances):
+            others.add(port.id)  # The host's own port, such as Octavia's health manager's.
+            continue
+        try:
+            port = _attached(port, interface)
+            # With hardware offload, tc filters take a tap's frames before nftables sees them.
+            if switch.has_offload or not is_tap:
+                port = _behind_localport(port, bindings.localports.get(port.id), counts)
+        except ValueError as error:
+            unusable.append(UnusableRecord("port", port.id, port.network_id, str(error)))
+        else:
+            ports[port.id] = port
+    localports = {each.id: each for key in ports if (each := bindings.localports.get(key))}
+    return Inventory(
+        ports=ports,
+        networks={port.network_id: Network(port.network_id, ()) for port in ports.values()},
+        gateways=tuple(localports[key] for key in sorted(localports)),
+        other_ports=frozenset(others | {port.id for port in ports.values() if port.localport_id}),
+        unusable=tuple(unusable),
+    )
+
+
+def _attached(port: Port, interface: Interface | None) -> Port:
+    if not MAC.fullmatch(mac := port.mac or (interface.mac if interface else "")):
+        raise ValueError("OVN has no MAC for it; turn on its port security or its subnet's DHCP")
+    return replace(
+        port,
+        mac=mac,
+        localport_id="",
+        interface_name=interface.name if interface else "",
+        interface_instances=interface.instances if interface else None,
+    )
+
+
+def _behind_localport(port: Port, localport: Port | None, counts: collections.Counter[str]) -> Port:
+    if not localport:
+        raise ValueError("it has no tap, and its network has no metadata port")
+    counts[localport.id] += 1
+    if counts[localport.id] > MAX_PORTS_PER_LOCALPORT:
+        raise ValueError(f"its network has over {MAX_PORTS_PER_LOCALPORT} ports without a tap here")
+    # The source address is all that identifies such a port, and a tenant can list any as a pair.
+    device = localport_device(localport.id)
+    return replace(port, localport_id=localport.id, interface_name=device, address_pairs=())
+
+
+def saved_bindings(saved: Inventory) -> Bindings:
+    """Stand in for the southbound database, from what an earlier worker read there."""
+    by_id = {each.id: each for each in saved.gateways}
+    by_network = {each.network_id: each for each in saved.gateways}
+    found = {
+        key: by_id.get(port.localport_id) or by_network.get(port.network_id)
+        for key, port in saved.ports.items()
+    }
+    return Bindings(
+        ports=saved.ports,
+        localports={key: localport for key, localport in found.items() if localport},
+        external=frozenset(k for k, p in saved.ports.items() if p.interface_instances is None),
+        others=saved.other_ports.difference(saved.ports),
+    )
