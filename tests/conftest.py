@@ -7,7 +7,10 @@ from hypothesis import HealthCheck, settings
 INTEROP = Path(__file__).with_name("interop")
 
 pytest.register_assert_rewrite(
-    *(f"tests.support.{name}" for name in ("demo", "deployment", "host_deployment", "network_node"))
+    *(
+        f"tests.support.{name}"
+        for name in ("demo", "deployment", "host_deployment", "network_node", "ovn_deployment")
+    )
 )
 
 settings.register_profile(
