@@ -21,7 +21,7 @@ def _resolving(base: Any) -> Any:
         try:
             found = socket.getaddrinfo(*host_and_port(suffix), type=socket.SOCK_STREAM)
             address, port, *_ = random.choice(found)[4]
-            return base._open(f"[{address}]:{port}", dscp)
+            return base._open(f"[{address!s}]:{port!s}", dscp)
         except (OSError, UnicodeError):
             return errno.EHOSTUNREACH, None
 

@@ -61,7 +61,7 @@ def conditions(_: Rows) -> dict[str, list[Clause]]:
 
 
 def parse(rows: Rows) -> SwitchState:
-    root = next(iter(rows["Open_vSwitch"]), {"external_ids": {}, "other_config": {}})
+    root: Row = next(iter(rows["Open_vSwitch"]), {"external_ids": {}, "other_config": {}})
     bridge = root["external_ids"].get("ovn-bridge") or SwitchState.bridge
     datapaths = {row["name"]: row["datapath_type"] or "system" for row in rows["Bridge"]}
     interfaces = sorted(map(_interface, rows["Interface"]), key=lambda each: each.name)
