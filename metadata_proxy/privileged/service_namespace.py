@@ -45,7 +45,7 @@ def _restrict() -> None:
     """Allow only the compute agent's entry points, since its worker parses guests' packets."""
     allowed: tuple[object, ...]
     allowed = (apply_redirects, is_intact, inspect, raise_devices, sync_drop_flows, remove)
-    allowed += (export_rules, release, helper_lock.take_over)
+    allowed += (update_drop_flows, export_rules, release, helper_lock.take_over)
     allowed += (take_drops, helper_usage.measure, *pins.ENTRY_POINTS)
     allowed += (*localports.ENTRY_POINTS, *stock_connections.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
@@ -179,6 +179,13 @@ def sync_drop_flows(bridge: str) -> list[str]:
         drop_flows.remove_leftovers()
         return []
     return _drop_flows(bridge).sync(_rules.redirects())
+
+
+@CONTEXT.entrypoint
+def update_drop_flows() -> None:
+    """Bring the drop flows up to date now, if `sync_drop_flows` has been given a bridge."""
+    if _flows:
+        _flows.sync(_rules.redirects())
 
 
 @CONTEXT.entrypoint

@@ -31,19 +31,25 @@ def drain(bridge: str) -> int | None:
     """
     if _LISTEN not in _states():
         return None
-    flows = [
-        f"table=0,priority=65001,cookie={COOKIE},hard_timeout={_EXPIRY_SECONDS},{destination},"
-        "tp_dst=80,tcp_flags=+syn-ack,actions=drop\n"
-        for destination in (f"tcp,nw_dst={METADATA_V4}", f"tcp6,ipv6_dst={METADATA_V6}")
-    ]
-    system.run(*_OFCTL, "add-flows", system.checked(bridge), "-", text="".join(flows))
+    _drop(bridge, "tp_dst=80,tcp_flags=+syn-ack")
     time.sleep(_CACHE_SECONDS)
     deadline = time.monotonic() + _DRAIN_SECONDS
     while (count := sum(each not in (_LISTEN, *_ENDED) for each in _states())) and (
         time.monotonic() < deadline
     ):
         time.sleep(_POLL_SECONDS)
+    # The userspace datapath also sees the frames that our rules take, until it has the drop flows.
+    _drop(bridge, "tp_dst=80")
     return count
+
+
+def _drop(bridge: str, match: str) -> None:
+    flows = [
+        f"table=0,priority=65001,cookie={COOKIE},hard_timeout={_EXPIRY_SECONDS},{destination},"
+        f"{match},actions=drop\n"
+        for destination in (f"tcp,nw_dst={METADATA_V4}", f"tcp6,ipv6_dst={METADATA_V6}")
+    ]
+    system.run(*_OFCTL, "add-flows", system.checked(bridge), "-", text="".join(flows))
 
 
 @CONTEXT.entrypoint

@@ -2,13 +2,12 @@
 
 import logging
 import threading
-import time
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from metadata_proxy.agents.compute.ovn import localport_plan
 from metadata_proxy.agents.compute.tap_server import TapServer
 from metadata_proxy.model.port import localport_device
-from metadata_proxy.privileged import localports
+from metadata_proxy.privileged import localports, system
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.ovn.source import OvnSource
@@ -16,8 +15,6 @@ from metadata_proxy.sources.ovn.source import OvnSource
 LOG = logging.getLogger(__name__)
 
 _RECHECK_SECONDS, _SWITCH_SECONDS = 10, 2
-# In a roll back, the stock agent takes its localports again while this agent still runs.
-_ROLL_BACK_SECONDS = 60
 
 
 class LocalportPlugger:
@@ -28,8 +25,6 @@ class LocalportPlugger:
         self.changed, self.is_plugged = threading.Event(), threading.Event()
         self.error = ""
         self._lock = threading.Lock()
-        self._held: Collection[str] = ()
-        self._rivals_since: dict[str, float] = {}
 
     def run(self) -> None:
         failures = 0
@@ -52,27 +47,33 @@ class LocalportPlugger:
         if not self._server.store.has_inventory or not self._is_owner.is_set():
             return
         ports = self._server.table.inventory.ports.values()
-        wanted = {port.localport_id for port in ports if port.localport_id}
+        wanted = {port.localport_id: port.network_id for port in ports if port.localport_id}
         localports.sync_devices([*map(localport_device, wanted)])
-        if not (self._server.may_redirect.is_set() and (switch := self._source.switch)):
+        if self._server.may_redirect.is_set() and self._source.switch:
+            self._attach(wanted)
+            self.is_plugged.set()
+
+    def _attach(self, wanted: Mapping[str, str]) -> None:
+        if not (switch := self._source.switch):
             return
-        now, returned = time.monotonic(), localport_plan.rivals(switch, self._held)
-        self._rivals_since = {i.name: self._rivals_since.get(i.name, now) for i in returned}
-        spared = [name for name, at in self._rivals_since.items() if now < at + _ROLL_BACK_SECONDS]
-        if operations := localport_plan.operations(switch, wanted, spared):
+        gateways = self._server.table.inventory.gateways
+        names = {localport_plan.stock_device(each.network_id): each.id for each in gateways}
+        # Only the Ports that we hold can be given back.
+        stock = {n: names[n] for n in switch.own_ports if n in names and system.has_device(n)}
+        if operations := localport_plan.operations(switch, wanted, stock):
             self._source.local.transact(operations, _SWITCH_SECONDS)
-        self._held = wanted
-        self.is_plugged.set()
 
     def close(self) -> None:
         """Give the localports back. The lock is never released, so none is attached later."""
         self._lock.acquire(timeout=_SWITCH_SECONDS)
         try:
             try:
-                switch = self._source.switch
-                if switch and (operations := localport_plan.operations(switch, ())):
-                    self._source.local.transact(operations, _SWITCH_SECONDS)
+                self._attach({})
             finally:
                 localports.sync_devices([])
         except (OSError, Unavailable) as error:
-            LOG.error("Cannot remove the ports named mp-o* from Open vSwitch: %s", error)
+            LOG.error(
+                "Cannot detach the localports: %s; before the stock agent starts, delete from Open "
+                "vSwitch the ports whose interfaces are named mp-o*",
+                error,
+            )

@@ -5,6 +5,7 @@ socket of its own beside it, and makes the path a link to that while nothing els
 """
 
 import contextlib
+import errno
 import logging
 import os
 import socket
@@ -20,7 +21,7 @@ from metadata_proxy.http.server import HttpListener
 
 LOG = logging.getLogger(__name__)
 
-_CHECK_SECONDS = 2
+_CHECK_SECONDS, _REQUEST_SECONDS = 1, 2
 # The stock agent's haproxy adds this to every guest's request.
 _HAPROXY_HEADER = "X-OVN-Network-ID"
 
@@ -36,7 +37,7 @@ def _app(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterabl
 
 
 def http_listener(listener: socket.socket) -> HttpListener:
-    return HttpListener([listener], _app, threads=1, deadline=_CHECK_SECONDS)
+    return HttpListener([listener], _app, threads=1, deadline=_REQUEST_SECONDS)
 
 
 def keep_linked(path: Path) -> None:
@@ -46,17 +47,33 @@ def keep_linked(path: Path) -> None:
     """
     was_free, has_failed = True, False
     while True:
-        is_free = not unix.has_listener(path)
-        if is_free and was_free:
-            try:
+        is_free = False
+        try:
+            if (is_free := _is_free(path)) and was_free:
                 path.unlink(missing_ok=True)
                 path.symlink_to(own_path(path).name)
-            except OSError as error:
-                if not has_failed:
-                    LOG.warning("Probes of %s will fail: %s", path, error)
-                has_failed = True
+        except OSError as error:
+            if not has_failed:
+                LOG.warning("Probes of %s may fail: %s", path, error)
+            has_failed = True
         was_free = is_free
         time.sleep(_CHECK_SECONDS)
+
+
+def _is_free(path: Path) -> bool:
+    """Whether no socket is bound to the path. Raises OSError if this user cannot tell.
+
+    A datagram socket finds out without making a connection, which the stock agent would log.
+    """
+    try:
+        with unix.short_name(path) as name, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as own:
+            own.connect(name)
+    except (FileNotFoundError, ConnectionRefusedError):
+        return True
+    except OSError as error:
+        if error.errno != errno.EPROTOTYPE:
+            raise
+    return False
 
 
 def unlink(path: Path) -> None:

@@ -14,13 +14,11 @@ from collections.abc import Callable, Iterable
 
 from metadata_proxy.agents.compute.ovn.localport_plugger import LocalportPlugger
 from metadata_proxy.agents.compute.tap_server import TapServer
-from metadata_proxy.privileged import stock_connections
+from metadata_proxy.privileged import service_namespace, stock_connections
 
 LOG = logging.getLogger(__name__)
 
 _SWITCH_OVER_SECONDS, _POLL_SECONDS = 5, 0.02
-# The time for the drop flows to be added, and for ovn-controller to bind a localport.
-_SETTLE_SECONDS = 0.5
 # The time for the handshakes that are under way to finish.
 _HANDSHAKE_SECONDS = 0.1
 
@@ -62,8 +60,9 @@ def take_over(
         server.has_all_rules() and plugger.is_plugged.is_set()
     ):
         time.sleep(_POLL_SECONDS)
-    time.sleep(_SETTLE_SECONDS)
     try:
+        # Otherwise the stock agent would see our connections too, and reset them.
+        service_namespace.update_drop_flows()
         stock_connections.admit(held)
     except OSError as error:
         LOG.warning("Ports without a tap must wait until a flow expires: %s", error)
