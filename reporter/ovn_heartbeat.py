@@ -12,16 +12,24 @@ from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.ovn import agent_keys
 from metadata_proxy.sources.ovn.endpoints import Endpoint
-from metadata_proxy.sources.ovn.replica import Replica
+from metadata_proxy.sources.ovn.replica import Choice, Replica
 from reporter.report_loop import LOCAL_RETRY_SECONDS, ReportLoop
 
 LOG = logging.getLogger("reporter.heartbeat")
 
 _LOOK_SECONDS = 0.25
+# A confirmation writes nothing, so a long `report_interval` need not make heartbeats look late.
+_CONFIRM_SECONDS = 30
 # Every host learns of a new nb_cfg at the same moment, so each waits a random time up to this.
 _LONGEST_DELAY_SECONDS = 10
 # neutron-ovn-agent answers within 10 s. If it takes longer than this and an interval, it is gone.
 _OVN_AGENT_SECONDS = 15
+# At a start, the worker and ovn-controller need a moment. Their absence is logged only after this.
+_START_SECONDS = 5
+
+
+def _row_of(chassis: str) -> Choice:
+    return lambda _: {"Chassis_Private": [agent_keys.row_of(chassis)]}
 
 
 class OvnHeartbeat(ReportLoop):
@@ -34,14 +42,11 @@ class OvnHeartbeat(ReportLoop):
     def __init__(self, folder: Path, interval: float, southbound: Endpoint) -> None:
         super().__init__(OVN_SERVICE, folder, interval)
         self._chassis = self._bridge = ""
-        self._replica = Replica(
-            southbound,
-            agent_keys.DATABASE,
-            lambda _: {"Chassis_Private": [agent_keys.row_of(self._chassis)]},
-        )
+        self._replica = Replica(southbound, agent_keys.DATABASE, _row_of(self._chassis))
         self._threads = ThreadGroup()
         self._threads.start("southbound", self._replica.run)
-        self._confirm_at, self._write_at = 0.0, math.inf
+        self._confirm_at, self._write_at, self._written_at = 0.0, math.inf, -math.inf
+        self._is_standing_by = False
         self._ovn_agent_answer: str | None = None
         self._ovn_agent_seen_at = time.monotonic()
 
@@ -53,21 +58,27 @@ class OvnHeartbeat(ReportLoop):
         if not (changes := self._changes()):
             self._write_at = math.inf
         elif self._write_at == math.inf:
-            # Neutron does not list an agent without its keys, so a missing key is written at once.
-            is_answer = changes.keys() == {agent_keys.SB_CFG}
-            longest = min(_LONGEST_DELAY_SECONDS, self._interval / 3)
-            self._write_at = now + is_answer * random.uniform(0, longest)
+            self._write_at = now + self._delay(changes, now)
         if now >= min(self._write_at, self._confirm_at):
             try:
                 self._confirm(may_write=now >= self._write_at)
             except Unavailable as error:
-                self._log_problem(error.reason)
+                if now > self._created + _START_SECONDS:
+                    self._log_problem(error.reason)
                 self._confirm_at = time.monotonic() + LOCAL_RETRY_SECONDS
                 # A write that the server refuses is repeated no faster than an ordinary answer.
                 if now >= self._write_at:
                     self._write_at = now + random.uniform(1, _LONGEST_DELAY_SECONDS)
                     self._confirm_at = self._write_at
         return _LOOK_SECONDS
+
+    def _delay(self, changes: Mapping[str, str | None], now: float) -> float:
+        longest = min(_LONGEST_DELAY_SECONDS, self._interval / 3)
+        if changes.keys() == {agent_keys.SB_CFG}:
+            return random.uniform(0, longest)
+        # Neutron does not list an agent without its keys, so they are written at once, unless
+        # another program keeps changing them.
+        return max(0, self._written_at + longest - now)
 
     def _confirm(self, *, may_write: bool) -> None:
         state = self._ask_state()
@@ -76,19 +87,25 @@ class OvnHeartbeat(ReportLoop):
             raise Unavailable("ovsdb", "the worker has not read a system-id from Open vSwitch")
         if chassis != self._chassis:
             self._chassis = chassis
-            self._replica.conditions_changed()
+            self._replica.choose(_row_of(chassis))
         if changes := self._changes() if may_write else {}:
             self._replica.transact([agent_keys.update(chassis, changes)], self._call_seconds)
-            self._write_at = math.inf
+            self._write_at, self._written_at = math.inf, time.monotonic()
+            if None in changes.values():
+                LOG.info("Removed the keys of neutron-ovn-agent, which has stopped answering")
         else:
             self._replica.catch_up(self._call_seconds)
         if self._keys() is None:
             raise Unavailable("ovn", f"OVN has no chassis {chassis}; is ovn-controller running?")
-        self._confirm_at = time.monotonic() + self._interval
+        self._confirm_at = time.monotonic() + min(self._interval, _CONFIRM_SECONDS)
         if not changes and self._changes():
             return  # A write is due, and will confirm.
         if self._problem or state["heartbeat_age"] is None:
             LOG.info("The southbound database shows %s as alive", self.service)
+        was_standing_by = self._is_standing_by
+        self._is_standing_by = agent_keys.has_ovn_agent(self._keys() or {})
+        if self._is_standing_by and not was_standing_by:
+            LOG.info("neutron-ovn-agent reports for this chassis, so no keys are written")
         self._problem = ""
         self._tell_reply("alive", state)
 

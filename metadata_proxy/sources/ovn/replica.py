@@ -1,7 +1,6 @@
 """A live copy of chosen rows of one OVSDB database, kept by the `ovs` library on one thread."""
 
 import contextlib
-import math
 import os
 import queue
 import select
@@ -21,6 +20,8 @@ from metadata_proxy.sources.ovn.schema import Clause, Database, Operation, Rows
 
 # The rows to copy, by table. A row must meet one of the clauses; a table not named is copied whole.
 Conditions = Mapping[str, list[Clause]]
+# Chooses the rows, given those copied so far.
+Choice = Callable[[Rows], Conditions]
 
 PROBE_SECONDS = 2.5
 
@@ -28,8 +29,11 @@ _TICK_MILLISECONDS = 500
 _LONGEST_BACKOFF_MILLISECONDS = 4000
 # A connection is made, or moves to another server, within this time. Transactions wait that long.
 _CONNECT_SECONDS = 2
-# Once a transaction has waited this long, more would only pile up behind it.
+# Once a request has waited this long, more would only pile up behind it.
 _OVERDUE_SECONDS = 2
+# After this long, another server is tried if there is one. The time doubles with each such move,
+# so that servers that are only slow get to answer.
+_PATIENCE_SECONDS = 10
 # ovsdb-server sends all earlier changes ahead of a reply, so even this brings a copy up to date.
 _NO_CHANGE: Operation = {"op": "comment", "comment": ""}
 
@@ -45,8 +49,17 @@ class _Idl(idl.Idl):  # type: ignore[misc]
         super().__init__(remotes, wanted, endpoint.probe_milliseconds, leader_only=False)
         self._session.reconnect.set_backoff(1000, _LONGEST_BACKOFF_MILLISECONDS)
 
+    def has_server(self) -> bool:
+        return bool(self._session.is_connected())
+
     def is_monitoring(self) -> bool:
-        return bool(self._session.is_connected() and self.state == self.IDL_S_MONITORING)
+        return self.has_server() and bool(self.state == self.IDL_S_MONITORING)
+
+    def set_conditions(self, conditions: Conditions) -> None:
+        for table, clauses in conditions.items():
+            self.cond_change(table, clauses)
+        if self.is_monitoring():
+            self.send_cond_change()
 
     def is_settled(self) -> bool:
         """Whether the server has sent the rows for the latest conditions."""
@@ -59,6 +72,12 @@ class _Idl(idl.Idl):  # type: ignore[misc]
         self._session.recv_wait(waiting)
 
 
+class _Queued(NamedTuple):
+    operations: Sequence[Operation]
+    future: Future[None]
+    deadline: float
+
+
 class _Sent(NamedTuple):
     transaction: idl.Transaction
     future: Future[None]
@@ -66,40 +85,40 @@ class _Sent(NamedTuple):
 
 
 class Replica:
-    """`conditions` chooses the rows, and may depend on those copied so far.
+    """`rows` is None until the first complete copy, and keeps the last one during an outage.
 
-    `rows` is None until the first complete copy, and keeps the last one during an outage. Both
-    callbacks run on the thread that calls `run`.
+    `choice` and `on_change` run on the thread that calls `run`.
     """
 
     def __init__(
         self,
         endpoint: Endpoint,
         database: Database,
-        conditions: Callable[[Rows], Conditions],
+        choice: Choice,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         streams.set_up(endpoint.tls)
         self._endpoint, self._database = endpoint, database
-        self._conditions, self._on_change = conditions, on_change
+        self._choice, self._on_change = choice, on_change
         self.rows: Rows | None = None
         self.is_connected = False
         self.health = UpstreamHealth(endpoint.peer)
         self._probe = UpstreamProbe([self.health], self._check)
-        self._queued: queue.SimpleQueue[tuple[Sequence[Operation], Future[None]]]
-        self._queued = queue.SimpleQueue()
+        self._queued: queue.SimpleQueue[_Queued] = queue.SimpleQueue()
         self._sent: list[_Sent] = []
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._connected_at, self._are_conditions_due = time.monotonic(), True
+        self._connected_at = self._in_step_at = self._dialled_at = 0.0
+        self._patience = _PATIENCE_SECONDS
 
-    def conditions_changed(self) -> None:
-        self._are_conditions_due = True
+    def choose(self, choice: Choice) -> None:
+        """Copy other rows. A transaction that is started after this call waits for them."""
+        self._choice = choice
         os.eventfd_write(self._wakeup, 1)
 
     def transact(self, operations: Sequence[Operation], seconds: float) -> None:
         """Run a transaction, and wait until `rows` is at least as new as it. Raises Unavailable."""
         future: Future[None] = futures.uncancellable()
-        self._queued.put((operations, future))
+        self._queued.put(_Queued(operations, future, time.monotonic() + seconds))
         os.eventfd_write(self._wakeup, 1)
         try:
             future.result(seconds)
@@ -135,6 +154,7 @@ class Replica:
         return None
 
     def run(self) -> None:
+        self._connected_at = time.monotonic()
         while True:
             # A new Idl also forgets a cluster's log index, which falls if the cluster is rebuilt.
             with contextlib.closing(_Idl(self._endpoint, self._database)) as connection:
@@ -143,30 +163,31 @@ class Replica:
 
     def _follow(self, connection: _Idl) -> None:
         """Keep `rows` current, until the server has not been in step for the endpoint's timeout."""
-        in_step_at, seen, copy = time.monotonic(), 0, self.rows or {}
-        self._set_conditions(connection, copy)
-        while time.monotonic() < in_step_at + self._endpoint.timeout:
+        self._in_step_at = time.monotonic()
+        choice, seen, copy = self._choice, 0, self.rows or {}
+        connection.set_conditions(choice(copy))
+        while time.monotonic() < self._in_step_at + self._endpoint.timeout:
             connection.run()
-            if connection.is_monitoring() and connection.change_seqno != seen:
-                seen, copy = connection.change_seqno, self._copy(connection)
-                self._are_conditions_due = True
-            if self._are_conditions_due:
-                self._set_conditions(connection, copy)
             if connection.is_monitoring():
-                connection.send_cond_change()
                 self._connected_at = time.monotonic()
+                if connection.change_seqno != seen:
+                    seen, copy = connection.change_seqno, self._copy(connection)
+                    connection.set_conditions(choice(copy))
+                connection.send_cond_change()
                 if connection.is_settled():
                     self._publish(copy)
-                    in_step_at = self._sent[0].at if self._sent else time.monotonic()
+                    self._in_step_at = self._sent[0].at if self._sent else time.monotonic()
             else:
                 self._disconnected()
-            self._send_queued(connection)
+            due = self._take_queued(connection)
+            # A new choice waits for the last one's rows. Otherwise, while ports come faster than
+            # the server answers, no copy would ever be complete.
+            is_loading = connection.is_monitoring() and not connection.is_settled()
+            if choice is not self._choice and not is_loading:
+                connection.set_conditions((choice := self._choice)(copy))
+            self._send(connection, due)
+            self._leave_silent_server(connection)
             self._block(connection)
-
-    def _set_conditions(self, connection: _Idl, copy: Rows) -> None:
-        self._are_conditions_due = False
-        for table, clauses in self._conditions(copy).items():
-            connection.cond_change(table, clauses)
 
     def _copy(self, connection: _Idl) -> Rows:
         return {
@@ -187,6 +208,7 @@ class Replica:
                 continue
             self._sent.remove(each)
             self.health.answered()
+            self._patience = _PATIENCE_SECONDS
             if status == idl.Transaction.SUCCESS:
                 each.future.set_result(None)
             else:
@@ -200,22 +222,40 @@ class Replica:
         if not self.health.problem and now > self._connected_at + _CONNECT_SECONDS:
             self.health.failed(f"no connection to {', '.join(self._endpoint.remotes)}", now)
 
-    def _send_queued(self, connection: _Idl) -> None:
-        is_connected, now = connection.is_monitoring(), time.monotonic()
-        if not (is_connected or self.health.problem):
-            return  # The connection may be about to be made.
-        while not self._queued.empty():
-            operations, future = self._queued.get()
-            if not is_connected:
-                self._fail(future, self.health.problem or "")
-            elif now > min((each.at for each in self._sent), default=math.inf) + _OVERDUE_SECONDS:
-                self._fail(future, f"no answer for {now - self._sent[0].at:.0f} s")
-            else:
-                transaction = idl.Transaction(connection)
-                for operation in operations:
-                    transaction.add_op(operation)
-                transaction.commit()
-                self._sent.append(_Sent(transaction, future, now))
+    def _take_queued(self, connection: _Idl) -> list[_Queued]:
+        """Return the transactions that can be sent now, and fail those that would wait in vain."""
+        now = time.monotonic()
+        if not connection.is_monitoring():
+            problem = self.health.problem  # Without one, the connection may be about to be made.
+        elif now > self._in_step_at + _OVERDUE_SECONDS:
+            problem = f"no answer for {now - self._in_step_at:.0f} s"
+        else:
+            problem = None
+        if not (problem or (connection.is_monitoring() and connection.is_settled())):
+            return []
+        taken = [self._queued.get() for _ in range(self._queued.qsize())]
+        if not problem:
+            return [each for each in taken if now < each.deadline]
+        for each in taken:
+            self._fail(each.future, problem)
+        return []
+
+    def _send(self, connection: _Idl, due: Sequence[_Queued]) -> None:
+        for operations, future, _ in due:
+            transaction = idl.Transaction(connection)
+            for operation in operations:
+                transaction.add_op(operation)
+            transaction.commit()
+            self._sent.append(_Sent(transaction, future, time.monotonic()))
+
+    def _leave_silent_server(self, connection: _Idl) -> None:
+        """The library's probes take two minutes to notice a server that hangs or has lost power."""
+        now = time.monotonic()
+        if not connection.has_server() or len(self._endpoint.remotes) == 1:
+            self._dialled_at = now
+        elif now > max(self._in_step_at, self._dialled_at) + self._patience:
+            self._dialled_at, self._patience = now, 2 * self._patience
+            connection.force_reconnect()
 
     def _fail(self, future: Future[None], reason: str) -> None:
         future.set_exception(Unavailable(self._endpoint.peer, reason))

@@ -1,5 +1,6 @@
 """The PortSource for ML2/OVN."""
 
+import functools
 import math
 import queue
 import threading
@@ -14,8 +15,7 @@ from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.ovn import inventory, port_finder, southbound, switch
 from metadata_proxy.sources.ovn.endpoints import Endpoint
-from metadata_proxy.sources.ovn.replica import Conditions, Replica
-from metadata_proxy.sources.ovn.schema import Rows
+from metadata_proxy.sources.ovn.replica import Choice, Replica
 from metadata_proxy.sources.ovn.switch import SwitchState
 
 _SWITCH_SECONDS = 5
@@ -24,6 +24,11 @@ _SOUTHBOUND_SECONDS = 1
 _RETRY_SECONDS = 1
 _BURST_SECONDS = 0.02
 _SEARCHES_AT_ONCE = 4
+
+
+def _rows_for(state: SwitchState) -> Choice:
+    port_ids = inventory.local_port_ids(state)
+    return functools.partial(southbound.conditions, chassis=state.chassis, port_ids=port_ids)
 
 
 class OvnSource:
@@ -38,7 +43,8 @@ class OvnSource:
         self._central, self._threads = central, threads
         self.local = Replica(local, switch.DATABASE, switch.conditions, self._switch_changed)
         self._due = threading.Event()
-        self.southbound = Replica(central, southbound.DATABASE, self._conditions, self._due.set)
+        nothing = _rows_for(SwitchState())
+        self.southbound = Replica(central, southbound.DATABASE, nothing, self._due.set)
         self.switch: SwitchState | None = None
         self._has_switch = threading.Event()
         self._waiting: queue.SimpleQueue[Future[Inventory]] = queue.SimpleQueue()
@@ -48,13 +54,9 @@ class OvnSource:
 
     def _switch_changed(self) -> None:
         self.switch = switch.parse(self.local.rows or {})
+        self.southbound.choose(_rows_for(self.switch))
         self._has_switch.set()
-        self.southbound.conditions_changed()
         self._due.set()
-
-    def _conditions(self, rows: Rows) -> Conditions:
-        state = self.switch or SwitchState()
-        return southbound.conditions(rows, state.chassis, inventory.local_port_ids(state))
 
     def watch(self, observer: InventoryObserver) -> None:
         def follow_southbound() -> None:

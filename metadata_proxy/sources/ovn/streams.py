@@ -1,5 +1,6 @@
 """Adapt the `ovs` library's connections. Its settings hold for the whole process."""
 
+import codecs
 import errno
 import random
 import select
@@ -11,28 +12,73 @@ from ovs import poller, stream
 from metadata_proxy.sources.ovn.endpoints import TlsFiles, host_and_port
 
 
-def _resolving(base: Any) -> Any:
-    """Subclass a stream to resolve host names, which the library does only with libunbound.
+class _WholeCharacters(stream.Stream):  # type: ignore[misc]
+    """The library disconnects if a read ends inside a character, as of a port's name."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def recv(self, n: int) -> tuple[int, bytes]:
+        error, data = super().recv(n)
+        if error or not data:
+            return error, b""
+        whole = self._decoder.decode(data).encode()
+        return 0 if whole else errno.EAGAIN, whole
+
+
+class _Resolving(_WholeCharacters):
+    """Resolves host names, which the library does only with libunbound.
 
     The library also lets an unreadable TLS file end its caller; here it fails only the attempt.
     """
 
-    def open_resolved(suffix: str, dscp: int) -> Any:
+    @classmethod
+    def _open(cls, suffix: str, dscp: int) -> Any:
         try:
             found = socket.getaddrinfo(*host_and_port(suffix), type=socket.SOCK_STREAM)
             address, port, *_ = random.choice(found)[4]
-            return base._open(f"[{address!s}]:{port!s}", dscp)
+            return super()._open(f"[{address!s}]:{port!s}", dscp)
         except (OSError, UnicodeError):
             return errno.EHOSTUNREACH, None
 
-    return type(base.__name__, (base,), {"_open": staticmethod(open_resolved)})
+
+class _UnixStream(_WholeCharacters, stream.UnixStream):  # type: ignore[misc]
+    pass
+
+
+class _TcpStream(_Resolving, stream.TCPStream):  # type: ignore[misc]
+    pass
+
+
+class _TlsStream(_Resolving, stream.SSLStream):  # type: ignore[misc]
+    """Counts as connected before its handshake, which the first read or write then makes.
+
+    The library allows a connection only a few seconds, too few for a busy server's handshake. It
+    also spins while it waits for that.
+    """
+
+    _has_tcp = _awaits_server = False
+
+    def connect(self) -> int:
+        error: int
+        if self._has_tcp:
+            error = super().connect()
+            self._awaits_server = error == errno.EAGAIN
+        else:
+            error = stream.Stream.connect(self)
+            self._has_tcp = not error
+        return error
+
+    def wait(self, waiting: poller.Poller, event: int) -> None:
+        super().wait(waiting, self.W_RECV if self._awaits_server else event)
 
 
 def set_up(tls: TlsFiles | None) -> None:
     # The default is select(), which fails once a descriptor's number is above 1,023.
     poller.SelectPoll = select.poll
-    stream.Stream.register_method("tcp", _resolving(stream.TCPStream))
-    stream.Stream.register_method("ssl", _resolving(stream.SSLStream))
+    for method, kind in ("unix", _UnixStream), ("tcp", _TcpStream), ("ssl", _TlsStream):
+        stream.Stream.register_method(method, kind)
     if tls:  # The files are read for each connection, so a renewed certificate needs no reload.
         stream.Stream.ssl_set_private_key_file(tls.private_key)
         stream.Stream.ssl_set_certificate_file(tls.certificate)
