@@ -28,6 +28,7 @@ class Inventory:
     With `host_dns_forwarding = routed`, `routed_subnets` are the subnets that have a route out of
     the cloud, and `router_gateways` are the external ports of their routers. `other_ports` are
     the ids of ports that are bound to the host but belong to no instance, such as DHCP ports.
+    `other_taps` are the names of devices that look like taps, but at which no guest is served.
     `network_revisions` are for the source that read the inventory, and are not saved.
     """
 
@@ -37,5 +38,6 @@ class Inventory:
     routed_subnets: frozenset[str] = frozenset()
     router_gateways: Sequence[Port] = ()
     other_ports: frozenset[str] = frozenset()
+    other_taps: frozenset[str] = frozenset()
     unusable: Sequence[UnusableRecord] = ()
     network_revisions: Mapping[str, int] = field(default_factory=dict, compare=False)

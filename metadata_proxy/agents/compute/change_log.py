@@ -41,7 +41,8 @@ def lines(old: Matches, new: Matches) -> Iterator[tuple[str, str]]:
         yield network_id, f"Added network {network_id}: it has a guest on this host"
     for tap, port in old.ports.items():
         if tap not in new.ports or new.ports[tap].id != port.id:
-            why = "Neutron no longer lists a usable port for it on this host"
+            source = "OVN" if port.interface_name else "Neutron"
+            why = f"{source} no longer lists a usable port for it on this host"
             why = why if tap.device in new.taps else "the device was deleted or reopened"
             yield port.id, f"Gave up {tap.name} of {_ids(port)}: {why}"
     for tap, port in new.ports.items():

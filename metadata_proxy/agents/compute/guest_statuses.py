@@ -39,7 +39,7 @@ def describe(facts: HostFacts) -> list[GuestStatus]:
     unusable = {name_for(r.id): str(r) for r in facts.inventory.unusable if r.kind == "port"}
     for tap in tap_state.unmatched(facts.states, facts.inventory):
         problem = unusable.get(tap.name) or (
-            "Neutron lists no usable port for this tap on this host"
+            "no usable port is known for this tap on this host"
             if facts.states[tap].looked_up or facts.states[tap].foreign
             else "no sync has ended since this tap appeared"
         )
@@ -60,7 +60,7 @@ def _state(tap: Tap, port: Port, facts: HostFacts) -> tuple[GuestState, str]:
     if port.interface_instances == frozenset():
         return "failing", "the port's interface in Open vSwitch has neither vm-uuid nor vm-id"
     if pin_status is PinStatus.DISPUTED:
-        return "failing", "Open vSwitch names another instance on the tap than Neutron does"
+        return "failing", "Open vSwitch names another instance on the tap than its port does"
     redirect = facts.entries[tap].redirect if tap in facts.entries else None
     if not redirect or facts.applied.get(redirect.redirect_id) != redirect:
         if error := (redirect and facts.refused.get(redirect.redirect_id)) or facts.rule_error:

@@ -7,7 +7,7 @@ has since moved to another instance, the claim's `instance` is empty.
 
 These keys are optional, and a reader may ignore them: `routed_subnets`, `other_ports`,
 `foreign_taps` (also valid for one `epoch` only), and each claim's `pin` and `carrier_up_count`.
-The OVN service has a file of its own, in which each guest's port also has `interface`.
+The OVN service has a file of its own, with `other_taps`, and an `interface` in each guest's port.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ def open_folder(path: Path, account: Account | None) -> Path | None:
             path.mkdir(0o700)
         folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError as error:
-        LOG.error("Cannot open %s, so guests are served from Neutron alone: %s", path, error)
+        LOG.error("Cannot open %s, so no guest is served before a sync: %s", path, error)
         return None
     if os.geteuid() == 0:
         uid = account.uid if account else 0
@@ -92,7 +92,7 @@ class StateFile:
         except FileNotFoundError:
             pass
         except Exception as error:  # No content of the file may keep the worker from starting.
-            LOG.error("Cannot use the saved guests.json (%r); rebuilding it from Neutron", error)
+            LOG.error("Cannot use the saved guests.json (%r); the next sync rebuilds it", error)
         return None, {tap: TapState(pin=state.pin) for tap, state in states.items()}
 
     def _read(self) -> bytes:
@@ -148,6 +148,7 @@ def inventory_fields(inventory: Inventory) -> dict[str, Any]:
         "networks": networks,
         "routed_subnets": sorted(inventory.routed_subnets),
         "other_ports": sorted(inventory.other_ports),
+        **({"other_taps": sorted(inventory.other_taps)} if inventory.other_taps else {}),
     }
 
 
@@ -162,6 +163,7 @@ def parse_inventory(raw: Raw) -> Inventory:
         tuple(map(parse_port, raw["gateways"])),
         routed_subnets=frozenset(raw.get("routed_subnets", ())),
         other_ports=frozenset(map(str, raw.get("other_ports", ()))),
+        other_taps=frozenset(map(str, raw.get("other_taps", ()))),
     )
 
 

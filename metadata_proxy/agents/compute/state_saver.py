@@ -60,5 +60,5 @@ class StateSaver:
 
     def _failed(self, reason: str) -> None:
         if not self._failing:
-            LOG.error("Cannot save guests.json, so a restart will need Neutron: %s", reason)
+            LOG.error("Cannot save guests.json, so a restart will need a sync: %s", reason)
         self._failing = True

@@ -80,7 +80,8 @@ class TapLookup:
         if pin_status is PinStatus.NO_INSTANCE:
             raise InstanceNotFound(f"port {port.id}: {pin_status.value}")
         if pin_status is PinStatus.DISPUTED:
-            raise Unavailable("neutron", f"port {port.id}: {pin_status.value}")
+            source = "neutron" if port.interface_instances is None else "southbound"
+            raise Unavailable(source, f"port {port.id}: {pin_status.value}")
         return None
 
     def _is_current(self, tap: Tap) -> bool:

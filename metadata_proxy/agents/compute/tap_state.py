@@ -83,8 +83,12 @@ def match(taps: Collection[Tap], inventory: Inventory) -> dict[Tap, Port]:
 
 def unmatched(taps: Collection[Tap], inventory: Inventory) -> set[Tap]:
     """Return the taps that have no port, except those of ports known not to be guests'."""
-    others, matched = {*map(name_for, inventory.other_ports)}, match(taps, inventory)
+    others, matched = _other_names(inventory), match(taps, inventory)
     return {tap for tap in taps if not (tap in matched or tap.name in others or tap.is_shared)}
+
+
+def _other_names(inventory: Inventory) -> set[str]:
+    return {*map(name_for, inventory.other_ports), *inventory.other_taps}
 
 
 def _unusable_names(inventory: Inventory) -> set[str]:
@@ -96,7 +100,7 @@ def after_lookup(
 ) -> dict[Tap, TapState]:
     """Update the states after a lookup. `there_before` are the taps that existed when it began."""
     matched = match(states, inventory)
-    explained = {*map(name_for, inventory.other_ports), *_unusable_names(inventory)}
+    explained = _other_names(inventory) | _unusable_names(inventory)
     updated = dict(states)
     for tap in states.keys() & there_before:
         state = replace(states[tap], looked_up=True)

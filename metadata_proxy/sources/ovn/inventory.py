@@ -1,6 +1,7 @@
 """Join Open vSwitch's interfaces with the southbound database's ports. No I/O."""
 
 import collections
+from collections.abc import Mapping
 from dataclasses import replace
 
 from metadata_proxy.model.constants import MAC, TAP_NAME
@@ -13,16 +14,42 @@ from metadata_proxy.sources.ovn.switch import Interface, SwitchState
 # Each such port has its own nftables chain on the localport's device, and Linux allows 1,024.
 MAX_PORTS_PER_LOCALPORT = 1000
 
+# The switch's end of a localport's device is named so.
+_OWN_INTERFACE = "mp-o"
+
 
 def local_port_ids(switch: SwitchState) -> frozenset[str]:
     return frozenset(_interfaces(switch))
 
 
 def _interfaces(switch: SwitchState) -> dict[str, Interface]:
-    """Find each port's interface. If a port has two, its tap counts."""
-    found = [each for each in switch.interfaces if each.port_id]
-    found.sort(key=lambda each: bool(TAP_NAME.fullmatch(each.name)))
-    return {each.port_id: each for each in found if each.name not in switch.own_ports}
+    """Find each port's interface. If a port has several, its tap counts.
+
+    A request that comes through the localport may be from any of them, so the one that is returned
+    then names the instances of all.
+    """
+    found: dict[str, Interface] = {}
+    for each in sorted(switch.interfaces, key=_is_tap):
+        if each.name.startswith(_OWN_INTERFACE):
+            continue
+        if (other := found.get(each.port_id)) and not _is_captured(each, switch):
+            each = replace(each, instances=each.instances | other.instances)
+        found[each.port_id] = each
+    return found
+
+
+def _is_tap(interface: Interface) -> bool:
+    return bool(TAP_NAME.fullmatch(interface.name))
+
+
+def _is_captured(interface: Interface, switch: SwitchState) -> bool:
+    """With hardware offload, tc filters take a tap's frames before nftables sees them."""
+    return _is_tap(interface) and not switch.has_offload
+
+
+def _is_hosts_own(port: Port, interface: Interface) -> bool:
+    """Whether a service has plugged the port, such as Octavia's health manager or Manila."""
+    return not (interface.instances or (_is_tap(interface) and port.owner.startswith("compute:")))
 
 
 def build(switch: SwitchState, bindings: Bindings) -> Inventory:
@@ -33,14 +60,12 @@ def build(switch: SwitchState, bindings: Bindings) -> Inventory:
         interface = None if port.id in bindings.external else interfaces.get(port.id)
         if not interface and port.id not in bindings.external:
             continue
-        is_tap = bool(interface and TAP_NAME.fullmatch(interface.name))
-        if interface and not (is_tap or interface.instances):
-            others.add(port.id)  # The host's own port, such as Octavia's health manager's.
+        if interface and _is_hosts_own(port, interface):
+            others.add(port.id)
             continue
         try:
             port = _attached(port, interface)
-            # With hardware offload, tc filters take a tap's frames before nftables sees them.
-            if switch.has_offload or not is_tap:
+            if not (interface and _is_captured(interface, switch)):
                 port = _behind_localport(port, bindings.localports.get(port.id), counts)
         except ValueError as error:
             unusable.append(UnusableRecord("port", port.id, port.network_id, str(error)))
@@ -51,9 +76,21 @@ def build(switch: SwitchState, bindings: Bindings) -> Inventory:
         ports=ports,
         networks={port.network_id: Network(port.network_id, ()) for port in ports.values()},
         gateways=tuple(localports[key] for key in sorted(localports)),
-        other_ports=frozenset(others | {port.id for port in ports.values() if port.localport_id}),
+        other_ports=frozenset(others),
+        other_taps=_other_taps(switch, ports),
         unusable=tuple(unusable),
     )
+
+
+def _other_taps(switch: SwitchState, ports: Mapping[str, Port]) -> frozenset[str]:
+    """The stock agent's veths are named like taps, and are off the switch while we replace them."""
+    tapless = {key: port for key, port in ports.items() if port.localport_id}
+    names = {
+        each.name
+        for each in filter(_is_tap, switch.interfaces)
+        if each.port_id in tapless or not (each.instances or each.port_id in ports)
+    }
+    return frozenset(names | {f"tap{port.network_id[:10]}0" for port in tapless.values()})
 
 
 def _attached(port: Port, interface: Interface | None) -> Port:
@@ -91,5 +128,5 @@ def saved_bindings(saved: Inventory) -> Bindings:
         ports=saved.ports,
         localports={key: localport for key, localport in found.items() if localport},
         external=frozenset(k for k, p in saved.ports.items() if p.interface_instances is None),
-        others=saved.other_ports.difference(saved.ports),
+        others=saved.other_ports,
     )

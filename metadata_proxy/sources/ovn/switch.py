@@ -19,8 +19,6 @@ DATABASE = Database(
 
 # This pair marks the ports that the agent has added to the integration bridge.
 OWN_PORT = {"metadata-proxy": "localport"}
-# While the agent holds a localport, another interface's `iface-id` for it is kept under this key.
-PARKED_ID = "metadata-proxy-iface-id"
 
 # os-vif writes the first of these keys, and libvirt the second.
 _INSTANCE_KEYS = ("vm-uuid", "vm-id")
@@ -34,7 +32,6 @@ class Interface:
     port_id: str
     mac: str = ""
     instances: frozenset[str] = frozenset()
-    parked_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ def parse(rows: Rows) -> SwitchState:
         bridge=bridge,
         datapath=datapaths.get(bridge),
         has_offload=root["other_config"].get("hw-offload", "").lower() == "true",
-        interfaces=[each for each in interfaces if is_id(each.port_id or each.parked_id)],
+        interfaces=[each for each in interfaces if is_id(each.port_id)],
         own_ports={row["name"]: str(row["_uuid"]) for row in rows["Port"]},
     )
 
@@ -82,5 +79,4 @@ def _interface(row: Row) -> Interface:
         port_id=ids.get("iface-id", ""),
         mac=ids.get("attached-mac", "").lower(),
         instances=frozenset(ids[key].lower() for key in _INSTANCE_KEYS if ids.get(key)),
-        parked_id=ids.get(PARKED_ID, ""),
     )

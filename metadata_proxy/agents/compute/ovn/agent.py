@@ -21,6 +21,9 @@ from metadata_proxy.sources.ovn.switch import SwitchState
 
 LOG = logging.getLogger(__name__)
 
+# If Open vSwitch's database does not answer for this long, the saved guests are served without it.
+_FIRST_SYNC_SECONDS = 5
+
 
 class OvnAgent:
     def __init__(
@@ -37,15 +40,20 @@ class OvnAgent:
         plugger = self._plugger = LocalportPlugger(server, source, succession.is_owner)
         self.explainer = OvnExplainer(server, source)
         self._has_synced = threading.Event()
-        # Rules that were inherited already keep guests from the stock agent.
-        if not server.rules.applied:
+        # Inherited rules already keep guests from the stock agent, even if they are in doubt.
+        if not server.is_inherited or server.rules.applied == {}:
             server.may_redirect.clear()
         server.start(source, own.metadata, self._on_synced)
         server.threads.start("localports", plugger.run)
         server.threads.start("probe socket", lambda: probe_socket.keep_linked(self._probe_path))
         if not server.may_redirect.is_set():
-            arguments = server, plugger, self._has_synced, lambda: self._switch().bridge
-            threading.Thread(None, takeover.take_over, "take-over", arguments, daemon=True).start()
+            threading.Thread(None, self._take_over, "take-over", daemon=True).start()
+
+    def _take_over(self) -> None:
+        if self.server.store.has_inventory and not self._has_synced.wait(_FIRST_SYNC_SECONDS):
+            self._has_synced.set()
+        server, plugger = self.server, self._plugger
+        takeover.take_over(server, plugger, self._has_synced, lambda: self._switch().bridge)
 
     def _switch(self) -> SwitchState:
         return self.source.switch or SwitchState()

@@ -60,7 +60,7 @@ def test_a_disabled_network():
     ("found", "problem"),
     [
         (None, "no sync has ended"),
-        (inventory(), "Neutron lists no usable port"),
+        (inventory(), "no usable port is known"),
         (replace(inventory(), unusable=[UnusableRecord("port", port(5).id, "", "no MAC")]), "MAC"),
     ],
 )
