@@ -16,6 +16,7 @@ from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.inventory import InventoryScope
 from metadata_proxy.sources.neutron.source import NeutronSource
 from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
+from tests.contract.ovn_cloud import ovn
 from tests.support import wait
 from tests.support.fake_neutron import compute_ports
 
@@ -35,6 +36,9 @@ class Observer:
     def on_change(self, inventory):
         self.latest = inventory
 
+    def on_update(self, inventory):
+        self.latest = inventory
+
     def on_port_event(self, network_id, port_id):
         pass
 
@@ -43,6 +47,8 @@ class Observer:
 def neutron(folder):
     cloud = compute_ports.Neutron(url := transport.url(folder))
     cloud.start()
+    cloud.created_at, cloud.damage = 1e9, {"mac_address": "not a MAC"}
+    cloud.outage_text = "the database is down"
     (folder / "a.ini").write_text(f"[DEFAULT]\ntransport_url = {url}\n")
     conf = load(["--config-file", str(folder / "a.ini"), "--config-dir", "/dev/null"], "a").conf
     # No periodic sync comes during the tests, or after them.
@@ -57,7 +63,7 @@ def neutron(folder):
         cloud.stop()
 
 
-@pytest.fixture(scope="module", params=[neutron])
+@pytest.fixture(scope="module", params=[neutron, ovn])
 def cloud(request, tmp_path_factory):
     with request.param(tmp_path_factory.mktemp("cloud")) as cloud:
         cloud.observer = Observer()
@@ -106,7 +112,8 @@ def test_an_operators_search_covers_every_network_and_shows_the_state(cloud, por
     assert search(address="10.0.0.5").keys() >= {port["id"], twin["id"]}
     assert [*search(mac=twin["mac_address"])] == [*search(instance_id=port["id"])] == [twin["id"]]
     [found] = search(port_ids=frozenset([twin["id"]])).values()
-    assert (found.admin_state_up, found.host, found.created_at) == (False, compute_ports.HOST, 1e9)
+    assert (found.admin_state_up, found.host) == (False, compute_ports.HOST)
+    assert found.created_at == cloud.created_at
     assert [each.id for each in find(cloud, query(twin, owner="network:dhcp"))] == [server["id"]]
     assert search() == {}
 
@@ -130,7 +137,7 @@ def test_an_event_loop_can_await_a_search(cloud, port):
 
 def test_an_unusable_port_does_not_fail_the_others(cloud, port):
     broken = cloud.create_port(port["network_id"], "10.0.0.6")
-    cloud.update_port(broken["id"], mac_address="not a MAC")
+    cloud.update_port(broken["id"], **cloud.damage)
     inventory = cloud.source.refresh().result(SECONDS)
     assert port["id"] in inventory.ports
     assert [record.id for record in inventory.unusable] == [broken["id"]]
@@ -150,7 +157,7 @@ def test_an_outage_fails_the_futures_and_shows_in_the_status(cloud, port):
         with pytest.raises(Unavailable):
             source.refresh().result(SECONDS)
         wait.until(lambda: source.status().outage, what="the outage")
-        assert "the database is down" in source.status().last_error
+        assert cloud.outage_text in source.status().last_error
         before = source.status().last_success
     wait.until(lambda: source.status().last_success > before, what="a sync")
     assert source.status()[1:] == ("", None)

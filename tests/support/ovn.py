@@ -13,6 +13,14 @@ from tests.support.dhcp_clients import Namespace
 
 PACKAGES = ("ovn-central", "ovn-host", "openvswitch-switch", *compute_host.PACKAGES)
 SHARE = "/usr/share"
+SOUTHBOUND = "OVN_Southbound"
+# As under ovn-ctl, `ovn-sbctl set-connection` and `set-ssl` take effect at once.
+_FROM_ITS_ROWS = (
+    f"--remote=db:{SOUTHBOUND},SB_Global,connections",
+    f"--private-key=db:{SOUTHBOUND},SSL,private_key",
+    f"--certificate=db:{SOUTHBOUND},SSL,certificate",
+    f"--ca-cert=db:{SOUTHBOUND},SSL,ca_cert",
+)
 
 
 class Daemons:
@@ -64,22 +72,68 @@ class Daemons:
 
 
 class Central(Daemons, contextlib.ExitStack):
-    """The daemons `nb`, `sb` and `northd`, on unix sockets."""
+    """The daemons `nb`, `sb` and `northd`, on unix sockets.
 
-    def __init__(self, folder):
+    With `clustered`, the three `members` take the place of `sb`.
+    """
+
+    def __init__(self, folder, clustered=False):
         contextlib.ExitStack.__init__(self)
         super().__init__(self.enter_context(Namespace()), folder)
-        self.northbound, self.southbound = (f"unix:{folder}/{n}.sock" for n in ("nb", "sb"))
+        self.members = ["sb1", "sb2", "sb3"] if clustered else []
+        self.northbound = f"unix:{folder}/nb.sock"
+        self.southbound = ",".join(f"unix:{folder}/{n}.sock" for n in self.members or ["sb"])
 
     def __enter__(self):
         with contextlib.ExitStack() as undo:
             undo.push(self)
             self.database("nb", "ovn/ovn-nb")
-            self.database("sb", "ovn/ovn-sb")
+            for name in self.members:
+                self._add_member(name)
+            if not self.members:
+                self.database("sb", "ovn/ovn-sb", *_FROM_ITS_ROWS)
             both = f"--ovnnb-db={self.northbound}", f"--ovnsb-db={self.southbound}"
             self.start("northd", "ovn-northd", *both)
             undo.pop_all()
         return self
+
+    def _add_member(self, name):
+        file = self.folder / f"{name}.db"
+        own, first = (f"unix:{self.folder}/{each}.raft" for each in (name, self.members[0]))
+        if own == first:
+            self.run("ovsdb-tool", "create-cluster", file, f"{SHARE}/ovn/ovn-sb.ovsschema", own)
+        else:
+            self.run("ovsdb-tool", "join-cluster", file, SOUTHBOUND, own, first)
+        self.database(name, "ovn/ovn-sb")
+        self.wait_connected(name)
+
+    def wait_connected(self, name):
+        self.run("ovsdb-client", "wait", f"unix:{self.folder}/{name}.sock", SOUTHBOUND, "connected")
+
+    def leader(self):
+        def leads(name):
+            status = "-t", self.folder / f"{name}.ctl", "cluster/status", SOUTHBOUND
+            return "Role: leader" in self.run("ovs-appctl", *status)
+
+        return wait.until(lambda: next(filter(leads, self.members), None), what="a leader")
+
+    def add_relay(self):
+        """Start the daemon `relay`, and return its address."""
+        stem = self.folder / "relay"
+        served = f"--remote=punix:{stem}.sock", f"--unixctl={stem}.ctl"
+        self.start("relay", "ovsdb-server", f"relay:{SOUTHBOUND}:{self.southbound}", *served)
+        return f"unix:{stem}.sock"
+
+    def raise_nb_cfg(self):
+        """Ask who is alive, as Neutron does. Returns the new number, once northd has copied it."""
+        self.nbctl("--wait=sb", "sync")
+        return self.nbctl("get", "NB_Global", ".", "nb_cfg")
+
+    def chassis_of(self, port):
+        """The name of the chassis that has claimed the port, or None."""
+        query = "--bare", "--columns=chassis", "find", "Port_Binding", f"logical_port={port['id']}"
+        row = self.sbctl(*query)
+        return self.sbctl("get", "Chassis", row, "name").strip('"') if row else None
 
     def nbctl(self, *argv):
         return self.run("ovn-nbctl", f"--db={self.northbound}", "--timeout=30", *argv).strip()
@@ -101,7 +155,7 @@ class Chassis(Daemons, contextlib.ExitStack):
         contextlib.ExitStack.__init__(self)
         self.host = self.enter_context(ComputeHost())
         super().__init__(self.host, folder)
-        self.name, self.ovsdb = name, f"unix:{folder}/db.sock"
+        self.name, self.ovsdb, self._mappings = name, f"unix:{folder}/db.sock", []
         self._ids = {
             "system-id": name,
             "hostname": name,
@@ -130,17 +184,34 @@ class Chassis(Daemons, contextlib.ExitStack):
         """Add a device to the bridge as os-vif does. `ids` change its keys; None leaves one out."""
         usual = {"iface-id": port["id"], "attached-mac": port["mac_address"]}
         named = usual | {"vm-uuid": port["device_id"]} | ids
-        pairs = (f'external_ids:{key}="{value}"' for key, value in named.items() if value)
+        pairs = (f"external_ids:{k}={json.dumps(value)}" for k, value in named.items() if value)
         replace = "--if-exists", "del-port", device, "--", "add-port", "br-int", device
         self.vsctl(*replace, "--", "set", "Interface", device, *pairs)
 
     def plug(self, port, device=None, **ids):
         """Return a new guest behind the port. With a `device` name, it has no tap."""
+        vm = self._wire(port, device)
+        self.attach(device or tap_name(port), port, **ids)
+        return vm
+
+    def plug_external(self, port, physnet):
+        """Return a machine on a provider network, which this chassis reaches through a bridge."""
+        if (mapping := f"{physnet}:br-{physnet}") not in self._mappings:
+            self._mappings.append(mapping)
+            self.vsctl(
+                *("add-br", f"br-{physnet}", "--", "set", "Bridge", f"br-{physnet}"),
+                *("datapath_type=netdev", "--", "set", "Open_vSwitch", "."),
+                f'external_ids:ovn-bridge-mappings="{",".join(self._mappings)}"',
+            )
+        vm = self._wire(port, f"wire{port['id'][:11]}")
+        self.vsctl("add-port", f"br-{physnet}", vm.outer)
+        return vm
+
+    def _wire(self, port, device):
         vm = self.host.plug(port, bridged=False)
         if device:
             self.host.ip(f"link set {vm.outer} down", f"link set {vm.outer} name {device} up")
             vm.outer = device
-        self.attach(device or tap_name(port), port, **ids)
         return vm
 
     def unplug(self, vm):

@@ -18,9 +18,9 @@ def site():
 
 
 @pytest.fixture(scope="module")
-def running():
-    """An OVN cloud and an agent for a whole module."""
+def running(request):
+    """An OVN cloud and an agent for a whole module, configured by the module's OPTIONS."""
     with OvnDeployment() as site:
-        site.start()
+        site.start(**getattr(request.module, "OPTIONS", {}))
         site.wait_synced()
         yield site

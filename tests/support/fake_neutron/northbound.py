@@ -1,6 +1,7 @@
 """Writes to OVN's northbound database what Neutron's ML2/OVN driver writes for each object."""
 
 import ipaddress
+import json
 import secrets
 import uuid
 
@@ -16,11 +17,16 @@ class Northbound:
         self._nbctl = central.nbctl
         self.cidrs, self.localports, self._dhcp = {}, {}, {}
 
-    def add_network(self, *cidrs):
-        """Each subnet's second address goes to the metadata localport, and IPv4 ones get DHCP."""
+    def add_network(self, *cidrs, vlan_transparent=False):
+        """Each subnet's second address goes to the metadata localport, and IPv4 ones get DHCP.
+
+        On a VLAN-transparent network, OVN answers no ARP.
+        """
         network_id, subnets = str(uuid.uuid4()), [*map(ipaddress.ip_network, cidrs)]
         self.cidrs[network_id] = subnets
-        self._nbctl("ls-add", f"neutron-{network_id}")
+        name, passes = f"neutron-{network_id}", str(vlan_transparent).lower()
+        settings = "set", "Logical_Switch", name, f"other_config:vlan-passthru={passes}"
+        self._nbctl("ls-add", name, "--", *settings)
         self.localports[network_id] = self.create_port(
             network_id,
             *(str(subnet[2]) for subnet in subnets),
@@ -41,8 +47,24 @@ class Northbound:
             self._dhcp[network_id] = self._nbctl("create", "DHCP_Options", f"cidr={subnet}", *pairs)
         return network_id
 
+    def bind_external(self, port, chassis):
+        """Have a chassis serve an external port. Returns the name of its provider network."""
+        network_id, group = port["network_id"], port["id"][:8] + "-group"
+        physnet, localnet = network_id[:8], f"provnet-{network_id}"
+        self._nbctl(
+            *("--may-exist", "lsp-add", f"neutron-{network_id}", localnet),
+            *("--", "lsp-set-type", localnet, "localnet"),
+            *("--", "lsp-set-addresses", localnet, "unknown"),
+            *("--", "lsp-set-options", localnet, f"network_name={physnet}"),
+            *("--", "--id=@member", "create", "HA_Chassis", f"chassis_name={chassis}"),
+            *("--", "--id=@group", "create", "HA_Chassis_Group", f"name={group}"),
+            *("ha_chassis=@member", "--", "set", "Logical_Switch_Port", port["id"]),
+            "ha_chassis_group=@group",
+        )
+        return physnet
+
     def create_port(self, network_id, *addresses, **fields):
-        """`kind` is the Logical_Switch_Port's type, and `addresses_column` replaces that column."""
+        """`kind` is the Logical_Switch_Port's type. `addresses_column` and `cidrs` replace ours."""
         port = {
             "id": str(uuid.uuid4()),
             "network_id": network_id,
@@ -73,18 +95,20 @@ class Northbound:
         cidrs = (f"{ip}/{next(s for s in subnets if ip in s).prefixlen}" for ip in addresses)
         own = " ".join(map(str, [port["mac_address"], *addresses]))
         keys = {
-            "cidrs": " ".join(cidrs),
+            "cidrs": port.get("cidrs", " ".join(cidrs)),
+            "port_name": port.get("name", ""),
             "network_name": f"neutron-{port['network_id']}",
             **{name: port[name] for name in ("device_id", "device_owner", "project_id")},
         }
-        host = port["binding:host_id"]
+        host, pairs = port["binding:host_id"], port.get("allowed_address_pairs", ())
+        allowed = [own, *(f"{each['mac_address']} {each['ip_address']}" for each in pairs)]
         return [
             *("set", "Logical_Switch_Port", port["id"]),
             f'type="{port["kind"]}"',
             f'addresses="{port.get("addresses_column", own)}"',
-            f'port_security="{own}"' if port["port_security_enabled"] else "port_security=[]",
+            f"port_security={json.dumps(allowed if port['port_security_enabled'] else [])}",
             f"enabled={str(port['admin_state_up']).lower()}",
             f'options={{requested-chassis="{host}"}}' if host else "options={}",
             f"dhcpv4_options={self._dhcp.get(port['network_id'], '[]')}",
-            *(f'external_ids:"neutron:{key}"="{value}"' for key, value in keys.items()),
+            *(f'external_ids:"neutron:{key}"={json.dumps(value)}' for key, value in keys.items()),
         ]
