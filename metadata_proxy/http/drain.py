@@ -14,6 +14,8 @@ from metadata_proxy.http.server import HttpServer
 
 # After SIGTERM, requests still open this much later get 503, so that all ends within 10 s.
 DRAIN_SECONDS = 7.5
+# The same, for a worker with a `prepare_stop`. It has more to do before and after the drain.
+SHORT_DRAIN_SECONDS = 6.0
 
 # Time for clients to read the last responses, after every request's deadline has passed.
 _FLUSH_SECONDS = 5
@@ -32,6 +34,7 @@ async def drain(
     pause: Callable[[float], Awaitable[None]],
     is_stopping: Callable[[], bool],
     on_stopped_accepting: Callable[[], None] = lambda: None,
+    stop_seconds: float = DRAIN_SECONDS,
 ) -> None:
     """Finish the open connections. `is_stopping` becomes true if the whole agent must exit."""
     stop_by = float("inf")
@@ -39,7 +42,7 @@ async def drain(
     def until_stop() -> float:
         nonlocal stop_by
         if is_stopping():
-            stop_by = min(stop_by, time.monotonic() + DRAIN_SECONDS)
+            stop_by = min(stop_by, time.monotonic() + stop_seconds)
         return stop_by - time.monotonic()
 
     if is_stopping():

@@ -96,7 +96,7 @@ def _run(argv: list[str], output: IO[str]) -> None:
 def main() -> None:
     """The `metadata-proxy-privsep` command. It reads no config that its caller could choose."""
     if sys.argv[1:-1] != ["--socket"]:
-        sys.exit("metadata-proxy-privsep is started by the DHCP worker, not by hand")
+        sys.exit("metadata-proxy-privsep is started by the DHCP or OVN worker, not by hand")
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(sys.argv[-1])
     kernel.limit_malloc()
