@@ -5,6 +5,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 INTEROP = Path(__file__).with_name("interop")
+LABS = {INTEROP / "ovn": "ovn-lab", INTEROP: "lab"}
+
+# No test may reach this machine's own Open vSwitch.
+os.environ["OVS_RUNDIR"] = "/nonexistent"
 
 pytest.register_assert_rewrite(
     *(
@@ -27,7 +31,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Under xdist, keep together the tests that share a lab or a module's agent."""
     for item in items:
-        group = "lab" if item.path.is_relative_to(INTEROP) else item.module.__name__
+        labs = (name for folder, name in LABS.items() if item.path.is_relative_to(folder))
+        group = next(labs, item.module.__name__)
         if item.path.stem != "test_causes":  # Its many slow cases share nothing.
             item.add_marker(pytest.mark.xdist_group(group))
 

@@ -11,10 +11,11 @@ from tests.lab.layout import Lab, LabError
 
 
 def status(lab, _):
-    pids = {name: services.pid_of(lab, name) for name in services.NAMES}
+    names = services.core(lab) if lab.has_ovn else services.NAMES[len(services.OVN) :]
+    pids = {name: services.pid_of(lab, name) for name in names}
     for name, pid in pids.items():
         print(f"{name:15}", f"up, pid {pid}" if pid else "down")
-    return 0 if all(pids[name] for name in services.CORE) else 1
+    return 0 if all(pids[name] for name in services.core(lab)) else 1
 
 
 def up(lab, args):
@@ -70,6 +71,7 @@ def assignment(text):
 
 def parser():
     top = argparse.ArgumentParser(prog="python -m tests.lab", description=__doc__)
+    top.add_argument("--ovn", action="store_true", help="act on the ML2/OVN lab")
     verbs = top.add_subparsers(dest="verb", required=True)
 
     def verb(name, run, text):
@@ -111,7 +113,7 @@ def parser():
 def main():
     args = parser().parse_args()
     try:
-        return args.run(Lab.from_environment(), args)
+        return args.run(Lab.from_environment(has_ovn=args.ovn), args)
     except LabError as error:
         return str(error)
 

@@ -88,9 +88,9 @@ class Cloud:
     def detach(self, router_id, subnet_id):
         self.call("PUT", f"routers/{router_id}/remove_router_interface", {"subnet_id": subnet_id})
 
-    def network(self, cidr, cidr6=None, router=None, **fields):
-        """A network behind `router` and in its project, or else isolated in a new project."""
-        project = router["project_id"] if router else uuid.uuid4().hex
+    def network(self, cidr, cidr6=None, router=None, project=None, **fields):
+        """A network behind `router` and in its project, or else isolated, in any project."""
+        project = router["project_id"] if router else project or uuid.uuid4().hex
         network_id = self.create("network", project_id=project, **fields)["id"]
         subnets = [{"ip_version": 4, "cidr": cidr}]
         if cidr6:
@@ -105,9 +105,9 @@ class Cloud:
                 self.attach(router["id"], subnet_id)
         return Network(network_id, project, router["id"] if router else None, cidr, subnet_ids)
 
-    def port(self, network, hostname, ip=None, host=AGENT_HOST):
+    def port(self, network, hostname, ip=None, host=AGENT_HOST, **fields):
         """A port for a new instance, which Nova knows only after `boot`."""
-        fields = {"binding:host_id": host}
+        fields["binding:host_id"] = host
         if ip:
             others = [{"subnet_id": subnet_id} for subnet_id in network.subnet_ids[1:]]
             fields["fixed_ips"] = [{"ip_address": ip}, *others]

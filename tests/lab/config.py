@@ -6,6 +6,8 @@ import trustme
 
 from tests.lab.layout import AGENT_HOST, DATA_DIRS, LOOPBACK, QUORUM_VHOST
 
+# Short, so that a test soon sees a silent agent as dead.
+OVN_AGENT_DOWN_SECONDS = 10
 DATABASES = ("neutron", "nova", "nova_api", "nova_cell0")
 QUORUM_QUEUES = {
     "oslo_messaging_rabbit.rabbit_quorum_queue": True,
@@ -81,7 +83,33 @@ def write_server(lab, overrides=None):
         "ml2.extension_drivers": "port_security,dns",
         "ml2_type_vxlan.vni_ranges": "1:2000",
     }
+    options |= _ml2_ovn(lab) if lab.has_ovn else {}
     write_ini(lab.etc / "server.ini", options | (overrides or {}))
+
+
+def _ml2_ovn(lab):
+    return {
+        "service_plugins": "ovn-router,segments,trunk",
+        "agent_down_time": OVN_AGENT_DOWN_SECONDS,
+        "dhcp_agent_notification": False,
+        "rpc_workers": 0,
+        "rpc_state_report_workers": 0,
+        # These three are for neutron-server, in the releases that have it.
+        "api_workers": 1,
+        "bind_host": LOOPBACK,
+        "bind_port": lab.port("neutron-api"),
+        "ml2.type_drivers": "geneve,flat,local",
+        "ml2.project_network_types": "geneve",
+        "ml2.tenant_network_types": "geneve",
+        "ml2.mechanism_drivers": "ovn",
+        "ml2_type_geneve.vni_ranges": "1:2000",
+        "ml2_type_geneve.max_header_size": 38,
+        "ovn.ovn_nb_connection": f"unix:{lab.northbound}",
+        "ovn.ovn_sb_connection": f"unix:{lab.southbound}",
+        "ovn.ovn_metadata_enabled": True,
+        # Otherwise Neutron hands guests the resolvers of the machine that it runs on.
+        "ovn.dns_servers": "192.0.2.53",
+    }
 
 
 def _neutron(lab):

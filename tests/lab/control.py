@@ -43,20 +43,31 @@ def _create_databases(lab):
         _run(lab, *nova, "cell_v2", "create_cell", "--name=cell1")
 
 
+def _start_ovn(lab):
+    for name in "ovn-nb", "ovn-sb":
+        if not (database := lab.state / f"{name}.db").exists():
+            _run(lab, "ovsdb-tool", "create", database, f"/usr/share/ovn/{name}.ovsschema")
+        services.start(lab, name)
+    services.launch(lab, "ovn-northd")
+
+
 def up(lab):
     """Install what is missing and start the control plane."""
     if os.geteuid() != 0:
         raise LabError("the lab installs packages and makes network namespaces: run it as root")
     install.everything(lab)
     config.write_all(lab)
-    services.start(lab, "epmd")
-    services.launch(lab, "rabbitmq", "fake-nova")
+    if lab.has_ovn:
+        _start_ovn(lab)
+    else:
+        services.start(lab, "epmd")
+        services.launch(lab, "rabbitmq", "fake-nova")
     migrated = lab.mysql / "migrated"
     if not migrated.exists():
         _create_databases(lab)
         migrated.touch()
-    services.start(lab, "mariadb", "rabbitmq")
-    services.start(lab, *services.CORE)
+    services.start(lab, "mariadb", *(services.OVN if lab.has_ovn else ["rabbitmq"]))
+    services.start(lab, *services.core(lab))
 
 
 def down(lab):
@@ -92,7 +103,7 @@ def for_run(lab):
     """A fresh lab or, with LAB_KEEP=1, one that is used as it is found and left running."""
     if os.environ.get("LAB_KEEP") != "1":
         return fresh(lab)
-    if not all(services.pid_of(lab, name) for name in services.CORE):
+    if not all(services.pid_of(lab, name) for name in services.core(lab)):
         up(lab)
     return _kept(lab)
 
@@ -117,7 +128,8 @@ def fresh(lab):
         except BlockingIOError:
             raise LabError(f"another run uses {lab.dir}: set LAB_DIR and LAB_PORT_BASE") from None
         if any(services.pid_of(lab, name) for name in services.NAMES):
-            raise LabError(f"the lab in {lab.dir} is up: run `python -m tests.lab down`")
+            command = f"python -m tests.lab {'--ovn ' * lab.has_ovn}down"
+            raise LabError(f"the lab in {lab.dir} is up: run `{command}`")
         # Services lead their own sessions, so only unwinding this block stops them.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, previous)

@@ -27,6 +27,9 @@ PACKAGES = (
     "mariadb-server",
     "nftables",
     "openvswitch-switch",
+    "ovn-central",
+    "ovn-host",
+    "procps",
     "prometheus",
     "rabbitmq-server",
     "radvd",
@@ -92,7 +95,7 @@ def unpack(lab, package):
 
     None of its scripts runs and none of its units is enabled. Its dependencies are the caller's.
     """
-    target = lab.dir / "unpacked" / package
+    target = lab.root / "unpacked" / package
     target.parent.mkdir(parents=True, exist_ok=True)
     with _apt_turn():
         if not target.exists():

@@ -43,6 +43,8 @@ class Lab:
     nova_venv: Path
     port_base: int
     neutron_release: str = NEUTRON_RELEASE
+    # The ML2/OVN lab is in the other's folder, has the ports after its, and shares its installs.
+    has_ovn: bool = False
 
     etc = _path("etc")
     log = _path("log")
@@ -58,14 +60,22 @@ class Lab:
     metadata_socket = _path("state/metadata_proxy")
     passthrough_socket = _path("run/passthrough.sock")
     mysql_socket = _path("run/mysql.sock")
+    northbound = _path("run/ovn-nb.sock")
+    southbound = _path("run/ovn-sb.sock")
 
     @classmethod
-    def from_environment(cls):
+    def from_environment(cls, *, has_ovn=False):
         setting = os.environ.get
         directory = Path(setting("LAB_DIR") or Path.home() / ".cache/openstack-lab").resolve()
         release = setting("LAB_NEUTRON") or NEUTRON_RELEASE
         venv = Path(setting("LAB_VENV") or directory / f"venv-{NEUTRON_RELEASE}").absolute()
-        return cls(directory, venv, int(setting("LAB_PORT_BASE") or 27100), release)
+        port_base = int(setting("LAB_PORT_BASE") or 27100)
+        return cls(directory / "ovn" if has_ovn else directory, venv, port_base, release, has_ovn)
+
+    @property
+    def root(self):
+        """LAB_DIR, which holds the caches of both labs."""
+        return self.dir.parent if self.has_ovn else self.dir
 
     @property
     def python(self):
@@ -94,7 +104,8 @@ class Lab:
 
     @property
     def transport_url(self):
-        return self.broker_url()
+        """Neutron needs no broker under OVN, so that lab has none."""
+        return "fake:/" if self.has_ovn else self.broker_url()
 
     def broker_url(self, listener="rabbitmq", vhost="", hosts=1):
         """Deployers list each member of a cluster; `hosts` repeats the lab's one broker."""
@@ -105,7 +116,7 @@ class Lab:
         return f"mysql+pymysql://lab:{self.secret}@{self.address('mariadb')}/{name}?charset=utf8"
 
     def port(self, listener):
-        return self.port_base + LISTENERS.index(listener)
+        return self.port_base + len(LISTENERS) * self.has_ovn + LISTENERS.index(listener)
 
     def address(self, listener):
         return f"{LOOPBACK}:{self.port(listener)}"
@@ -121,8 +132,10 @@ class Lab:
             "TMPDIR": self.run,
             "LANG": "C.UTF-8",
             "PYTHONPATH": f"{INSIDE}:{self.site}",
-            "PYTHONPYCACHEPREFIX": self.dir / "bytecode",
+            "PYTHONPYCACHEPREFIX": self.root / "bytecode",
             "LAB_FABRIC": self.fabric,
+            # Outside uWSGI, only this tells ML2/OVN how many API workers share OVN's events.
+            "ASGI_WORKERS": 1,
             "OS_NEUTRON_CONFIG_DIR": self.etc,
             "OS_NEUTRON_CONFIG_FILES": "neutron.conf;server.ini",
             "OS_NOVA_CONFIG_DIR": self.etc,
@@ -146,7 +159,7 @@ class Lab:
     def summary(self):
         """What a shell needs in order to run another agent against this lab."""
         values = {
-            "LAB_DIR": self.dir,
+            "LAB_DIR": self.root,
             "LAB_VENV": self.nova_venv,
             "LAB_PORT_BASE": self.port_base,
             "LAB_NEUTRON": self.neutron_release,

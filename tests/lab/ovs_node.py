@@ -135,7 +135,7 @@ class OvsNode(Machine):
     def ctl(self, *words):
         """The JSON output of `metadata-proxy-ctl`."""
         argv = [COMMAND.with_name("metadata-proxy-ctl"), *words, "--json", *self._our_args]
-        return json.loads(subprocess.run([*self._entry, *argv], capture_output=True).stdout)
+        return json.loads(subprocess.run([*self.entry, *argv], capture_output=True).stdout)
 
     def wait_ready(self):
         def is_ready():

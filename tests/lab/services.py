@@ -12,9 +12,15 @@ from tests.lab import broker, config, processes
 from tests.lab.layout import LISTENERS, LOOPBACK, QUORUM_VHOST, LabError
 
 CORE = ("mariadb", "epmd", "rabbitmq", "fake-nova", "neutron-api", "neutron-rpc", "nova")
+OVN = ("ovn-nb", "ovn-sb", "ovn-northd")
 STOCK = ("stock-metadata", "stock-dhcp")
-NAMES = (*CORE, "quorum-rpc", "debug-nova", "caching-nova", *STOCK)
+NAMES = (*OVN, *CORE, "quorum-rpc", "debug-nova", "caching-nova", *STOCK)
 START_SECONDS = 240
+
+
+def core(lab):
+    """The services that are up whenever the lab is."""
+    return (*OVN, "mariadb", "neutron-api", "nova") if lab.has_ovn else CORE
 
 
 def config_args(lab, *names):
@@ -37,7 +43,14 @@ def _command(lab, name):
     def neutron(program, *files):
         return [program, *config_args(lab, "neutron.conf", *files)]
 
+    unixctl = f"--unixctl={lab.run / name}.ctl"
     match name:
+        case "ovn-nb" | "ovn-sb":
+            remote = f"--remote=punix:{lab.run / name}.sock"
+            return ["ovsdb-server", f"{lab.state / name}.db", remote, unixctl]
+        case "ovn-northd":
+            both = f"--ovnnb-db=unix:{lab.northbound}", f"--ovnsb-db=unix:{lab.southbound}"
+            return ["ovn-northd", *both, unixctl]
         case "mariadb":
             return [
                 "mariadbd",
@@ -59,6 +72,9 @@ def _command(lab, name):
             return [broker.BIN / "rabbitmq-server"]
         case "fake-nova":
             return ["haproxy", "-db", "-f", lab.etc / "haproxy.cfg"]
+        case "neutron-api" if lab.has_ovn and (lab.venv / "bin/neutron-server").exists():
+            # This release's WSGI application never connects to OVN, and its calls hang.
+            return neutron("neutron-server", "server.ini")
         case "neutron-api" if (lab.venv / "bin/neutron-server").exists():
             # neutron-server would answer RPC too or, told not to, send no casts.
             where = f"--host={LOOPBACK}", f"--port={lab.port(name)}"
@@ -95,6 +111,11 @@ def _ready(lab, name):
         return _answers(lab.port(name), b"GET / HTTP/1.0\r\n\r\n")
     if name in LISTENERS:
         return _answers(lab.port(name))
+    if name == "ovn-northd":
+        return "lock acquired" in log(lab, name)
+    if name in OVN:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(f"{lab.run / name}.sock") == 0
     if vhost := {"neutron-rpc": "/", "quorum-rpc": QUORUM_VHOST}.get(name):
         queues = ("q-plugin", "q-reports-plugin")
         return all(broker.is_consumed(lab, queue, vhost) for queue in queues)
@@ -112,6 +133,12 @@ def sql(lab, statements):
     """Run SQL on Neutron's database. No agent is notified."""
     client = ["mariadb", "--no-defaults", "-BN", f"--socket={lab.mysql_socket}", "neutron"]
     return subprocess.check_output(client, input=statements, text=True, timeout=120)
+
+
+def ovn_ctl(lab, database, *argv, seconds=60):
+    """Run ovn-nbctl or ovn-sbctl, for the database "nb" or "sb"."""
+    where = f"--db=unix:{lab.run}/ovn-{database}.sock", f"--timeout={seconds}"
+    return subprocess.check_output([f"ovn-{database}ctl", *where, *argv], text=True).strip()
 
 
 def failure(lab, name, what):
