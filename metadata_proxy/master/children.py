@@ -17,7 +17,7 @@ from setproctitle import setproctitle
 from metadata_proxy.agents.worker_spec import ListenAddress
 from metadata_proxy.config import files
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.http.drain import drain
+from metadata_proxy.http.drain import DRAIN_SECONDS, SHORT_DRAIN_SECONDS, drain
 from metadata_proxy.http.server import HttpServer, WorkerApp
 from metadata_proxy.master import privileges
 from metadata_proxy.master.kept_sockets import KeptSockets
@@ -180,7 +180,9 @@ class WsgiWorker(Child):
         elif self.stopping and app.prepare_stop:
             await asyncio.to_thread(app.prepare_stop)
         stopped_accepting = self.handover.stopped_accepting.set if self.handover else lambda: None
-        await drain(server, self._tick, lambda: self.stopping, stopped_accepting)
+        # A worker that prepares its stop has more to undo afterwards, within the master's grace.
+        seconds = SHORT_DRAIN_SECONDS if app.prepare_stop and not self.restarting else DRAIN_SECONDS
+        await drain(server, self._tick, lambda: self.stopping, stopped_accepting, seconds)
         server.close()
         app.stop(self.stopping and not self.restarting)
 
