@@ -1,4 +1,4 @@
-"""A stand-in for what systemd does around metadata-proxy-dhcp.service, by the unit's settings.
+"""A stand-in for what systemd does around the DHCP or OVN unit, by the unit's settings.
 
 It has the notify socket, the file descriptor store, the stop and restart signals, and ExecStopPost.
 """
@@ -15,22 +15,24 @@ from tests.support import units, wait
 UNIT = "metadata-proxy-dhcp.service"
 
 
-def run_stop_post(host, folder, result, status="0", job="stop"):
+def run_stop_post(host, folder, result, status="0", job="stop", unit=UNIT, switch="ovs"):
     """Run the unit's ExecStopPost. It reaches only the switch in `folder`, and no systemd."""
     (stubs := folder / "stubs").mkdir(exist_ok=True)
-    (stubs / "systemctl").write_text(f"#!/bin/sh\necho 7 {UNIT} {job} running\n")
+    (stubs / "systemctl").write_text(f"#!/bin/sh\necho 7 {unit} {job} running\n")
     (stubs / "systemctl").chmod(0o755)
-    words = units.settings(UNIT)["ExecStopPost"]
-    argv = [word.removeprefix("-+").replace("$$", "$").replace("%n", UNIT) for word in words]
-    variables = [f"SERVICE_RESULT={result}", f"EXIT_STATUS={status}", f"OVS_RUNDIR={folder}/ovs"]
+    words = units.settings(unit)["ExecStopPost"]
+    argv = [word.removeprefix("-+").replace("$$", "$").replace("%n", unit) for word in words]
+    variables = [f"SERVICE_RESULT={result}", f"EXIT_STATUS={status}"]
+    variables.append(f"OVS_RUNDIR={folder / switch}")
     host.run("env", *variables, f"PATH={stubs}:{os.environ['PATH']}", *argv)
 
 
 class ServiceManager(contextlib.AbstractContextManager):
     """Runs the agent of a HostDeployment. `store` pairs each stored descriptor with its name."""
 
-    def __init__(self, site):
-        self._site, self._unit, self._path = site, units.settings(UNIT), site.folder / "notify"
+    def __init__(self, site, unit=UNIT, switch="ovs"):
+        self._site, self._unit, self._path = site, units.settings(unit), site.folder / "notify"
+        self._names = unit, switch
         self.store, self.ready_count = [], 0
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(str(self._path))
@@ -73,7 +75,7 @@ class ServiceManager(contextlib.AbstractContextManager):
         moves = " ".join(f"{3 + at}<&{fd} {fd}<&-" for at, (_, fd) in enumerate(stored))
         names = ":".join(name for name, _ in stored)
         listen = f"export LISTEN_PID=$$ LISTEN_FDS={len(stored)} LISTEN_FDNAMES={names};"
-        unset = " ".join(self._unit["UnsetEnvironment"])
+        unset = " ".join(self._unit.get("UnsetEnvironment", ()))
         script = f'{listen * bool(stored)} unset {unset}; exec "$@" {moves}'
         prefix = ["env", f"NOTIFY_SOCKET={self._path}", "bash", "-c", script, "-", *prefix]
         return self._site.start(prefix=prefix, pass_fds=[fd for _, fd in stored], **options)
@@ -103,7 +105,7 @@ class ServiceManager(contextlib.AbstractContextManager):
         assert self._caught_up.wait(60)
         is_clean = str(status) in ["0", *self._unit["SuccessExitStatus"]]
         result = "success" if is_clean else "exit-code" if status > 0 else "signal"
-        run_stop_post(self._site.host, self._site.folder, result, status, job)
+        run_stop_post(self._site.host, self._site.folder, result, status, job, *self._names)
         if job == "stop":
             self._remove(lambda name: True)
         return status

@@ -13,6 +13,7 @@ ETC = Path(__file__).parents[2] / "etc"
 MASTER_UNIT = "metadata-proxy.service"
 REPORTER_UNIT = "metadata-proxy-reporter.service"
 SOCKET_UNIT = "metadata-proxy.socket"
+OVN_UNIT = "metadata-proxy-ovn.service"
 DROP_IN = "external-reporter.conf"
 
 
@@ -25,7 +26,7 @@ def text(name):
 def settings(*names):
     """Each key's words, from a unit and its drop-ins."""
     found = defaultdict(list)
-    for line in "\n".join(map(text, names)).splitlines():
+    for line in "\n".join(map(text, names)).replace("\\\n", " ").splitlines():
         if line[:1].isalpha():
             key, _, value = line.partition("=")
             found[key] += shlex.split(value)

@@ -13,7 +13,7 @@ from metadata_proxy.config.settings import load
 from tests.lab import install
 from tests.support import guest, units, wait
 from tests.support.agent import COMMAND, WORKER
-from tests.support.units import DROP_IN, ETC, MASTER_UNIT, REPORTER_UNIT, SOCKET_UNIT
+from tests.support.units import DROP_IN, ETC, MASTER_UNIT, OVN_UNIT, REPORTER_UNIT, SOCKET_UNIT
 
 SAMPLE = ETC / "metadata-proxy.conf.sample"
 STOCK_UNIT = "neutron-metadata-agent.service"
@@ -32,7 +32,7 @@ def run(*command):
 
 @pytest.mark.parametrize("external", [False, True])
 def test_systemd_finds_no_fault_in_the_units(tmp_path, external):
-    names = [MASTER_UNIT, SOCKET_UNIT, REPORTER_UNIT]
+    names = [MASTER_UNIT, SOCKET_UNIT, REPORTER_UNIT, OVN_UNIT]
     for name in names:
         (tmp_path / name).write_text(units.text(name))
     # Loaded beside ours, so that an ordering cycle through it would show.
