@@ -33,11 +33,12 @@ groups:
           summary: "{{ $labels.instance }} is not ready, although no peer is known to be down."
           runbook_url: docs/troubleshooting.md#metadataproxynotready
 
-      # 75 is Neutron's default agent_down_time. Remove this rule if report_interval is 0.
+      # 75 is Neutron's default agent_down_time. Raise it to 2.5 times report_interval if that is
+      # above 30, and remove this rule if it is 0.
       - alert: MetadataProxyHeartbeatsLate
         expr: |
           metadata_proxy_heartbeat_age_seconds > 75
-          unless on (job, instance) metadata_proxy_peer_up{peer=~"broker|neutron"} == 0
+          unless on (job, instance) metadata_proxy_peer_up{peer=~"broker|neutron|southbound"} == 0
         for: 3m
         labels:
           severity: critical
@@ -45,7 +46,7 @@ groups:
           summary: Neutron accepts no {{ $labels.service }} heartbeat from {{ $labels.instance }}.
           runbook_url: docs/troubleshooting.md#metadataproxyheartbeatslate
 
-      # 1800 is six times the default host_sync_interval. dnsmasq mode has no periodic sync.
+      # 1800 is six times the default host_sync_interval. Only host mode has a periodic sync.
       - alert: MetadataProxySyncStale
         expr: |
           metadata_proxy_last_sync_age_seconds > 1800
@@ -63,7 +64,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Most metadata requests on {{ $labels.instance }} wait over 1 s for Neutron.
+          summary: Most metadata requests on {{ $labels.instance }} wait over 1 s for their port.
           runbook_url: docs/troubleshooting.md#metadataproxylookupsslow
 
       - alert: MetadataProxyPortsSlow

@@ -34,20 +34,20 @@ SERVED_SECONDS = Histogram(
     "dhcp_served_seconds", "Time from a port's RPC notification until it is served.", _SECONDS
 )
 DNSMASQ = Counter("dhcp_dnsmasq", "Starts and reloads of dnsmasq.", "action", ("start", "reload"))
-SYNCS = Counter("dhcp_syncs", "Full syncs with Neutron.", "result", ("done", "failed"))
+SYNCS = Counter("dhcp_syncs", "Full syncs of the ports.", "result", ("done", "failed"))
 GUEST_CHECKS = Counter(
     "host_guest_checks",
     "Checks of guests' records that DHCP requests caused, with hints off.",
     "result",
     ("unchanged", "changed", "failed"),
 )
-GUESTS = Gauge("host_guests", "Taps that host mode has matched to a port.")
-UNMATCHED = Gauge("host_unmatched_taps", "Taps for which Neutron lists no usable port.")
-UNUSABLE = Gauge("host_unusable_records", "Neutron records that host mode could not use.")
-UNSAVED = Gauge("host_state_unsaved", "1 while host mode's latest state is not on the disk.")
+GUESTS = Gauge("host_guests", "Guests' ports that are matched to a device.")
+UNMATCHED = Gauge("host_unmatched_taps", "Taps for which no usable port is known.")
+UNUSABLE = Gauge("host_unusable_records", "Ports and other records that could not be used.")
+UNSAVED = Gauge("host_state_unsaved", "1 while the guests' latest state is not on the disk.")
 FRAMES = Counter(
     "host_frames",
-    "Frames from guests in host mode.",
+    "Frames from guests' taps.",
     "kind",
     ("dhcp4", "dhcp6", "neighbour", "malformed", "unknown"),
 )

@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 
 from metadata_proxy import __version__
 from metadata_proxy.http.routes import json_reply
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.scrape_check import ScrapeCheck
@@ -25,13 +26,16 @@ from metadata_proxy.runtime.agent_state import heartbeat_age
 
 _PREFIX = "metadata_proxy_"
 
-# The service or mode without which a metric is left out. Other metrics are on every node.
+_METADATA = {"metadata", OVN_SERVICE}
+# The services whose worker syncs ports and has a privileged helper.
+_SYNCING = {"dhcp", OVN_SERVICE}
+# A metric is left out unless one of these services or modes runs. The others are on every node.
 _NEEDS = {
-    metrics.REQUEST_SECONDS: "metadata",
-    metrics.NOT_FOUND: "metadata",
-    metrics.NETWORKS: "dhcp",
-    metrics.DHCP_REPLIES: "host",
-    metrics.DNS_SECONDS: "host",
+    metrics.REQUEST_SECONDS: _METADATA,
+    metrics.NOT_FOUND: _METADATA,
+    metrics.NETWORKS: {"dhcp"},
+    metrics.DHCP_REPLIES: {"host"},
+    metrics.DNS_SECONDS: {"host"},
 }
 
 
@@ -44,7 +48,7 @@ class _Scrape(Collector):
 
 
 class Exporter:
-    """`mode` is the DHCP service's `dhcp_mode`, or "metadata" if that service does not run.
+    """`mode` is the DHCP service's `dhcp_mode`, or else the one service that runs.
 
     `reported` are those of `services` that have a heartbeat.
     """
@@ -88,12 +92,12 @@ class Exporter:
     def _counts(self) -> Iterator[Metric]:
         running = {*self._services, self._mode}
         for metric in metrics.EXPORTED:
-            if metric in _NEEDS and _NEEDS[metric] not in running:
+            if metric in _NEEDS and not _NEEDS[metric] & running:
                 continue
             family = _family(metric)
             if metric is metrics.DROPS:
                 family.samples = [
-                    each for each in family.samples if _enforcer(each.labels["limit"]) in running
+                    each for each in family.samples if _enforcers(each.labels["limit"]) & running
                 ]
             yield family
 
@@ -101,15 +105,15 @@ class Exporter:
         ages = {(service,): heartbeat_age(service) for service in self._reported}
         yield _gauge(
             "heartbeat_age_seconds",
-            "Time since Neutron last accepted a heartbeat; +Inf before the first.",
+            "Time since a heartbeat was last accepted; +Inf before the first.",
             ["service"],
             {labels: math.inf if age is None else age for labels, age in ages.items()},
         )
-        if "dhcp" in self._services:
+        if _SYNCING.intersection(self._services):
             synced = metrics.LAST_SYNC.read()
             yield _gauge(
                 "last_sync_age_seconds",
-                "Time since the last successful sync with Neutron; +Inf before the first.",
+                "Time since the last successful sync; +Inf before the first.",
                 [],
                 {(): time.monotonic() - synced if synced else math.inf},
             )
@@ -123,16 +127,18 @@ class Exporter:
         yield cpu
         memory: dict[tuple[str, ...], float] = {}
         for role in metrics.MEMORY_BYTES.columns:
-            writer = "dhcp" if role == "helper" else role
-            rows = [each.scoreboard_row for each in running if each.role == writer]
+            writers = _SYNCING if role == "helper" else {role}
+            rows = [each.scoreboard_row for each in running if each.role in writers]
             if total := metrics.MEMORY_BYTES.total(rows, role):
                 memory[role,] = total
         yield _gauge(metrics.MEMORY_BYTES.name, metrics.MEMORY_BYTES.doc, ["role"], memory)
 
 
-def _enforcer(limit: str) -> str:
-    """The service or mode that has this limit."""
-    return "metadata" if limit.startswith("metadata_") else "host"
+def _enforcers(limit: str) -> set[str]:
+    """The services or modes that have this limit."""
+    if limit.startswith("metadata_"):
+        return _METADATA
+    return {"host"} if limit.startswith("dns_") else {"host", OVN_SERVICE}
 
 
 def _gauge(

@@ -12,10 +12,10 @@ def longest_silence(interval: float) -> float:
     return max(interval, SHORTEST_CALL_SECONDS) + _SLACK_SECONDS
 
 
-def overdue(interval: float, accepted: float, asked: float) -> str | None:
+def overdue(interval: float, accepted: float, asked: float, peer: str = "Neutron") -> str | None:
     """Why heartbeats are overdue, or None.
 
-    `accepted` is the seconds since Neutron accepted a heartbeat, and `asked` the seconds since a
+    `accepted` is the seconds since `peer` accepted a heartbeat, and `asked` the seconds since a
     reporter asked the workers for their state.
     """
     if not interval or accepted <= max(_INTERVALS * interval, _SLACK_SECONDS):
@@ -25,4 +25,4 @@ def overdue(interval: float, accepted: float, asked: float) -> str | None:
             f"the reporter has not reached the workers for {asked:.0f} s; if they answer, it is "
             "frozen or not running"
         )
-    return f"Neutron has accepted none for {accepted:.0f} s; see the reporter's log"
+    return f"{peer} has accepted none for {accepted:.0f} s; see the reporter's log"

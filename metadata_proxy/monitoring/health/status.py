@@ -14,7 +14,7 @@ import webob
 
 from metadata_proxy.http.routes import Handler, Routes, json_reply
 from metadata_proxy.http.server import HttpListener
-from metadata_proxy.model.constants import STATUS_SOCKET
+from metadata_proxy.model.constants import OVN_SERVICE, STATUS_SOCKET
 from metadata_proxy.monitoring.health import heartbeats
 from metadata_proxy.runtime import agent_state
 
@@ -30,7 +30,8 @@ def overdue(service: str, interval: float, started: float) -> str | None:
         time.monotonic() - max(started, event.read(service))
         for event in (agent_state.LAST_HEARTBEAT, agent_state.REPORTER_ASKED)
     )
-    return heartbeats.overdue(interval, accepted, asked)
+    peer = "the southbound database" if service == OVN_SERVICE else "Neutron"
+    return heartbeats.overdue(interval, accepted, asked, peer)
 
 
 def routes(

@@ -31,6 +31,7 @@ JUST_FELL, JUST_ROSE = "1x58 0 0", "0x58 1 1"
 NOVA, BROKER = 'peer_up{peer="nova"}', 'peer_up{peer="broker"}'
 HEARTBEAT, SYNC = 'heartbeat_age_seconds{service="dhcp"}', "last_sync_age_seconds"
 HOST, DNSMASQ = 'build_info{mode="host"}', 'build_info{mode="dnsmasq"}'
+OVN, SOUTHBOUND = 'build_info{mode="ovn-metadata"}', 'peer_up{peer="southbound"}'
 RESPAWNS, REFUSED = 'respawns_total{role="dhcp"}', 'config_reloads_total{result="refused"}'
 APPLIED = 'config_reloads_total{result="applied"}'
 
@@ -65,12 +66,15 @@ CASES = {
         Case("no reporter", "HeartbeatsLate", {HEARTBEAT: AN_HOUR_OLD, BROKER: ONE}),
         Case("never accepted", "HeartbeatsLate", {HEARTBEAT: "+Inf " * 61}),
         Case("the broker is the cause", "PeerDown", {HEARTBEAT: AN_HOUR_OLD, BROKER: ZERO}),
+        Case("OVN is the cause", "PeerDown", {HEARTBEAT: AN_HOUR_OLD, SOUTHBOUND: ZERO}),
+        Case("OVN refuses them", "HeartbeatsLate", {HEARTBEAT: AN_HOUR_OLD, SOUTHBOUND: ONE}),
         Case("on time", None, {HEARTBEAT: "29x60", BROKER: ONE}),
     ],
     "SyncStale": [
         Case("host mode", "SyncStale", {SYNC: AN_HOUR_OLD, HOST: ONE}),
         Case("periodic syncs", None, {SYNC: "375x60", HOST: ONE}),
         Case("dnsmasq mode", None, {SYNC: AN_HOUR_OLD, DNSMASQ: ONE}),
+        Case("an idle OVN host", None, {SYNC: AN_HOUR_OLD, OVN: ONE}),
     ],
     "LookupsSlow": [
         Case("slow", "LookupsSlow", latencies("lookup_seconds", 1.0, 2.5)),
