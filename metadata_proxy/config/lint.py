@@ -16,8 +16,9 @@ _SECRET_REFERENCE = re.compile(r"\$\{?(DEFAULT\.)?(metadata_proxy_shared_secret|
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d")
 
 # Valid Neutron options that look like misspellings of this agent's options.
-_NEUTRON_OPTIONS = {"metadata_port", "resync_throttle", "rabbit_quorum_queues"} | {
-    f"ovn_nb_{part}" for part in ("connection", "private_key", "certificate", "ca_cert")
+_NEUTRON_OPTIONS = {
+    *("metadata_port", "resync_throttle", "rabbit_quorum_queues", "rpc_response_timeout"),
+    *(f"ovn_nb_{part}" for part in ("connection", "private_key", "certificate", "ca_cert")),
 }
 
 # Names that earlier releases of Neutron had, with the section and name that replaced each.

@@ -42,7 +42,8 @@ class _Origin:
 
 def effective(settings: Settings, flags: Sequence[str]) -> list[EffectiveOption]:
     """List all options. `flags` is the command line, with each flag and its value as one word."""
-    conf, known, used = settings.conf, known_options(options.MASTER), scopes.in_use(settings)
+    conf, used = settings.conf, scopes.in_use(settings)
+    known = known_options(options.MASTER, with_broker=settings.uses_broker)
     origins = {key: _origin(settings, flags, key[0], option) for key, option in known.items()}
     masked = _masked_names(
         [(name, origin.text) for (_, name), origin in origins.items()],

@@ -1,22 +1,26 @@
 """Which service or mode reads each option, so that `check` can warn of ignored settings."""
 
 import enum
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from metadata_proxy.config import dhcp_options as dhcp
 from metadata_proxy.config import options
+from metadata_proxy.config.files import ConfigEntry
 from metadata_proxy.config.settings import Settings
+from metadata_proxy.model.constants import OVN_SERVICE
 
 
 class Scope(enum.Enum):
     """A condition under which an option is read. Each value completes "it is used only ..."."""
 
     ALWAYS = "by the agent"
+    BROKER = "by the metadata and DHCP services"
     METADATA = "by the metadata service"
     METADATA_WORKERS = "by the metadata service, with serve_routers = true"
-    NOVA_TLS = "by the metadata service, with nova_metadata_protocol = https"
+    NOVA_TLS = "for metadata, with nova_metadata_protocol = https"
     DHCP = "by the DHCP service"
     HOST = "by the DHCP service in host mode"
     DNSMASQ = "by the DHCP service in dnsmasq mode"
@@ -25,27 +29,31 @@ class Scope(enum.Enum):
     OPENVSWITCH = "in dnsmasq mode, with the openvswitch interface_driver"
     OVSDB_TLS = "in dnsmasq mode, with an ssl: ovsdb_connection"
     RESOLV_CONF = "by the DHCP service, when dnsmasq_dns_servers is empty"
+    OVN = "by the OVN service"
+    OVN_TLS = "by the OVN service, with an ssl: connection"
 
 
 OF_METADATA = (Scope.METADATA, Scope.METADATA_WORKERS, Scope.NOVA_TLS)
+OF_OVN = (Scope.OVN, Scope.OVN_TLS)
 
 _TABLE = {
-    (Scope.ALWAYS,): """
-        services health_bind reporter host state_path child_timeout report_interval
-        log_agent_heartbeats""",
-    (Scope.METADATA,): """
-        serve_routers metadata_threads metadata_request_deadline nova_metadata_host
+    (Scope.ALWAYS,): "services health_bind reporter host state_path child_timeout report_interval",
+    (Scope.BROKER,): "log_agent_heartbeats",
+    (Scope.METADATA,): "serve_routers",
+    (Scope.METADATA, Scope.OVN): """
+        metadata_threads metadata_request_deadline nova_metadata_host
         nova_metadata_port nova_metadata_protocol metadata_proxy_shared_secret
         metadata_proxy_shared_secret_file metadata_proxy_shared_secret_credential""",
-    (Scope.METADATA_WORKERS,): """
-        metadata_proxy_socket_mode metadata_backlog metadata_workers identity_cache_seconds""",
+    (Scope.METADATA_WORKERS,): "metadata_proxy_socket_mode metadata_workers identity_cache_seconds",
+    (Scope.METADATA_WORKERS, Scope.OVN): "metadata_backlog",
     (Scope.NOVA_TLS,): "nova_metadata_insecure auth_ca_cert nova_client_cert nova_client_priv_key",
-    (Scope.METADATA_WORKERS, Scope.HAPROXY): "metadata_proxy_socket",
+    (Scope.METADATA_WORKERS, Scope.HAPROXY, Scope.OVN): "metadata_proxy_socket",
     (Scope.METADATA, Scope.HOST, Scope.HAPROXY): "metadata_proxy_user metadata_proxy_group",
     (Scope.DHCP,): """
         dhcp_mode dns_domain dhcp_lease_duration dhcp_renewal_time dhcp_rebinding_time
         dhcp_broadcast_reply dnsmasq_enable_addr6_list dnsmasq_dns_servers resync_interval
-        rpc_response_max_timeout enable_isolated_metadata force_metadata root_helper""",
+        rpc_response_max_timeout enable_isolated_metadata force_metadata""",
+    (Scope.DHCP, Scope.OVN): "root_helper",
     (Scope.RESOLV_CONF,): "dnsmasq_local_resolv",
     (Scope.HOST,): """
         host_fanout_hints host_sync_interval host_start_spread host_dns_forwarding
@@ -61,9 +69,12 @@ _TABLE = {
     (Scope.RATE_LIMITS,): """
         ip_versions base_window_duration base_query_rate_limit burst_window_duration
         burst_query_rate_limit""",
-    (Scope.OPENVSWITCH,): "ovs_use_veth ovsdb_connection ovsdb_timeout",
+    (Scope.OPENVSWITCH,): "ovs_use_veth ovsdb_timeout",
+    (Scope.OPENVSWITCH, Scope.OVN): "ovsdb_connection",
     (Scope.OVSDB_TLS,): "ssl_key_file ssl_cert_file ssl_ca_cert_file",
     (Scope.HOST, Scope.OPENVSWITCH): "integration_bridge",
+    (Scope.OVN,): "ovn_sb_connection ovsdb_probe_interval ovsdb_connection_timeout",
+    (Scope.OVN_TLS,): "ovn_sb_private_key ovn_sb_certificate ovn_sb_ca_cert",
 }
 SCOPES = {name: scopes for scopes, names in _TABLE.items() for name in names.split()}
 
@@ -77,7 +88,21 @@ _NEVER_READ = {
     ("agent", "check_child_processes_action"): "a process that ends is always started again",
     ("agent", "root_helper_daemon"): "root_helper starts the privileged helper",
     ("cache", "enabled"): "only identity_cache_seconds turns on a cache",
+    ("ovn", "ovsdb_retry_max_interval"): "a lost connection is tried again every few seconds",
 }
+# Options that an operator of OVN's stock agent may expect the OVN service to read.
+_NOT_UNDER_OVN = {
+    ("DEFAULT", "transport_url"): "needs no broker",
+    ("DEFAULT", "metadata_workers"): "has one worker",
+    ("DEFAULT", "metadata_proxy_user"): "runs no haproxy",
+    ("DEFAULT", "metadata_proxy_group"): "runs no haproxy",
+    ("DEFAULT", "metadata_proxy_socket_mode"): "serves no metadata on that socket",
+    ("metadata_rate_limiting", "rate_limit_enabled"): "has its own limits for each guest",
+    ("ovs", "integration_bridge"): "takes the bridge from Open vSwitch's ovn-bridge",
+    ("ovs", "datapath_type"): "takes the datapath from Open vSwitch",
+}
+# No stock agent has these, so whoever sets one expects this agent to read it.
+_NEW_OPTIONS = re.compile("dhcp_mode|serve_routers|identity_cache_seconds|host_.*")
 
 
 @dataclass(frozen=True)
@@ -93,11 +118,13 @@ def in_use(settings: Settings) -> set[Scope]:
     metadata, dnsmasq = "metadata" in settings.services, has_dhcp and not settings.host_mode
     haproxy = dnsmasq and (conf.force_metadata or conf.enable_isolated_metadata)
     switch = dnsmasq and str(conf.interface_driver).endswith(("openvswitch", "OVSInterfaceDriver"))
+    ovn = OVN_SERVICE in settings.services
     applies = {
         Scope.ALWAYS: True,
+        Scope.BROKER: settings.uses_broker,
         Scope.METADATA: metadata,
         Scope.METADATA_WORKERS: "metadata" in settings.worker_services,
-        Scope.NOVA_TLS: metadata and conf.nova_metadata_protocol == "https",
+        Scope.NOVA_TLS: (metadata or ovn) and conf.nova_metadata_protocol == "https",
         Scope.DHCP: has_dhcp,
         Scope.HOST: has_dhcp and settings.host_mode,
         Scope.DNSMASQ: dnsmasq,
@@ -106,12 +133,17 @@ def in_use(settings: Settings) -> set[Scope]:
         Scope.OPENVSWITCH: switch,
         Scope.OVSDB_TLS: switch and str(conf.ovs.ovsdb_connection).startswith("ssl:"),
         Scope.RESOLV_CONF: has_dhcp and not any(conf.dnsmasq_dns_servers),
+        Scope.OVN: ovn,
+        Scope.OVN_TLS: ovn
+        and "ssl:" in f"{conf.ovn.ovn_sb_connection} {conf.ovs.ovsdb_connection}",
     }
     return {scope for scope in Scope if applies[scope]}
 
 
 def why_ignored(section: str, name: str, used: Collection[Scope]) -> str | None:
     """Why an option has no effect in these scopes, or None if it may have one."""
+    if Scope.OVN in used and (section, name) in _NOT_UNDER_OVN:
+        return f"the OVN service {_NOT_UNDER_OVN[section, name]}"
     if (section, name) in _OUR_OPTIONS and not {*SCOPES[name]} & {*used}:
         return f"it is used only {', or '.join(scope.value for scope in SCOPES[name])}"
     return _NEVER_READ.get((section, name))
@@ -123,12 +155,25 @@ def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
         is_shared = Path(file.source).name == "neutron.conf"
         for entry in file.entries:
             key, start = (entry.section, entry.name), f"{entry.place}: {entry.name} is ignored"
-            if key in _NEVER_READ:
+            if Scope.OVN in used:
+                reason = entry.value and why_ignored(*key, used)
+                is_expected = _is_expected_under_ovn(settings, entry)
+                if reason and not (is_shared and is_expected):
+                    yield Ignored(f"{start}; {reason}", is_expected)
+            elif key in _NEVER_READ:
                 yield Ignored(f"{start}; {_NEVER_READ[key]}", is_expected=True)
             elif key in _OUR_OPTIONS and entry.value and (reason := why_ignored(*key, used)):
                 scopes = SCOPES[entry.name]
                 for_metadata = scopes[0] in OF_METADATA
-                runs = (Scope.METADATA if for_metadata else Scope.DHCP) in used
+                for_ovn = scopes[0] in OF_OVN
+                runs = not for_ovn and (Scope.METADATA if for_metadata else Scope.DHCP) in used
                 mode = " in host mode" if runs and Scope.HOST in used and not for_metadata else ""
                 hint = "" if runs else f" (services is {','.join(settings.services)})"
-                yield Ignored(f"{start}{mode}; {reason}{hint}", is_shared and not runs)
+                yield Ignored(f"{start}{mode}; {reason}{hint}", for_ovn or (is_shared and not runs))
+
+
+def _is_expected_under_ovn(settings: Settings, entry: ConfigEntry) -> bool:
+    """Deployers set many stock options on every node. Of those, guests notice only rate limits."""
+    if entry.name == "rate_limit_enabled":
+        return not settings.conf.metadata_rate_limiting.rate_limit_enabled
+    return not _NEW_OPTIONS.fullmatch(entry.name)

@@ -67,6 +67,12 @@ class Settings:
         is_lean = "dhcp" in self.services and self.host_mode and not self.conf.serve_routers
         return ("dhcp",) if is_lean else self.services
 
+    def is_set(self, name: str, section: str | None = None) -> bool:
+        """Whether a file, a flag or the environment gives the option, even with its default."""
+        found = self.conf.get_location(name, section)
+        defaults = cfg.Locations.opt_default, cfg.Locations.set_default
+        return bool(found and found.location not in defaults)
+
     def agent_type(self, service: str) -> str:
         """The agent_type that, together with `host`, identifies the service's agent in Neutron."""
         if service == "metadata":
@@ -160,9 +166,9 @@ def required_number(conf: cfg.ConfigOpts, name: str) -> float:
     return float(text)
 
 
-def known_options(flags: Sequence[cfg.Opt]) -> lint.KnownOptions:
+def known_options(flags: Sequence[cfg.Opt], *, with_broker: bool) -> lint.KnownOptions:
     """The agent's and its libraries' options, by section and name."""
-    return _register(cfg.ConfigOpts(), flags, with_broker=True)
+    return _register(cfg.ConfigOpts(), flags, with_broker=with_broker)
 
 
 def _register(

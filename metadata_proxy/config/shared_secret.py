@@ -21,7 +21,10 @@ OUTSIDE_UNIT = "is available only in a systemd unit with LoadCredential="
 
 _MAX_BYTES = 4096
 _VARIABLE = "CREDENTIALS_DIRECTORY"
-_UNITS = "metadata-proxy", "neutron-metadata-agent", "metadata-proxy-dhcp"
+_UNITS = (
+    *("metadata-proxy", "neutron-metadata-agent", "metadata-proxy-dhcp"),
+    *("metadata-proxy-ovn", "neutron-ovn-metadata-agent"),
+)
 
 
 @dataclass(frozen=True)

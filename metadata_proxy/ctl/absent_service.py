@@ -3,15 +3,33 @@
 Each service may have a unit and config files of its own, so `services` alone cannot tell.
 """
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http import unix
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.model.diagnosis import Step
 from metadata_proxy.monitoring.health import service as health
 
 START_FIX = "start it, or give this command the agent's --config-file"
 RESTART_FIX = "run `metadata-proxy-ctl status`; after an upgrade, restart the agent"
+
+
+def with_ovn_if_found(settings: Settings) -> Settings:
+    """Choose the OVN service if no service is named, and it is this node's metadata service.
+
+    Its unit and its stock name both select it on the command line, so its files seldom name it.
+    """
+
+    def listens(service: str) -> bool:
+        return unix.has_listener(settings.private_folder(service) / health.SOCKET)
+
+    if settings.is_set("services") or not os.path.isdir(settings.private_folder(OVN_SERVICE)):
+        return settings
+    is_ovn = not listens("metadata") and (listens(OVN_SERVICE) or not listens("dhcp"))
+    return replace(settings, services=(OVN_SERVICE,)) if is_ovn else settings
 
 
 def runs_in_dhcp_worker(settings: Settings, service: str) -> bool:

@@ -17,6 +17,8 @@ from metadata_proxy.ctl.checks import (
     folders,
     forwarders,
     node,
+    ovn,
+    ovn_cloud,
     peers,
     programs,
     switch,
@@ -38,9 +40,11 @@ class Check:
 _BROKER = "transport_url|control_exchange|(rabbit|kombu|tls)_.*|ssl(_(ca|cert|key)_file|_version)?"
 _NOVA = "nova_.*|auth_ca_cert"
 _OVSDB = "interface_driver|integration_bridge|ovsdb_connection|ssl_.*_file"
+_OVN = "ovn_sb_.*|ovsdb_(connection(_timeout)?|probe_interval)"
 _DNS = "dnsmasq_(dns_servers|local_resolv|config_file)"
 
 _CHECKS = (
+    Check("ovn", Scope.BROKER, "dhcp_mode|ovsdb_connection", ovn_cloud.on_node, ovn_cloud.in_files),
     Check("folders", Scope.ALWAYS, "state_path", folders.writable),
     Check("health", Scope.ALWAYS, "state_path|health_bind", node.health_listener),
     Check("stock", Scope.ALWAYS, "services", node.stock_agents),
@@ -58,8 +62,15 @@ _CHECKS = (
     Check("switch", Scope.OPENVSWITCH, _OVSDB, switch.for_dnsmasq),
     Check("switch", Scope.HOST, "integration_bridge|datapath_type", switch.for_host),
     Check("dns", Scope.DHCP, _DNS, forwarders.answering, forwarders.configured),
-    Check("broker", Scope.ALWAYS, _BROKER, peers.neutron, peers.broker_configured),
+    Check("host-mode", Scope.OVN, "state_path", node.host_mode_agent),
+    Check("programs", Scope.OVN, "services", programs.installed, programs.if_installed),
+    Check("kernel", Scope.OVN, "services", node.linux),
+    Check("helper", Scope.OVN, "root_helper", programs.privileged_helper),
+    Check("nft", Scope.OVN, "services", programs.nftables),
+    Check("ovsdb, southbound", Scope.OVN, _OVN, ovn.databases, ovn.configured),
+    Check("broker", Scope.BROKER, _BROKER, peers.neutron, peers.broker_configured),
     Check("nova", Scope.METADATA, _NOVA, peers.nova, peers.secret_configured),
+    Check("nova", Scope.OVN, _NOVA, peers.nova, peers.secret_configured),
 )
 
 
@@ -82,7 +93,7 @@ def _findings(argv: Sequence[str], program: str, offline: bool) -> Iterator[Find
         find = check.offline if offline else check.online
         if not find or check.scope not in used:
             continue
-        for_dhcp = check.scope not in (Scope.ALWAYS, *scopes.OF_METADATA)
+        for_dhcp = check.scope not in (Scope.ALWAYS, Scope.BROKER, Scope.OVN, *scopes.OF_METADATA)
         chosen_by = "" if check.scope is Scope.ALWAYS else "|services" + for_dhcp * "|dhcp_mode"
         if errors.has_invalid(check.needs + chosen_by):
             skipped.append(check.part)

@@ -8,6 +8,7 @@ from typing import Any
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.protocols.dhcp.codes import CODES
 
@@ -19,7 +20,15 @@ _MORE_NAMES = {(4, 249): "ms-classless-static-route"}
 
 def _ask(settings: Settings, route: str, post: object = None) -> Any:
     path = settings.private_folder("dhcp") / status.SOCKET
-    return access.ask_agent(path, route, access.CALL_SECONDS, post)
+    try:
+        return access.ask_agent(path, route, access.CALL_SECONDS, post)
+    except access.NotListening:
+        if OVN_SERVICE not in settings.services:
+            raise
+        raise Failure(
+            "this command is for the DHCP service, and does not apply to the OVN service: OVN "
+            "itself does DHCP, and sends the agent each change. Use `guests` or `explain`"
+        ) from None
 
 
 def networks(settings: Settings) -> Outcome:

@@ -14,6 +14,11 @@ from metadata_proxy.sources.neutron.port_finder import NeutronPortFinder
 
 
 def run(settings: Settings, network: str | None, router: str | None, address: str) -> Outcome:
+    if not settings.uses_broker:
+        raise Failure(
+            "--network and --router do not apply to the OVN service, which identifies a guest by "
+            f"its port; run `metadata-proxy-ctl explain {address}` on the guest's host"
+        )
     named = {
         haproxy_headers.NETWORK: network,
         haproxy_headers.ROUTER: router,

@@ -1,15 +1,16 @@
-"""`guests`: list the guests of this node's DHCP and metadata services in one table."""
+"""`guests`: list the guests of all of this node's services in one table."""
 
 import ipaddress
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import absent_service, access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.model.guest_status import GuestStatus, ServiceUse, printable
 from metadata_proxy.monitoring.health import status
 
@@ -59,9 +60,9 @@ SORTS: dict[str, Callable[[GuestStatus], Any]] = {
 
 
 def run(settings: Settings, sort: str) -> Outcome:
-    """Ask both services whatever `services` says, because each may have its own master."""
+    """Ask every service whatever `services` says, because each may have its own master."""
     listings, errors, absent = {}, [], []
-    for service in "dhcp", "metadata":
+    for service in "dhcp", "metadata", OVN_SERVICE:
         path = settings.private_folder(service) / status.SOCKET
         try:
             reply = access.ask_agent(path, "/guests", access.CALL_SECONDS)
@@ -82,8 +83,11 @@ def run(settings: Settings, sort: str) -> Outcome:
         if step.result == "broken":
             errors.append(f"{step.detail}; {step.fix}")
     guests = merge(listings.get("dhcp"), listings.get("metadata"))
+    if ovn := listings.get(OVN_SERVICE):
+        guests = merge_ovn(guests, ovn)
     guests = sorted(sorted(guests, key=_by_address), key=SORTS[sort])
     since, now = max(each.since for each in listings.values()), time.time()
+    rows = lines(guests, now, has_leases=[*listings] != [OVN_SERVICE])
     footer = f"Requests are on record for the last {_age(now - since)}."
     return Outcome(
         ok=not errors,
@@ -93,7 +97,7 @@ def run(settings: Settings, sort: str) -> Outcome:
             "guests": list(map(asdict, guests)),
             "errors": errors,
         },
-        lines=[*lines(guests, now), footer, *(f"The list is incomplete: {e}" for e in errors)],
+        lines=[*rows, footer, *(f"The list is incomplete: {e}" for e in errors)],
     )
 
 
@@ -114,23 +118,30 @@ def merge(dhcp: GuestListing | None, metadata: GuestListing | None) -> list[Gues
     return [*guests, *seen.values()]
 
 
+def merge_ovn(others: Sequence[GuestStatus], ovn: GuestListing) -> list[GuestStatus]:
+    """Add the OVN service's guests. A bare metal port may have its lease from the DHCP service."""
+    leases, ids = {g.port_id: g.dhcp for g in others}, {g.port_id for g in ovn.guests}
+    own = [replace(guest, dhcp=leases.get(guest.port_id, guest.dhcp)) for guest in ovn.guests]
+    return own + [guest for guest in others if guest.port_id not in ids]
+
+
 def _sum(one: ServiceUse, other: ServiceUse) -> ServiceUse:
     last = max(one, other, key=lambda use: use.last_at or 0)
     requests, dropped = one.requests + other.requests, one.dropped + other.dropped
     return ServiceUse(last.last_at, last.last_result, requests, dropped)
 
 
-def lines(guests: Sequence[GuestStatus], now: float) -> list[str]:
+def lines(guests: Sequence[GuestStatus], now: float, *, has_leases: bool = True) -> list[str]:
     """Format the table. Columns that are empty in every row, such as TAP, are left out."""
     if not guests:
         return ["No guests."]
-    rows = [_row(guest, now) for guest in guests]
+    rows = [_row(guest, now, has_leases) for guest in guests]
     shown = [index for index in range(len(_HEADINGS)) if any(row[index] for row in rows)]
     filled = ([cell or "-" for cell in row[:-1]] + row[-1:] for row in rows)
     return table([[row[index] for index in shown] for row in (_HEADINGS, *filled)])
 
 
-def _row(guest: GuestStatus, now: float) -> list[str]:
+def _row(guest: GuestStatus, now: float, has_leases: bool) -> list[str]:
     first, *others = guest.addresses or [""]
     return [
         printable(guest.instance_id) or "-",
@@ -138,7 +149,7 @@ def _row(guest: GuestStatus, now: float) -> list[str]:
         f"{first} (+{len(others)})" if others else first or "-",
         guest.tap,
         guest.state,
-        _last(guest.dhcp, now),
+        _last(guest.dhcp, now) if has_leases else "",
         _last(guest.metadata, now),
         str(guest.load),
         str(_drops(guest)),

@@ -14,7 +14,7 @@ from metadata_proxy import __version__
 from metadata_proxy.config import options, shared_secret
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
-from metadata_proxy.ctl import config, dhcp, explain, guests, ticket
+from metadata_proxy.ctl import absent_service, config, dhcp, explain, guests, ticket
 from metadata_proxy.ctl.outcome import Failure, Outcome
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.monitoring.logs.channel import one_line
@@ -60,7 +60,7 @@ def _add_common(parser: argparse.ArgumentParser, dest: str) -> None:
     for flag, metavar, text in (
         ("--config-file", "FILE", "a config file of the agent; may be repeated"),
         ("--config-dir", "DIR", "a config directory of the agent; may be repeated"),
-        ("--services", "LIST", "the services that the agent runs: metadata, dhcp or both"),
+        ("--services", "LIST", "the agent's services: metadata, dhcp, both, or ovn-metadata"),
     ):
         parser.add_argument(
             flag,
@@ -84,8 +84,8 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
         type=lambda path: Path(path).name,
         choices=[_AGENT, *STOCK_NAMES.values()],
         metavar="PROGRAM",
-        help="the agent's command, if it is installed as neutron-metadata-agent or "
-        "neutron-dhcp-agent; the name selects the default service and config files",
+        help=f"the agent's command, if it has a stock name ({', '.join(STOCK_NAMES.values())}); "
+        "the name selects the default service and config files",
     )
 
 
@@ -104,9 +104,9 @@ def _parser() -> argparse.ArgumentParser:
         _add_common(sub, "after")
         return sub
 
-    sub = command("status", "show the agent's processes, and if it reaches Neutron and Nova")
+    sub = command("status", "show the agent's processes, and if it reaches its peers")
     sub.add_argument("--live", action="store_true", help="check only that the workers respond")
-    sub = command("check", "check the config, this node, RabbitMQ, Neutron and Nova for problems")
+    sub = command("check", "check the config, this node and the agent's peers for problems")
     sub.add_argument("--offline", action="store_true", help="check only the config files")
     _add_program(sub)
     _add_program(command("config", "show each option's value in the files now, and its source"))
@@ -156,12 +156,12 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
     if args.command == "config":
         return config.run(agent_argv, args.program)
     if args.command == "explain" and (args.network, args.router) != (None, None):
-        settings = load(agent_argv, _AGENT, options.MASTER)
+        settings = absent_service.with_ovn_if_found(load(agent_argv, _AGENT, options.MASTER))
         return explain.run(settings, args.network, args.router, args.what)
     # The files may have become invalid since the agent read them, so read only the options that
     # locate its sockets.
     only = ["state_path", "services", *["metadata_proxy_socket"] * (args.command == "guests")]
-    settings = load(agent_argv, _AGENT, options.MASTER, only=only)
+    settings = absent_service.with_ovn_if_found(load(agent_argv, _AGENT, options.MASTER, only=only))
     if args.command == "status":
         from metadata_proxy.ctl import status
 

@@ -1,4 +1,4 @@
-"""`status`: the running agent's processes, and whether it reaches the broker, Neutron and Nova."""
+"""`status`: the running agent's processes, and whether it reaches its peers."""
 
 from dataclasses import replace
 

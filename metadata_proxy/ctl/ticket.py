@@ -9,6 +9,7 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import absent_service, access, dhcp
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.model import port_reference
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.model.diagnosis import Step
 from metadata_proxy.monitoring.health import status
 
@@ -21,10 +22,14 @@ _PortFields = Mapping[str, Any]
 
 
 class _Walk:
-    """One run of the command. It asks every service that listens, whichever master runs it."""
+    """One run of the command. It asks every service that listens, whichever master runs it.
+
+    The OVN service is asked alone: a DHCP service beside it serves only a few of its guests.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.is_ovn = OVN_SERVICE in settings.services
         self._running: list[str] = []
         self._outages: list[Step] = []
         self._metadata_socket = Path()  # The DHCP service states it.
@@ -50,7 +55,7 @@ class _Walk:
 
     def find(self, what: str, *, is_address: bool) -> None:
         """Collect the matching ports. An address is searched among the local ports first."""
-        self._search(what, _SERVICES, local_address=is_address)
+        self._search(what, [OVN_SERVICE] if self.is_ovn else _SERVICES, local_address=is_address)
         if not self.is_broken:
             self._require_services()
         if is_address and not self.is_broken:
@@ -89,6 +94,8 @@ class _Walk:
         if not self._running:
             detail = f"no agent is running with state_path {self._settings.state_path}"
             self.steps.append(Step("agent", "broken", detail, absent_service.START_FIX))
+        elif self.is_ovn:
+            return
         elif "dhcp" not in self._running:
             self._note_absent("dhcp")
         elif "metadata" not in self._running and absent_service.is_configured(
@@ -119,7 +126,7 @@ class _Walk:
                 self.steps.append(_has_stopped(service))
             if self.is_broken:
                 return
-        if "metadata" not in self._running:
+        if not self.is_ovn and "metadata" not in self._running:
             self._note_absent("metadata")
 
 
@@ -139,6 +146,8 @@ def run(settings: Settings, what: str) -> Outcome:
     if not walk.is_broken:
         if len(ports) == 1:
             walk.check(ports[0])
+        elif walk.is_ovn and not ports:
+            walk.steps.append(_not_in_ovn(what, reference))
         else:
             walk.steps.append(_no_single_port(what, reference, len(ports), more=walk.more))
     matches = [_summary(port, is_local=port["id"] in walk.local) for port in ports]
@@ -164,6 +173,16 @@ def _no_single_port(
         return Step("match", "broken", detail, "give the port's full id, address or MAC")
     fix = "look the guest up with `openstack port list --server`; a floating IP is not searched"
     return Step("match", "broken", f"no port in Neutron matches {what}", fix)
+
+
+def _not_in_ovn(what: str, reference: port_reference.PortReference) -> Step:
+    lag = "if Neutron has the port, check that ovn-northd runs"
+    if reference.full_id:
+        fix = f"look the guest up with `openstack port list --server`; {lag}"
+        return Step("match", "broken", f"no port in the southbound database matches {what}", fix)
+    detail = f"the southbound database has no port of this node that matches {what}"
+    fix = f"give the port's or the instance's full id, which is searched in the whole cloud; {lag}"
+    return Step("match", "broken", detail, fix)
 
 
 def _summary(port: _PortFields, *, is_local: bool) -> dict[str, Any]:

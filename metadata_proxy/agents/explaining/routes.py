@@ -6,7 +6,7 @@ POST /find      {"what": TEXT, "local_address": BOOL}
 POST /explain   {"port": one of those, "earlier": [STEP, ...]} -> {"steps": [STEP, ...]}
 
 With `local_address`, TEXT is an IP address and only local ports are searched. `outage` is set if
-Neutron could not be searched, and the ports then come from the last sync.
+the source could not be searched, and the ports then come from the last sync.
 """
 
 import time
@@ -25,6 +25,8 @@ from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.runtime.upstream_health import Unavailable
 
 _RESTORE = "restore the broker and Neutron; `metadata-proxy-ctl check` tests both"
+# The name of the peer under OVN, and of the step that reports its outage.
+_SOUTHBOUND = "southbound"
 
 
 def explain_routes(
@@ -55,7 +57,7 @@ def _find(
     *,
     is_local: bool,
 ) -> tuple[search.PortMatches, Step | None]:
-    """Return the matches, and a `neutron` step if Neutron could not be searched."""
+    """Return the matches, and a step for the outage if the source could not be searched."""
     started = time.monotonic()
     try:
         if is_local:
@@ -83,7 +85,8 @@ def _port(fields: Mapping[str, Any]) -> Port:
 
 def _path(explainer: Explainer, port: Port, earlier: Sequence[Step]) -> Iterator[Step]:
     if not any(step.step == "port" for step in earlier):
-        yield steps.port_state(port)
+        # Only a search reads a port's status from the southbound database.
+        yield steps.port_state(port, has_status=all(s.step != _SOUTHBOUND for s in earlier))
     yield from explainer.steps(port, earlier)
 
 
@@ -98,4 +101,8 @@ def _until_broken(path: Iterator[Step]) -> Iterator[Step]:
 
 
 def _outage(error: Unavailable) -> Step:
+    if error.peer == _SOUTHBOUND:
+        detail = f"the agent cannot search the southbound database: {error.reason}"
+        fix = "restore that database; `metadata-proxy-ctl check` tests each of its servers"
+        return Step(_SOUTHBOUND, "broken", detail, fix)
     return Step("neutron", "broken", f"the agent cannot search Neutron's ports: {error}", _RESTORE)

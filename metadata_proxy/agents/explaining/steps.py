@@ -19,13 +19,15 @@ _NO_CLIENT = f"{_CONSOLE}, and whether it runs a DHCP client on the interface wi
 _STALLED_SECONDS, _STALLED_FAILURES = 10, 5
 
 
-def port_state(port: Port) -> Step:
+def port_state(port: Port, *, has_status: bool = True) -> Step:
     if port.owner.startswith("network:"):
         detail = f"the port belongs to Neutron itself ({port.owner}), not to a guest"
         return Step("port", "broken", detail, "give the guest's own id, address or MAC")
     if not port.admin_state_up:
         fix = f"openstack port set --enable {port.id}"
         return Step("port", "broken", "the port is disabled", fix)
+    if not has_status:
+        return Step("port", "ok", "enabled, as of the last sync")
     # A port stays DOWN until DHCP is ready for it, so a later step may have the cause.
     if not port.active:
         return Step("port", "unknown", "enabled, but not ACTIVE: not plugged yet, or shut off")

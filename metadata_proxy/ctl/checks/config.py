@@ -14,8 +14,10 @@ from metadata_proxy.config.scopes import Scope
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.master.listeners import parse_health_bind
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.monitoring.logs import senders, writer
 from metadata_proxy.runtime.disk import is_missing
+from metadata_proxy.sources.ovn import endpoints
 
 # These errors depend on the node's users and files, so --offline makes them notes.
 _NODE_SPECIFIC_ERRORS = (
@@ -27,7 +29,7 @@ _NODE_SPECIFIC_ERRORS = (
 # The options that decide which scopes are in use.
 _SCOPE_OPTIONS = (
     "services|dhcp_mode|interface_driver|force_metadata|enable_isolated_metadata|"
-    "rate_limit_enabled|nova_metadata_protocol|ovsdb_connection|serve_routers"
+    "rate_limit_enabled|nova_metadata_protocol|ovsdb_connection|serve_routers|ovn_sb_connection"
 )
 _SUSPICIOUS_OPTIONS = "services|report_interval|nova_client_.*|dhcp_lease_duration"
 _OVSDB_ADDRESS = re.compile(r"(tcp|ssl):\S+|unix:.+")
@@ -36,7 +38,7 @@ _DEPENDS_ON = {"secret": "metadata_proxy_shared_secret.*", "host": "host|service
 
 
 def examine(argv: Sequence[str], program: str) -> Survey:
-    for_metadata = _metadata, _serve_routers
+    for_metadata = _metadata, _serve_routers, _local_switch, _southbound
     parsers = _formats, _levels, _health, *for_metadata, _account, _dhcp, _switch, _root_helper
     return all_errors.collect(argv, program, parsers)
 
@@ -59,8 +61,18 @@ def _health(settings: Settings) -> None:
 
 
 def _metadata(settings: Settings) -> None:
-    if "metadata" in settings.services:
-        metadata_settings.parse(settings.conf)
+    if {"metadata", OVN_SERVICE}.intersection(settings.services):
+        metadata_settings.parse(settings.conf, has_haproxy=OVN_SERVICE not in settings.services)
+
+
+def _local_switch(settings: Settings) -> None:
+    if OVN_SERVICE in settings.services:
+        endpoints.local_switch(settings.conf)
+
+
+def _southbound(settings: Settings) -> None:
+    if OVN_SERVICE in settings.services:
+        endpoints.southbound(settings.conf)
 
 
 def _serve_routers(settings: Settings) -> None:
@@ -96,7 +108,7 @@ def _switch(settings: Settings) -> None:
 
 
 def _root_helper(settings: Settings) -> None:
-    if "dhcp" in settings.services:
+    if {"dhcp", OVN_SERVICE}.intersection(settings.services):
         try:
             shlex.split(settings.conf.agent.root_helper or "")
         except ValueError as error:

@@ -17,11 +17,8 @@ def writable(settings: Settings) -> Iterator[Finding]:
     faults = {name: _fault(folder) for name, folder in _folders(settings).items()}
     if log := writer.file_path(settings.conf):
         faults[f"the log {log}"] = _log_fault(log.absolute())
-    nearest = _nearest_existing(settings.state_path)
-    # A denied write is an error only if this command runs as the agent's user.
-    is_agents_user = os.access(nearest, os.W_OK) or nearest.stat().st_uid == os.geteuid()
     for name, fault in faults.items():
-        if fault and fault.startswith(_DENIED) and not is_agents_user:
+        if fault and fault.startswith(_DENIED) and not is_agents_user(settings):
             yield Finding(
                 "folders", "note", f"{name}: {fault}; the agent's user needs write access"
             )
@@ -29,6 +26,12 @@ def writable(settings: Settings) -> Iterator[Finding]:
             yield Finding("folders", "error", f"{name} cannot be written: {fault}")
     if not any(faults.values()):
         yield Finding("folders", "ok", f"can write {', '.join(faults)}")
+
+
+def is_agents_user(settings: Settings) -> bool:
+    """Guess whether this command runs as the agent's user. Only then is a denial an error."""
+    nearest = _nearest_existing(settings.state_path)
+    return os.access(nearest, os.W_OK) or nearest.stat().st_uid == os.geteuid()
 
 
 def _folders(settings: Settings) -> dict[str, Path]:
@@ -41,6 +44,8 @@ def _folders(settings: Settings) -> dict[str, Path]:
         socket = Path(conf.metadata_proxy_socket)
         # An existing socket may be systemd's, in a folder that the agent need not write to.
         found |= {} if os.path.exists(socket) else {"metadata_proxy_socket": socket.parent}
+    if Scope.OVN in used and conf.metadata_proxy_socket:
+        found["metadata_proxy_socket"] = Path(conf.metadata_proxy_socket).parent
     for name, scope in (
         ("dhcp_confs", Scope.DNSMASQ),
         ("dnsmasq_base_log_dir", Scope.DNSMASQ),

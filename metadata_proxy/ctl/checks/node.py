@@ -10,17 +10,20 @@ from pathlib import Path
 import psutil
 
 from metadata_proxy.agents.network import stock_agent
-from metadata_proxy.config.settings import Settings
-from metadata_proxy.ctl.checks import Finding
+from metadata_proxy.config.settings import HOST_AGENT, Settings
+from metadata_proxy.ctl.checks import SECONDS, Finding
 from metadata_proxy.http import unix
 from metadata_proxy.master.listeners import parse_health_bind
-from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
 from metadata_proxy.monitoring.health import service as health
-from metadata_proxy.privileged import system
+from metadata_proxy.monitoring.health import status
+from metadata_proxy.privileged import nft_rules, system
 from metadata_proxy.runtime import kernel
 
 SELINUX_MODULE = "metadata_proxy"
 
+# It serves metadata only if that is one of its extensions.
+_OVN_AGENT = "neutron-ovn-agent"
 _NAMESPACES = Path("/run/netns")
 _ENFORCE = Path("/sys/fs/selinux/enforce")
 # The second is this user namespace's own limit.
@@ -34,6 +37,7 @@ def stock_agents(settings: Settings) -> Iterator[Finding]:
     services = settings.worker_services
     replaced = [service for service in services if service != "dhcp" or settings.host_mode]
     pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in replaced}
+    pids |= {_OVN_AGENT: []} if OVN_SERVICE in services else {}
     for process in psutil.process_iter(["cmdline"]):
         # The program is the first word, or the second after an interpreter.
         words = [Path(word).name for word in " ".join(process.info["cmdline"] or []).split()[:2]]
@@ -43,7 +47,7 @@ def stock_agents(settings: Settings) -> Iterator[Finding]:
     for name, found in pids.items():
         if found:
             message = f"{name} is running as pid {', '.join(found)}; {stock_remedy(name, services)}"
-            yield Finding("stock", "warning", message)
+            yield Finding("stock", "note" if name == _OVN_AGENT else "warning", message)
 
 
 def stock_dhcp_agent(settings: Settings) -> Iterator[Finding]:
@@ -59,9 +63,26 @@ def stock_dhcp_agent(settings: Settings) -> Iterator[Finding]:
 
 def stock_remedy(name: str, services: Sequence[str]) -> str:
     """How to stop that stock agent. With both services, our DHCP unit stops only the DHCP one."""
+    if OVN_SERVICE in services:
+        action = "turn its metadata extension off" if name == _OVN_AGENT else "stop it"
+        return f"{action} once metadata-proxy has started and `status` passes"
     if name == STOCK_NAMES["metadata"] and "dhcp" in services:
         return f"first run `systemctl disable --now {name}`"
     return "starting metadata-proxy's systemd unit stops it"
+
+
+def host_mode_agent(settings: Settings) -> Iterator[Finding]:
+    """Host mode and the OVN service would each replace the other's nftables table and devices."""
+    state = {}
+    with contextlib.suppress(OSError):
+        state = unix.ask(settings.private_folder("dhcp") / status.SOCKET, "/state", SECONDS)
+    if state.get("agent_state", {}).get("agent_type") == HOST_AGENT:
+        cause = "the DHCP service runs in host mode"
+    elif system.has_device(nft_rules.STACK) and not _may_be_running(settings):
+        cause = f"another metadata-proxy, probably in host mode, has the device {nft_rules.STACK}"
+    else:
+        return
+    yield Finding("host-mode", "error", f"{cause}; stop it, since both would claim guests' taps")
 
 
 def linux(settings: Settings) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from metadata_proxy.config import shared_secret
 from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.checks import SECONDS, Finding
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.protocols.metadata import nova_check
 from metadata_proxy.protocols.metadata.nova_client import NovaClient, NovaEndpoint
 from metadata_proxy.runtime.upstream_health import Unavailable
@@ -85,7 +86,8 @@ def compare_host(host: str, listed: Sequence[str], agent_type: str) -> Finding:
 
 
 def nova(settings: Settings) -> Iterator[Finding]:
-    endpoints = metadata_settings.parse(settings.conf).nova.per_host()
+    has_haproxy = OVN_SERVICE not in settings.services
+    endpoints = metadata_settings.parse(settings.conf, has_haproxy=has_haproxy).nova.per_host()
     with ThreadPoolExecutor(len(endpoints)) as pool:
         results = list(pool.map(lambda each: asyncio.run(_check_host(settings, each)), endpoints))
     for endpoint, findings in zip(endpoints, results, strict=True):

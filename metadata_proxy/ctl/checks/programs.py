@@ -1,4 +1,4 @@
-"""Check that the programs that the DHCP service runs are installed and work."""
+"""Check that the programs that the DHCP and OVN services run are installed and work."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from metadata_proxy.privileged import helper, system
 
 # dnsmasq and haproxy are checked by having them validate their config instead.
 _VERSION_FLAGS = {"ip": "-V", "ovs-vsctl": "--version", "ovs-ofctl": "--version"}
-# The family and hook that host mode's rules use.
+# The family and hook that the rules on guests' taps use.
 _SAMPLE_RULES = """table netdev metadata_proxy_check {
     chain sample { type filter hook ingress device "lo" priority 0; }
 }
@@ -23,6 +23,8 @@ _SAMPLE_RULES = """table netdev metadata_proxy_check {
 
 def needed(settings: Settings) -> list[str]:
     used = scopes.in_use(settings)
+    if Scope.OVN in used:
+        return ["ip", "nft", "ovs-ofctl", "ovs-vsctl"]
     is_userspace = Scope.HOST in used and settings.conf.ovs.datapath_type == "netdev"
     wanted = {
         "ip": True,
@@ -42,9 +44,9 @@ def _is_installed(name: str) -> bool:
 def installed(settings: Settings) -> Iterator[Finding]:
     names = needed(settings)
     if missing := [name for name in names if not _is_installed(name)]:
-        yield Finding(
-            "programs", "error", f"DHCP needs {', '.join(missing)}, which must be installed"
-        )
+        who = "DHCP" if "dhcp" in settings.services else "the OVN service"
+        message = f"{who} needs {', '.join(missing)}, which must be installed"
+        yield Finding("programs", "error", message)
     else:
         yield Finding("programs", "ok", f"found {', '.join(names)}")
     for name in names:
@@ -97,7 +99,7 @@ def nftables(settings: Settings) -> Iterator[Finding]:
             system.run("nft", "--version")
             yield Finding("nft", "note", "runs, but only root can try rules; run this as root too")
     except OSError as error:
-        yield Finding("nft", "error", f"host mode needs nft and nftables' netdev family: {error}")
+        yield Finding("nft", "error", f"the agent needs nft and nftables' netdev family: {error}")
 
 
 def privileged_helper(settings: Settings) -> Iterator[Finding]:

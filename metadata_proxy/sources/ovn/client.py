@@ -7,18 +7,26 @@ import contextlib
 import json
 import random
 import socket
+import ssl
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ovs.db import data, types
 
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.ovn.endpoints import Endpoint, host_and_port
-from metadata_proxy.sources.ovn.schema import STRING, Clause, Database, Row, Rows
+from metadata_proxy.sources.ovn.schema import STRING, Clause, Database, Operation, Row, Rows
 
 _SERVER = Database("_Server", {"Database": {"model": STRING, "connected": "boolean"}})
 _CUT_OFF = {"clustered": "its cluster", "relay": "the database that it relays"}
+_CLOSED_HINTS = {
+    "tcp": ", and may expect ssl:",
+    "ssl": ", and may expect tcp: or refuse ovn_sb_certificate",
+}
+_TLS_ALERT = b"\x15"
+
+NO_ROW: Clause = ["_uuid", "==", ["uuid", "00000000-0000-0000-0000-000000000000"]]
 
 # For each table, the searches to run. A row must meet all the clauses of one search.
 Searches = Mapping[str, Sequence[Sequence[Clause]]]
@@ -40,21 +48,46 @@ def select_at(
 ) -> Rows:
     """Ask one server. Raises Unavailable, also if the server's rows may be out of date."""
     deadline = time.monotonic() + seconds
+    with _session(remote, endpoint, seconds) as connection:
+        named = {"Database": [[["name", "==", database.name]]]}
+        if not (served := _select(connection, _SERVER, named, deadline)["Database"]):
+            raise OSError(f"it has no database {database.name}")
+        if not served[0]["connected"]:
+            raise OSError(f"it is cut off from {_CUT_OFF.get(served[0]['model'], 'its peers')}")
+        return _select(connection, database, searches, deadline)
+
+
+def refusal(
+    remote: str, endpoint: Endpoint, database: Database, operation: Operation, seconds: float
+) -> str | None:
+    """Find out why a server would refuse a change, in a transaction that is always aborted."""
+    deadline = time.monotonic() + seconds
+    with _session(remote, endpoint, seconds) as connection:
+        return _error(_transact(connection, database, [operation, {"op": "abort"}], deadline)[:1])
+
+
+@contextlib.contextmanager
+def _session(remote: str, endpoint: Endpoint, seconds: float) -> Iterator[socket.socket]:
+    """Connect, and turn every failure in the block into Unavailable."""
     try:
-        with _connect(remote, endpoint, seconds) as connection:
-            named = {"Database": [[["name", "==", database.name]]]}
-            if not (served := _select(connection, _SERVER, named, deadline)["Database"]):
-                raise OSError(f"it has no database {database.name}")
-            if not served[0]["connected"]:
-                raise OSError(f"it is cut off from {_CUT_OFF.get(served[0]['model'], 'its peers')}")
-            return _select(connection, database, searches, deadline)
-    except TimeoutError:
-        reason = f"no answer within {seconds:.1f} s"
-    except OSError as error:
-        reason = error.strerror or str(error)
-    except (LookupError, TypeError, ValueError):
-        reason = "its reply is not OVSDB's"
-    raise Unavailable(endpoint.peer, f"{remote}: {reason}")
+        with _connect(remote, endpoint, max(0.001, seconds)) as connection:
+            yield connection
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        raise Unavailable(endpoint.peer, f"{remote}: {_reason(error, remote, seconds)}") from None
+
+
+def _reason(error: Exception, remote: str, seconds: float) -> str:
+    if isinstance(error, TimeoutError):
+        return f"no answer within {max(0, seconds):.1f} s"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate fails the check against ovn_sb_ca_cert ({error.verify_message})"
+    if isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason):
+        return f"it refuses ovn_sb_certificate ({error.reason.lower().replace('_', ' ')})"
+    if isinstance(error, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+        return f"it closed the connection{_CLOSED_HINTS.get(remote.partition(':')[0], '')}"
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    return "it is not an OVSDB server"
 
 
 def _connect(remote: str, endpoint: Endpoint, seconds: float) -> socket.socket:
@@ -81,12 +114,9 @@ def _select(
         for name, listed in searches.items()
         for each in listed
     ]
-    request = {"id": 0, "method": "transact", "params": [database.name, *operations]}
-    connection.sendall(json.dumps(request).encode())
-    reply = _receive(connection, deadline)
-    results = reply.get("result") or []
-    if error := next((each for each in (reply, *results) if each and each.get("error")), None):
-        raise OSError(f"it refuses the search: {error.get('details') or error['error']}")
+    results = _transact(connection, database, operations, deadline)
+    if error := _error(results):
+        raise OSError(f"it refuses the search: {error}")
     found: dict[str, dict[str, Row]] = {table: {} for table in searches}
     for operation, result in zip(operations, results, strict=True):
         columns = database.tables[table := operation["table"]]
@@ -94,17 +124,33 @@ def _select(
     return {table: [*rows.values()] for table, rows in found.items()}
 
 
+def _transact(
+    connection: socket.socket, database: Database, operations: Sequence[Operation], deadline: float
+) -> list[Any]:
+    request = {"id": 0, "method": "transact", "params": [database.name, *operations]}
+    connection.sendall(json.dumps(request).encode())
+    reply = _receive(connection, deadline)
+    if error := _error([reply]):
+        raise OSError(f"it refuses the request: {error}")
+    return list(reply["result"])
+
+
+def _error(results: Iterable[Row | None]) -> str | None:
+    failed = (each for each in results if each and each.get("error"))
+    return next((str(each.get("details") or each["error"]) for each in failed), None)
+
+
 def _receive(connection: socket.socket, deadline: float) -> dict[str, Any]:
     received = bytearray()
     while True:
         connection.settimeout(max(0.001, deadline - time.monotonic()))
-        if not (more := connection.recv(2**20)):
-            raise OSError("it closed the connection; it may expect TLS, or another certificate")
-        received += more
+        received += (more := connection.recv(2**20))
+        if not more or received.startswith(_TLS_ALERT):
+            raise ConnectionResetError
         if not received.startswith(b"{"):
             raise ValueError
         with contextlib.suppress(ValueError):  # A reply is complete when it parses as JSON.
-            if received.endswith(b"}"):
+            if more.rstrip().endswith(b"}"):
                 return dict(json.loads(received))
 
 

@@ -10,8 +10,9 @@ from oslo_config import cfg
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 
-_REMOTE = re.compile(r"(tcp|ssl):(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
-_FORMS = "tcp:HOST:PORT, ssl:HOST:PORT or unix:/PATH"
+_HOST = r"\[[0-9A-Fa-f:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?"
+_REMOTE = re.compile(rf"(tcp|ssl):({_HOST}):(\d{{1,5}})", re.ASCII)
+_FORMS = "tcp:HOST:PORT, ssl:HOST:PORT or unix:/PATH, separated by commas"
 _TLS_OPTIONS = "ovn_sb_private_key", "ovn_sb_certificate", "ovn_sb_ca_cert"
 
 
@@ -29,6 +30,11 @@ class TlsFiles:
         # The empty password keeps OpenSSL from prompting for an encrypted key's.
         context.load_cert_chain(self.certificate, self.private_key, password="")
         return context
+
+    def common_name(self) -> str:
+        """The certificate's CN, which OVN's access control compares with the chassis's name."""
+        subject = ssl._ssl._test_decode_cert(self.certificate)["subject"]  # type: ignore[attr-defined]
+        return str(dict(pair for part in subject for pair in part).get("commonName", ""))
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ def _endpoint(conf: cfg.ConfigOpts, peer: str, section: str, name: str) -> Endpo
     listed = (each.strip() for each in required(conf[section], name).split(","))
     remotes = tuple(dict.fromkeys(filter(None, listed)))
     if wrong := [each for each in remotes or (",",) if not _is_remote(each)]:
-        raise ConfigError(f"[{section}] {name} takes {_FORMS}, not {wrong[0]}")
+        raise ConfigError(f"[{section}] {name} takes {_FORMS}, not {wrong[0]!r}")
     return Endpoint(
         peer,
         remotes,
@@ -75,7 +81,8 @@ def _endpoint(conf: cfg.ConfigOpts, peer: str, section: str, name: str) -> Endpo
 
 def _is_remote(text: str) -> bool:
     if text.startswith("unix:"):
-        return os.path.isabs(text.removeprefix("unix:"))
+        # White space is most likely a missing comma between two servers.
+        return os.path.isabs(text.removeprefix("unix:")) and len(text.split()) == 1
     return bool((found := _REMOTE.fullmatch(text)) and 0 < int(found[3]) < 2**16)
 
 
@@ -83,16 +90,32 @@ def _tls(conf: cfg.ConfigOpts, needed_by: str) -> TlsFiles:
     if unset := [name for name in _TLS_OPTIONS if not conf.ovn[name]]:
         raise ConfigError(f"an ssl: {needed_by} needs [ovn] {' and '.join(unset)}")
     files = TlsFiles(*(conf.ovn[name] for name in _TLS_OPTIONS))
+    if fault := _unreadable(conf) or _unusable(files):
+        raise ConfigError(f"an ssl: {needed_by} needs its TLS files, but {fault}")
+    return files
+
+
+def _unreadable(conf: cfg.ConfigOpts) -> str:
+    faults = []
     for name in _TLS_OPTIONS:
         try:
             open(conf.ovn[name], "rb").close()
         except OSError as error:
-            raise ConfigError(f"cannot read {name} {conf.ovn[name]}: {error.strerror}") from None
+            faults.append(f"{name} {conf.ovn[name]} cannot be read ({error.strerror})")
+    return ", and ".join(faults)
+
+
+def _unusable(files: TlsFiles) -> str:
+    for name, path in ("ovn_sb_ca_cert", files.ca_cert), ("ovn_sb_certificate", files.certificate):
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        except OSError:
+            return f"{name} {path} holds no certificate in PEM format"
     try:
         files.context()
     except OSError as error:
-        raise ConfigError(
-            f"cannot use {', '.join(_TLS_OPTIONS)}: {error.strerror}; they must be PEM files, "
-            "and the key must be the certificate's, without a password"
-        ) from None
-    return files
+        return (
+            f"ovn_sb_private_key {files.private_key} must be the key of ovn_sb_certificate, in PEM "
+            f"format and without a password: {error.strerror}"
+        )
+    return ""

@@ -154,7 +154,7 @@ def test_other_programs_options_and_the_libraries_older_names_draw_no_warning(fi
 
 
 def test_every_option_has_a_scope():
-    names = [option.dest for _, listed in options.list_opts() for option in listed]
+    names = {option.dest for _, listed in options.list_opts() for option in listed}
     assert sorted(scopes.SCOPES) == sorted(names)
 
 

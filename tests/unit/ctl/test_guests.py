@@ -17,6 +17,16 @@ def asker(port_id, instance_id, at=50):
     return GuestStatus("served", port_id, instance_id, load=3, metadata=ServiceUse(at, 200, 3))
 
 
+def test_a_bare_metal_port_under_ovn_has_one_record_with_the_dhcp_services_lease():
+    leased = [GuestStatus("served", key, "vm", dhcp=ServiceUse(40, "ack")) for key in "ab"]
+    found = guests.merge_ovn(leased, GuestListing(2, [asker("a", "vm"), asker("c", "vm")]))
+    assert sorted((g.port_id, g.dhcp.last_at or 0, g.metadata.requests) for g in found) == [
+        ("a", 40, 3),
+        ("b", 40, 0),
+        ("c", 0, 3),
+    ]
+
+
 def test_requests_of_another_master_join_the_ports_record():
     leased = GuestStatus("served", "a", "vm", dhcp=ServiceUse(40, "ack"))
     askers = [

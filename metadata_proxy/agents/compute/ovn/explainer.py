@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.explainer import device_step
 from metadata_proxy.agents.compute.tap_server import TapServer
+from metadata_proxy.agents.compute.tap_state import PinStatus
 from metadata_proxy.agents.explaining import nova_step, steps
 from metadata_proxy.model.diagnosis import Step
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import Port
 from metadata_proxy.monitoring import activity
+from metadata_proxy.privileged.localports import switch_end
 from metadata_proxy.sources.ovn import inventory as ovn_inventory
 from metadata_proxy.sources.ovn.source import OvnSource
 from metadata_proxy.sources.ovn.switch import SwitchState
@@ -24,8 +27,11 @@ class OvnExplainer:
     def __init__(self, server: TapServer, source: OvnSource) -> None:
         self._server, self._source = server, source
 
+    def _switch(self) -> SwitchState:
+        return self._source.switch or SwitchState()
+
     def local_port_ids(self, prefix: str) -> set[str]:
-        attached = ovn_inventory.local_port_ids(self._source.switch or SwitchState())
+        attached = ovn_inventory.local_port_ids(self._switch())
         known = attached.union(self._server.table.inventory.ports)
         return {key for key in known if key.startswith(prefix)}
 
@@ -46,7 +52,15 @@ class OvnExplainer:
             fix = _STATUS if known.localport_id else "start the instance"
             yield Step("device", "broken", f"this host has no device {known.interface_name}", fix)
             return
-        yield device_step(server, tap, tap_state.verdict(states[tap.device], known))
+        attached = {each.name for each in self._switch().interfaces}
+        if known.localport_id and switch_end(tap.name) not in attached:
+            detail = f"the localport's device {switch_end(tap.name)} is not on Open vSwitch"
+            yield Step("device", "broken", detail, _STATUS)
+        pin = tap_state.verdict(states[tap.device], known)
+        step = device_step(server, tap, pin)
+        # Host mode's advice for these cases is about Neutron and `resync`.
+        is_waiting = step.fix == steps.RESYNC or pin is PinStatus.PENDING
+        yield replace(step, fix=_STATUS) if is_waiting else step
         server.update_activity()
         gap = "the guest may have asked before this agent started, or on another host"
         yield steps.last_metadata(activity.TABLE.read(), known, gap, time.time(), must_ask=True)
@@ -57,6 +71,9 @@ class OvnExplainer:
 def _not_here(port: Port, inventory: Inventory, *, is_attached: bool) -> Step:
     if record := next((each for each in inventory.unusable if each.id == port.id), None):
         return Step("binding", "broken", str(record), "correct the port or its network in Neutron")
+    if port.owner == "trunk:subport":
+        fix = "have the guest ask through the trunk's parent port"
+        return Step("binding", "broken", "a trunk's subports get no metadata", fix)
     if port.id in inventory.other_ports:
         detail = "the port's interface is not a tap, and names no instance"
         return Step("binding", "broken", detail, "attach the port to an instance through Nova")
