@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.support.agent import COMMAND
 
 DOCS = Path(__file__).parents[2] / "docs"
-TASK_PAGES = ("install", "dhcp", "host-mode", "moving", "check", "troubleshooting")
+TASK_PAGES = ("install", "dhcp", "host-mode", "moving", "ovn", "check", "troubleshooting")
 
 _HEADING_OR_BLOCK = re.compile(r"^#+ (?:\d\. )?(.*?)$|^```(\w*)\n(.*?)^```", re.M | re.S)
 # The tests run the programs of their own environment, and as root.
@@ -100,6 +100,8 @@ class Shell:
         self._folder, self._prefix, self._ignored = folder, prefix, ignored
         path = f"{COMMAND.parent}:{environment['PATH']}"
         self._environment = {**environment, "HOME": str(folder), "PATH": path}
+        # `check` must not find this machine's own Open vSwitch.
+        self._environment.setdefault("OVS_RUNDIR", str(folder))
         self._names = {"/etc/neutron": folder} | (names or {})
 
     def follow(self, heading, *, fails=False, patience=0, **variables):
