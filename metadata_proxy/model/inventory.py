@@ -38,6 +38,6 @@ class Inventory:
     routed_subnets: frozenset[str] = frozenset()
     router_gateways: Sequence[Port] = ()
     other_ports: frozenset[str] = frozenset()
-    other_taps: frozenset[str] = frozenset()
     unusable: Sequence[UnusableRecord] = ()
     network_revisions: Mapping[str, int] = field(default_factory=dict, compare=False)
+    other_taps: frozenset[str] = frozenset()
