@@ -93,6 +93,7 @@ class OvnDeployment(HostDeployment):
     def restart(self, **options):
         """Stop the agent for good, so that the next one has only the saved state."""
         assert self.agent.stop() == 0
+        assert "Traceback" not in self.agent.output
         return self.start(**options)
 
     def reload(self):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.functional.compute.test_handover import HANDED_OVER, namespace_of, repeated_syns
 from tests.support import guest, wait
-from tests.support.ovn_deployment import BOTH, assert_served, wait_served
+from tests.support.ovn_deployment import BOTH, CHASSIS, assert_served, wait_served
 from tests.support.service_manager import ServiceManager
 
 OPTIONS = {"metadata_request_deadline": 60}
@@ -34,7 +34,7 @@ def asking(vms):
 
 @pytest.mark.parametrize("southbound", ["is up", pytest.param("hangs", marks=pytest.mark.long)])
 def test_no_request_is_lost_in_a_reload_or_a_restart(site, southbound):
-    manager = site.enter_context(ServiceManager(site))
+    manager = site.enter_context(ServiceManager(site, "metadata-proxy-ovn.service", CHASSIS))
     first = manager.start(**OPTIONS)
     vms = [site.guest(kind) for kind in ("tap", "vhost-user", "external")]
     wait_served(*vms)
@@ -58,6 +58,7 @@ def test_no_request_is_lost_in_a_reload_or_a_restart(site, southbound):
     wait_served(site.guest("vhost-user"))
     site.assert_reports()
     assert manager.stop() == 0
+    assert "Traceback" not in site.agent.output
     assert site.host.rules() == ""
     assert [each for each in site.host.devices() if each.startswith("mp-")] == []
     assert "mp-o" not in site.chassis.vsctl("list-ports", "br-int")

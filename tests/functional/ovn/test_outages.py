@@ -122,7 +122,17 @@ def test_a_member_that_hangs_is_left_before_any_probe_would_tell(cluster):
     assert_recovers(cluster)
 
 
+def test_a_relay_serves_the_worker_and_the_reporter(site):
+    site.start(**{"ovn.ovn_sb_connection": site.central.add_relay()})
+    assert_recovers(site)
+    site.central.kill("relay")
+    site.central.start("relay")
+    assert_recovers(site)
+
+
+@LONG
 def test_a_relay_that_loses_its_source(site):
+    """The relay itself admits that only after 30 s."""
     site.start(**{"ovn.ovn_sb_connection": site.central.add_relay()})
     wait_served(known := site.guest("vhost-user"))
     site.assert_reports()
@@ -140,8 +150,8 @@ def test_a_local_daemon_restarts(running, daemon):
     with running.chassis.stopped(daemon):
         if daemon == "db":
             wait_failing(running, "ovsdb", "Connection refused")
-        # A tap's frames do not pass through the switch.
-        assert_served(tap, *[tapless] * (daemon != "vswitchd"))
+        # A tap needs no switch. The userspace datapath stands still without its database.
+        assert_served(tap, *[tapless] * (daemon == "ovn-controller"))
     wait_served(tap, tapless, running.guest("vhost-user"))
     running.wait_redirected(tap)
     assert_recovers(running)

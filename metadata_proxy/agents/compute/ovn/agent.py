@@ -77,7 +77,10 @@ class OvnAgent:
         self._unusable = unusable
 
     def prepare_stop(self) -> None:
-        takeover.hold_back_connections(self._succession.sockets_of("http"))
+        try:
+            takeover.hold_back_connections(self._succession.sockets_of("http"))
+        except OSError as error:  # The rules must be removed all the same.
+            LOG.warning("Connections that begin during the stop may be reset: %s", error)
 
     def stop(self, final: bool) -> None:
         if self.server.stop(final):
