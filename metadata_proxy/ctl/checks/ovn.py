@@ -82,7 +82,7 @@ def _switch(state: SwitchState, ids: Mapping[str, str]) -> Iterator[Finding]:
         more = f" and {len(taps) - _NAMED_TAPS} more" * (len(taps) > _NAMED_TAPS)
         message = (
             "these taps get no metadata, since their Interface has neither vm-uuid nor vm-id: "
-            f"{', '.join(taps[:_NAMED_TAPS])}{more}; hard-reboot their instances"
+            f"{', '.join(taps[:_NAMED_TAPS])}{more}; if they are guests', hard-reboot those"
         )
         yield Finding("ovsdb", "warning", message)
 

@@ -14,7 +14,8 @@ from tests.lab import install
 from tests.support import ctl, manual, tickets, wait
 from tests.support.deployment import owner, past_503
 from tests.support.dhcp_clients import Namespace
-from tests.support.ovn_deployment import CHASSIS, SERVICE
+from tests.support.host_deployment import HostDeployment
+from tests.support.ovn_deployment import CHASSIS, SERVICE, wait_served
 
 SOUTHBOUND = "ovn.ovn_sb_connection"
 OPEN_PORT, RBAC_PORT, PLAIN_PORT = 16642, 16643, 16644
@@ -210,6 +211,30 @@ def test_check_reports_other_agents_and_a_kernel_that_refuses_rules(running, che
     assert_found(found, "nft", "error", "Operation not permitted")
 
 
+def test_check_reports_host_mode_on_the_same_node():
+    with HostDeployment() as site:
+        absent = f"unix:{site.folder}/none"
+        site.start(
+            sections=f"[ovs]\novsdb_connection = {absent}\n[ovn]\novn_sb_connection = {absent}"
+        )
+        site.wait_synced()
+        argv = "--config-file", site.config, "--services", SERVICE
+        level, message = ctl.findings(*argv, prefix=site.host.prefix)["host-mode"]
+    assert (level, "the DHCP service runs in host mode" in message) == ("error", True)
+
+
+def test_a_socket_that_the_agents_user_may_not_open_is_an_error(check, tmp_path):
+    with socket.create_server(str(path := tmp_path / "db"), family=socket.AF_UNIX):
+        shutil.chown(path, 1, 1)
+        # This user owns state_path, but has none of root's capabilities.
+        found = check(
+            prefix=["unshare", "--user", "--map-user=1000"],
+            **{"ovs.ovsdb_connection": f"unix:{path}", "agent.root_helper": "false"},
+        )
+    assert_found(found, "ovsdb", "error", "Permission denied", "must run as root")
+    assert_found(found, "helper", "error", "root_helper")
+
+
 def test_check_for_another_service_finds_ovn_in_the_switch(running, check, tmp_path):
     def found():
         options = {"transport_url": transport.url(running.broker), "state_path": tmp_path}
@@ -255,12 +280,11 @@ def test_explain_walks_a_healthy_guests_path_by_any_of_its_names(running):
     assert run(running, "explain", vm.port["id"][:8])["steps"][-1]["step"] == "nova"
 
 
-def test_explain_walks_a_port_without_a_tap(running):
-    port = running.port(running.network("10.0.0.0/24"), "10.0.0.5")
-    vm = running.plug(port, f"vhu{port['id'][:11]}")
-    assert owner(past_503(vm.fetch)) == port["device_id"]
-    found = explain(running, vm.outer)
-    assert (found["ok"], tickets.results(found)["metadata"]) == (True, "ok")
+@pytest.mark.parametrize(("kind", "instance"), [("vhost-user", "ok"), ("external", "skipped")])
+def test_explain_walks_a_port_without_a_tap(running, kind, instance):
+    wait_served(vm := running.guest(kind))
+    results = tickets.results(explain(running, vm.port["id"]))
+    assert [results[step] for step in ("instance", "metadata", "nova")] == [instance, "ok", "ok"]
 
 
 def test_explain_names_a_fault_of_the_port(running):
@@ -308,11 +332,10 @@ def test_status_and_explain_in_an_outage_of_the_southbound_database(running):
     running.wait_synced()
 
 
-def test_the_pages_commands_for_a_swap_and_a_roll_back(site):
+def test_the_pages_commands_for_a_swap_and_a_roll_back(running):
     """systemctl only prints its arguments here. tests/interop has swaps with the stock agent."""
     install.apt("jq")
-    site.start()
-    site.wait_synced()
+    site = running
     vm, folder = boot(site), site.folder
     shutil.copy(site.config, folder / "neutron_ovn_metadata_agent.ini")
     shutil.copy(site.config, folder / "neutron.conf")
@@ -332,5 +355,6 @@ def test_the_pages_commands_for_a_swap_and_a_roll_back(site):
     ):
         with namespace.inside():
             site.enter_context(socket.create_server(("", 80)))
-        assert shell.follow("Start the stock agent").count("\n") == 1
+        waiting = shell.follow("Start the stock agent")
+    assert ("does not listen" in waiting, vm.port["network_id"] in waiting) == (False, False)
     assert "disable --now metadata-proxy-ovn" in shell.follow("Stop the OVN service")

@@ -75,7 +75,7 @@ def _not_here(port: Port, inventory: Inventory, *, is_attached: bool) -> Step:
         fix = "have the guest ask through the trunk's parent port"
         return Step("binding", "broken", "a trunk's subports get no metadata", fix)
     if port.id in inventory.other_ports:
-        detail = "the port's interface is not a tap, and names no instance"
+        detail = "the port belongs to no guest: its interface in Open vSwitch names no instance"
         return Step("binding", "broken", detail, "attach the port to an instance through Nova")
     if is_attached:
         return Step("binding", "broken", "the agent has not read the port's binding yet", _STATUS)
