@@ -135,7 +135,8 @@ def test_what_a_tenant_writes_stays_text(running):
 @pytest.mark.parametrize("southbound", ["lags", pytest.param("is away", marks=pytest.mark.long)])
 def test_all_of_that_holds_across_a_restart(site, southbound):
     site.start()
-    network, kinds = site.dual_stack(), ("tap", "vhost-user")
+    # Without its database, ovn-controller binds no new interface, and only a tap needs none.
+    network, kinds = site.dual_stack(), ("tap", "vhost-user" if southbound == "lags" else "tap")
     old, changed, disabled, kept = (
         [site.guest(kind, network, 10 * tens + ones) for ones, kind in enumerate(kinds)]
         for tens in range(1, 5)

@@ -47,14 +47,18 @@ def test_known_guests_are_served_without_the_southbound_database(site, outage, r
         assert site.health("/livez")[0] == 200
         site.reload()
         assert_served(*known)
-        site.restart()
+        (worker := site.agent.child(WORKER)).kill()
+        site.agent.child(WORKER, other_than=[worker])
         wait_served(*known)
+        # A stop gives the localports back, and ovn-controller binds none without its database.
+        site.restart()
+        wait_served(known[0])
         wait_failing(site, "southbound", reason)
         # A hard reboot makes a new tap for the same instance.
         site.chassis.unplug(known[0])
         wait_served(site.plug(known[0].port))
         new = site.guest("tap")
-    wait_served(new)
+    wait_served(new, *known[1:])
     assert_recovers(site)
 
 

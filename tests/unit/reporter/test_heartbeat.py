@@ -35,7 +35,7 @@ def test_only_the_first_miss_waits_a_whole_interval(
     beat = heartbeat.Heartbeat("dhcp", tmp_path, INTERVAL, client)
     for age, reply in history:
         state = {"agent_state": {}, "heartbeat_age": age}
-        monkeypatch.setattr(heartbeat.unix, "ask", mock.Mock(return_value=state))
+        monkeypatch.setattr(report_loop.unix, "ask", mock.Mock(return_value=state))
         client.call.side_effect = [reply]
         period = beat._attempt()
     assert client.call.call_count == len(history)
@@ -46,7 +46,7 @@ def test_only_the_first_miss_waits_a_whole_interval(
 def test_hosts_whose_calls_end_together_retry_apart(tmp_path, monkeypatch, reply, latest):
     """Each call has waited 20 s in Neutron's queue, which is longer than the back-off."""
     state = {"agent_state": {}, "heartbeat_age": 3 * INTERVAL}
-    monkeypatch.setattr(heartbeat.unix, "ask", mock.Mock(return_value=state))
+    monkeypatch.setattr(report_loop.unix, "ask", mock.Mock(return_value=state))
     clock = mock.Mock(**{"monotonic.side_effect": itertools.count(step=20)})
     monkeypatch.setattr(heartbeat, "time", clock)
     client = mock.Mock(**{"overdue_seconds.return_value": 0, "call.side_effect": [reply] * 400})
@@ -61,7 +61,7 @@ def test_hosts_whose_calls_end_together_retry_apart(tmp_path, monkeypatch, reply
 def attempts(folder, monkeypatch, replies, **state):
     client = mock.Mock(**{"overdue_seconds.return_value": 0, "call.side_effect": replies})
     state = {"agent_state": {}, "heartbeat_age": INTERVAL} | state
-    monkeypatch.setattr(heartbeat.unix, "ask", mock.Mock(return_value=state))
+    monkeypatch.setattr(report_loop.unix, "ask", mock.Mock(return_value=state))
     beat = heartbeat.Heartbeat("dhcp", folder, INTERVAL, client)
     for _ in replies:
         beat._attempt()
