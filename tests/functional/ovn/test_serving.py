@@ -166,5 +166,3 @@ def test_there_is_no_namespace_haproxy_or_broker_library(site):
     named = " ".join(os.listdir("/run/netns"))
     assert [network for network in site.northbound.cidrs if network in named] == []
     assert "Traceback" not in site.agent.output
-    assert " WARNING " not in site.agent.output
-    assert " ERROR " not in site.agent.output

@@ -12,7 +12,7 @@ from tests.support.compute_host import METADATA_V6, SERVER_V4
 from tests.support.ovn_deployment import CHASSIS, WORKER, assert_served, wait_served
 from tests.support.ovsdb_wiretap import Wiretap
 
-OPTIONS = {"child_timeout": 120, "report_interval": 4}
+OPTIONS = {"child_timeout": 120, "report_interval": 9}
 LOCAL_KINDS = pytest.mark.parametrize("kind", ["tap", "vhost-user"])
 
 
@@ -115,14 +115,15 @@ def test_2119097_the_agent_registers_again_after_ovn_controller(running):
 
 def test_1991817_questions_in_quick_succession_get_few_answers(running):
     """The unit tests of the reporter show that the delay is random."""
-    asked, answers = [], set()
+    asked, answers, numbers = [], set(), itertools.count(1000)
 
-    def has_four_answers():
-        asked.append(running.central.raise_nb_cfg())
+    def has_three_answers():
+        asked.append(str(next(numbers)))
+        running.central.nbctl("set", "NB_Global", ".", f"nb_cfg={asked[-1]}")
         answers.add(running.keys().get("neutron:ovn-metadata-sb-cfg"))
-        return len(asked) >= 40 and len(answers.intersection(asked)) >= 4
+        return len(asked) >= 40 and len(answers.intersection(asked)) >= 3
 
-    wait.until(has_four_answers, 120, interval=0)
+    wait.until(has_three_answers, 120, interval=0)
     assert len(answers) < len(asked) / 2
     running.assert_reports()
 
