@@ -4,13 +4,14 @@ In both directions, new connections are held back by dropping their SYN, until t
 ended. A guest repeats the SYN after a second, and the other agent answers it.
 """
 
-import ctypes
 import logging
+import secrets
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from metadata_proxy.agents.compute.ovn.localport_plugger import LocalportPlugger
 from metadata_proxy.agents.compute.tap_server import TapServer
@@ -20,19 +21,8 @@ LOG = logging.getLogger(__name__)
 
 _SWITCH_OVER_SECONDS, _POLL_SECONDS = 5, 0.02
 # The time for the handshakes that are under way to finish.
-_HANDSHAKE_SECONDS = 0.1
-
-_SO_ATTACH_FILTER = 26
-# Classic BPF, for a packet that starts at its TCP header: drop it if it has SYN without ACK.
-_LOAD_BYTE, _AND, _JUMP_IF_EQUAL, _RETURN = 0x30, 0x54, 0x15, 0x06
-_FLAGS_OFFSET, _SYN, _ACK = 13, 0x02, 0x10
-_DROP_SYN = (
-    (_LOAD_BYTE, 0, 0, _FLAGS_OFFSET),
-    (_AND, 0, 0, _SYN | _ACK),
-    (_JUMP_IF_EQUAL, 0, 1, _SYN),
-    (_RETURN, 0, 0, 0),
-    (_RETURN, 0, 0, 2**32 - 1),
-)
+_HANDSHAKE_SECONDS = 0.2
+_HELPER_SECONDS = 1
 
 
 def take_over(
@@ -70,8 +60,15 @@ def take_over(
 
 def hold_back_connections(listeners: Iterable[socket.socket]) -> None:
     """Drop new SYNs for good. Connections that were never accepted would otherwise be reset."""
-    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op) for op in _DROP_SYN))
-    header = struct.pack("HP", len(_DROP_SYN), ctypes.addressof(program))
-    for listener in listeners:
-        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
+    name, pool = f"metadata-proxy-{secrets.token_hex()}", ThreadPoolExecutor(1, "hold back")
+    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as door:
+        door.settimeout(_HELPER_SECONDS)
+        call = pool.submit(stock_connections.drop_syns, name)
+        pool.shutdown(wait=False)  # A stuck helper must not delay the stop.
+        with door.accept()[0] as helper:
+            credentials = helper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("3i", credentials)[1] != 0:
+                raise OSError("another process than the helper asked for the listening sockets")
+            socket.send_fds(helper, [b"."], [each.fileno() for each in listeners])
+        call.result(_HELPER_SECONDS)
     time.sleep(_HANDSHAKE_SECONDS)
