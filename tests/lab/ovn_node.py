@@ -1,9 +1,9 @@
 """A compute node of the ML2/OVN lab, on which the stock agents and ours run on the same files."""
 
 import contextlib
-import itertools
 import json
 import os
+import random
 import subprocess
 import uuid
 
@@ -21,7 +21,11 @@ OVSDB_PORT = 6640
 # A stock agent on a busy machine takes this long to start, at the worst.
 PATIENCE = 180
 
-_NUMBERS = itertools.cycle(range(1, 255))
+
+def _free_number(lab):
+    """OVN refuses a chassis whose tunnel address is in use. Several runs may share a kept lab."""
+    used = services.ovn_ctl(lab, "sb", "--bare", "--columns=ip", "list", "Encap").split()
+    return random.choice([n for n in range(1, 255) if f"192.0.2.{n}" not in used])
 
 
 class OvnNode(Chassis):
@@ -33,7 +37,7 @@ class OvnNode(Chassis):
 
     def __init__(self, lab):
         name = f"ovn-{uuid.uuid4().hex[:6]}"
-        super().__init__(lab.log / name, name, f"unix:{lab.southbound}", next(_NUMBERS))
+        super().__init__(lab.log / name, name, f"unix:{lab.southbound}", _free_number(lab))
         self.lab, self.cloud = lab, Cloud(lab)
         self.state, self.link = self.folder / "state", self.folder / STOCK
         self.socket = self.state / "metadata_proxy"
