@@ -51,13 +51,19 @@ def test_we_are_alive_under_the_stock_agents_id_unless_the_worker_hangs(node):
 def test_we_are_listed_once_the_ovn_agent_has_stopped(node):
     node.configure({"agent.extensions": "metadata", "agent.report_interval": 3})
     node.start_stock(OVN_AGENT)
-    wait.until(lambda: listed(node, "OVN Neutron agent"), PATIENCE, OVN_AGENT, interval=0.5)
+
+    def has_answered():
+        """Listing the agents makes Neutron ask who is alive. Neutron 24 never lists this one."""
+        listed(node)
+        return key(node, "neutron:ovn-neutron-agent-sb-cfg")
+
+    wait.until(has_answered, PATIENCE, OVN_AGENT, interval=0.5)
     node.start_ours()
     node.sandbox.stop(OVN_AGENT)
 
     def has_replaced_it():
-        is_alive = [*listed(node).values()] == [True]
-        return is_alive and not key(node, "neutron:ovn-neutron-agent-id")
+        left = [key(node, f"neutron:ovn-neutron-agent-{name}") for name in ("id", "sb-cfg")]
+        return [*listed(node).values()] == [True] and not any(left)
 
     wait.until(has_replaced_it, 90, "our entry", interval=0.5)
     assert [*listed(node)] == [key(node, ID)]
