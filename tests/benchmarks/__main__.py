@@ -1,4 +1,4 @@
-"""Run the benchmarks in one lab, and write results.md and chart.svg. Exits 1 on a missed target."""
+"""Run the benchmarks in the lab, and write results.md and chart.svg. Exits 1 on a missed target."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ from tests.benchmarks import (
     host,
     lean,
     metadata,
+    ovn,
     recovery,
     report,
     tickets,
@@ -34,6 +35,7 @@ SUITES = (
     "lean",
     "tickets",
     "recovery",
+    "ovn",
     "cloud",
     "soak",
 )
@@ -71,6 +73,10 @@ def tables(suite, lab, args):
         return [("Tickets", tickets.COLUMNS, tickets.measure(args.rounds))]
     if suite == "recovery":
         return [("Recovery", recovery.COLUMNS, recovery.measure(lab, args.rounds))]
+    if suite == "ovn":
+        with control.fresh(Lab.from_environment(has_ovn=True)) as ovn_lab:
+            rows = ovn.measure(ovn_lab, args.rounds, args.seconds, args.networks, args.other_ports)
+        return [("OVN", report.COLUMNS, rows)]
     return cloud.measure(lab, args.hosts, args.factor, args.spread, args.outage)
 
 
@@ -79,9 +85,10 @@ def parse():
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4, help="of load in each metadata sample")
-    parser.add_argument("--networks", type=int, default=50, help="on the host that restarts")
+    parser.add_argument("--networks", type=int, default=50, help="on the host, in dhcp and ovn")
     parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
     parser.add_argument("--taps", type=int, default=10_000, help="on the largest compute host")
+    parser.add_argument("--other-ports", type=int, default=20_000, help="in the large OVN cloud")
     parser.add_argument("--hosts", type=int, default=2000, help="in the large cloud")
     parser.add_argument("--factor", type=int, default=4, help="by which its intervals are longer")
     parser.add_argument("--spread", type=float, default=460, help="its host_start_spread")
@@ -93,6 +100,8 @@ def parse():
         parser.error(f"there is no suite {unknown.pop()}")
     if min(each for each in vars(args).values() if isinstance(each, int | float)) < 1:
         parser.error("each number must be at least 1")
+    if not 10 <= args.other_ports <= 30_000:
+        parser.error("--other-ports must be from 10 to 30,000")
     if not 1000 < args.taps <= 60_000:
         parser.error("--taps must be above 1,000 and at most 60,000")
     return args
@@ -103,9 +112,11 @@ def main():
     # The benchmark's own client libraries would log every outage that a suite causes.
     logging.disable(logging.ERROR)
     args.output.mkdir(parents=True, exist_ok=True)
+    # The suite `ovn` starts a lab of its own.
+    needs_lab = {*args.suites} != {"ovn"}
     # A closing agent prints its log, which does not belong among the tables.
     with (
-        control.for_run(Lab.from_environment()) as lab,
+        control.for_run(Lab.from_environment()) if needs_lab else contextlib.nullcontext() as lab,
         open(args.output / "agents.log", "w") as log,
         contextlib.redirect_stdout(log),
         open(args.output / "results.md", "w", buffering=1) as results,

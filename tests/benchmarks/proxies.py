@@ -107,19 +107,33 @@ def none(lab, nova):
     yield Running(services.pid_of(lab, nova), client)
 
 
+def in_vm(vm, paths):
+    """The load of a guest that asks the metadata address itself."""
+    requests = [guests.request(None, path, headers=_HEADERS) for path in paths]
+    return Client((compute_host.SERVER_V4, 80), requests, vm.inside)
+
+
+@contextlib.contextmanager
+def instant_nova(lab, host):
+    """Run the stand-in for Nova on its usual port, but in the namespace `host`."""
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(_INSTANT_NOVA.format(address=lab.address("fake-nova"), body="x" * 512))
+        file.flush()
+        with subprocess.Popen([*host.prefix, "haproxy", "-db", "-f", file.name]) as nova:
+            try:
+                yield
+            finally:
+                nova.kill()
+
+
 @contextlib.contextmanager
 def on_host(lab, fleet, commit=None):
     """Host mode, with each guest behind a tap. The instant Nova runs in the host's namespace."""
     install.apt(*compute_host.PACKAGES)
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(compute_host.ComputeHost())
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         host.relay(lab.port("rabbitmq"))
-        text = _INSTANT_NOVA.format(address=lab.address("fake-nova"), body="x" * 512)
-        (folder / "nova.cfg").write_text(text)
-        nova = subprocess.Popen([*host.prefix, "haproxy", "-db", "-f", folder / "nova.cfg"])
-        stack.enter_context(nova)
-        stack.callback(nova.kill)
+        stack.enter_context(instant_nova(lab, host))
         vms = {}
         for guest in fleet:
             port = {"id": guest.port_id, "network_id": guest.network_id, "mac_address": guest.mac}
@@ -130,8 +144,4 @@ def on_host(lab, fleet, commit=None):
         )
         host.wait_captured(*vms.values(), timeout=60)
 
-        def client(guest, by, paths):
-            requests = [guests.request(None, path, headers=_HEADERS) for path in paths]
-            return Client((compute_host.SERVER_V4, 80), requests, vms[guest].inside)
-
-        yield Running(agent.pid, client, files / "log")
+        yield Running(agent.pid, lambda guest, by, paths: in_vm(vms[guest], paths), files / "log")

@@ -135,9 +135,9 @@ def sql(lab, statements):
     return subprocess.check_output(client, input=statements, text=True, timeout=120)
 
 
-def ovn_ctl(lab, database, *argv, seconds=60):
+def ovn_ctl(lab, database, *argv):
     """Run ovn-nbctl or ovn-sbctl, for the database "nb" or "sb"."""
-    where = f"--db=unix:{lab.run}/ovn-{database}.sock", f"--timeout={seconds}"
+    where = f"--db=unix:{lab.run}/ovn-{database}.sock", "--timeout=600"
     return subprocess.check_output([f"ovn-{database}ctl", *where, *argv], text=True).strip()
 
 
