@@ -86,12 +86,13 @@ def test_tls_with_access_rules_and_a_host_name(site):
     assert_recovers(site)
 
 
+@LONG
 def test_a_server_of_another_ca_is_refused(site):
     tls = TlsSouthbound(site)
     trustme.CA().cert_pem.write_to_path(other := site.folder / "other.pem")
     vm = site.guest("tap")
     site.start(**tls.options() | {"ovn.ovn_sb_ca_cert": other})
-    wait_failing(site, "southbound", "certificate verify failed")
+    wait_failing(site, "southbound", "fails the check against ovn_sb_ca_cert")
     assert vm.outer not in site.host.rules()
     other.write_text(tls.ca_cert.read_text())
     wait_served(vm)
