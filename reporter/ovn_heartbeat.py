@@ -46,7 +46,7 @@ class OvnHeartbeat(ReportLoop):
         self._threads = ThreadGroup()
         self._threads.start("southbound", self._replica.run)
         self._confirm_at, self._write_at, self._written_at = 0.0, math.inf, -math.inf
-        self._is_standing_by = False
+        self._has_ovn_agent = False
         self._ovn_agent_answer: str | None = None
         self._ovn_agent_seen_at = time.monotonic()
 
@@ -102,10 +102,10 @@ class OvnHeartbeat(ReportLoop):
             return  # A write is due, and will confirm.
         if self._problem or state["heartbeat_age"] is None:
             LOG.info("The southbound database shows %s as alive", self.service)
-        was_standing_by = self._is_standing_by
-        self._is_standing_by = agent_keys.has_ovn_agent(self._keys() or {})
-        if self._is_standing_by and not was_standing_by:
-            LOG.info("neutron-ovn-agent reports for this chassis, so no keys are written")
+        had_ovn_agent = self._has_ovn_agent
+        self._has_ovn_agent = agent_keys.has_ovn_agent(self._keys() or {})
+        if self._has_ovn_agent and not had_ovn_agent:
+            LOG.info("neutron-ovn-agent reports for this chassis too; Neutron may list only that")
         self._problem = ""
         self._tell_reply("alive", state)
 
@@ -120,12 +120,11 @@ class OvnHeartbeat(ReportLoop):
             self._ovn_agent_seen_at = time.monotonic()
             return {}
         nb_cfg = rows["SB_Global"][0]["nb_cfg"]
-        if self._ovn_agent_reports(keys, nb_cfg):
-            return {}
-        return agent_keys.changes(keys, self._chassis, self._bridge, nb_cfg)
+        runs = self._ovn_agent_reports(keys, nb_cfg)
+        return agent_keys.changes(keys, self._chassis, self._bridge, nb_cfg, ovn_agent_runs=runs)
 
     def _ovn_agent_reports(self, keys: Mapping[str, str], nb_cfg: int) -> bool:
-        """Whether neutron-ovn-agent still runs, for other extensions. It then reports instead."""
+        """Whether neutron-ovn-agent still runs, for other extensions. Its keys then stay."""
         now, answer = time.monotonic(), keys.get(agent_keys.OVN_AGENT_SB_CFG)
         if answer == str(nb_cfg) or answer != self._ovn_agent_answer:
             self._ovn_agent_answer, self._ovn_agent_seen_at = answer, now

@@ -77,7 +77,7 @@ class Handover:
     ) -> None:
         self._channel, self._file, self._is_dismissed = channel, state_file, is_dismissed
         self._offer_lock, self._has_offered = threading.Lock(), False
-        self._is_exiting = self.is_replaced = False
+        self._is_exiting = self._refuses = self.is_replaced = False
         self.stopped_accepting = threading.Event()
 
     def close(self) -> None:
@@ -159,8 +159,14 @@ class Handover:
             self._is_exiting = True
             self._offer(freeze)
 
+    def refuse_successors(self) -> bool:
+        """Offer the state to nobody from now on. Returns False if it is on offer already."""
+        with self._offer_lock:
+            self._refuses = not self._has_offered
+            return self._refuses
+
     def _offer(self, freeze: Callable[[], bytes]) -> None:
-        if not self._has_offered:
+        if not (self._has_offered or self._refuses):
             state = freeze()
             if os.pwrite(self._file, state, _LENGTH.size) != len(state):
                 raise OSError("the state does not fit in its file")

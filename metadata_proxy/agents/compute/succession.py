@@ -127,6 +127,10 @@ class Succession:
         """Whether the namespace is this worker's to remove. A new worker may have to wait."""
         return self.has_owned.wait(_OWNERSHIP_SECONDS) and not self.is_replaced
 
+    def refuse_successors(self) -> bool:
+        """Returns whether no other worker has or will get these sockets."""
+        return self.has_owned.is_set() and self._handover.refuse_successors()
+
     def pause(self) -> None:
         self._waiting_since = time.monotonic()
         self.is_owner.clear()

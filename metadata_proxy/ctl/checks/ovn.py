@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import SECONDS, Finding, Level, folders
-from metadata_proxy.model.constants import TAP_NAME
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.ovn import agent_keys, client, endpoints, southbound, switch
 from metadata_proxy.sources.ovn.endpoints import Endpoint
@@ -76,12 +75,12 @@ def _switch(state: SwitchState, ids: Mapping[str, str]) -> Iterator[Finding]:
     if state.has_offload:
         message = "hw-offload is on, so every guest is identified by its MAC and IP address"
         yield Finding("ovsdb", "note", message)
-    # The stock agent's veths have such names too, but no attached-mac.
-    guests = (each for each in state.interfaces if TAP_NAME.fullmatch(each.name) and each.mac)
+    # The stock agent's veths are named like taps too, but have no attached-mac.
+    guests = (each for each in state.interfaces if each.name[:3] in ("tap", "vhu") and each.mac)
     if taps := [each.name for each in guests if not each.instances]:
         more = f" and {len(taps) - _NAMED_TAPS} more" * (len(taps) > _NAMED_TAPS)
         message = (
-            "these taps get no metadata, since their Interface has neither vm-uuid nor vm-id: "
+            "these devices get no metadata, since their Interface has neither vm-uuid nor vm-id: "
             f"{', '.join(taps[:_NAMED_TAPS])}{more}; if they are guests', hard-reboot those"
         )
         yield Finding("ovsdb", "warning", message)

@@ -18,7 +18,7 @@ DATABASE = Database(
 )
 
 ID, SB_CFG, BRIDGE = "neutron:ovn-metadata-id", "neutron:ovn-metadata-sb-cfg", "neutron:ovn-bridge"
-# neutron-ovn-agent's keys. While they exist, Neutron ignores the first two above.
+# neutron-ovn-agent's keys. While they exist, Neutron 27 and later ignore the first two above.
 OVN_AGENT_ID, OVN_AGENT_SB_CFG = "neutron:ovn-neutron-agent-id", "neutron:ovn-neutron-agent-sb-cfg"
 
 # The namespace in which Neutron's agents turn a chassis name into a UUID.
@@ -43,16 +43,16 @@ def has_ovn_agent(keys: Mapping[str, str]) -> bool:
 
 
 def changes(
-    keys: Mapping[str, str], chassis: str, bridge: str, nb_cfg: int
+    keys: Mapping[str, str], chassis: str, bridge: str, nb_cfg: int, *, ovn_agent_runs: bool
 ) -> dict[str, str | None]:
     """Return the keys that must change for us to be listed as alive. None deletes a key."""
-    wanted = {
+    wanted: dict[str, str | None] = {
         ID: keys.get(ID) or agent_id(chassis),
         SB_CFG: str(nb_cfg),
         BRIDGE: bridge,
-        OVN_AGENT_ID: None,
-        OVN_AGENT_SB_CFG: None,
     }
+    if not ovn_agent_runs:
+        wanted |= {OVN_AGENT_ID: None, OVN_AGENT_SB_CFG: None}
     return {key: value for key, value in wanted.items() if keys.get(key) != value}
 
 

@@ -1,7 +1,7 @@
 """Join Open vSwitch's interfaces with the southbound database's ports. No I/O."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from metadata_proxy.model.constants import MAC, TAP_NAME
@@ -49,7 +49,7 @@ def _is_captured(interface: Interface, switch: SwitchState) -> bool:
 
 def _is_hosts_own(port: Port, interface: Interface) -> bool:
     """Whether a service has plugged the port, such as Octavia's health manager or Manila."""
-    return not (interface.instances or (_is_tap(interface) and port.owner.startswith("compute:")))
+    return not (interface.instances or port.owner.startswith("compute:"))
 
 
 def build(switch: SwitchState, bindings: Bindings) -> Inventory:
@@ -71,6 +71,9 @@ def build(switch: SwitchState, bindings: Bindings) -> Inventory:
             unusable.append(UnusableRecord("port", port.id, port.network_id, str(error)))
         else:
             ports[port.id] = port
+    for port in _sharing_a_mac(ports.values(), bindings):
+        reason = "another port without a tap on its network has the same MAC"
+        unusable.append(UnusableRecord("port", ports.pop(port.id).id, port.network_id, reason))
     localports = {each.id: each for key in ports if (each := bindings.localports.get(key))}
     return Inventory(
         ports=ports,
@@ -80,6 +83,21 @@ def build(switch: SwitchState, bindings: Bindings) -> Inventory:
         other_taps=_other_taps(switch, ports),
         unusable=tuple(unusable),
     )
+
+
+def _sharing_a_mac(ports: Collection[Port], bindings: Bindings) -> list[Port]:
+    """List the ports that a localport could not tell from another. Neutron itself allows none.
+
+    A MAC from the southbound database outranks one that only an interface states.
+    """
+    shared = [port for port in ports if port.localport_id]
+    certain = [port for port in shared if bindings.ports[port.id].mac]
+    among_all, among_certain = (
+        collections.Counter((port.localport_id, port.mac) for port in some)
+        for some in (shared, certain)
+    )
+    rivals = ((p, among_certain if bindings.ports[p.id].mac else among_all) for p in shared)
+    return [port for port, counts in rivals if counts[port.localport_id, port.mac] > 1]
 
 
 def _other_taps(switch: SwitchState, ports: Mapping[str, Port]) -> frozenset[str]:

@@ -113,9 +113,7 @@ def parse_port(row: Row, disabled: Collection[str] = ()) -> Port:
     ids = row["external_ids"]
     if not is_id(network_id := ids.get(NETWORK_KEY, "").removeprefix("neutron-")):
         raise ValueError(f"its {NETWORK_KEY} names no network")
-    # Without port security and DHCP, `mac` is just "unknown", and only `cidrs` has the addresses.
-    entries = (text.lower().split() for text in row["mac"])
-    mac, *listed = next((each for each in entries if each and MAC.fullmatch(each[0])), [""])
+    mac, *listed = _own_entry(row["mac"])
     listed += [each.partition("/")[0] for each in ids.get("neutron:cidrs", "").split()]
     own = dict.fromkeys(str(ipaddress.ip_address(each)) for each in listed if "%" not in each)
     pairs = (p for p in _address_pairs(row) if p.mac != mac or str(p.address[0]) not in own)
@@ -131,6 +129,19 @@ def parse_port(row: Row, disabled: Collection[str] = ()) -> Port:
         port_security=bool(row["port_security"]),
         address_pairs=tuple(pairs),
     )
+
+
+def _own_entry(texts: Sequence[str]) -> list[str]:
+    """Find the port's own MAC and addresses. The MAC is empty if that is not certain.
+
+    Each MAC of an allowed address pair has an entry too, without addresses, and a tenant can name
+    any MAC there. Without port security and DHCP, the only entry is "unknown".
+    """
+    entries = [
+        words for text in texts if (words := text.lower().split()) and MAC.fullmatch(words[0])
+    ]
+    own = [each for each in entries if each[1:]] or entries
+    return own[0] if len(own) == 1 else [""]
 
 
 def _address_pairs(row: Row) -> Iterator[AddressPair]:

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 
 from metadata_proxy.model.ids import is_id
 from metadata_proxy.sources.ovn import schema
-from metadata_proxy.sources.ovn.schema import STRING, STRING_MAP, Clause, Database, Row, Rows
+from metadata_proxy.sources.ovn.schema import (
+    INTEGER,
+    STRING,
+    STRING_MAP,
+    Clause,
+    Database,
+    Row,
+    Rows,
+)
 
 DATABASE = Database(
     "Open_vSwitch",
@@ -13,7 +21,11 @@ DATABASE = Database(
         "Open_vSwitch": {"external_ids": STRING_MAP, "other_config": STRING_MAP},
         "Bridge": {"name": STRING, "datapath_type": STRING},
         "Port": {"name": STRING},
-        "Interface": {"name": STRING, "external_ids": STRING_MAP},
+        "Interface": {
+            "name": STRING,
+            "external_ids": STRING_MAP,
+            "ofport": schema.optional(INTEGER),
+        },
     },
 )
 
@@ -26,12 +38,16 @@ _INSTANCE_KEYS = ("vm-uuid", "vm-id")
 
 @dataclass(frozen=True)
 class Interface:
-    """`port_id` is its `iface-id`. `instances` are those that its creator has named on it."""
+    """`port_id` is its `iface-id`. `instances` are those that its creator has named on it.
+
+    It `is_open` once ovs-vswitchd has opened its device and given it an OpenFlow port.
+    """
 
     name: str
     port_id: str
     mac: str = ""
     instances: frozenset[str] = frozenset()
+    is_open: bool = True
 
 
 @dataclass(frozen=True)
@@ -79,4 +95,5 @@ def _interface(row: Row) -> Interface:
         port_id=ids.get("iface-id", ""),
         mac=ids.get("attached-mac", "").lower(),
         instances=frozenset(ids[key].lower() for key in _INSTANCE_KEYS if ids.get(key)),
+        is_open=any(number > 0 for number in row["ofport"]),
     )

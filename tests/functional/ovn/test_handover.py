@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import re
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.functional.compute.test_handover import HANDED_OVER, namespace_of, repeated_syns
 from tests.support import guest, wait
-from tests.support.ovn_deployment import BOTH, CHASSIS, assert_served, wait_served
+from tests.support.ovn_deployment import BOTH, CHASSIS, WORKER, assert_served, wait_served
 from tests.support.service_manager import ServiceManager
 
 OPTIONS = {"metadata_request_deadline": 60}
@@ -62,3 +64,19 @@ def test_no_request_is_lost_in_a_reload_or_a_restart(site, southbound):
     assert site.host.rules() == ""
     assert [each for each in site.host.devices() if each.startswith("mp-")] == []
     assert "mp-o" not in site.chassis.vsctl("list-ports", "br-int")
+
+
+def test_a_worker_that_is_stopped_on_its_own_is_replaced_by_one_that_accepts(running):
+    """An open request keeps the old worker alive while its successor starts."""
+    slow, other = running.guest("tap"), running.guest("tap")
+    wait_served(slow, other)
+    old, instance = running.agent.child(WORKER), types.SimpleNamespace(id=slow.port["device_id"])
+    with ThreadPoolExecutor(1) as pool, running.nova.holding(instance):
+        before = len(running.nova.requests_of(instance))
+        answer = pool.submit(slow.fetch)
+        wait.until(lambda: len(running.nova.requests_of(instance)) > before, what="the request")
+        old.terminate()
+        running.agent.child(WORKER, other_than=[old])
+        assert answer.result().status == 503
+    wait.until(lambda: old not in running.agent.children(), what="the old worker to exit")
+    wait_served(slow, other)

@@ -147,6 +147,23 @@ def test_a_relay_that_loses_its_source(site):
     assert_recovers(site)
 
 
+@LONG
+def test_a_localport_that_the_switch_does_not_open_fails_readiness(site):
+    site.start()
+    site.wait_synced()
+    site.chassis.kill("ovn-controller")  # It would set the datapath back.
+    with site.chassis.stopped("vswitchd"):
+        # As on the kernel's datapath, where no drop flows fail first.
+        site.chassis.vsctl("--no-wait", "set", "Bridge", "br-int", "datapath_type=system")
+        port = site.port_at(None, 5)
+        ids = f"external_ids:iface-id={port['id']}", f"external_ids:vm-uuid={port['device_id']}"
+        site.chassis.vsctl(
+            "--no-wait", "add-port", "br-int", "vhu0", "--", "set", "int", "vhu0", *ids
+        )
+        wait_failing(site, "sync", "has not opened mp-o")
+        site.chassis.vsctl("--no-wait", "set", "Bridge", "br-int", "datapath_type=netdev")
+
+
 @pytest.mark.parametrize("daemon", ["ovn-controller", "vswitchd", "db"])
 def test_a_local_daemon_restarts(running, daemon):
     tap, tapless = running.guest("tap"), running.guest("vhost-user")

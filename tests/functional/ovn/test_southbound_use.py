@@ -117,10 +117,9 @@ def test_neutron_ovn_agent_reports_for_as_long_as_it_answers(tapped):
 
     answer(tapped.keys()[SB_CFG])
     wait.until(lambda: "neutron-ovn-agent reports" in tapped.agent.output, what="the log")
-    before = writes(tapped)
-    answer(tapped.central.raise_nb_cfg())
-    wait_rounds(tapped)
-    assert writes(tapped) == before
-    tapped.assert_reports()
-    assert tapped.keys().keys().isdisjoint([OVN_AGENT_ID, OVN_AGENT_SB_CFG])
-    assert writes(tapped) == before + 1
+    answer(nb_cfg := tapped.central.raise_nb_cfg())
+    wait.until(lambda: tapped.keys()[SB_CFG] == str(nb_cfg), what="our own answer")
+    assert tapped.keys()[OVN_AGENT_SB_CFG] == str(nb_cfg)
+    tapped.central.raise_nb_cfg()
+    gone = [OVN_AGENT_ID, OVN_AGENT_SB_CFG]
+    wait.until(lambda: tapped.keys().keys().isdisjoint(gone), 60, "its keys to be removed")

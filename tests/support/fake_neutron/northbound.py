@@ -102,10 +102,11 @@ class Northbound:
         }
         host, pairs = port["binding:host_id"], port.get("allowed_address_pairs", ())
         allowed = [own, *(f"{each['mac_address']} {each['ip_address']}" for each in pairs)]
+        other_macs = {each["mac_address"] for each in pairs} - {port["mac_address"]}
         return [
             *("set", "Logical_Switch_Port", port["id"]),
             f'type="{port["kind"]}"',
-            f'addresses="{port.get("addresses_column", own)}"',
+            f"addresses={json.dumps([port.get('addresses_column', own), *other_macs])}",
             f"port_security={json.dumps(allowed if port['port_security_enabled'] else [])}",
             f"enabled={str(port['admin_state_up']).lower()}",
             f'options={{requested-chassis="{host}"}}' if host else "options={}",

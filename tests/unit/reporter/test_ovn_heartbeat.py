@@ -103,6 +103,7 @@ def test_neutron_ovn_agents_keys_stay_until_it_has_trailed_for_an_interval(host)
     host.pass_time(300)
     host.is_connected = True
     host.pass_time(29)
-    assert host.writes == []
+    # Neutron 24 lists the two agents apart, so our own keys are kept current meanwhile.
+    assert (host.keys[OVN_AGENT_ID], host.keys[SB_CFG]) == ("its id", "21")
     host.pass_time(2)
     assert (host.keys.keys(), host.keys[SB_CFG]) == ({ID, SB_CFG, BRIDGE}, "21")

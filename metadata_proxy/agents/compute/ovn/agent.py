@@ -77,6 +77,9 @@ class OvnAgent:
         self._unusable = unusable
 
     def prepare_stop(self) -> None:
+        # A worker that is stopped on its own gets a successor, which must not inherit the filter.
+        if not self._succession.refuse_successors():
+            return
         try:
             takeover.hold_back_connections(self._succession.sockets_of("http"))
         except OSError as error:  # The rules must be removed all the same.

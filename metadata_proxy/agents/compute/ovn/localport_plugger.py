@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Mapping
 
 from metadata_proxy.agents.compute.ovn import localport_plan
@@ -11,10 +12,11 @@ from metadata_proxy.privileged import localports, system
 from metadata_proxy.runtime import backoff
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.ovn.source import OvnSource
+from metadata_proxy.sources.ovn.switch import SwitchState
 
 LOG = logging.getLogger(__name__)
 
-_RECHECK_SECONDS, _SWITCH_SECONDS = 10, 2
+_RECHECK_SECONDS, _SWITCH_SECONDS, _OPEN_SECONDS = 10, 2, 4
 
 
 class LocalportPlugger:
@@ -25,6 +27,7 @@ class LocalportPlugger:
         self.changed, self.is_plugged = threading.Event(), threading.Event()
         self.error = ""
         self._lock = threading.Lock()
+        self._closed_since: dict[str, float] = {}
 
     def run(self) -> None:
         failures = 0
@@ -52,6 +55,20 @@ class LocalportPlugger:
         if self._server.may_redirect.is_set() and self._source.switch:
             self._attach(wanted)
             self.is_plugged.set()
+            self._check(wanted)
+
+    def _check(self, wanted: Mapping[str, str]) -> None:
+        """The database accepts any port, whether or not ovs-vswitchd can use it."""
+        switch = self._source.switch or SwitchState()
+        opened = {each.name for each in switch.interfaces if each.is_open}
+        closed = {localports.switch_end(localport_device(key)) for key in wanted} - opened
+        now = time.monotonic()
+        self._closed_since = {name: self._closed_since.get(name, now) for name in closed}
+        if late := sorted(n for n, at in self._closed_since.items() if now > at + _OPEN_SECONDS):
+            raise OSError(
+                f"Open vSwitch has not opened {late[0]}; check that ovs-vswitchd runs, and that "
+                f"the bridge {switch.bridge} exists"
+            )
 
     def _attach(self, wanted: Mapping[str, str]) -> None:
         if not (switch := self._source.switch):

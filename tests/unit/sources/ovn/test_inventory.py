@@ -61,6 +61,30 @@ def test_an_address_pair_identifies_only_a_tap():
     )
 
 
+@pytest.mark.parametrize("pair", ["00:00:5e:00:01:01", "fa:16:3e:00:00:04", "fa:16:3e:ff:ff:ff"])
+@pytest.mark.parametrize("has_addresses", [True, False])
+def test_an_address_pairs_mac_never_becomes_the_ports(pair, has_addresses):
+    row = binding(5)
+    own = row["mac"][0].split()[0]
+    row["mac"] = sorted([row["mac"][0] if has_addresses else own, pair])
+    assert build(rows(localport(), row), interface(5, "vhu", mac=own)).ports[FIVE].mac == own
+
+
+def test_two_ports_with_one_mac_behind_a_localport_are_never_both_served():
+    copy = rows(localport(), binding(5), binding(6, mac=["unknown"]), binding(7))
+    twin = interface(6, "vhu", mac=binding(5)["mac"][0].split()[0])
+    found = build(copy, interface(5, "vhu"), twin, interface(7, "vhu"))
+    assert [each.id for each in found.unusable] == [numbered_id(6)]
+    copy = rows(localport(), binding(5), binding(6, mac=binding(5)["mac"]), binding(7))
+    found = build(copy, *(interface(number, "vhu") for number in (5, 6, 7)))
+    assert [*found.ports] == [numbered_id(7)]
+
+
+def test_an_instances_port_without_a_tap_is_disputed_if_its_interface_names_nobody():
+    found = build(rows(localport(), binding(5)), interface(5, "vhu", instances=()))
+    assert found.ports[FIVE].is_disputed()
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_leftover_interface_cannot_vouch_for_a_port_without_a_tap(order):
     both = [interface(5, "rep"), interface(5, "vhu", ["the heir"])][::order]
@@ -116,11 +140,11 @@ def test_the_switch_is_read_with_its_own_bridge_name():
         "Bridge": [{"name": "br-ovn", "datapath_type": ""}],
         "Port": [],
         "Interface": [
-            {"name": "tap", "external_ids": ids},
-            {"name": "pod", "external_ids": {"iface-id": 'default_"pod"'}},
+            {"name": "tap", "external_ids": ids, "ofport": [-1]},
+            {"name": "pod", "external_ids": {"iface-id": 'default_"pod"'}, "ofport": [1]},
         ],
     }
-    expected = [Interface("tap", FIVE, "fa:16:3e:00:00:05", frozenset("a"))]
+    expected = [Interface("tap", FIVE, "fa:16:3e:00:00:05", frozenset("a"), is_open=False)]
     assert switch.parse(copy) == SwitchState("node-1", "br-ovn", "system", True, expected)
 
 
