@@ -137,9 +137,10 @@ class Bench:
             for kind in [*loads] * repeats:
                 before, results = _cpu_seconds(node), kind(clients, self.seconds)
                 time.sleep(_SETTLE_SECONDS)
-                answered = sum(each.statuses["200"] for each in results)
-                note(kind, 1000 * (_cpu_seconds(node) - before) / answered)
-                note("failed", sum(each.failed for each in results))
+                statuses = sum((each.statuses for each in results), collections.Counter())
+                report.progress(f"ovn: statuses {dict(statuses)}")
+                note(kind, 1000 * (_cpu_seconds(node) - before) / statuses["200"])
+                note((kind, "failed"), statuses.total() - statuses["200"])
             note("memory", _pss_mib(node))
             self._remove(database)
 
@@ -211,8 +212,12 @@ def measure(lab, rounds, seconds, networks, other_ports):
 
 
 def _rows(figures, networks, other_ports):
-    def failed(agent):
-        return sum(figures[agent, "small", "failed"] + figures[agent, "large", "failed"])
+    def failed(agent, loads=(_in_turn, _at_once)):
+        pairs = itertools.product(("small", "large"), loads)
+        return sum(sum(figures[agent, cloud, (kind, "failed")]) for cloud, kind in pairs)
+
+    def failures(title, kind):
+        return title, *(f"{failed(agent, [kind]):,}" for agent in (STOCK, OURS)), "", "", "", ""
 
     def row(title, cloud, measure, share=None):
         both = (figures[agent, cloud, measure] for agent in (STOCK, OURS))
@@ -226,11 +231,13 @@ def _rows(figures, networks, other_ports):
         row(f"Memory under OVN, {networks} networks (PSS MiB)", "small", "memory", 0.2),
         row(f"Memory, with {large} (PSS MiB)", "large", "memory"),
         row("CPU per request under OVN, one guest at a time (ms)", "small", _in_turn, 0.1),
-        row(f"CPU per request under OVN, {networks} guests at once (ms)", "small", _at_once, 0.1),
+        # No target: the stock agent's figure includes its work on the requests that it fails.
+        row(f"CPU per request under OVN, {networks} guests at once (ms)", "small", _at_once),
         row(f"CPU per request, one guest at a time, with {large} (ms)", "large", _in_turn),
         ("That, as a share of our own in the small cloud", "", *growth),
         row("Start until all are served, small cloud (s)", "small", "start"),
         row(f"Start until all are served, with {large} (s)", "large", "start", 0.1),
         row("Read from the southbound database at that start (KiB)", "large", "kib", 0.01),
-        ("Failed requests under load", failed(STOCK), failed(OURS), "", "", "", ""),
+        failures("Failed requests, one guest at a time", _in_turn),
+        failures(f"Failed requests, {networks} guests at once", _at_once),
     ]
