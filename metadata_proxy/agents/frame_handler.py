@@ -18,6 +18,9 @@ _OFFER, _ACK, _NAK, _ADVERTISE, _REPLY, _NO_REPLY = range(len(DHCP_RESULTS))
 # A BOOTP reply has no type. Like an ACK, it gives the client its address.
 _RESULTS4 = {packet4.OFFER: _OFFER, packet4.ACK: _ACK, packet4.BOOTP: _ACK, packet4.NAK: _NAK}
 
+# udhcpc reopens its socket after sending a renewal, and misses a reply that comes sooner.
+RENEWAL_DELAY = 0.05
+
 # The guest, the IP version, the request's message type, and its result as an index of DHCP_RESULTS.
 # One is made for each request, and a plain tuple is the cheapest.
 DhcpExchange = tuple[DhcpGuest, int, int, int]
@@ -85,8 +88,7 @@ class FrameHandler:
             raise MalformedPacket("neither UDP nor ICMPv6")
         guest = self._siblings[sender][0].guest if sender in self._siblings else self.guest
         message = server6.answer(packet6.parse(payload), guest)
-        result = _ADVERTISE if message and message[0] == packet6.ADVERTISE else _REPLY
-        self.last_exchange = guest, 6, payload[0], result if message else _NO_REPLY
+        self.last_exchange = guest, 6, payload[0], result6(message)
         server = guest.identity.packed_ipv6
         head = self._ethernet_header(sender, server, kind)
         return "dhcp6", message and head + frames.udp6(server, source, packet6.PORTS, message)
@@ -124,6 +126,14 @@ class FrameHandler:
             # The guest sent one NIC's renewal through another NIC, but listens on the first.
             head = request.hardware + nft_rules.redirect_mac(redirect_id) + frames.IPV4
         return head + frames.udp4(server, address, packet4.PORTS, packet4.encode(reply, request))
+
+
+def result4(reply: packet4.Dhcp4Reply | None) -> int:
+    return _RESULTS4[reply.kind] if reply else _NO_REPLY
+
+
+def result6(reply: bytes | None) -> int:
+    return _NO_REPLY if not reply else _ADVERTISE if reply[0] == packet6.ADVERTISE else _REPLY
 
 
 def is_renewal(reply: bytes) -> bool:

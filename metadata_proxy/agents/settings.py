@@ -1,4 +1,4 @@
-"""Reads and checks the options that both DHCP modes use."""
+"""Reads and checks the options that several DHCP modes use."""
 
 from oslo_config import cfg
 
@@ -6,6 +6,7 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required
 from metadata_proxy.model.dns_names import is_domain
 from metadata_proxy.protocols.dhcp.policy import FOREVER, DhcpSettings
+from metadata_proxy.protocols.dns.settings import Forwarder, host_resolvers, read_forwarder
 
 
 def required_int(conf: cfg.ConfigOpts, name: str) -> int:
@@ -34,3 +35,18 @@ def parse_dhcp_settings(conf: cfg.ConfigOpts) -> DhcpSettings:
         isolated_metadata=bool(conf.enable_isolated_metadata),
         metadata_network=bool(conf.enable_metadata_network),
     )
+
+
+def parse_forwarders(conf: cfg.ConfigOpts, mode: str) -> tuple[Forwarder, ...]:
+    if named := [each for each in conf.dnsmasq_dns_servers if each]:
+        if wrong := [text for text in named if not read_forwarder(text)]:
+            raise ConfigError(
+                f"dnsmasq_dns_servers: {mode} takes [/DOMAIN/]ADDRESS[#PORT], "
+                f"not {' or '.join(wrong)}"
+            )
+        return tuple(forwarder for text in named for forwarder in read_forwarder(text))
+    if not conf.dnsmasq_local_resolv:
+        return ()
+    if not (found := host_resolvers()):
+        raise ConfigError("dnsmasq_local_resolv is on, but /etc/resolv.conf names no server")
+    return tuple(found)

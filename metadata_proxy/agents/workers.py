@@ -24,6 +24,10 @@ def _spec(service: str, settings: Settings) -> WorkerSpec:
         from metadata_proxy.agents.compute import worker as compute_worker
 
         return compute_worker.spec(settings)
+    if settings.mode == "builtin":
+        from metadata_proxy.agents.network.builtin import worker as builtin_worker
+
+        return builtin_worker.spec(settings)
     from metadata_proxy.agents.network import worker as network_worker
 
     return network_worker.spec(settings)

@@ -10,9 +10,27 @@ MODE = [
         default="dnsmasq",
         choices=[
             ("dnsmasq", "Serve the networks that Neutron schedules here, as the stock agent does."),
+            (
+                "builtin",
+                "Serve the same networks from the agent itself, without dnsmasq or haproxy.",
+            ),
             ("host", "Answer the guests on this compute host, with no dnsmasq or DHCP port."),
         ],
         help="How the DHCP service works.",
+    ),
+    cfg.IntOpt(
+        "builtin_dhcp_requests_per_second",
+        default=1000,
+        min=1,
+        max=10**6,
+        help="In the built-in mode, the DHCP requests that one network may send each second.",
+    ),
+    cfg.IntOpt(
+        "builtin_dns_queries_per_second",
+        default=4000,
+        min=1,
+        max=10**6,
+        help="In the built-in mode, the UDP DNS queries that one network may send each second.",
     ),
     cfg.BoolOpt(
         "serve_routers",

@@ -24,6 +24,7 @@ from metadata_proxy.http.parsing import HttpRequest
 from metadata_proxy.http.streaming import StreamedBody
 from metadata_proxy.http.threads import LoopWaker, RouteThreads
 from metadata_proxy.http.wsgi import HttpResponse, RequestState
+from metadata_proxy.runtime.socket_set import SocketSet
 
 LOG = logging.getLogger(__name__)
 
@@ -72,6 +73,8 @@ class HttpListener:
     # Both are called on the event loop: before the first request, and after the last.
     on_open: Callable[[], None] = lambda: None
     on_close: Callable[[], None] = lambda: None
+    # Listening sockets that come and go. A client's address is then given as "TAG ADDRESS".
+    more_listeners: SocketSet | None = None
 
 
 @dataclass(frozen=True)
@@ -105,18 +108,24 @@ class _ListenerState:
         self._threads = RouteThreads(self._waker) if http_listener.threads else None
         self._sent: list[HttpConnection] = []
         self._streaming: dict[HttpConnection, HttpResponse] = {}  # These are not recorded yet.
-        self._draining = False
+        self._listeners = http_listener.more_listeners or SocketSet()
+        for each in http_listener.listeners:
+            self._listeners.add(each, "")
 
-    def listen(self, listener: socket.socket) -> None:
-        if not self._draining:
-            self.loop.add_reader(listener.fileno(), self._accept, listener)
+    def start_accepting(self) -> None:
+        self._listeners.attach(self._listen)
+
+    def _listen(self, listener: socket.socket, tag: str) -> None:
+        listener.setblocking(False)
+        if listener.family != socket.AF_UNIX:  # Its connections inherit this.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.listen(self.http_listener.backlog)
+        self.loop.add_reader(listener.fileno(), self._accept, listener, tag and f"{tag} ")
 
     def stop_accepting(self) -> None:
-        self._draining = True
-        for listener in self.http_listener.listeners:
-            self.loop.remove_reader(listener.fileno())
+        self._listeners.detach()
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, listener: socket.socket, prefix: str) -> None:
         family, kind = listener.family, listener.type
         for _ in range(_ACCEPTS_AT_ONCE):
             try:
@@ -127,10 +136,10 @@ class _ListenerState:
             except OSError as error:
                 LOG.error("Cannot accept a connection, and will try again: %s", error)
                 self.loop.remove_reader(listener.fileno())
-                self.loop.call_later(_ACCEPT_AGAIN_SECONDS, self.listen, listener)
+                self.loop.call_later(_ACCEPT_AGAIN_SECONDS, self._listeners.resume, listener)
                 return
             sock = socket.SocketType(family, kind, 0, descriptor)
-            self._open(sock, address[0] if isinstance(address, tuple) else "")
+            self._open(sock, prefix + address[0] if isinstance(address, tuple) else "")
 
     def _open(self, sock: socket.SocketType, peer: str) -> None:
         queue_key, seconds = UNKNOWN, self.http_listener.deadline
@@ -268,12 +277,7 @@ class HttpServer:
     async def open(self) -> None:
         for state in self._states:
             state.http_listener.on_open()
-            for listener in state.http_listener.listeners:
-                listener.setblocking(False)
-                if listener.family != socket.AF_UNIX:  # Its connections inherit this.
-                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                listener.listen(state.http_listener.backlog)
-                state.listen(listener)
+            state.start_accepting()
 
     def stop_accepting(self) -> None:
         """Accept no more connections in this process. Other workers keep accepting."""

@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -235,3 +235,9 @@ def remove_namespace(driver_fields: Mapping[str, Any], namespace: str) -> None:
     for device in _devices(namespace) if _is_mounted(namespace) else ():
         _remove(InterfaceDriver(**driver_fields), namespace, device)
     system.run("ip", "netns", "delete", namespace)
+
+
+ENTRY_POINTS: tuple[Callable[..., object], ...] = (
+    *(configure, faults, vlan_tag, claim_address, drop_address),
+    *(remove_device, remove_namespace),
+)

@@ -16,6 +16,7 @@ _APPEAR_SECONDS = 5
 
 # The name and index of each veth's host-side (outer) end that has been seen on a Linux bridge.
 _bridged: dict[str, int] = {}
+_only: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,17 @@ class InterfaceDriver:
     bridge: str = ""
     vsctl: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        if _only and _only != [self.kind, self.veth, self.bridge, *self.vsctl]:
+            raise OSError("the helper was started for another interface driver")
+
     def device(self, port_id: str) -> str:
         return f"{'ns-' if self.veth else 'tap'}{port_id[:11]}"
+
+
+def allow_only(driver: InterfaceDriver) -> None:
+    """Refuse any other settings from now on: they become arguments of commands that root runs."""
+    _only[:] = [driver.kind, driver.veth, driver.bridge, *driver.vsctl]
 
 
 def _outer(device: str) -> str:

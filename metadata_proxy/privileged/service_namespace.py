@@ -20,6 +20,7 @@ from metadata_proxy.privileged import (
     interface_drivers,
     localports,
     pins,
+    socket_passing,
     stock_connections,
     system,
 )
@@ -86,9 +87,7 @@ def create(address: str) -> None:
         for device in FRAMES, STACK:
             system.sysctl({f"ipv6/conf/{device}/disable_ipv6": 1})
         system.ip([f"link set {device} arp off up" for device in (FRAMES, STACK)])
-        worker = stack.enter_context(socket.socket(socket.AF_UNIX))
-        worker.connect(f"\0{address}")
-        socket.send_fds(worker, [b"."], [each.fileno() for each in sockets])
+        socket_passing.send(address, sockets)
 
 
 def _set_up() -> list[socket.socket]:

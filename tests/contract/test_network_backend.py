@@ -27,7 +27,7 @@ WITHOUT_DHCP = subnet(3, "10.0.2.0/24", dhcp=False)
 
 def dnsmasq(conf):
     install.apt("dnsmasq-base")
-    return DnsmasqDriver(settings.parse(conf), HOST, lambda *_: None).create_backend
+    return DnsmasqDriver(settings.parse(conf), HOST).create_backend
 
 
 class Harness:

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 
 from metadata_proxy.agents import frame_handler
-from metadata_proxy.agents.compute.dhcp_recording import ExchangeRecorder
 from metadata_proxy.agents.compute.guest_table import GuestTable
+from metadata_proxy.agents.dhcp_recording import ExchangeRecorder
 from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.model.port_source import PATIENCE_SECONDS
@@ -23,8 +23,6 @@ LOG = logging.getLogger(__name__)
 
 _LONGEST_FRAME = 1514
 _BATCH = 256
-# udhcpc reopens its socket after sending a renewal, and misses a reply that comes sooner.
-_RENEWAL_DELAY = 0.05
 _BUSY_MILLISECONDS, _IDLE_MILLISECONDS = 5, 500
 
 
@@ -121,7 +119,7 @@ class PacketLoop:
         if kind in ("dhcp4", "dhcp6"):
             self.recorder.events.append(handler.last_exchange)
         if reply and frame_handler.is_renewal(reply):
-            self._delayed.append((time.monotonic() + _RENEWAL_DELAY, reply))
+            self._delayed.append((time.monotonic() + frame_handler.RENEWAL_DELAY, reply))
         elif reply:
             self._send(reply)
         elif handler.declined_by and handler not in self._declines_logged:

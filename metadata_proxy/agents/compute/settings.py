@@ -11,9 +11,6 @@ from metadata_proxy.privileged import system
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from metadata_proxy.protocols.dns.settings import (
     DnsSettings,
-    Forwarder,
-    host_resolvers,
-    read_forwarder,
 )
 from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
 
@@ -43,7 +40,7 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
         ),
         fanout_hints=bool(conf.host_fanout_hints),
         dns=DnsSettings(
-            forwarders=_forwarders(conf),
+            forwarders=shared.parse_forwarders(conf, "host mode"),
             routed_only=required(conf, "host_dns_forwarding") == "routed",
             queries_per_second=shared.required_int(conf, "host_dns_queries_per_second"),
             open_queries=shared.required_int(conf, "host_dns_open_queries"),
@@ -59,18 +56,3 @@ def _bridge(conf: cfg.ConfigOpts) -> str:
         return system.checked(required(conf.ovs, "integration_bridge"))
     except OSError as error:
         raise ConfigError(f"[ovs] integration_bridge: {error}") from None
-
-
-def _forwarders(conf: cfg.ConfigOpts) -> tuple[Forwarder, ...]:
-    if named := [each for each in conf.dnsmasq_dns_servers if each]:
-        if wrong := [text for text in named if not read_forwarder(text)]:
-            raise ConfigError(
-                "dnsmasq_dns_servers: host mode takes [/DOMAIN/]ADDRESS[#PORT], "
-                f"not {' or '.join(wrong)}"
-            )
-        return tuple(forwarder for text in named for forwarder in read_forwarder(text))
-    if not conf.dnsmasq_local_resolv:
-        return ()
-    if not (found := host_resolvers()):
-        raise ConfigError("dnsmasq_local_resolv is on, but /etc/resolv.conf names no server")
-    return tuple(found)

@@ -17,17 +17,15 @@ import os
 import queue
 import threading
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from metadata_proxy.agents import port_records
 from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.tap_state import TapState
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.account import Account
-from metadata_proxy.model.ids import checked_id
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.model.network import Subnet
 from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import pins
 from metadata_proxy.runtime import disk
@@ -138,13 +136,13 @@ def inventory_fields(inventory: Inventory) -> dict[str, Any]:
             "id": n.id,
             "mtu": n.mtu,
             "admin_state_up": n.up,
-            "subnets": [*map(_subnet, n.subnets)],
+            "subnets": [*map(port_records.subnet_fields, n.subnets)],
         }
         for n in inventory.networks.values()
     ]
     return {
-        "ports": [*map(_port, inventory.ports.values())],
-        "gateways": [*map(_port, inventory.gateways)],
+        "ports": [*map(port_records.port_fields, inventory.ports.values())],
+        "gateways": [*map(port_records.port_fields, inventory.gateways)],
         "networks": networks,
         "routed_subnets": sorted(inventory.routed_subnets),
         "other_ports": sorted(inventory.other_ports),
@@ -158,24 +156,12 @@ def parse_inventory(raw: Raw) -> Inventory:
         for each in raw["networks"]
     ]
     return Inventory(
-        {port.id: port for port in map(_parse_port, raw["ports"])},
+        {port.id: port for port in map(port_records.parse_port, raw["ports"])},
         {network.id: network for network in networks},
         tuple(map(parse_port, raw["gateways"])),
         routed_subnets=frozenset(raw.get("routed_subnets", ())),
         other_ports=frozenset(map(str, raw.get("other_ports", ()))),
         other_taps=frozenset(map(str, raw.get("other_taps", ()))),
-    )
-
-
-def _parse_port(raw: Raw) -> Port:
-    if not (interface := raw.get("interface")):
-        return parse_port(raw)
-    instances = interface["instances"]
-    return replace(
-        parse_port(raw),
-        interface_name=interface["name"],
-        interface_instances=None if instances is None else frozenset(instances),
-        localport_id=interface["localport"] and checked_id(interface["localport"]),
     )
 
 
@@ -211,52 +197,3 @@ def _claim(tap: Tap, pin: str, port: Port | None) -> dict[str, Any]:
     if port and tap_state.pin_for(port) == pin:
         owner = {"port": port.id, "instance": port.device_id, "project": port.project_id}
     return _tap(tap) | owner | {"pin": pin}
-
-
-def _port(port: Port) -> dict[str, object]:
-    instances = port.interface_instances
-    interface = {
-        "name": port.interface_name,
-        "instances": None if instances is None else sorted(instances),
-        "localport": port.localport_id,
-    }
-    return {
-        **({"interface": interface} if port.interface_name else {}),
-        "id": port.id,
-        "network_id": port.network_id,
-        "mac_address": port.mac,
-        "device_owner": port.owner,
-        "device_id": port.device_id,
-        "project_id": port.project_id,
-        "admin_state_up": port.admin_state_up,
-        "port_security_enabled": port.port_security,
-        "allowed_address_pairs": [
-            {"mac_address": pair.mac, "ip_address": str(pair.address)}
-            for pair in port.address_pairs
-        ],
-        "fixed_ips": [{"subnet_id": i.subnet_id, "ip_address": i.address} for i in port.fixed_ips],
-        "dns_assignment": [
-            {"ip_address": ip.address, "hostname": ip.hostname, "fqdn": ip.fqdn}
-            for ip in port.fixed_ips
-        ],
-        "extra_dhcp_opts": [
-            {"opt_name": o.name, "opt_value": o.value, "ip_version": o.version}
-            for o in port.options
-        ],
-    }
-
-
-def _subnet(subnet: Subnet) -> dict[str, object]:
-    return {
-        "id": subnet.id,
-        "cidr": str(subnet.cidr),
-        "enable_dhcp": subnet.dhcp,
-        "gateway_ip": subnet.gateway,
-        "dns_nameservers": subnet.resolvers,
-        "host_routes": [
-            {"destination": r.destination, "nexthop": r.next_hop} for r in subnet.routes
-        ],
-        "ipv6_address_mode": subnet.address_mode,
-        "ipv6_ra_mode": subnet.ra_mode,
-        "segment_id": subnet.segment_id,
-    }

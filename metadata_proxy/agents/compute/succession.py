@@ -6,9 +6,7 @@ in them stands for. Otherwise it creates a new namespace, and the requests in th
 
 import contextlib
 import logging
-import secrets
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -17,7 +15,7 @@ from metadata_proxy.agents.compute import handover_state, taps
 from metadata_proxy.agents.compute.handover_state import HandoverState
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.agents.worker_locks import WorkerLocks
-from metadata_proxy.privileged import nft_rules, service_namespace
+from metadata_proxy.privileged import nft_rules, service_namespace, socket_passing
 from metadata_proxy.runtime import handover
 from metadata_proxy.runtime.handover import Handover
 
@@ -29,18 +27,8 @@ _OWNERSHIP_SECONDS = 2
 
 def open_service_sockets() -> dict[str, socket.socket]:
     """Have the privileged helper create the service namespace, and receive its sockets by name."""
-    name = f"metadata-proxy-{secrets.token_hex()}"
-    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as listener:
-        service_namespace.create(name)
-        with listener.accept()[0] as connection:
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("3i", credentials)[1] != 0:
-                raise OSError("the service namespace's sockets did not come from the helper")
-            descriptors = socket.recv_fds(connection, 1, len(service_namespace.SOCKETS))[1]
-    return {
-        name: socket.socket(fileno=fd)
-        for name, fd in zip(service_namespace.SOCKETS, descriptors, strict=False)
-    }
+    received = socket_passing.receive(service_namespace.create)
+    return dict(zip(service_namespace.SOCKETS, received, strict=False))
 
 
 def _device_indexes() -> dict[str, int]:

@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from metadata_proxy.agents.network import guests, namespace, network_sync, notifications, readiness
+from metadata_proxy.agents.network import guests, network_sync, notifications, readiness
 from metadata_proxy.agents.network.desired_state import DesiredState
 from metadata_proxy.agents.network.devices import DeviceMonitor
 from metadata_proxy.agents.network.dhcp_port_manager import DhcpPortManager
-from metadata_proxy.agents.network.dnsmasq.driver import DnsmasqDriver
+from metadata_proxy.agents.network.driver import NetworkDriver
 from metadata_proxy.agents.network.explainer import NetworkExplainer
 from metadata_proxy.agents.network.guest_events import LeaseLog, ReadyLog
 from metadata_proxy.agents.network.host_record import HostRecord
@@ -37,25 +37,32 @@ _SILENT_TIMEOUTS = 3
 
 
 class NetworkAgent:
+    """It changes nothing, and does not talk to Neutron, until `start`."""
+
     def __init__(
-        self, settings: Settings, dnsmasq_settings: DnsmasqSettings, client: RpcClient
+        self,
+        settings: Settings,
+        dnsmasq_settings: DnsmasqSettings,
+        client: RpcClient,
+        driver: NetworkDriver,
     ) -> None:
         self._settings, self._dnsmasq_settings = settings, dnsmasq_settings
         host, thread_group = settings.host, ThreadGroup()
         self._thread_group, self._sync_wanted = thread_group, threading.Event()
-        plugin_api, found = (
-            DhcpPluginApi(client, host, dnsmasq_settings.call_seconds),
-            namespace.on_disk(dnsmasq_settings.folder),
-        )
+        plugin_api = DhcpPluginApi(client, host, dnsmasq_settings.call_seconds)
+        self._driver, found = driver, driver.found()
         self._ready_ports = ReadyPortQueue(plugin_api.ready, ReadyLog().reported)
         self._state = DesiredState(found, self._ready_ports, self._changed, self._sync_wanted.set)
         self._port_manager = DhcpPortManager(self._state, plugin_api, host)
-        self._driver = DnsmasqDriver(dnsmasq_settings, host, self._request_pass)
         self._reconciler = Reconciler(
             self._state, host, found, self._driver.create_backend, self._ask_neutron
         )
         self._host_queue = WorkQueue(
-            "reconciler", self._reconciler.reconcile, _RECONCILERS, thread_group
+            "reconciler",
+            self._reconciler.reconcile,
+            _RECONCILERS,
+            thread_group,
+            debounces=driver.runs_daemons,
         )
         self._neutron_queue = WorkQueue(
             "dhcp-ports", self._reconcile_ports, dnsmasq_settings.calls_at_once, thread_group
@@ -80,11 +87,17 @@ class NetworkAgent:
         self.explainer: Explainer = NetworkExplainer(
             self, self._state, self.finder, dnsmasq_settings, host
         )
+
+    def start(self) -> None:
+        thread_group, backends = self._thread_group, self._reconciler.backends
+        self._driver.start(thread_group, self._host_queue.add)
+        # Look after the networks on disk at once, without waiting for Neutron.
+        for network_id in backends.copy():
+            self._host_queue.add(network_id, Priority.EVENT)
         monitor = DeviceMonitor(
-            dnsmasq_settings.driver, self._reconciler.backends.copy, self._state.device_changed
+            self._dnsmasq_settings.driver, backends.copy, self._state.device_changed
         )
         thread_group.start("devices", monitor.run)
-        thread_group.start("exit-watcher", self._driver.exit_watcher.run)
         thread_group.start("casts", self._listener.run)
         thread_group.start(
             "sync", functools.partial(self._sync.run, self._listener.listener.listening)
@@ -92,12 +105,6 @@ class NetworkAgent:
         thread_group.start("new-ports", functools.partial(self._ready_ports.run, urgent=True))
         thread_group.start("old-ports", functools.partial(self._ready_ports.run, urgent=False))
         thread_group.start("periodic", self._run_periodic_tasks)
-        # Watch the daemons of the networks on disk at once, without waiting for Neutron.
-        for network_id in found:
-            self._host_queue.add(network_id, Priority.EVENT)
-
-    def _request_pass(self, network_id: str, priority: Priority) -> None:
-        self._host_queue.add(network_id, priority)
 
     def _changed(self, network_id: str, priority: Priority) -> None:
         self._priorities[network_id] = priority
@@ -130,7 +137,7 @@ class NetworkAgent:
             if time.monotonic() > next_audit:
                 next_audit = time.monotonic() + (self._dnsmasq_settings.audit_seconds or 60)
                 self._audit()
-            self._driver.rollout.wake_deferred()
+            self._driver.tick()
             lease_log.poll(self._reconciler.backends.copy())
             time.sleep(0.5)
 
@@ -167,7 +174,7 @@ class NetworkAgent:
             return "the worker receives no RPC casts, although the broker accepts them"
         count = len(self._state.networks())
         return (
-            self._driver.rollout.problem
+            self._driver.problem()
             or readiness.host_problem(self._failing(self._host_queue))
             or readiness.neutron_problem(self._failing(self._neutron_queue), count)
             or self._ready_ports.problem()
@@ -240,18 +247,20 @@ class NetworkAgent:
         if confirm_removal:
             self._state.confirm_removal()
         self._sync_wanted.set()
-        self._driver.rollout.resume()
+        self._driver.resume()
         for network_id in self._reconciler.backends.copy():
             self._reconciler.to_review.add(network_id)
             self._host_queue.add(network_id, Priority.SYNC)
 
-    def restart(self, network_id: str | None) -> list[str]:
+    def restart(self, network_id: str | None) -> list[str] | None:
         """Request a restart of one network's daemons, or of all. Return the networks affected."""
+        if not self._driver.runs_daemons:
+            return None
         backends = self._reconciler.backends.copy()
         serving = {key for key, each in backends.items() if each.is_present()}
         serving -= {*self._state.leaving()}
         if chosen := sorted(serving & {network_id} if network_id is not None else serving):
-            self._driver.rollout.resume()
+            self._driver.resume()
         self._reconciler.restarts.ask(chosen)
         for key in chosen:
             self._host_queue.add(key, Priority.SYNC)

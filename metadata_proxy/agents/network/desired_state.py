@@ -9,7 +9,7 @@ from metadata_proxy.agents.network.network_cache import NetworkCache
 from metadata_proxy.agents.network.ready_port_queue import ReadyPortQueue
 from metadata_proxy.agents.network.work_queue import Priority
 from metadata_proxy.model.network import Network, NetworkSnapshot
-from metadata_proxy.model.port import DHCP_OWNER, Port
+from metadata_proxy.model.port import Port
 from metadata_proxy.monitoring import metrics
 
 
@@ -24,7 +24,8 @@ class NetworkView:
     network: Network | None
     ports: Mapping[str, Port]
     needs_fetch: bool
-    is_invalidated: bool = False
+    is_invalidated: bool
+    dhcp_ports: Sequence[Port]
 
 
 class DesiredState:
@@ -60,7 +61,11 @@ class DesiredState:
             if not (entry := self._cache.networks.get(network_id)):
                 return None
             return NetworkView(
-                entry.network, dict(entry.ports), entry.needs_fetch, entry.is_invalidated
+                entry.network,
+                entry.ports.copy(),
+                entry.needs_fetch,
+                entry.is_invalidated,
+                [*entry.dhcp_ports.values()],
             )
 
     def networks(self) -> list[str]:
@@ -134,6 +139,7 @@ class DesiredState:
         with self._lock:
             self._cache.port_deleted(network_id, port_id)
             self._ready_ports.withdraw(port_id)
+            self._reported.get(network_id, {}).pop(port_id, None)
             if network_id in self._cache.networks:
                 self._mark_changed(network_id, Priority.EVENT)
 
@@ -248,11 +254,9 @@ class DesiredState:
             entry = self._cache.networks.get(network.id)
             if not entry or entry.is_invalidated or entry.network != network:
                 return
-            servers = (port for port in view.ports.values() if port.owner == DHCP_OWNER)
-            if not all(_same_entry(port, entry.ports.get(port.id)) for port in servers):
+            if not all(_same_entry(port, entry.ports.get(port.id)) for port in view.dhcp_ports):
                 return  # A DHCP port changed, so guests may not reach the server that answered.
-            earlier = self._reported.get(network.id, {})
-            reported = {key: port for key, port in earlier.items() if key in entry.ports}
+            reported = self._reported.setdefault(network.id, {})
             cast_at = self._cast_at.get(network.id, {})
             for port in sorted(ports, key=lambda each: each.active):
                 if entry.ports.get(port.id) is port and port.id not in entry.unconfirmed:
@@ -260,7 +264,6 @@ class DesiredState:
                     if when := cast_at.pop(port.id, None):
                         metrics.SERVED_SECONDS.observe(time.monotonic() - when)
                     self._ready_ports.add(port, urgent=bool(when))
-            self._reported[network.id] = reported
             self._cast_at[network.id] = {k: v for k, v in cast_at.items() if k in entry.ports}
 
 

@@ -15,7 +15,7 @@ def needs_neutron(view: NetworkView, host: str) -> bool:
     """Return whether the network must be fetched, or its DHCP ports must change."""
     if view.needs_fetch or not view.network:
         return True
-    ports = view.ports.values()
+    ports = view.dhcp_ports
     needed = network_plan.segments(view.network, ports, host)
     return bool(network_plan.spare_ports(view.network.id, ports, host, needed)) or any(
         network_plan.new_addresses(segment, view.network) is not None for segment in needed

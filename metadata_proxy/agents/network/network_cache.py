@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from metadata_proxy.model.network import Network, NetworkSnapshot
-from metadata_proxy.model.port import Port
+from metadata_proxy.model.port import DHCP_OWNER, Port
 
 MAX_TOMBSTONES = 100_000
 
@@ -26,6 +26,7 @@ class NetworkEntry:
 
     network: Network | None = None
     ports: dict[str, Port] = field(default_factory=dict)
+    dhcp_ports: dict[str, Port] = field(default_factory=dict)
     holders: Counter[str] = field(default_factory=Counter)
     notified_at: dict[str, int] = field(default_factory=dict)
     unconfirmed: set[str] = field(default_factory=set)
@@ -46,8 +47,11 @@ class NetworkEntry:
         self.drop(port.id)
         self.ports[port.id] = port
         self.holders.update(_held_by(port))
+        if port.owner == DHCP_OWNER:
+            self.dhcp_ports[port.id] = port
 
     def drop(self, port_id: str) -> None:
+        self.dhcp_ports.pop(port_id, None)
         for key in _held_by(old) if (old := self.ports.pop(port_id, None)) else ():
             self.holders[key] -= 1
             if not self.holders[key]:
@@ -148,6 +152,7 @@ class NetworkCache:
                 ports[old.id] = old
         entry.notified_at = {key: tick for key, tick in entry.notified_at.items() if tick > began}
         entry.network, entry.ports, entry.fetched = snapshot.network, ports, began
+        entry.dhcp_ports = {key: port for key, port in ports.items() if port.owner == DHCP_OWNER}
         entry.holders = Counter(key for port in ports.values() for key in _held_by(port))
         late = [ports[key] for key in entry.notified_at if key in ports]
         entry.unconfirmed = set()

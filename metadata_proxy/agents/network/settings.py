@@ -1,4 +1,4 @@
-"""dnsmasq mode's options, checked and frozen."""
+"""The network agent's options, checked and frozen. The built-in mode reads most of them too."""
 
 import os
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required
 from metadata_proxy.privileged import interface_drivers
 from metadata_proxy.protocols.dhcp.policy import DhcpSettings
+from metadata_proxy.protocols.metadata.rate_limit import RateLimit
 
 _STOCK_DRIVER = "neutron.agent.linux.dhcp.Dnsmasq"
 _INTERFACE_DRIVERS = {
@@ -29,15 +30,6 @@ class DnsmasqOptions:
     log_folder: str = ""
     txt_record: str = ""
     lease_max: int = 2**24
-
-
-@dataclass(frozen=True)
-class RateLimit:
-    """haproxy's rate limit. `base` and `burst` are each (window in seconds, requests allowed)."""
-
-    version: int
-    base: tuple[int, int]
-    burst: tuple[int, int]
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,20 @@ class _JobState:
 class WorkQueue:
     """Runs `job` for each added key. A failed job is retried after a back-off.
 
-    Retries use at most half of the threads.
+    Retries use at most half of the threads. If the queue `debounces`, a key's runs in a burst are
+    up to half a second apart. Otherwise each is followed by a pause as long as itself.
     """
 
     def __init__(
-        self, name: str, job: Callable[[str], None], threads: int, thread_group: ThreadGroup
+        self,
+        name: str,
+        job: Callable[[str], None],
+        threads: int,
+        thread_group: ThreadGroup,
+        *,
+        debounces: bool = True,
     ) -> None:
+        self._debounces = debounces
         self._name, self._job, self._threads = name, job, threads
         self._records: dict[str, _JobState] = {}
         self._delayed: list[tuple[float, int, str]] = []
@@ -154,6 +162,8 @@ class WorkQueue:
         record, now = self._records[key], time.monotonic()
         began = record.running_since or now
         record.debounce = backoff.debounce(record.debounce, began - record.not_before)
+        if not self._debounces:
+            record.debounce = min(record.debounce, now - began)
         record.not_before, record.running_since = now + record.debounce, None
         record.error, record.failures = error, record.failures + 1 if error else 0
         del self._running[key]

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import os
-from pathlib import Path
 
-from metadata_proxy.agents import dhcp_service, helper_start
+from metadata_proxy.agents import dhcp_service
 from metadata_proxy.agents.network import settings as network_settings
-from metadata_proxy.agents.network import stock_agent
 from metadata_proxy.agents.network.agent import NetworkAgent
 from metadata_proxy.agents.network.dnsmasq import preflight
-from metadata_proxy.agents.worker_spec import AlreadyInUse, WorkerContext, WorkerSpec
+from metadata_proxy.agents.network.dnsmasq.driver import DnsmasqDriver
+from metadata_proxy.agents.network.node_check import check_node
+from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import WorkerApp
@@ -29,22 +29,15 @@ def spec(settings: Settings) -> WorkerSpec:
         # Outside a reload the worker must start regardless, to look after the running daemons.
         if context.reload_pending:
             test_daemons(daemons.test_dnsmasq)
-        agent = NetworkAgent(settings, dnsmasq_settings, client)
+        driver = DnsmasqDriver(dnsmasq_settings, settings.host)
+        agent = NetworkAgent(settings, dnsmasq_settings, client, driver)
+        agent.start()
         return dhcp_service.build(settings, client, agent, context.listeners["status"])
 
     return dataclasses.replace(
         dhcp_service.worker_spec(settings, "dnsmasq", lambda locks: build),
         # No guest's packet reaches this worker, and root must replace files that other users own.
         keeps_privileges=os.geteuid() == 0,
-        check_node=functools.partial(_check_node, settings),
+        check_node=functools.partial(check_node, settings),
         preflight=test_daemons,
     )
-
-
-def _check_node(settings: Settings) -> None:
-    helper_start.check_kernel()
-    if pids := stock_agent.conflicting(settings.state_path, Path(settings.conf.dhcp_confs)):
-        raise AlreadyInUse(
-            f"{stock_agent.NAME} is running as pid {', '.join(map(str, pids))}, on the same "
-            "state_path or dhcp_confs; stop it first"
-        )

@@ -27,7 +27,7 @@ _SHORTEST_REFRESH = 600
 
 def answer(message: Dhcp6Message, guest: DhcpGuest) -> bytes | None:
     duid = guest.identity.duid
-    if not (guest.has_dhcp(6) and _is_for_server(message, duid)):
+    if not (guest.has_dhcp(6) and _is_for_server(message, duid, guest.identity.has_peers)):
         return None
     kind, options = packet6.REPLY, [(packet6.SERVER_ID, message.first(packet6.SERVER_ID) or duid)]
     if client := message.first(packet6.CLIENT_ID):
@@ -54,7 +54,7 @@ def answer(message: Dhcp6Message, guest: DhcpGuest) -> bytes | None:
     return reply
 
 
-def _is_for_server(message: Dhcp6Message, duid: bytes) -> bool:
+def _is_for_server(message: Dhcp6Message, duid: bytes, has_peers: bool) -> bool:
     client, server = message.first(packet6.CLIENT_ID), message.first(packet6.SERVER_ID)
     if max(len(client or b""), len(server or b"")) > 130:
         raise MalformedPacket("a DUID is too long")
@@ -63,9 +63,9 @@ def _is_for_server(message: Dhcp6Message, duid: bytes) -> bool:
         return server in (None, duid) and not has_association
     if message.kind in _TO_ANY_SERVER:
         return bool(client) and server is None
-    # Accept any server's DUID: the server that gave the lease no longer receives these messages.
+    # In host mode, the server that gave the lease no longer receives these messages.
     if message.kind in (packet6.RENEW, packet6.RELEASE):
-        return bool(client and server)
+        return bool(client and server) and (server == duid or not has_peers)
     return message.kind in _TO_ONE_SERVER and bool(client) and server == duid
 
 
@@ -173,9 +173,10 @@ def _data(option: DhcpOption, guest: DhcpGuest) -> bytes:
     if not option.value.addresses:
         return data
     parts = (data[at : at + 16] for at in range(0, len(data), 16))
-    return b"".join(
-        guest.identity.packed_ipv6 if part in _SERVER_PLACEHOLDERS else part for part in parts
-    )
+    link_local = guest.identity.packed_ipv6
+    own = guest.identity.global_ipv6 and ipaddress.IPv6Address(guest.identity.global_ipv6).packed
+    meant = dict(zip(_SERVER_PLACEHOLDERS, (own, own, b""), strict=True))
+    return b"".join(meant.get(part, part) or link_local for part in parts)
 
 
 def _fqdn(flags: int, fqdn: str, domain: str) -> bytes:

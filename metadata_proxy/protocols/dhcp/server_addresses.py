@@ -24,16 +24,23 @@ _IN_COMMON_USE = ("169.254.1.1", "169.254.20.10", "169.254.25.10")
 
 @dataclass(frozen=True)
 class SharedServerAddresses:
-    """Addresses at which all guests are answered. DHCPv4 usually names another; see `choose`."""
+    """Addresses at which all guests are answered. DHCPv4 usually names another; see `choose`.
+
+    `ipv6` is link-local. Only a server on a DHCP port has the last three fields: its global
+    address, the DUID of the dnsmasq that it replaced, and other servers beside it.
+    """
 
     mac: str
     ipv4: str
     ipv6: str
+    global_ipv6: str = ""
+    adopted_duid: bytes = b""
+    has_peers: bool = False
 
     @functools.cached_property
     def duid(self) -> bytes:
         """The DHCPv6 server identifier: an Ethernet DUID-LL (RFC 8415, section 11.4)."""
-        return b"\0\3\0\1" + bytes.fromhex(self.mac.replace(":", ""))
+        return self.adopted_duid or b"\0\3\0\1" + bytes.fromhex(self.mac.replace(":", ""))
 
     @functools.cached_property
     def packed_ipv6(self) -> bytes:

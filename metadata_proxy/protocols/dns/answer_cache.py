@@ -58,13 +58,13 @@ class NetworkAnswers:
 class AnswerCache:
     """Gives each network `bytes_each` for its answers. With 0, nothing is cached."""
 
-    def __init__(self, bytes_each: int) -> None:
-        self._bytes_each = bytes_each
+    def __init__(self, bytes_each: int, max_networks: int = MAX_NETWORKS) -> None:
+        self._bytes_each, self._max_networks = bytes_each, max_networks
         self._networks: dict[str, NetworkAnswers] = {}
 
     def of_network(self, network_id: str) -> NetworkAnswers | None:
         found = self._networks.get(network_id)
-        if not found and self._bytes_each and len(self._networks) < MAX_NETWORKS:
+        if not found and self._bytes_each and len(self._networks) < self._max_networks:
             found = self._networks[network_id] = NetworkAnswers(self._bytes_each)
         return found
 

@@ -13,7 +13,12 @@ from metadata_proxy.protocols.dns.forwarder_check import DECLINED, ForwarderChec
 from metadata_proxy.protocols.dns.limits import Quota
 from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.settings import Forwarder
-from metadata_proxy.protocols.dns.upstream_server import OnReply, UpstreamServer
+from metadata_proxy.protocols.dns.upstream_server import (
+    OnReply,
+    OwnNamespace,
+    SocketSource,
+    UpstreamServer,
+)
 
 UDP_SOCKETS = 32
 # Just under the 10 s after which most guests give up.
@@ -27,17 +32,25 @@ ToAnswer = Callable[[bytes | None], DnsAnswer]
 
 
 class ForwarderPool:
-    """The configured forwarders. `connections` is the guests' quota of TCP connections to them."""
+    """The configured forwarders. `connections` is the guests' quota of TCP connections to them.
 
-    def __init__(self, forwarders: Sequence[Forwarder], connections: Quota) -> None:
+    They share about `udp_sockets`. `families` has the address family of each that may be open.
+    """
+
+    def __init__(
+        self,
+        forwarders: Sequence[Forwarder],
+        connections: Quota,
+        source: SocketSource | None = None,
+        udp_sockets: int = UDP_SOCKETS,
+    ) -> None:
         self.connections = connections
         self.open: dict[_ForwardedQuery, None] = {}
         self._has_timer = False
         endpoints = {(each.address, each.port) for each in forwarders}
-        servers = {
-            endpoint: UpstreamServer(*endpoint, max(2, UDP_SOCKETS // len(endpoints)))
-            for endpoint in endpoints
-        }
+        share, source = max(2, udp_sockets // max(1, len(endpoints))), source or OwnNamespace()
+        servers = {endpoint: UpstreamServer(*endpoint, share, source) for endpoint in endpoints}
+        self.families = [server.family for server in servers.values()] * share
         self._by_domain: dict[bytes, list[UpstreamServer]] = {}
         for each in dict.fromkeys(forwarders):
             with contextlib.suppress(ValueError):  # No query can be for such a domain.

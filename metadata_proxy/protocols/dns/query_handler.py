@@ -1,7 +1,6 @@
 """Gather what a query's answer depends on: the network's ports, or a forwarder's reply."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,11 +9,12 @@ from dns import rdataclass
 
 from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dns import answers, cached_reply, packet, zones
-from metadata_proxy.protocols.dns.answer_cache import AnswerCache, NetworkAnswers
+from metadata_proxy.monitoring import metrics
+from metadata_proxy.protocols.dns import answers, forwarding, packet, zones
+from metadata_proxy.protocols.dns.answer_cache import AnswerCache
 from metadata_proxy.protocols.dns.answers import DnsAnswer
-from metadata_proxy.protocols.dns.cached_reply import CacheKey
 from metadata_proxy.protocols.dns.forwarder_pool import ForwarderPool
+from metadata_proxy.protocols.dns.forwarding import DeferredAnswer
 from metadata_proxy.protocols.dns.limits import Quota
 from metadata_proxy.protocols.dns.packet import DnsQuery
 from metadata_proxy.protocols.dns.zone_cache import FRESH_SECONDS, CachedZone, ZoneCache, ZoneFetch
@@ -25,9 +25,6 @@ from metadata_proxy.protocols.dns.zones import HOST, OUTSIDE, VACANT, Zone, Zone
 _NEEDED_SECONDS, _OPTIONAL_SECONDS = 2, 0.75
 _EMPTY = Zone()
 
-# An answer that must wait for Neutron or a forwarder. Nothing is sent upstream until it is called.
-DeferredAnswer = Callable[[], asyncio.Future[DnsAnswer]]
-
 
 def _wait_seconds(fetch: ZoneFetch, now: float, *, needed: bool) -> float:
     if fetch.last_failure is not None and (not needed or now < fetch.last_failure + FRESH_SECONDS):
@@ -36,7 +33,7 @@ def _wait_seconds(fetch: ZoneFetch, now: float, *, needed: bool) -> float:
 
 
 class QueryHandler:
-    """Answers queries from the ports on this host, the two caches or the forwarders."""
+    """Implements Answerer, from the ports on this host, the two caches or the forwarders."""
 
     def __init__(
         self,
@@ -101,6 +98,10 @@ class QueryHandler:
         cached = self._zone_cache.cached(network.id)
         return zones.look_up(query.name, network.subnets, local, cached.zone or _EMPTY), cached
 
+    def tend(self) -> None:
+        self.follow_inventory()
+        metrics.DNS_CACHE_BYTES.set(self._answer_cache.size())
+
     def follow_inventory(self) -> None:
         """Forget the networks that have left the host. Each query does that too."""
         if (inventory := self._inventory()) is self._indexed_inventory:
@@ -160,33 +161,5 @@ class QueryHandler:
             has_other_resolver=not may_forward and self._has_other_resolver(guest),
         ):
             return answer
-        # The cache comes after every check, so it only ever stands in for a forwarder.
-        key = cached_reply.key_of(query, guest.port.project_id)
-        cache = self._answer_cache.of_network(guest.network.id) if key else None
-        reply = cache.reply(key, query, time.monotonic()) if key and cache else None
-        # A forwarder may be able to shorten a reply that is too long, by leaving out extra records.
-        if reply and (over_tcp or len(reply) <= query.udp_size):
-            self._forwarders.check.is_unconfirmed = True
-            return answers.after_forwarding(query, match, reply, "cached", has_zone=has_zone)
-        return functools.partial(self._forward, query, guest, match, has_zone, over_tcp, cache, key)
-
-    def _forward(
-        self,
-        query: DnsQuery,
-        guest: Guest,
-        match: ZoneMatch,
-        has_zone: bool,
-        over_tcp: bool,
-        cache: NetworkAnswers | None,
-        key: CacheKey | None,
-    ) -> asyncio.Future[DnsAnswer]:
-        fills_cache = cache and key and cache.claim(key)
-
-        def to_answer(reply: bytes | None) -> DnsAnswer:
-            if cache and key and fills_cache:
-                cache.fill(
-                    key, cached_reply.parse(query, reply, time.monotonic()) if reply else None
-                )
-            return answers.after_forwarding(query, match, reply, "forwarded", has_zone=has_zone)
-
-        return self._forwarders.ask(query, guest.port, to_answer, over_tcp=over_tcp)
+        cache, forwarders = self._answer_cache, self._forwarders
+        return forwarding.answer(query, guest, match, has_zone, over_tcp, cache, forwarders)

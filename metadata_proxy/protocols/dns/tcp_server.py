@@ -15,9 +15,9 @@ from metadata_proxy.model.guest import Guest
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.dns import packet, recording
 from metadata_proxy.protocols.dns.answers import DnsAnswer, refusal
+from metadata_proxy.protocols.dns.forwarding import DeferredAnswer
 from metadata_proxy.protocols.dns.limits import DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
-from metadata_proxy.protocols.dns.query_handler import DeferredAnswer
 from metadata_proxy.protocols.dns.upstream_server import receive_exactly
 
 IDLE_SECONDS = 10

@@ -17,22 +17,23 @@ from metadata_proxy.model.guest import Guest
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.dns import packet, recording
 from metadata_proxy.protocols.dns.answers import DnsAnswer, refusal
+from metadata_proxy.protocols.dns.forwarding import Answerer
 from metadata_proxy.protocols.dns.limits import DATAGRAM_OVERHEAD_BYTES, DnsLimits
 from metadata_proxy.protocols.dns.packet import DnsQuery
-from metadata_proxy.protocols.dns.query_handler import QueryHandler
+from metadata_proxy.runtime.wildcard_socket import WildcardSocket
 
 MAX_DATAGRAM_BYTES = 4096
 _READS_PER_BATCH, _ANSWERS_PER_BATCH = 1024, 32
 
 # A query's data, its sender, the socket that received it, and when it was read.
-_Datagram = tuple[bytes, Any, socket.socket, float]
+_Datagram = tuple[bytes, Any, socket.socket | WildcardSocket, float]
 
 
 class UdpServer:
     def __init__(
         self,
         guest_at: Callable[[str], Guest | None],
-        query_handler: QueryHandler,
+        query_handler: Answerer,
         limits: DnsLimits,
         recorder: recording.AnswerRecorder,
     ) -> None:
@@ -42,15 +43,17 @@ class UdpServer:
         self._open: set[asyncio.Future[DnsAnswer]] = set()
         self._is_scheduled = False
 
-    def listen(self, listener: socket.socket) -> None:
+    def listen(self, listener: socket.socket, tag: str) -> None:
+        """A socket that has a tag is bound to all of a device's addresses."""
         listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(listener.fileno(), self._receive, listener)
+        source = WildcardSocket(listener, tag) if tag else listener
+        asyncio.get_running_loop().add_reader(listener.fileno(), self._receive, source)
 
     def is_busy(self) -> bool:
         """Whether a query has been read but not yet answered."""
         return bool(self._queues or self._open)
 
-    def _receive(self, listener: socket.socket) -> None:
+    def _receive(self, listener: socket.socket | WildcardSocket) -> None:
         now, received = time.monotonic(), list[_Datagram]()
         try:
             for _ in range(_READS_PER_BATCH):

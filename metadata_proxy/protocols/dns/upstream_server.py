@@ -7,6 +7,7 @@ import os
 import random
 import socket
 from collections.abc import Callable
+from typing import Protocol
 
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.protocols.dns import packet
@@ -39,11 +40,36 @@ async def receive_exactly(connection: socket.socket, size: int) -> bytes:
     return bytes(data)
 
 
+class SocketSource(Protocol):
+    """Opens non-blocking sockets in the network namespace from which queries are forwarded."""
+
+    def datagram(self, family: int) -> socket.socket:
+        """Return an unconnected socket that has no port yet. Raises OSError."""
+
+    def release(self, datagram: socket.socket) -> None: ...
+
+    async def stream(self, family: int) -> socket.socket:
+        """Raises OSError."""
+
+
+class OwnNamespace:
+    """Implements SocketSource."""
+
+    def datagram(self, family: int) -> socket.socket:
+        return socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+
+    def release(self, datagram: socket.socket) -> None:
+        datagram.close()
+
+    async def stream(self, family: int) -> socket.socket:
+        return socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+
 class _UdpSocket:
-    """A connected socket. It closes itself once it is retired and no query waits on it."""
+    """A connected socket. It calls `closed` once it is retired and no query waits on it."""
 
     def __init__(self, connected: socket.socket, closed: Callable[["_UdpSocket"], None]) -> None:
-        self._socket, self._closed, self._loop = connected, closed, asyncio.get_running_loop()
+        self.socket, self._closed, self._loop = connected, closed, asyncio.get_running_loop()
         self._waiting: dict[bytes, tuple[DnsQuery, OnReply]] = {}
         self._sent, self.is_new = 0, True
         self._loop.add_reader(connected.fileno(), self._read)
@@ -55,7 +81,7 @@ class _UdpSocket:
         while (query_id := os.urandom(2)) in self._waiting:
             pass
         try:
-            self._socket.send(packet.outgoing(query, query_id))
+            self.socket.send(packet.outgoing(query, query_id))
         except ConnectionError:
             self._fail()  # This was the ICMP error for an earlier query.
             raise
@@ -74,7 +100,7 @@ class _UdpSocket:
     def _read(self) -> None:
         for _ in range(_QUERIES_PER_PORT):
             try:
-                message = self._socket.recv(packet.MAX_TCP_BYTES)
+                message = self.socket.recv(packet.MAX_TCP_BYTES)
             except BlockingIOError:
                 return
             except OSError:
@@ -97,25 +123,25 @@ class _UdpSocket:
 
     def _close_if_done(self) -> None:
         if not (self.is_new or self._waiting):
-            self._loop.remove_reader(self._socket.fileno())
-            self._socket.close()
+            self._loop.remove_reader(self.socket.fileno())
             self._closed(self)
 
 
 class UpstreamServer:
     """One forwarder, with at most `sockets` UDP sockets, and a quarter as many idle TCP ones."""
 
-    def __init__(self, address: str, port: int, sockets: int) -> None:
+    def __init__(self, address: str, port: int, sockets: int, source: SocketSource) -> None:
         self._address, self._port, self._max_sockets = address, port, sockets
+        self.family, self._source = socket.AF_INET6 if ":" in address else socket.AF_INET, source
         self._udp: list[_UdpSocket] = []
         self._idle: dict[socket.socket, asyncio.TimerHandle] = {}
 
     def __str__(self) -> str:
         return f"{self._address}#{self._port}"
 
-    def _socket(self, kind: int) -> socket.socket:
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
-        return socket.socket(family, kind | socket.SOCK_NONBLOCK)
+    def _release(self, done: _UdpSocket) -> None:
+        self._udp.remove(done)
+        self._source.release(done.socket)
 
     def _connect(self, opened: socket.socket) -> None:
         address, _, scope = self._address.partition("%")
@@ -132,15 +158,15 @@ class UpstreamServer:
         if len(self._udp) >= self._max_sockets:
             # The older half gets no more queries, so those sockets still close and are replaced.
             return random.choice(self._udp[len(self._udp) // 2 :]).send(query, on_reply)
-        opened = self._socket(socket.SOCK_DGRAM)
+        opened = self._source.datagram(self.family)
         try:
             opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
             _allow_fragments(opened)
             self._connect(opened)
         except OSError:
-            opened.close()
+            self._source.release(opened)
             raise
-        self._udp.append(_UdpSocket(opened, self._udp.remove))
+        self._udp.append(_UdpSocket(opened, self._release))
         return self._udp[-1].send(query, on_reply)
 
     async def ask_over_tcp(self, query: DnsQuery) -> bytes | None:
@@ -152,7 +178,7 @@ class UpstreamServer:
             if reply := await self._exchange(connection, query, is_connected=True):
                 return reply
         try:
-            connection = self._socket(socket.SOCK_STREAM)
+            connection = await self._source.stream(self.family)
         except OSError:
             return None
         return await self._exchange(connection, query, is_connected=False)

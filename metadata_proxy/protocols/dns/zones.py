@@ -6,7 +6,8 @@ import enum
 import ipaddress
 import re
 import socket
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,8 +44,8 @@ class Zone:
 
     by_name: Mapping[bytes, Sequence[AddressRecord]] = field(default_factory=dict)
     by_address: Mapping[bytes, AddressRecord] = field(default_factory=dict)
-    domains: frozenset[bytes] = frozenset()
-    non_terminals: frozenset[bytes] = frozenset()
+    domains: Set[bytes] = frozenset()
+    non_terminals: Set[bytes] = frozenset()
     port_ids: frozenset[str] = frozenset()
 
 
@@ -54,18 +55,71 @@ def build(ports: Iterable[Port], domain: str) -> Zone:
     by_address, port_ids = {}, set()
     for port in ports:
         port_ids.add(port.id)
-        for each in dns_names.names(port, domain):
-            if not (names := _valid(each.fqdn, each.hostname)):
-                continue
-            family = socket.AF_INET6 if ":" in each.address else socket.AF_INET
-            host = AddressRecord(socket.inet_pton(family, each.address), names[0], port.id)
+        for host, names in _records(port, domain):
             by_address[host.address], alone = host, (host,)
-            for name in set(names):
+            for name in names:
                 if len(held := by_name.get(name, ())) < MAX_ADDRESSES_PER_NAME:
                     by_name[name] = held + alone
     domains = frozenset({*map(packet.parent, by_name), *_valid(domain)} - {packet.ROOT})
     above = frozenset(name for each in domains for name in packet.suffixes(each))
     return Zone(by_name, by_address, domains, above, frozenset(port_ids))
+
+
+def _records(port: Port, domain: str) -> Iterator[tuple[AddressRecord, set[bytes]]]:
+    for each in dns_names.names(port, domain):
+        if names := _valid(each.fqdn, each.hostname):
+            family = socket.AF_INET6 if ":" in each.address else socket.AF_INET
+            yield AddressRecord(socket.inet_pton(family, each.address), names[0], port.id), {*names}
+
+
+class ZoneIndex:
+    """A zone that changes one port at a time. Another thread may look up names meanwhile."""
+
+    def __init__(self, domain: str) -> None:
+        self._domain = domain
+        self._by_name: dict[bytes, tuple[AddressRecord, ...]] = {}
+        self._by_address: dict[bytes, AddressRecord] = {}
+        # The number of names in each domain, and of domains at or beneath each non-terminal.
+        self._domains, self._non_terminals = Counter[bytes](), Counter[bytes]()
+        self.zone = Zone(
+            self._by_name, self._by_address, self._domains.keys(), self._non_terminals.keys()
+        )
+        for each in _valid(domain):
+            self._count_domain(each, 1)
+
+    def replace(self, old: Port | None, new: Port | None) -> None:
+        """The names that both have are never missing, not even for a moment."""
+        before, after = (
+            {(name, host) for host, names in _records(port, self._domain) for name in names}
+            if port
+            else set()
+            for port in (old, new)
+        )
+        for name, host in after - before:
+            self._by_address[host.address] = host
+            if not (held := self._by_name.get(name, ())):
+                self._count_domain(packet.parent(name), 1)
+            self._by_name[name] = (*held, host)[:MAX_ADDRESSES_PER_NAME]
+        for name, host in before - after:
+            if self._by_address.get(host.address) == host and all(host != h for _, h in after):
+                del self._by_address[host.address]
+            if rest := tuple(each for each in self._by_name.get(name, ()) if each != host):
+                self._by_name[name] = rest
+            elif self._by_name.pop(name, None):
+                self._count_domain(packet.parent(name), -1)
+
+    def _count_domain(self, domain: bytes, change: int) -> None:
+        if domain != packet.ROOT and _count(self._domains, domain, change):
+            for name in packet.suffixes(domain):
+                _count(self._non_terminals, name, change)
+
+
+def _count(counts: Counter[bytes], key: bytes, change: int) -> bool:
+    """Returns whether the key has appeared or disappeared."""
+    counts[key] += change
+    if not (count := counts[key]):
+        del counts[key]
+    return count in (0, change)
 
 
 def _valid(*texts: str) -> list[bytes]:

@@ -41,7 +41,7 @@ class NovaRelay:
             try:
                 reply = await self._nova.ask(request, deadline, reservation.resize, may_stream)
             except client.NoReplyMemory as error:
-                await _wait_for_memory(request, error, reservation, deadline)
+                await wait_for_memory(request.method, error, reservation, deadline)
                 reply = await self._nova.ask(request, deadline, reservation.resize, may_stream)
         except (Unavailable, client.ReplyDeclined) as error:
             reservation.release()
@@ -91,12 +91,12 @@ class NovaRelay:
         return try_again(state, error)
 
 
-async def _wait_for_memory(
-    request: NovaRequest, error: client.NoReplyMemory, reservation: Reservation, deadline: float
+async def wait_for_memory(
+    method: str, error: client.NoReplyMemory, reservation: Reservation, deadline: float
 ) -> None:
     """Wait before asking again, or raise `error`. A half-read reply would hold a Nova worker."""
     reservation.release()
-    is_repeatable = request.method in ("GET", "HEAD")
+    is_repeatable = method in ("GET", "HEAD")
     if not (is_repeatable and await reservation.wait_for(error.size, deadline - _REFETCH_SECONDS)):
         raise error
 

@@ -1,12 +1,13 @@
 """The parts of dnsmasq mode that all networks share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from metadata_proxy.agents.network import network_plan
+from metadata_proxy.agents.network import namespace, network_plan
 from metadata_proxy.agents.network.dnsmasq import preflight, render
 from metadata_proxy.agents.network.dnsmasq.backend import DnsmasqBackend
 from metadata_proxy.agents.network.dnsmasq.daemon import ExitWatcher
 from metadata_proxy.agents.network.dnsmasq.rollout import Rollout
+from metadata_proxy.agents.network.driver import RequestPass
 from metadata_proxy.agents.network.settings import DnsmasqSettings
 from metadata_proxy.agents.network.work_queue import Priority
 from metadata_proxy.model.network import Network
@@ -15,22 +16,39 @@ from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import daemons
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.runtime.thread_group import ThreadGroup
 
 
 class DnsmasqDriver:
-    """Creates each network's backend. The agent reaches dnsmasq only through this class.
+    """Implements NetworkDriver. The agent reaches dnsmasq only through this class."""
 
-    `request_pass` asks the agent to reconcile a network whose daemon has exited or may restart.
-    """
+    runs_daemons = True
 
-    def __init__(
-        self, settings: DnsmasqSettings, host: str, request_pass: Callable[[str, Priority], None]
-    ) -> None:
+    def __init__(self, settings: DnsmasqSettings, host: str) -> None:
         self._settings, self._host = settings, host
-        self.exit_watcher = ExitWatcher(lambda key: request_pass(key, Priority.CRASH))
+        self._request_pass: RequestPass = lambda network_id, priority: None
+        self.exit_watcher = ExitWatcher(lambda key: self._request_pass(key, Priority.CRASH))
         self.rollout = Rollout(
-            settings.dnsmasq.config_file, self._test, lambda key: request_pass(key, Priority.SYNC)
+            settings.dnsmasq.config_file,
+            self._test,
+            lambda key: self._request_pass(key, Priority.SYNC),
         )
+
+    def found(self) -> dict[str, set[int]]:
+        return namespace.on_disk(self._settings.folder)
+
+    def start(self, threads: ThreadGroup, request_pass: RequestPass) -> None:
+        self._request_pass = request_pass
+        threads.start("exit-watcher", self.exit_watcher.run)
+
+    def tick(self) -> None:
+        self.rollout.wake_deferred()
+
+    def resume(self) -> None:
+        self.rollout.resume()
+
+    def problem(self) -> str | None:
+        return self.rollout.problem
 
     def _test(self, program: str) -> list[str]:
         if program == "haproxy":
@@ -44,7 +62,6 @@ class DnsmasqDriver:
     def describe_offer(
         self, port: Port, network: Network, ports: Mapping[str, Port]
     ) -> dict[str, object]:
-        """Describe what dnsmasq offers to a port, for the `explain` command."""
         dhcp_settings = self._settings.dhcp_settings
         service_ports = policy.find_service_ports(network, ports.values())
         options: dict[str, tuple[DhcpOption, ...]] = {}

@@ -16,9 +16,10 @@ from metadata_proxy.agents.network.dnsmasq.daemon import (
     is_diskless,
 )
 from metadata_proxy.agents.network.dnsmasq.rollout import Restarter, Rollout
-from metadata_proxy.agents.network.settings import HaproxyOptions, RateLimit
+from metadata_proxy.agents.network.settings import HaproxyOptions
 from metadata_proxy.model.constants import METADATA_V4, METADATA_V6
 from metadata_proxy.privileged import daemons
+from metadata_proxy.protocols.metadata.rate_limit import RateLimit
 from metadata_proxy.runtime import disk
 
 LOG = logging.getLogger(__name__)

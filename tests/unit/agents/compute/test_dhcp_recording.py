@@ -2,7 +2,7 @@
 
 import pytest
 
-from metadata_proxy.agents.compute.dhcp_recording import ExchangeRecorder
+from metadata_proxy.agents.dhcp_recording import ExchangeRecorder
 from metadata_proxy.monitoring import activity
 from tests.support import host_packets as packets
 

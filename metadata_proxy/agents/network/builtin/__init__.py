@@ -1,0 +1,13 @@
+"""The built-in mode: the worker itself answers DHCP, DNS and metadata in every DHCP namespace.
+
+backend             makes one network's devices and sockets match its ports
+served_network      what the event loops read: a network's plan, and its `port_index`
+network_sockets     opens a network's sockets; `guest_sockets` hands them to the loops and the master
+dhcp_responder      finds a request's port and link, and answers; `dhcp_listener` does its I/O
+dns_answerer        answers DNS; `upstream_sockets` forwards from inside the namespace
+metadata_listener   passes metadata requests to the metadata service
+network_file        the saved state, which `succession` also hands to the next worker
+dnsmasq_files       takes over a network that dnsmasq has served
+guest_server        joins the parts that all networks share
+driver, worker      start all of this, and describe the process to the master
+"""

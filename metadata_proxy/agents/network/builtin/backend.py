@@ -1,0 +1,261 @@
+"""The NetworkBackend that serves a network from the worker itself."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from metadata_proxy.agents.network import network_plan
+from metadata_proxy.agents.network.builtin import dnsmasq_files, network_file
+from metadata_proxy.agents.network.builtin.guest_server import GuestServer
+from metadata_proxy.agents.network.builtin.network_sockets import NetworkSockets
+from metadata_proxy.agents.network.builtin.port_index import PortIndex
+from metadata_proxy.agents.network.builtin.served_network import Plan, ServedNetwork
+from metadata_proxy.agents.network.namespace import DhcpNamespace
+from metadata_proxy.model.guest_status import GuestStatus, ServiceUse
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.port import DHCP_OWNER, Port
+from metadata_proxy.monitoring.activity import ActivitySnapshot
+from metadata_proxy.privileged import dhcp_sockets
+from metadata_proxy.protocols.dhcp import extra_opts
+
+LOG = logging.getLogger(__name__)
+
+_SILENT_SECONDS = 5
+
+
+class BuiltinBackend:
+    """Serves one network. NetworkBackend documents the public methods.
+
+    `numbers` are the network's segments that have a folder on disk.
+    """
+
+    def __init__(
+        self,
+        network_id: str,
+        numbers: Iterable[int],
+        server: GuestServer,
+        read_activity: Callable[[], ActivitySnapshot],
+    ) -> None:
+        self._id, self._numbers, self._server = network_id, set(numbers), server
+        self._settings, self._read_activity = server.settings.network, read_activity
+        self._namespace = DhcpNamespace(network_id, self._settings.folder, self._settings.driver)
+        self._sockets = NetworkSockets(network_id, server)
+        self._is_loaded = self._is_applied = self._is_unchecked = False
+        self._may_have_daemons = self._review = True
+        self._plan_for: object = None
+        self._is_replugged = True
+        self._saved: object = None
+        self._file_lock = threading.Lock()
+
+    def begin_pass(self, *, review: bool, force_restart: bool) -> None:
+        self._review |= review
+
+    def revive(self) -> None:
+        if self._is_applied:
+            return
+        if not self._is_loaded:
+            self._is_loaded = True
+            self._is_unchecked = self._load()
+        served = self._server.networks.get(self._id)
+        if served and not (self._is_unchecked and self._sockets.are_open(served.plan)):
+            self._is_unchecked = False
+            self._set_up(served, verify=False)
+
+    def _load(self) -> bool:
+        """Answer at once on the devices that exist. The first `apply` inspects them."""
+        served = self._server.networks.get(self._id)
+        for number in () if served else sorted(self._numbers):
+            if saved := network_file.load(self._namespace.folder(number), self._id):
+                served = self._server.restore(saved)
+                break
+        if not served:
+            return False
+        try:
+            for segment in served.plan.segments.values():
+                self._sockets.open(served, segment)
+        except OSError:
+            return False
+        return True
+
+    def apply(self, network: Network, ports: Mapping[str, Port], *, verify: bool) -> set[str]:
+        self._is_applied = True
+        served = self._update(network, ports)
+        if not served.plan.needed:
+            self.stop()
+            self.remove()
+            return set()
+        self._set_up(served, verify=verify or self._review)
+        self._review = False
+        if self._server.silent_seconds() > _SILENT_SECONDS:
+            raise OSError("the thread that answers DHCP and DNS does not respond")
+        return {subnet.id for each in served.plan.segments.values() for subnet in each.served}
+
+    def _update(self, network: Network, ports: Mapping[str, Port]) -> ServedNetwork:
+        """Change what guests are told. This comes first, as it needs neither helper nor disk."""
+        server, settings = self._server, self._settings.dhcp_settings
+        with server.changing():
+            served = server.networks.get(self._id)
+            index = served.index if served else PortIndex(settings.domain)
+            changed = index.update(ports)
+            inputs = network, index.service_ports.copy()
+            if not served or inputs != self._plan_for:
+                duids = served.plan.duids if served else {}
+                plan = Plan(network, index.service_ports.values(), server.host, settings, duids)
+                served = server.networks[self._id] = served or ServedNetwork(plan, index)
+                served.plan, self._plan_for = plan, inputs
+        for port in changed:
+            for reason in extra_opts.read(port).skipped if port.options else ():
+                LOG.warning("Port %s: skipped the option %s", port.id, reason)
+        if not self._may_have_daemons:
+            self._request_save(served)
+        return served
+
+    def _set_up(self, served: ServedNetwork, *, verify: bool) -> None:
+        plan, namespace = served.plan, self._namespace
+        for segment in plan.needed:
+            if (earlier := network_plan.same_port_as(segment.number)) in self._numbers:
+                self._move(earlier, segment.number)
+        for number in self._numbers - {segment.number for segment in plan.needed}:
+            self._unplug(number)
+            self._erase(number)
+        if not (plugged := [*plan.segments.values()]):
+            return
+        configs = network_plan.interface_configs(
+            plan.network, plugged, self._settings.driver, self._settings.dhcp_settings
+        )
+        for segment in plugged:
+            wanted = configs[segment.number]
+            if namespace.needs_plugging(segment, wanted, verify=verify, ask_switch=True):
+                self._numbers.add(segment.number)
+                self._is_replugged = True
+                namespace.prepare(segment.number)
+                namespace.plug(segment, wanted, self._unplug, self._sockets.close)
+        if self._is_replugged:
+            rates = self._server.settings.dhcp_rate, self._server.settings.dns_rate
+            dhcp_sockets.set_limits(namespace.name, [c.device for c in configs.values()], *rates)
+        if self._may_have_daemons:
+            self._replace_daemons(served)
+        for segment in plugged:
+            if self._is_replugged or not self._sockets.has_kinds(plan, segment):
+                self._sockets.open(served, segment)
+        self._is_replugged = False
+        self._request_save(served)
+        if any(subnet.version == 6 for subnet in plugged[0].served):
+            device = configs[plugged[0].number].device
+            namespace.set_v6_metadata_address(device, wanted=bool(plan.identity_header))
+
+    def _replace_daemons(self, served: ServedNetwork) -> None:
+        if ended := dhcp_sockets.end_daemons(self._namespace.name):
+            LOG.info("Network %s: took over from %s", self._id, " and ".join(sorted({*ended})))
+        duids = {
+            number: dnsmasq_files.take_over(self._namespace.folder(number), link.identity.duid)
+            for number, link in served.plan.links.items()
+        }
+        with self._server.changing():
+            ports, settings = served.index.service_ports.values(), self._settings.dhcp_settings
+            served.plan = Plan(served.plan.network, ports, self._server.host, settings, duids)
+        self._may_have_daemons = False
+
+    def _move(self, old: int, new: int) -> None:
+        """Give a segment's folder its new number. It keeps its device."""
+        self._sockets.close(old)
+        self._namespace.forget(old)
+        if (self._namespace.folder(old) / "interface").exists():
+            self._namespace.move_folder(old, new)
+            self._numbers.add(new)
+        self._erase(old)
+
+    def _request_save(self, served: ServedNetwork) -> None:
+        if (state := (served.plan, served.index.version)) != self._saved:
+            self._saved = state
+            self._server.saver.request(self._id, self._save)
+
+    def _save(self) -> None:
+        with self._file_lock:
+            served, numbers = self._server.networks.get(self._id), sorted(self._numbers.copy())
+            if served and numbers:
+                network_file.write(self._namespace.folder(numbers[0]), self._server.encode(served))
+                for number in numbers[1:]:
+                    (self._namespace.folder(number) / network_file.NAME).unlink(missing_ok=True)
+
+    def is_healthy(self) -> bool:
+        served = self._server.networks.get(self._id)
+        return not served or self._sockets.are_open(served.plan)
+
+    def silent_server(self, *, with_proxy: bool) -> str | None:
+        if not ((served := self._server.networks.get(self._id)) and served.plan.segments):
+            return None
+        is_stuck = self._server.silent_seconds() > _SILENT_SECONDS
+        return "DHCP worker" if is_stuck or not self._sockets.are_open(served.plan) else ""
+
+    def is_restart_deferred(self) -> bool:
+        return False
+
+    def finish_restart(self) -> str | None:
+        return None
+
+    def is_present(self) -> bool:
+        return bool(self._numbers)
+
+    def pids(self) -> list[int]:
+        return []
+
+    def last_leases(self, network: Network, ports: Mapping[str, Port]) -> dict[str, ServiceUse]:
+        record = self._read_activity()
+        servers = {
+            p.id
+            for p in ports.values()
+            if p.owner == DHCP_OWNER and p.device_id != network_plan.RESERVED
+        }
+        has_peers = len(servers) > len(
+            network_plan.own_ports(self._id, ports.values(), self._server.host)
+        )
+        found = {
+            key: record.fill(GuestStatus.of(port, "served")).dhcp for key, port in ports.items()
+        }
+        for use in found.values():
+            if not use.last_result:
+                use.complete_since = time.time() if has_peers else record.since
+        return found
+
+    def newly_leased(self) -> list[str]:
+        return []  # Each exchange is logged as it happens.
+
+    def watched_devices(self) -> list[tuple[str, str]]:
+        watched = self._namespace.devices.watched.copy()
+        return [(each.namespace, each.device) for each in watched.values()]
+
+    def _unplug(self, number: int) -> None:
+        self._sockets.close(number)
+        self._namespace.forget(number)
+        self._namespace.unplug(number, self._end_daemons)
+
+    def _end_daemons(self) -> None:
+        if self._may_have_daemons and self._namespace.exists():
+            with contextlib.suppress(OSError):  # The namespace's file may have outlived it.
+                dhcp_sockets.end_daemons(self._namespace.name)
+
+    def _erase(self, number: int) -> None:
+        with self._file_lock:
+            self._namespace.remove_folder(number)
+            self._numbers.discard(number)
+        self._saved = None
+
+    def stop(self) -> None:
+        self._sockets.close_all()
+        with self._server.changing():
+            self._server.networks.pop(self._id, None)
+        self._is_applied, self._plan_for = True, None
+        with self._file_lock:
+            for number in self._numbers:
+                (self._namespace.folder(number) / network_file.NAME).unlink(missing_ok=True)
+        for number in self._numbers:
+            self._unplug(number)
+        if self._numbers:
+            self._namespace.remove()
+
+    def remove(self) -> None:
+        for number in [*self._numbers]:
+            self._erase(number)

@@ -1,0 +1,67 @@
+"""The parts of the built-in mode that the network agent calls."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from metadata_proxy.agents.network import namespace
+from metadata_proxy.agents.network.builtin.backend import BuiltinBackend
+from metadata_proxy.agents.network.builtin.guest_server import GuestServer
+from metadata_proxy.agents.network.builtin.served_network import Plan
+from metadata_proxy.agents.network.driver import RequestPass
+from metadata_proxy.http import unix
+from metadata_proxy.model.network import Network
+from metadata_proxy.model.network_backend import NetworkBackend
+from metadata_proxy.model.port import Port
+from metadata_proxy.monitoring import activity
+from metadata_proxy.protocols.dhcp import policy
+from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
+from metadata_proxy.runtime.thread_group import ThreadGroup
+
+
+class BuiltinDriver:
+    """Implements NetworkDriver."""
+
+    runs_daemons = False
+
+    def __init__(self, server: GuestServer) -> None:
+        self._server, self._settings = server, server.settings.network
+
+    def found(self) -> dict[str, set[int]]:
+        found = namespace.on_disk(self._settings.folder)
+        for key, served in self._server.networks.items():
+            found.setdefault(key, set()).update(served.plan.segments)
+        return found
+
+    def start(self, threads: ThreadGroup, request_pass: RequestPass) -> None:
+        threads.start("saver", self._server.saver.run)
+
+    def create_backend(self, network_id: str, segments_on_disk: Iterable[int]) -> NetworkBackend:
+        return BuiltinBackend(network_id, segments_on_disk, self._server, self._read_activity)
+
+    def _read_activity(self) -> activity.ActivitySnapshot:
+        self._server.update_activity()
+        return activity.TABLE.read()
+
+    def describe_offer(
+        self, port: Port, network: Network, ports: Mapping[str, Port]
+    ) -> dict[str, object]:
+        settings = self._settings.dhcp_settings
+        plan = Plan(network, ports.values(), self._server.host, settings, {})
+        options: dict[str, tuple[DhcpOption, ...]] = {}
+        for link in plan.links.values():
+            options |= plan.dhcp_guest(port, link).options
+        offer = policy.port_offer(port, {s.id: s for s in network.subnets}, settings.domain)
+        return policy.describe(port, offer, network, options)
+
+    def tick(self) -> None:
+        self._server.sockets.flush()
+
+    def resume(self) -> None:
+        """Nothing here ever halts."""
+
+    def problem(self) -> str | None:
+        path = self._settings.haproxy.socket
+        is_needed = any(each.plan.identity_header for each in self._server.networks.copy().values())
+        if is_needed and not unix.has_listener(Path(path)):
+            return f"isolated metadata fails, since no metadata service can be reached at {path}"
+        return None

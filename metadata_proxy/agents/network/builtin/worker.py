@@ -1,0 +1,59 @@
+"""Describes the network agent's worker in the built-in mode to the master."""
+
+import dataclasses
+import functools
+
+from metadata_proxy.agents import dhcp_service
+from metadata_proxy.agents.network.agent import NetworkAgent
+from metadata_proxy.agents.network.builtin import settings as builtin_settings
+from metadata_proxy.agents.network.builtin.driver import BuiltinDriver
+from metadata_proxy.agents.network.builtin.guest_server import GuestServer
+from metadata_proxy.agents.network.builtin.succession import Succession
+from metadata_proxy.agents.network.node_check import check_node
+from metadata_proxy.agents.worker_locks import WorkerLocks
+from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
+from metadata_proxy.config.settings import Settings
+from metadata_proxy.http.server import WorkerApp
+from metadata_proxy.privileged import dhcp_sockets
+from metadata_proxy.runtime.thread_group import ThreadGroup
+from metadata_proxy.sources.neutron.client import RpcClient
+
+
+def spec(settings: Settings) -> WorkerSpec:
+    own = builtin_settings.parse(settings.conf)
+
+    def build(locks: WorkerLocks, context: WorkerContext, client: RpcClient) -> WorkerApp:
+        assert context.handover
+        dhcp_sockets.restrict(dataclasses.asdict(own.network.driver))
+        server, threads = GuestServer(own, settings.host, context.handover), ThreadGroup()
+        succession = Succession(context.handover, locks, server)
+        succession.inherit()
+        threads.start("guests", server.run)
+        agent = NetworkAgent(settings, own.network, client, BuiltinDriver(server))
+        threads.start("hand-over", functools.partial(succession.run, agent.start))
+        app = dhcp_service.build(
+            settings,
+            client,
+            agent,
+            context.listeners["status"],
+            [server.http_listener],
+            succession.stop,
+        )
+
+        def liveness_error() -> str | None:
+            if server.silent_seconds() > settings.child_timeout:
+                return "its thread for DHCP and DNS is stuck"
+            return threads.liveness_error() or app.liveness_error()
+
+        return dataclasses.replace(app, liveness_error=liveness_error)
+
+    return dataclasses.replace(
+        dhcp_service.worker_spec(
+            settings, "builtin", lambda locks: functools.partial(build, locks)
+        ),
+        singleton=False,
+        handover_key="builtin",
+        # Root must replace files that dnsmasq and the stock agent have left.
+        opens_all_files=True,
+        check_node=functools.partial(check_node, settings),
+    )
