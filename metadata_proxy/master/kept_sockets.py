@@ -18,6 +18,7 @@ from metadata_proxy.runtime.handover import Handover
 MAX_SOCKETS = 16_000
 
 _MESSAGES_AT_ONCE = 256
+_FEW_PACKET_SOCKETS = 16
 
 
 def store_name(key: str) -> str:
@@ -37,6 +38,12 @@ def for_roles(keys: Collection[str], stored: Mapping[str, list[int]]) -> dict[st
                 "not use; exiting, so that the systemd unit removes the rules and starts again"
             )
     return {key: KeptSockets(stored.get(name, ())) for name, key in ours.items()}
+
+
+def _is_packet_socket(descriptor: int) -> bool:
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
+        return copy.family == socket.AF_PACKET
+    return False
 
 
 class KeptSockets:
@@ -102,8 +109,13 @@ class KeptSockets:
         wait for an answer that never comes.
         """
         self.answer_workers()
-        if not handover.has_state(self._state_file):
-            self._close_sockets()
+        if handover.has_state(self._state_file):
+            return
+        # Closing a packet socket takes 10 ms or more, so many are left for the next worker.
+        slow = {key: each for key, each in self._sockets.items() if _is_packet_socket(each)}
+        spared = slow if len(slow) > _FEW_PACKET_SOCKETS else {}
+        for inode in self._sockets.keys() - spared.keys():
+            os.close(self._sockets.pop(inode))
 
     def _close_sockets(self) -> None:
         while self._sockets:

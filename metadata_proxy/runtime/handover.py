@@ -22,7 +22,8 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 # Linux passes at most 253 descriptors in one message.
 SOCKETS_AT_ONCE = 250
@@ -31,6 +32,7 @@ MESSAGE_BYTES = 2**14
 # The state's length comes first in the file but is written last, so a partial state counts as none.
 _LENGTH = struct.Struct("!Q")
 _SUCCESSOR_BYTE, _OWNER_BYTE = 0, 1
+_CLOSING_THREADS = 64
 _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 0.01
 
 
@@ -94,6 +96,18 @@ class Handover:
         """Have the master close its copies of these sockets."""
         for batch in batches([inode(each.fileno()) for each in sockets]):
             send(self._channel, b"discard " + json.dumps(batch).encode())
+
+    def close_for_good(self, sockets: Collection[socket.socket]) -> None:
+        """Close sockets here and in the master, however many they are.
+
+        The last close of a packet socket waits for the kernel for 10 ms or more. So the master
+        closes first, and the waits here overlap.
+        """
+        self.discard(sockets)
+        for each in self.kept_sockets().values():  # The reply shows that the master has done so.
+            each.close()
+        with ThreadPoolExecutor(_CLOSING_THREADS, "close") as pool:
+            pool.map(socket.socket.close, sockets)
 
     def kept_sockets(self) -> dict[int, socket.socket]:
         """Fetch copies of the sockets that the master keeps, by inode."""

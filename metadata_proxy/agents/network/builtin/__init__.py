@@ -2,7 +2,7 @@
 
 backend             makes one network's devices and sockets match its ports
 served_network      what the event loops read: a network's plan, and its `port_index`
-network_sockets     opens a network's sockets; `guest_sockets` hands them to the loops and the master
+network_sockets     opens a network's sockets; `guest_sockets` gives them to the loops and master
 dhcp_responder      finds a request's port and link, and answers; `dhcp_listener` does its I/O
 dns_answerer        answers DNS; `upstream_sockets` forwards from inside the namespace
 metadata_listener   passes metadata requests to the metadata service

@@ -4,15 +4,11 @@ import contextlib
 import socket
 import threading
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from metadata_proxy.runtime import handover
 from metadata_proxy.runtime.socket_set import SocketSet
-
-# Closing a packet socket waits for the kernel for some milliseconds, and such waits can overlap.
-_CLOSING_THREADS = 64
 
 
 class SocketKeeper(Protocol):
@@ -100,11 +96,9 @@ class GuestSockets:
                 for key, each in self.open.items()
             ]
 
-    def close_all(self) -> None:
-        """Close everything at the end, once no loop reads any more."""
+    def take_all(self) -> list[socket.socket]:
+        """Give up every socket at the end, once no loop reads any more."""
         with self._lock:
             sockets = [each for device in self.open.values() for each in device.by_kind.values()]
             self.open, self._unkept = {}, {}
-        self._keeper.discard(sockets)
-        with ThreadPoolExecutor(_CLOSING_THREADS, "close") as pool:
-            pool.map(socket.socket.close, sockets)
+        return sockets

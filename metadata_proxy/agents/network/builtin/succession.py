@@ -60,12 +60,13 @@ class Succession:
         """The thread that waits for the previous worker to exit, and then for a successor."""
         self._handover.become_owner()
         self._locks.acquire()
-        self._handover.discard(self._unused)
-        while self._unused:
-            with self._unused.pop() as unused, contextlib.suppress(OSError):
-                unused.shutdown(socket.SHUT_RDWR)
+        for each in self._unused:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)  # This frees a listener's port at once.
         self.has_owned.set()
         on_owned()
+        if self._unused:
+            self._handover.close_for_good(self._unused)
         self._handover.wait_until_replaced(self._freeze, self._server.thaw)
         self._server.dns.stop_reading()
 
@@ -87,4 +88,4 @@ class Succession:
         saving.start()
         saving.join(1)
         if final and not self._handover.is_replaced:
-            self._server.sockets.close_all()
+            self._handover.close_for_good(self._server.sockets.take_all())

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.lab import install
+from tests.support import dhcp_clients
+from tests.support.network_node import Node
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tools():
+    install.apt("dnsmasq-base", "haproxy", "nftables", *dhcp_clients.PACKAGES)
+
+
+@pytest.fixture
+def node():
+    """A node for one test, which starts its own agent."""
+    with Node() as node:
+        yield node
+
+
+@pytest.fixture(scope="module")
+def running(request):
+    """A node and an agent for a whole module, configured by the module's OPTIONS."""
+    with Node() as node:
+        node.start(dhcp_mode="builtin", **getattr(request.module, "OPTIONS", {}))
+        node.wait_synced()
+        yield node
