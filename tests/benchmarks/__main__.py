@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.benchmarks import (
+    builtin,
     cloud,
     dhcp,
     dns,
@@ -29,6 +30,7 @@ SUITES = (
     "workers",
     "dhcp",
     "growth",
+    "builtin",
     "host",
     "dns",
     "handover",
@@ -61,6 +63,9 @@ def tables(suite, lab, args):
         return [("DHCP with dnsmasq", report.COLUMNS, rows)]
     if suite == "growth":
         return [("Growth", growth.COLUMNS, growth.measure(args.rounds, args.networks, args.ports))]
+    if suite == "builtin":
+        rows = builtin.measure(lab, args.rounds, args.ports, 10 * args.networks)
+        return [("The built-in mode", builtin.COLUMNS, rows)]
     if suite == "host":
         return [("Host mode", host.COLUMNS, host.measure(args.rounds, args.taps))]
     if suite == "dns":
