@@ -170,13 +170,19 @@ DNSMASQ = [
     cfg.BoolOpt(
         "ovs_use_veth", default=False, help="Plug DHCP ports as veth pairs, not OVS internal ports."
     ),
-    cfg.StrOpt("dhcp_confs", default="$state_path/dhcp", help="The folder for dnsmasq's files."),
+    cfg.StrOpt(
+        "dhcp_confs", default="$state_path/dhcp", help="The folder for each network's files."
+    ),
     cfg.StrOpt(
         "external_pids",
         default="$state_path/external/pids",
         help="The folder for haproxy's pid files.",
     ),
-    cfg.StrOpt("dnsmasq_config_file", default="", help="An extra config file for every dnsmasq."),
+    cfg.StrOpt(
+        "dnsmasq_config_file",
+        default="",
+        help="An extra config file for every dnsmasq. The built-in mode honours none of its lines.",
+    ),
     cfg.StrOpt("dnsmasq_base_log_dir", help="The folder for each network's dnsmasq log."),
     cfg.StrOpt("dnsmasq_txt_record", default="", help="A TXT record to serve, as NAME,TEXT."),
     cfg.IntOpt("dnsmasq_lease_max", default=2**24, min=1, help="The maximum leases per dnsmasq."),
@@ -208,8 +214,8 @@ AGENT = [
         "check_child_processes_interval",
         default=60,
         min=0,
-        help="Seconds between checks that each dnsmasq still answers; 0 disables them. A dnsmasq "
-        "that exits is always noticed at once.",
+        help="Seconds between checks that each network is still served; 0 disables them. A "
+        "dnsmasq that exits is always noticed at once.",
     ),
 ]
 
@@ -257,7 +263,8 @@ HAPROXY: list[cfg.Opt] = [
         f"timeout_{name}",
         default=seconds,
         min=1,
-        help=f"haproxy's `timeout {name.replace('_', '-')}`, in seconds.",
+        help=f"haproxy's `timeout {name.replace('_', '-')}`, in seconds."
+        + " The built-in mode applies it too." * (name in ("server", "http_request")),
     )
     for name, seconds in (
         ("connect", 30),

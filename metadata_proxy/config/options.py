@@ -80,7 +80,7 @@ METADATA = [
     cfg.StrOpt(
         "metadata_proxy_socket",
         default="$state_path/metadata_proxy",
-        help="The unix socket to which haproxy forwards guests' requests.",
+        help="The unix socket to which haproxy, or the built-in mode, passes guests' requests.",
     ),
     cfg.StrOpt(
         "metadata_proxy_user",

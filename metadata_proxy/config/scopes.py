@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from metadata_proxy.config import dhcp_options as dhcp
 from metadata_proxy.config import options
 from metadata_proxy.config.files import ConfigEntry
 from metadata_proxy.config.settings import Settings
@@ -23,11 +22,17 @@ class Scope(enum.Enum):
     NOVA_TLS = "for metadata, with nova_metadata_protocol = https"
     DHCP = "by the DHCP service"
     HOST = "by the DHCP service in host mode"
+    NETWORK = "by the DHCP service in dnsmasq mode or the built-in mode"
     DNSMASQ = "by the DHCP service in dnsmasq mode"
+    BUILTIN = "by the DHCP service in the built-in mode"
+    PROXY = "in dnsmasq mode or the built-in mode, with enable_isolated_metadata or force_metadata"
     HAPROXY = "in dnsmasq mode, with enable_isolated_metadata or force_metadata"
-    RATE_LIMITS = "in dnsmasq mode, with isolated or forced metadata and rate_limit_enabled"
-    OPENVSWITCH = "in dnsmasq mode, with the openvswitch interface_driver"
-    OVSDB_TLS = "in dnsmasq mode, with an ssl: ovsdb_connection"
+    RATE_LIMITS = (
+        "in dnsmasq mode or the built-in mode, with isolated or forced metadata and "
+        "rate_limit_enabled"
+    )
+    OPENVSWITCH = "in dnsmasq mode or the built-in mode, with the openvswitch interface_driver"
+    OVSDB_TLS = "in dnsmasq mode or the built-in mode, with an ssl: ovsdb_connection"
     RESOLV_CONF = "by the DHCP service, when dnsmasq_dns_servers is empty"
     OVN = "by the OVN service"
     OVN_TLS = "by the OVN service, with an ssl: connection"
@@ -47,7 +52,7 @@ _TABLE = {
     (Scope.METADATA_WORKERS,): "metadata_proxy_socket_mode metadata_workers identity_cache_seconds",
     (Scope.METADATA_WORKERS, Scope.OVN): "metadata_backlog",
     (Scope.NOVA_TLS,): "nova_metadata_insecure auth_ca_cert nova_client_cert nova_client_priv_key",
-    (Scope.METADATA_WORKERS, Scope.HAPROXY, Scope.OVN): "metadata_proxy_socket",
+    (Scope.METADATA_WORKERS, Scope.PROXY, Scope.OVN): "metadata_proxy_socket",
     (Scope.METADATA, Scope.HOST, Scope.HAPROXY): "metadata_proxy_user metadata_proxy_group",
     (Scope.DHCP,): """
         dhcp_mode dns_domain dhcp_lease_duration dhcp_renewal_time dhcp_rebinding_time
@@ -59,13 +64,16 @@ _TABLE = {
         host_fanout_hints host_sync_interval host_start_spread host_dns_forwarding
         host_dns_queries_per_second host_dns_open_queries host_routes_via_own_address
         host_dns_cache_kib datapath_type""",
+    (Scope.NETWORK,): """
+        num_sync_threads dhcp_driver interface_driver dhcp_confs dnsmasq_txt_record
+        availability_zone check_child_processes_interval""",
     (Scope.DNSMASQ,): """
-        num_sync_threads dhcp_driver interface_driver dhcp_confs external_pids dnsmasq_config_file
-        dnsmasq_base_log_dir dnsmasq_txt_record dnsmasq_lease_max availability_zone
-        kill_scripts_path check_child_processes_interval""",
-    (Scope.HAPROXY,): " ".join(
-        ["enable_metadata_network rate_limit_enabled", *(each.dest for each in dhcp.HAPROXY)]
-    ),
+        external_pids dnsmasq_config_file dnsmasq_base_log_dir dnsmasq_lease_max
+        kill_scripts_path""",
+    (Scope.BUILTIN,): "builtin_dhcp_requests_per_second builtin_dns_queries_per_second",
+    (Scope.PROXY,): """
+        enable_metadata_network rate_limit_enabled timeout_server timeout_http_request""",
+    (Scope.HAPROXY,): "timeout_connect timeout_client timeout_http_keep_alive",
     (Scope.RATE_LIMITS,): """
         ip_versions base_window_duration base_query_rate_limit burst_window_duration
         burst_query_rate_limit""",
@@ -102,7 +110,7 @@ _NOT_UNDER_OVN = {
     ("ovs", "datapath_type"): "takes the datapath from Open vSwitch",
 }
 # No stock agent has these, so whoever sets one expects this agent to read it.
-_NEW_OPTIONS = re.compile("dhcp_mode|serve_routers|identity_cache_seconds|host_.*")
+_NEW_OPTIONS = re.compile("dhcp_mode|serve_routers|identity_cache_seconds|(host|builtin)_.*")
 
 
 @dataclass(frozen=True)
@@ -115,9 +123,10 @@ class Ignored:
 
 def in_use(settings: Settings) -> set[Scope]:
     conf, has_dhcp = settings.conf, "dhcp" in settings.services
-    metadata, dnsmasq = "metadata" in settings.services, has_dhcp and not settings.host_mode
-    haproxy = dnsmasq and (conf.force_metadata or conf.enable_isolated_metadata)
-    switch = dnsmasq and str(conf.interface_driver).endswith(("openvswitch", "OVSInterfaceDriver"))
+    metadata, network = "metadata" in settings.services, has_dhcp and not settings.host_mode
+    builtin = settings.mode == "builtin"
+    proxy = network and (conf.force_metadata or conf.enable_isolated_metadata)
+    switch = network and str(conf.interface_driver).endswith(("openvswitch", "OVSInterfaceDriver"))
     ovn = OVN_SERVICE in settings.services
     applies = {
         Scope.ALWAYS: True,
@@ -127,9 +136,12 @@ def in_use(settings: Settings) -> set[Scope]:
         Scope.NOVA_TLS: (metadata or ovn) and conf.nova_metadata_protocol == "https",
         Scope.DHCP: has_dhcp,
         Scope.HOST: has_dhcp and settings.host_mode,
-        Scope.DNSMASQ: dnsmasq,
-        Scope.HAPROXY: haproxy,
-        Scope.RATE_LIMITS: haproxy and conf.metadata_rate_limiting.rate_limit_enabled,
+        Scope.NETWORK: network,
+        Scope.DNSMASQ: network and not builtin,
+        Scope.BUILTIN: builtin,
+        Scope.PROXY: proxy,
+        Scope.HAPROXY: proxy and not builtin,
+        Scope.RATE_LIMITS: proxy and conf.metadata_rate_limiting.rate_limit_enabled,
         Scope.OPENVSWITCH: switch,
         Scope.OVSDB_TLS: switch and str(conf.ovs.ovsdb_connection).startswith("ssl:"),
         Scope.RESOLV_CONF: has_dhcp and not any(conf.dnsmasq_dns_servers),
@@ -169,7 +181,10 @@ def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
                 runs = not for_ovn and (Scope.METADATA if for_metadata else Scope.DHCP) in used
                 mode = " in host mode" if runs and Scope.HOST in used and not for_metadata else ""
                 hint = "" if runs else f" (services is {','.join(settings.services)})"
-                yield Ignored(f"{start}{mode}; {reason}{hint}", for_ovn or (is_shared and not runs))
+                # A switch back needs this file, and `check` judges each of its lines.
+                is_kept = Scope.BUILTIN in used and entry.name == "dnsmasq_config_file"
+                is_expected = for_ovn or is_kept or (is_shared and not runs)
+                yield Ignored(f"{start}{mode}; {reason}{hint}", is_expected)
 
 
 def _is_expected_under_ovn(settings: Settings, entry: ConfigEntry) -> bool:

@@ -2,11 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from oslo_config import cfg
 
 from metadata_proxy.agents import metadata_settings
 from metadata_proxy.agents.compute import settings as host_settings
 from metadata_proxy.agents.network import settings as dnsmasq_settings
+from metadata_proxy.agents.network.builtin import settings as builtin_settings
 from metadata_proxy.config import accounts, all_errors, scopes, shared_secret
 from metadata_proxy.config.all_errors import Survey
 from metadata_proxy.config.files import ConfigError
@@ -35,6 +38,11 @@ _SUSPICIOUS_OPTIONS = "services|report_interval|nova_client_.*|dhcp_lease_durati
 _OVSDB_ADDRESS = re.compile(r"(tcp|ssl):\S+|unix:.+")
 # A finding about one of these parts is unreliable if a matching option is invalid.
 _DEPENDS_ON = {"secret": "metadata_proxy_shared_secret.*", "host": "host|services|dhcp_mode"}
+_DHCP_PARSERS: dict[str, Callable[[cfg.ConfigOpts], object]] = {
+    "dnsmasq": dnsmasq_settings.parse,
+    "builtin": builtin_settings.parse,
+    "host": host_settings.parse,
+}
 
 
 def examine(argv: Sequence[str], program: str) -> Survey:
@@ -87,7 +95,7 @@ def _account(settings: Settings) -> None:
 
 def _dhcp(settings: Settings) -> None:
     if "dhcp" in settings.services:
-        (host_settings.parse if settings.host_mode else dnsmasq_settings.parse)(settings.conf)
+        _DHCP_PARSERS[settings.mode](settings.conf)
 
 
 def _switch(settings: Settings) -> None:

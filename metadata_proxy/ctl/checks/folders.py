@@ -47,7 +47,7 @@ def _folders(settings: Settings) -> dict[str, Path]:
     if Scope.OVN in used and conf.metadata_proxy_socket:
         found["metadata_proxy_socket"] = Path(conf.metadata_proxy_socket).parent
     for name, scope in (
-        ("dhcp_confs", Scope.DNSMASQ),
+        ("dhcp_confs", Scope.NETWORK),
         ("dnsmasq_base_log_dir", Scope.DNSMASQ),
         ("external_pids", Scope.HAPROXY),
     ):

@@ -24,7 +24,7 @@ def configured(settings: Settings) -> Iterator[Finding]:
     conf = settings.conf
     if any(conf.dnsmasq_dns_servers) or conf.dnsmasq_local_resolv:
         return
-    if not settings.host_mode and conf.dnsmasq_config_file:
+    if settings.mode == "dnsmasq" and conf.dnsmasq_config_file:
         with contextlib.suppress(OSError):  # The dnsmasq check reports an unreadable file.
             text = Path(conf.dnsmasq_config_file.strip()).read_text(errors="replace")
             if _FORWARDER_SETTING.search(text):
@@ -42,13 +42,13 @@ def answering(settings: Settings) -> Iterator[Finding]:
     if not settings.host_mode:
         for each in [f for f in listed if ipaddress.ip_address(f.address).is_loopback]:
             listed.remove(each)
-            message = "is on loopback, which dnsmasq cannot reach from a network's namespace"
+            message = "is on loopback, which cannot be reached from a network's namespace"
             yield Finding("dns", "warning", f"the forwarder {_name(each)} {message}")
     with ThreadPoolExecutor() as pool:
         faults = dict(zip(listed, pool.map(_fault, listed), strict=True))
     served = {each.domain for each, fault in faults.items() if not fault}
     for each, fault in faults.items():
-        # dnsmasq asks from a tenant's network, which may reach what this host cannot.
+        # The other modes ask from a tenant's network, which may reach what this host cannot.
         level: Level = "error" if settings.host_mode and each.domain not in served else "warning"
         if fault:
             option = "dnsmasq_dns_servers" if any(settings.conf.dnsmasq_dns_servers) else None

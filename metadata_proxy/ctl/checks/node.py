@@ -11,7 +11,7 @@ import psutil
 
 from metadata_proxy.agents.network import stock_agent
 from metadata_proxy.config.settings import HOST_AGENT, Settings
-from metadata_proxy.ctl.checks import SECONDS, Finding
+from metadata_proxy.ctl.checks import SECONDS, Finding, folders
 from metadata_proxy.http import unix
 from metadata_proxy.master.listeners import parse_health_bind
 from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
@@ -33,7 +33,7 @@ _SYSTEM_INOTIFY_INSTANCES = 32
 
 
 def stock_agents(settings: Settings) -> Iterator[Finding]:
-    """Warn of running Neutron agents that we replace. `stock_dhcp_agent` covers dnsmasq mode."""
+    """Warn of running Neutron agents that we replace. `stock_dhcp_agent` covers the rest."""
     services = settings.worker_services
     replaced = [service for service in services if service != "dhcp" or settings.host_mode]
     pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in replaced}
@@ -131,7 +131,7 @@ def judge_inotify(name: str, limit: int, networks: int) -> Finding:
 
 
 def metadata_socket(settings: Settings) -> Iterator[Finding]:
-    """Check that a metadata agent listens where haproxy sends isolated networks' requests."""
+    """Check that a metadata agent listens where isolated networks' requests are sent."""
     if "metadata" in settings.services:
         return
     path = Path(settings.conf.metadata_proxy_socket).absolute()
@@ -145,7 +145,13 @@ def metadata_socket(settings: Settings) -> Iterator[Finding]:
             )
             yield Finding("socket", "error", message)
     except PermissionError:
-        yield Finding("socket", "note", f"this user may not connect to {path}")
+        message = f"this user may not connect to {path}"
+        # haproxy may run as another user, but the built-in mode connects as the agent's.
+        if settings.mode == "builtin" and folders.is_agents_user(settings):
+            advice = "change the metadata agent's metadata_proxy_socket_mode"
+            yield Finding("socket", "error", f"{message}, so guests get no metadata; {advice}")
+        else:
+            yield Finding("socket", "note", message)
 
 
 def routers(settings: Settings) -> Iterator[Finding]:

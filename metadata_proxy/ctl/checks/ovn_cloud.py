@@ -64,7 +64,8 @@ def _advice(settings: Settings, sign: str, *, has_dnsmasq: bool) -> Finding:
     """dnsmasq can run beside OVN for bare metal ports, and its haproxy needs a metadata service."""
     start, flag = f"{sign}, so this cloud uses OVN", f"--services {OVN_SERVICE}"
     if "dhcp" in settings.services and not settings.host_mode:
-        message = f"{start}; dnsmasq suits its bare metal ports, but its metadata agent is {flag}"
+        server = "dnsmasq" if settings.mode == "dnsmasq" else "DHCP"
+        message = f"{start}; {server} suits its bare metal ports, but its metadata agent is {flag}"
         return Finding("ovn", "note", message)
     level: Level = "warning" if has_dnsmasq and "dhcp" not in settings.services else "error"
     unless = ", unless this service is only for the DHCP agent's haproxy" * (level == "warning")

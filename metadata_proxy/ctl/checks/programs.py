@@ -14,7 +14,7 @@ from metadata_proxy.privileged import helper, system
 
 # dnsmasq and haproxy are checked by having them validate their config instead.
 _VERSION_FLAGS = {"ip": "-V", "ovs-vsctl": "--version", "ovs-ofctl": "--version"}
-# The family and hook that the rules on guests' taps use.
+# The family and hook that the rules on guests' taps and on DHCP devices use.
 _SAMPLE_RULES = """table netdev metadata_proxy_check {
     chain sample { type filter hook ingress device "lo" priority 0; }
 }
@@ -28,7 +28,7 @@ def needed(settings: Settings) -> list[str]:
     is_userspace = Scope.HOST in used and settings.conf.ovs.datapath_type == "netdev"
     wanted = {
         "ip": True,
-        "nft": Scope.HOST in used,
+        "nft": Scope.HOST in used or Scope.BUILTIN in used,
         "dnsmasq": Scope.DNSMASQ in used,
         "haproxy": Scope.HAPROXY in used,
         "ovs-ofctl": is_userspace,

@@ -11,7 +11,7 @@ from metadata_proxy.ctl.checks import SECONDS, Finding
 from metadata_proxy.privileged import system
 
 
-def for_dnsmasq(settings: Settings) -> Iterator[Finding]:
+def for_network_node(settings: Settings) -> Iterator[Finding]:
     if not shutil.which("ovs-vsctl", path=system.search_path()):
         return  # `programs.installed` reports that ovs-vsctl is missing.
     driver, ovs = dnsmasq_settings.parse(settings.conf).driver, settings.conf.ovs

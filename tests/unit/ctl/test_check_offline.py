@@ -1,15 +1,21 @@
 """What `check` finds in the files alone."""
 
+import re
+import shlex
 import socket
+import subprocess
 
 import pytest
 
 from metadata_proxy.config import options, scopes
 from metadata_proxy.ctl import check
 from metadata_proxy.privileged import system
+from tests.support import manual
 
 DNS = "dnsmasq_dns_servers = 192.0.2.53\n"
 HOST = f"dhcp_mode = host\n{DNS}"
+BUILTIN = f"dhcp_mode = builtin\n{DNS}"
+PROXY = f"{BUILTIN}force_metadata = true\n"
 LIMITS = "[metadata_rate_limiting]\nrate_limit_enabled = true\n"
 
 
@@ -75,6 +81,10 @@ def test_every_error_of_every_file_and_service_comes_in_one_run(findings):
         ("metadata_workers = 1.5", "expected a whole number, not '1.5'"),
         (f"state_path = /{'a' * 120}", "line 2: metadata_proxy_socket /aaa"),
         ("dhcp_mode = host\ndnsmasq_dns_servers = a,192.0.2.53,b", "not a or b"),
+        ("dhcp_mode = builtin\ndnsmasq_dns_servers = 192.0.2.53@eth0", "built-in mode takes"),
+        (BUILTIN + "dnsmasq_txt_record = a..b,text", "line 4: dnsmasq_txt_record must be"),
+        pytest.param(BUILTIN + f"dnsmasq_txt_record = a,{'b' * 2**16}", "longer than", id="long"),
+        (BUILTIN + "builtin_dns_queries_per_second = 0", "line 4: builtin_dns_queries_per_second"),
         ("[agent]\nroot_helper = sudo 'x", "root_helper is not a command line"),
         ("[ovs]\novsdb_connection = 192.0.2.1:6640", "must be tcp:HOST:PORT"),
         (
@@ -172,6 +182,17 @@ def test_every_option_has_a_scope():
         ("dhcp", DNS + "force_metadata = true\n" + LIMITS + "ip_versions = 6", []),
         ("dhcp", DNS + "dnsmasq_local_resolv = true", ["dnsmasq_local_resolv"]),
         ("dhcp", DNS + "nova_metadata_port = 1", ["nova_metadata_port"]),
+        ("dhcp", DNS + "builtin_dns_queries_per_second = 9", ["builtin_dns_queries_per_second"]),
+        ("dhcp", BUILTIN + "builtin_dns_queries_per_second = 9\n[ovs]\novsdb_timeout = 1", []),
+        ("dhcp", BUILTIN + "dnsmasq_txt_record = a\ndnsmasq_lease_max = 9", ["dnsmasq_lease_max"]),
+        ("dhcp", BUILTIN + LIMITS, ["rate_limit_enabled"]),
+        ("dhcp", PROXY + "metadata_proxy_socket = /s\n" + LIMITS + "ip_versions = 6", []),
+        ("dhcp", PROXY + "metadata_proxy_user = nobody-here", ["metadata_proxy_user"]),
+        (
+            "dhcp",
+            PROXY + "[metadata_haproxy]\ntimeout_client = 1\ntimeout_server = 1",
+            ["timeout_client"],
+        ),
         ("metadata", HOST, ["dhcp_mode", "dnsmasq_dns_servers"]),
         ("metadata", "nova_metadata_insecure = true\nauth_ca_cert =", ["nova_metadata_insecure"]),
     ],
@@ -203,3 +224,85 @@ def test_node_specific_problem_is_no_error_offline_but_missing_file_is(findings)
     assert (found["error"], found["warning"]) == ([], [])
     assert_one_each(found["note"], "nobody-here", "dnsmasq, haproxy, ovs-vsctl", "not checked")
     assert_one_each(findings("dnsmasq_config_file = /none")["error"], "/none does not exist")
+
+
+@pytest.fixture
+def judge_lines(findings, tmp_path):
+    """Checks the built-in mode with this text as its dnsmasq_config_file."""
+
+    def judge_lines(text, options=BUILTIN):
+        (tmp_path / "own.conf").write_bytes(text.encode(errors="surrogateescape"))
+        found = findings(f"{options}dnsmasq_config_file = own.conf")
+        assert found["error"] == []
+        return found
+
+    return judge_lines
+
+
+def test_each_unused_dnsmasq_line_is_listed_with_its_place(judge_lines, tmp_path):
+    (folder := tmp_path / "more").mkdir()
+    (folder / "a.conf").write_text("\n\nenable-tftp\nconf-file=own.conf\nconf-file=gone\n")
+    (folder / "b.bak").write_text("dnssec\n")
+    found = judge_lines("# server=192.0.2.1\r\nno-hosts\r\nconf-dir=more,*.conf\r\nbogus-priv # x")
+    assert found["warning"] == [
+        "more/a.conf, line 3: `enable-tftp` has no effect in the built-in mode",
+        "own.conf, line 4: `bogus-priv` has no effect in the built-in mode",
+        "cannot read gone: No such file or directory, so its lines were not checked",
+    ]
+    assert_one_each(found["note"], "file is ignored", "needs: ip, nft, ovs-vsctl", "not checked")
+
+
+@pytest.mark.parametrize(
+    ("line", "ending"),
+    [
+        ("server=/corp/192.0.2.53", "use dnsmasq_dns_servers instead"),
+        ("server=/corp/", "built-in mode"),
+        ("domain=other.test", "use dns_domain instead"),
+        ("dhcp-broadcast", "use dhcp_broadcast_reply instead"),
+        ("dhcp-option-force=26,1400", "the network's mtu instead"),
+        ("dhcp-option = tag:a, option:T1, 60", "use dhcp_renewal_time instead"),
+        ("dhcp-option=option6:dns-server,[fd00::1]", "dns_nameservers instead"),
+        ("dhcp-option=option:ntp-server,192.0.2.1", "extra_dhcp_opts instead"),
+        ("dhcp-option=vendor:PXEClient,6,2b", "built-in mode"),
+        ("port=0", "built-in mode"),
+        ("dhcp-ignore=tag:known", "built-in mode"),
+        ("dhcp-match=set:efi,option:client-arch,7", "built-in mode"),
+        pytest.param(
+            "\x1b[2J\udcff" + "x" * 5000, "x...` has no effect in the built-in mode", id="junk"
+        ),
+    ],
+)
+def test_an_unused_dnsmasq_line_names_what_replaces_it(judge_lines, line, ending):
+    [warning] = judge_lines(line)["warning"]
+    assert warning.endswith(ending)
+    assert warning.isprintable()
+
+
+def test_dnsmasq_lines_that_ask_for_what_the_mode_does_are_left_out(judge_lines):
+    lines = "no-resolv\nserver = 192.0.2.53#53\ndomain=OpenStackLocal.\ndhcp-ignore = tag:!known\n"
+    found = judge_lines(f"{lines}dhcp-broadcast\n", f"{BUILTIN}dhcp_broadcast_reply = true\n")
+    assert found["warning"] == []
+    assert "the built-in mode needs no line of own.conf" in found["ok"]
+
+
+def test_a_forwarder_in_the_dnsmasq_file_does_not_count_in_the_built_in_mode(judge_lines):
+    found = judge_lines("server=192.0.2.53", "dhcp_mode = builtin\n")
+    assert_one_each(found["warning"], "no DNS forwarders", "use dnsmasq_dns_servers")
+
+
+def test_the_built_in_page_shows_a_real_finding(judge_lines):
+    warning = judge_lines("no-hosts\nserver=192.0.2.53", "dhcp_mode = builtin\n")["warning"][0]
+    page = (manual.DOCS / "builtin.md").read_text()
+    assert warning.replace("own.conf", "/etc/neutron/dnsmasq.conf") in page
+
+
+def test_the_built_in_page_switches_the_mode_in_and_back(findings, tmp_path):
+    page = (manual.DOCS / "builtin.md").read_text()
+    edits = re.findall(r"^sed .*", page.replace("/etc/neutron", str(tmp_path)), re.M)
+    text = f"[DEFAULT]\n{DNS}dhcp_mode = dnsmasq\n[agent]\nreport_interval = 30\n"
+    for edit, needed in zip(edits, ["ip, nft, ovs", "ip, dnsmasq, ovs"], strict=True):
+        (ini := tmp_path / "dhcp_agent.ini").write_text(text)
+        subprocess.run(shlex.split(edit), check=True)
+        found = findings(text := ini.read_text())
+        assert (found["error"], found["warning"]) == ([], [])
+        assert_one_each(found["note"], needed, "not checked")

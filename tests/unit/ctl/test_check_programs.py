@@ -1,9 +1,10 @@
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from metadata_proxy.config.settings import load
-from metadata_proxy.ctl.checks import node, programs
+from metadata_proxy.ctl.checks import builtin, node, programs
 from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.privileged import system
 
@@ -16,6 +17,7 @@ DHCP_UNIT = "metadata-proxy-dhcp"
         ("", ["ip", "dnsmasq", "ovs-vsctl"]),
         ("interface_driver = linuxbridge\nforce_metadata = true", ["ip", "dnsmasq", "haproxy"]),
         ("dhcp_mode = host", ["ip", "nft"]),
+        ("dhcp_mode = builtin\nforce_metadata = true", ["ip", "nft", "ovs-vsctl"]),
     ],
 )
 def test_check_names_the_programs_that_dhcp_lacks(tmp_path, monkeypatch, options, needed):
@@ -50,6 +52,31 @@ def test_check_promises_a_stop_only_of_agents_that_the_unit_conflicts_with(servi
 )
 def test_each_dnsmasq_needs_an_inotify_instance(networks, level):
     assert node.judge_inotify("the limit", 128, networks).level == level
+
+
+@pytest.mark.parametrize(
+    ("limit", "networks", "is_agents", "level", "words"),
+    [
+        (65536, 2000, True, "ok", "the DHCP worker may open 65536"),
+        (65536, 3000, True, "warning", "other nodes"),
+        (1024, 19, True, "ok", "19 networks"),
+        (1024, 20, True, "warning", "LimitNOFILE"),
+        (1024, 300, True, "error", "LimitNOFILE"),
+        (1024, 300, False, "warning", "this shell"),
+    ],
+)
+def test_each_network_needs_descriptors(limit, networks, is_agents, level, words):
+    found = builtin.judge_descriptors(limit, networks, is_agents=is_agents)
+    assert (found.level, words in found.message) == (level, True)
+
+
+@pytest.mark.parametrize(("mode", "level"), [("dnsmasq", "note"), ("builtin", "error")])
+def test_the_built_in_mode_itself_must_reach_the_socket(tmp_path, monkeypatch, mode, level):
+    text = f"[DEFAULT]\nservices = dhcp\ndhcp_mode = {mode}\nstate_path = {tmp_path}\n"
+    (config := tmp_path / "conf").write_text(text)
+    settings = load(["--config-file", str(config), "--config-dir", "/dev/null"], "metadata-proxy")
+    monkeypatch.setattr(node.unix, "is_listening", mock.Mock(side_effect=PermissionError))
+    assert [each.level for each in node.metadata_socket(settings)] == [level]
 
 
 @pytest.mark.parametrize(

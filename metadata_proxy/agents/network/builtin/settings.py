@@ -15,6 +15,8 @@ from metadata_proxy.protocols.dns.settings import DnsSettings
 # About twice the 150 answers that dnsmasq keeps for a network.
 _CACHE_BYTES = 128 * 1024
 _MAX_STRING_BYTES = 255
+# With its length bytes, the record must fit in a DNS message of 64 KiB.
+_MAX_RECORD_BYTES = 60_000
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,16 @@ def parse(conf: cfg.ConfigOpts) -> BuiltinSettings:
 
 
 def _txt_record(text: str) -> tuple[bytes, bytes]:
-    name, *strings = (each.strip().strip('"') for each in text.split(","))
+    """As on dnsmasq's command line, each comma starts a new string, and quotes are plain text."""
+    if len(text.encode()) > _MAX_RECORD_BYTES:
+        raise ConfigError(f"dnsmasq_txt_record is longer than {_MAX_RECORD_BYTES} bytes")
+    name, _, strings = text.partition(",")
     parts = [
         data[at : at + _MAX_STRING_BYTES]
-        for data in map(str.encode, strings or [""])
+        for data in strings.lstrip(" ").encode().split(b",")
         for at in range(0, len(data) or 1, _MAX_STRING_BYTES)
     ]
     try:
-        return packet.name_from_text(name), b"".join(bytes([len(p)]) + p for p in parts)
+        return packet.name_from_text(name.strip()), b"".join(bytes([len(p)]) + p for p in parts)
     except ValueError:
         raise ConfigError("dnsmasq_txt_record must be NAME,TEXT with a valid DNS name") from None
