@@ -1,11 +1,11 @@
-"""What the DHCP workers of both modes share: their start, and these routes on the status socket.
+"""What the DHCP workers of all modes share: their start, and these routes on the status socket.
 
 GET /networks        each network, with its state and last error
 GET /guests          each guest, with its state and its last requests
 GET /offer?port=ID   the addresses and options that DHCP offers that port
 POST /resync         fetch everything from Neutron again
 
-Both also serve the routes of `explaining.routes`. dnsmasq mode has two more:
+All also serve the routes of `explaining.routes`. Two more are of use only in dnsmasq mode:
 
 POST /restart        restart the daemons of one network, or of all
 GET /restart         the outcome of each requested restart
@@ -95,7 +95,7 @@ def _restart_routes(agent: DhcpAgent) -> dict[str, Handler]:
 def worker_spec(
     settings: Settings, mode: str, prepare_agent: Callable[[WorkerLocks], BuildApp]
 ) -> WorkerSpec:
-    """The part of the spec that both modes share. `prepare_agent` has the master's privileges."""
+    """The part of the spec that all modes share. `prepare_agent` has the master's privileges."""
 
     def prepare(context: WorkerContext, locks: WorkerLocks) -> Callable[[], WorkerApp]:
         build_app = prepare_agent(locks)

@@ -55,7 +55,7 @@ def judge(
 ) -> Step:
     """Return the step for a service that does not listen on its private socket.
 
-    `has_proxy` says that this node's haproxy sends the guest's requests to `metadata_socket`.
+    `has_proxy` says that this node's DHCP service sends the guest's requests to `metadata_socket`.
     """
     if runs_in_dhcp_worker(settings, service):
         return Step(service, "skipped", "serve_routers is false, so no metadata workers run")

@@ -5,7 +5,7 @@ import urllib.parse
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from metadata_proxy.config.settings import Settings
+from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.model.constants import OVN_SERVICE
@@ -96,7 +96,12 @@ def resync(settings: Settings, *, confirm_removal: bool) -> Outcome:
 def restart(settings: Settings, network_id: str | None) -> Outcome:
     chosen = _ask(settings, "/restart", {"network": network_id and network_id.lower()})
     if chosen is None:
-        raise Failure("host mode runs no dnsmasq or haproxy, so there is nothing to restart")
+        if _ask(settings, "/state")["agent_state"]["agent_type"] == HOST_AGENT:
+            raise Failure("host mode runs no dnsmasq or haproxy, so there is nothing to restart")
+        raise Failure(
+            "the built-in mode has no daemon to restart; `resync` repairs each network, and "
+            "reloading the agent replaces its worker"
+        )
     if network_id is not None and not chosen:
         raise Failure(f"this agent runs no dnsmasq for network {network_id}; see `networks`")
     found = _await_restarts(settings, set(chosen))

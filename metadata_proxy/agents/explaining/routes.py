@@ -32,7 +32,7 @@ _SOUTHBOUND = "southbound"
 def explain_routes(
     explainer: Explainer, finder: PortFinder, metadata_socket: str = ""
 ) -> dict[str, Handler]:
-    """`metadata_socket` is where a DHCP agent's haproxy sends guests' requests."""
+    """`metadata_socket` is where a network node's DHCP service sends guests' requests."""
 
     def find(request: webob.Request) -> webob.Response:
         body = request.json_body

@@ -125,7 +125,7 @@ def dhcp(by_version: Sequence[Step]) -> Step:
 def last_exchange(
     version: int, attempts: LeaseAttempts | None, dropped: int, gap: str, now: float
 ) -> Step:
-    """Judge host mode's record. `gap` says why the record may be incomplete, if it may be."""
+    """Judge the worker's record. `gap` says why the record may be incomplete, if it may be."""
     name = f"DHCPv{version}"
     if attempts is None:
         if dropped:

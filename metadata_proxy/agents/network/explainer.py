@@ -15,12 +15,16 @@ from metadata_proxy.model.guest_status import ServiceUse
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import DHCP_OWNER, Port
 from metadata_proxy.model.port_source import PortFinder, PortQuery
+from metadata_proxy.monitoring import activity
 from metadata_proxy.privileged import interface_config, interface_drivers
 from metadata_proxy.protocols.dhcp import policy
 
 
 class NetworkReports(Protocol):
     """What the explainer reads from the network agent."""
+
+    @property
+    def runs_daemons(self) -> bool: ...
 
     def network_error(self, network_id: str) -> str: ...
 
@@ -75,7 +79,7 @@ class NetworkExplainer:
             for each in others
             if each not in here
         )
-        yield self._server(network.id, with_proxy=self._uses_haproxy(port, network, view.ports))
+        yield self._server(network.id, with_proxy=self._is_proxied(port, network, view.ports))
         yield steps.offer(self._agent.offer(port.id))
         yield steps.dhcp(
             [
@@ -135,6 +139,8 @@ class NetworkExplainer:
 
     def _server(self, network_id: str, *, with_proxy: bool) -> Step:
         silent = self._agent.silent_server(network_id, with_proxy=with_proxy)
+        if not self._agent.runs_daemons:
+            return _own_server(silent)
         if silent is None:
             return Step("server", "unknown", "the agent has not set up dnsmasq yet")
         if silent:
@@ -156,12 +162,21 @@ class NetworkExplainer:
         addresses = tuple(ip for ip in port.fixed_ips if (":" in ip.address) == (version == 6))
         ports, now = {**ports, port.id: replace(port, fixed_ips=addresses)}, time.time()
         use = self._agent.last_leases(network, ports).get(port.id, ServiceUse(complete_since=now))
-        gap = steps.record_gap(port, use.complete_since) if use.complete_since else ""
+        record = None if self._agent.runs_daemons else activity.TABLE.read()
+        since = max(use.complete_since or 0, record.since if record else 0)
+        gap = steps.record_gap(port, since) if since else ""
         if has_peers:
             gap = "the guest may have its lease from another node's DHCP agent"
-        return steps.last_lease(version, use, gap, now)
+        if not record:
+            return steps.last_lease(version, use, gap, now)
+        step = steps.last_exchange(version, record.lease_attempts(port, version), 0, gap, now)
+        # Every agent makes an offer, and the guest takes only one of them.
+        if has_peers and step.result == "broken":
+            fix = "run this command on the network's other DHCP nodes too"
+            return Step("dhcp", "unknown", f"{step.detail}, but {gap}", fix)
+        return step
 
-    def _uses_haproxy(self, port: Port, network: Network, ports: Mapping[str, Port]) -> bool:
+    def _is_proxied(self, port: Port, network: Network, ports: Mapping[str, Port]) -> bool:
         service_ports = policy.find_service_ports(network, ports.values())
         return not service_ports.ovn_metadata and any(
             each.dhcp and policy.proxies_metadata(each, service_ports, self._settings.dhcp_settings)
@@ -176,11 +191,22 @@ class NetworkExplainer:
         own = steps.subnets_of(port, network)
         if service_ports.ovn_metadata:
             return Step("proxy", "skipped", "OVN's agent serves metadata on this network")
-        if self._uses_haproxy(port, network, ports):
+        if self._is_proxied(port, network, ports):
             if has_peers:
-                return Step("proxy", "unknown", "metadata goes to any of the DHCP agents' haproxy")
-            return Step("proxy", "ok", "metadata goes to haproxy in this node's DHCP namespace")
+                return Step("proxy", "unknown", "metadata goes to any of the network's DHCP agents")
+            who = "haproxy" if self._agent.runs_daemons else "the DHCP worker"
+            return Step("proxy", "ok", f"metadata goes to {who} in this node's DHCP namespace")
         if router := next(filter(None, (service_ports.routers.get(s.id) for s in own)), None):
             return Step("proxy", "unknown", f"metadata goes to the node of router {router}")
         fix = "unless the guest has a config drive, add a router or set enable_isolated_metadata"
         return Step("proxy", "unknown", "no router or DHCP namespace forwards metadata", fix)
+
+
+def _own_server(silent: str | None) -> Step:
+    """Judge the built-in mode's server, from the backend's `silent_server`."""
+    if silent is None:
+        return Step("server", "unknown", "the agent has not set the network up yet")
+    if silent:
+        detail = "the DHCP worker is stuck, or has no sockets on the network's device"
+        return Step("server", "broken", detail, steps.RESYNC)
+    return Step("server", "ok", "the DHCP worker listens on the network's device")

@@ -37,7 +37,8 @@ def of_network(
     for port in ports:
         guest_state, problem = _state(port, network, error, is_waiting=port.id in waiting)
         guest = activity.fill(GuestStatus.of(port, guest_state, problem=problem))
-        guest.dhcp = leases.get(port.id) or ServiceUse(complete_since=time.time())
+        if not guest.dhcp.requests:  # Only the built-in mode records them.
+            guest.dhcp = leases.get(port.id) or ServiceUse(complete_since=time.time())
         found.append(guest)
     return found
 
