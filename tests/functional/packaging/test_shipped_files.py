@@ -183,3 +183,15 @@ def test_logrotate_loses_no_line_under_load(site):
 def test_the_units_start_after_neutrons_cleanup(name):
     cleanups = {f"neutron-{what}-cleanup.service" for what in ("ovs", "netns", "linuxbridge")}
     assert cleanups <= set(units.settings(name)["After"])
+
+
+@pytest.mark.parametrize(("ovn_service", "removes"), [("inactive", True), ("active", False)])
+def test_the_dhcp_units_stop_leaves_the_ovn_services_rules(tmp_path, ovn_service, removes):
+    stubs = {"systemctl": f"echo {ovn_service}", "nft": 'echo "$@"', "ovs-vsctl": ""}
+    for name, script in (stubs | {"grep": 'exec /bin/grep "$@"'}).items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    words = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
+    argv = [word.removeprefix("-+").replace("$$", "$") for word in words]
+    output = run("env", f"PATH={tmp_path}", "SERVICE_RESULT=success", "EXIT_STATUS=0", *argv)
+    assert output == "delete table netdev metadata_proxy\n" * removes
