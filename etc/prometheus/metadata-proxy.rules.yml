@@ -73,7 +73,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Most new ports on {{ $labels.instance }} wait over 5 s for dnsmasq.
+          summary: Most new ports on {{ $labels.instance }} wait over 5 s for DHCP to serve them.
           runbook_url: docs/troubleshooting.md#metadataproxyportsslow
 
       - alert: MetadataProxyUnmatchedTaps

@@ -47,13 +47,13 @@ UNUSABLE = Gauge("host_unusable_records", "Ports and other records that could no
 UNSAVED = Gauge("host_state_unsaved", "1 while the guests' latest state is not on the disk.")
 FRAMES = Counter(
     "host_frames",
-    "Frames from guests' taps.",
+    "Frames from guests' taps, or DHCP requests in the built-in mode.",
     "kind",
     ("dhcp4", "dhcp6", "neighbour", "malformed", "unknown"),
 )
 QUERIES = Counter(
     "host_dns_queries",
-    "DNS queries from guests in host mode.",
+    "DNS queries from guests, in host mode and the built-in mode.",
     "result",
     ("local", "forwarded", "refused", "failed", "dropped", "cached"),
 )
@@ -72,13 +72,13 @@ NETWORKS = Gauge(
 )
 DHCP_REPLIES = Counter(
     "dhcp_replies",
-    "DHCP replies sent in host mode.",
+    "DHCP replies sent, in host mode and the built-in mode.",
     "type",
     ("offer", "ack", "nak", "advertise", "reply"),
 )
 DNS_SECONDS = Histogram(
     "dns_seconds",
-    "Time from a DNS query's arrival until its answer, in host mode.",
+    "Time from a DNS query's arrival until its answer, in host mode and the built-in mode.",
     (0.001, 0.0025, *_SECONDS),
 )
 DROPS = Counter(
@@ -88,7 +88,7 @@ DROPS = Counter(
     (
         *("frame_rate", "packet_rate", "dns_rate", "connection_rate"),
         *("dns_buffer", "dns_open_queries", "dns_connections"),
-        *("metadata_connections", "metadata_queue", "metadata_reply_memory"),
+        *("metadata_connections", "metadata_queue", "metadata_reply_memory", "metadata_rate"),
     ),
 )
 

@@ -29,13 +29,24 @@ _PREFIX = "metadata_proxy_"
 _METADATA = {"metadata", OVN_SERVICE}
 # The services whose worker syncs ports and has a privileged helper.
 _SYNCING = {"dhcp", OVN_SERVICE}
+# The modes whose worker answers DHCP and DNS itself.
+_ANSWERING = {"host", "builtin"}
+_ON_TAPS, _HTTP = {"host", OVN_SERVICE}, {*_METADATA, "builtin"}
 # A metric is left out unless one of these services or modes runs. The others are on every node.
 _NEEDS = {
     metrics.REQUEST_SECONDS: _METADATA,
     metrics.NOT_FOUND: _METADATA,
     metrics.NETWORKS: {"dhcp"},
-    metrics.DHCP_REPLIES: {"host"},
-    metrics.DNS_SECONDS: {"host"},
+    metrics.DHCP_REPLIES: _ANSWERING,
+    metrics.DNS_SECONDS: _ANSWERING,
+}
+# The services or modes that count the drops of each limit.
+_ENFORCERS = {
+    **dict.fromkeys(["frame_rate", "packet_rate", "connection_rate"], _ON_TAPS),
+    "dns_rate": {"host"},
+    **dict.fromkeys(["dns_buffer", "dns_open_queries", "dns_connections"], _ANSWERING),
+    **dict.fromkeys(["metadata_connections", "metadata_queue", "metadata_reply_memory"], _HTTP),
+    "metadata_rate": {"builtin"},
 }
 
 
@@ -97,7 +108,7 @@ class Exporter:
             family = _family(metric)
             if metric is metrics.DROPS:
                 family.samples = [
-                    each for each in family.samples if _enforcers(each.labels["limit"]) & running
+                    each for each in family.samples if _ENFORCERS[each.labels["limit"]] & running
                 ]
             yield family
 
@@ -132,13 +143,6 @@ class Exporter:
             if total := metrics.MEMORY_BYTES.total(rows, role):
                 memory[role,] = total
         yield _gauge(metrics.MEMORY_BYTES.name, metrics.MEMORY_BYTES.doc, ["role"], memory)
-
-
-def _enforcers(limit: str) -> set[str]:
-    """The services or modes that have this limit."""
-    if limit.startswith("metadata_"):
-        return _METADATA
-    return {"host"} if limit.startswith("dns_") else {"host", OVN_SERVICE}
 
 
 def _gauge(

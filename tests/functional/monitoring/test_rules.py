@@ -32,6 +32,7 @@ NOVA, BROKER = 'peer_up{peer="nova"}', 'peer_up{peer="broker"}'
 HEARTBEAT, SYNC = 'heartbeat_age_seconds{service="dhcp"}', "last_sync_age_seconds"
 HOST, DNSMASQ = 'build_info{mode="host"}', 'build_info{mode="dnsmasq"}'
 OVN, SOUTHBOUND = 'build_info{mode="ovn-metadata"}', 'peer_up{peer="southbound"}'
+BUILTIN = 'build_info{mode="builtin"}'
 RESPAWNS, REFUSED = 'respawns_total{role="dhcp"}', 'config_reloads_total{result="refused"}'
 APPLIED = 'config_reloads_total{result="applied"}'
 
@@ -57,6 +58,8 @@ CASES = {
                 'networks{state="failing"}': ONE,
                 "host_unusable_records": ONE,
                 'drops_total{limit="metadata_queue"}': "0+9000x60",
+                'drops_total{limit="metadata_rate"}': "0+9000x60",
+                'host_frames_total{kind="unknown"}': "0+9000x60",
                 'requests_total{status="503"}': "0+9000x60",
                 'not_found_total{by="agent"}': "0+9000x60",
             },
@@ -74,6 +77,7 @@ CASES = {
         Case("host mode", "SyncStale", {SYNC: AN_HOUR_OLD, HOST: ONE}),
         Case("periodic syncs", None, {SYNC: "375x60", HOST: ONE}),
         Case("dnsmasq mode", None, {SYNC: AN_HOUR_OLD, DNSMASQ: ONE}),
+        Case("the built-in mode", None, {SYNC: AN_HOUR_OLD, BUILTIN: ONE}),
         Case("an idle OVN host", None, {SYNC: AN_HOUR_OLD, OVN: ONE}),
     ],
     "LookupsSlow": [
@@ -90,6 +94,7 @@ CASES = {
     ],
     "StateUnsaved": [
         Case("a full disk", "StateUnsaved", {"host_state_unsaved": ONE}),
+        Case("the built-in mode", "StateUnsaved", {"host_state_unsaved": ONE, BUILTIN: ONE}),
         Case("a save in progress", None, {"host_state_unsaved": JUST_ROSE}),
     ],
     "ProcessesDying": [

@@ -107,8 +107,8 @@ def test_the_rules_and_the_dashboard_use_only_series_that_exist(host):
     for name, matchers in selectors:
         wanted = dict(re.findall(r'(\w+)=~?"(.*?)"', matchers))
         wanted.pop("instance", None)  # Prometheus adds this label.
-        if wanted.get("mode") == "dnsmasq":
-            del wanted["mode"]  # The test of dnsmasq mode checks this value.
+        if wanted.get("mode") in ("dnsmasq", "dnsmasq|builtin"):
+            del wanted["mode"]  # The tests of those modes check these values.
         assert any(
             each.name == name
             and all(re.fullmatch(value, each.labels.get(key, "")) for key, value in wanted.items())
@@ -153,7 +153,7 @@ def test_every_role_has_cpu_and_memory_although_proc_hides_the_helper(host):
 
 def test_a_metadata_node_leaves_out_the_dhcp_services_metrics(node):
     body = full_scrape(node)
-    assert families(body) == documented(without=("DHCP service:", "DHCP or OVN", "Host mode:"))
+    assert families(body) == documented(without=("DHCP service:", "DHCP or OVN"))
     values = metrics.parse(body)
     assert values["build_info", "metadata", __version__] == 1
     assert {limit.split("_")[0] for limit in by_label(values, "drops_total")} == {"metadata"}
@@ -166,7 +166,9 @@ def test_dnsmasq_mode_leaves_out_the_metrics_of_host_mode_and_metadata():
         site.start()
         site.wait_synced()
         wait_for_readiness(site, 1, broker=1, neutron=1)
-        expected = documented(without=("Metadata or OVN", "Host mode:", "Guests' packets"))
+        expected = documented(
+            without=("Metadata or OVN", "DHCP service: in host", "Guests' packets")
+        )
         assert families(full_scrape(site)) == expected
         assert site.metric("build_info", "dnsmasq", __version__) == 1
         wait.until(lambda: 0 < site.metric("last_sync_age_seconds") < float("inf"), what="an age")
