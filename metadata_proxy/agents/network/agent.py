@@ -51,6 +51,7 @@ class NetworkAgent:
         self._thread_group, self._sync_wanted = thread_group, threading.Event()
         plugin_api = DhcpPluginApi(client, host, dnsmasq_settings.call_seconds)
         self._driver, found = driver, driver.found()
+        self.runs_daemons, self._is_started = driver.runs_daemons, False
         self._ready_ports = ReadyPortQueue(plugin_api.ready, ReadyLog().reported)
         self._state = DesiredState(found, self._ready_ports, self._changed, self._sync_wanted.set)
         self._port_manager = DhcpPortManager(self._state, plugin_api, host)
@@ -91,6 +92,7 @@ class NetworkAgent:
     def start(self) -> None:
         thread_group, backends = self._thread_group, self._reconciler.backends
         self._driver.start(thread_group, self._host_queue.add)
+        self._is_started = True
         # Look after the networks on disk at once, without waiting for Neutron.
         for network_id in backends.copy():
             self._host_queue.add(network_id, Priority.EVENT)
@@ -162,7 +164,8 @@ class NetworkAgent:
         }
 
     def reported(self, reply: str) -> None:
-        self._listener.broker_works()
+        if self._is_started:
+            self._listener.broker_works()
         self._sync.reported(reply)
 
     def readiness_error(self) -> str | None:
@@ -248,7 +251,7 @@ class NetworkAgent:
             self._state.confirm_removal()
         self._sync_wanted.set()
         self._driver.resume()
-        for network_id in self._reconciler.backends.copy():
+        for network_id in self._reconciler.backends.copy() if self._is_started else ():
             self._reconciler.to_review.add(network_id)
             self._host_queue.add(network_id, Priority.SYNC)
 

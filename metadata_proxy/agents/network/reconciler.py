@@ -127,7 +127,7 @@ class Reconciler:
         backend = self.backends[network_id]
         verify = _take(self.to_verify, network_id)
         if _take(self.to_audit, network_id) and not backend.is_healthy():
-            LOG.warning("The dnsmasq of network %s does not answer; repairing it", network_id)
+            LOG.warning("The DHCP server of network %s does not answer; repairing it", network_id)
             verify = True
         served = backend.apply(view.network, view.ports, verify=verify)
         if bool(served) != (network_id in self._serving):

@@ -6,6 +6,7 @@ import functools
 from metadata_proxy.agents import dhcp_service
 from metadata_proxy.agents.network.agent import NetworkAgent
 from metadata_proxy.agents.network.builtin import settings as builtin_settings
+from metadata_proxy.agents.network.builtin import unused_lines
 from metadata_proxy.agents.network.builtin.driver import BuiltinDriver
 from metadata_proxy.agents.network.builtin.guest_server import GuestServer
 from metadata_proxy.agents.network.builtin.succession import Succession
@@ -25,6 +26,7 @@ def spec(settings: Settings) -> WorkerSpec:
     def build(locks: WorkerLocks, context: WorkerContext, client: RpcClient) -> WorkerApp:
         assert context.handover
         dhcp_sockets.restrict(dataclasses.asdict(own.network.driver))
+        unused_lines.warn(own)
         server, threads = GuestServer(own, settings.host, context.handover), ThreadGroup()
         succession = Succession(context.handover, locks, server)
         succession.inherit()

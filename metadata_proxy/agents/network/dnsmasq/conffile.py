@@ -16,13 +16,16 @@ class DnsmasqConfig:
     """A dnsmasq config as `lines`, with comments removed and includes expanded.
 
     `unread` describes each file that is missing or unreadable, and `is_private` says that we lack
-    permission for one. `changed_at` is the time.time() of the latest change.
+    permission for one. `changed_at` is the time.time() of the latest change. For the operator,
+    `places` says where each line is, and `errors` why each file is unread.
     """
 
     lines: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     is_private: bool = False
     changed_at: float = 0
+    places: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -34,7 +37,7 @@ class DnsmasqConfig:
 
     def options(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name, value in map(_split, self.lines):
+        for name, value in map(split, self.lines):
             found.setdefault(name, []).append(value)
         return found
 
@@ -46,7 +49,7 @@ def read(path: str) -> DnsmasqConfig:
     return config
 
 
-def _split(line: str) -> tuple[str, str]:
+def split(line: str) -> tuple[str, str]:
     name, _, value = line.partition("=")
     return name.strip(), value.strip().replace('"', "")
 
@@ -66,15 +69,18 @@ def _include(config: DnsmasqConfig, path: str, seen: set[tuple[int, int]]) -> No
     except OSError as error:
         _record_unread(config, description, error)
         return
-    for line in filter(None, lines):
-        match _split(line):
+    for number, line in enumerate(lines, 1):
+        match split(line):
+            case "conf-file" | "conf-dir", value if "\0" in value:
+                pass  # No path can have that.
             case "conf-file", value:
                 _include(config, value, seen)
             case "conf-dir", value:
                 for each in _listed(config, *map(str.strip, value.split(","))):
                     _include(config, each, seen)
-            case _:
+            case _ if line:
                 config.lines.append(line)
+                config.places.append(f"{path}, line {number}")
 
 
 def _without_comment(line: str) -> str:
@@ -84,6 +90,7 @@ def _without_comment(line: str) -> str:
 
 def _record_unread(config: DnsmasqConfig, description: str, error: OSError) -> None:
     config.unread.append(description)
+    config.errors.append(f"{error.filename}: {error.strerror}")
     config.is_private |= isinstance(error, PermissionError)
 
 
