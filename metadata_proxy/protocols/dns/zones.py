@@ -79,6 +79,9 @@ class ZoneIndex:
         self._domain = domain
         self._by_name: dict[bytes, tuple[AddressRecord, ...]] = {}
         self._by_address: dict[bytes, AddressRecord] = {}
+        # Records that wait for another to go: a full name's, and an address's older ones.
+        self._surplus: dict[bytes, dict[AddressRecord, None]] = {}
+        self._hidden: dict[bytes, list[AddressRecord]] = {}
         # The number of names in each domain, and of domains at or beneath each non-terminal.
         self._domains, self._non_terminals = Counter[bytes](), Counter[bytes]()
         self.zone = Zone(
@@ -89,24 +92,54 @@ class ZoneIndex:
 
     def replace(self, old: Port | None, new: Port | None) -> None:
         """The names that both have are never missing, not even for a moment."""
-        before, after = (
-            {(name, host) for host, names in _records(port, self._domain) for name in names}
-            if port
-            else set()
-            for port in (old, new)
-        )
-        for name, host in after - before:
-            self._by_address[host.address] = host
-            if not (held := self._by_name.get(name, ())):
-                self._count_domain(packet.parent(name), 1)
-            self._by_name[name] = (*held, host)[:MAX_ADDRESSES_PER_NAME]
-        for name, host in before - after:
-            if self._by_address.get(host.address) == host and all(host != h for _, h in after):
-                del self._by_address[host.address]
-            if rest := tuple(each for each in self._by_name.get(name, ()) if each != host):
-                self._by_name[name] = rest
-            elif self._by_name.pop(name, None):
+        before, after = (dict(_records(each, self._domain)) if each else {} for each in (old, new))
+        for host, names in after.items():
+            if host not in before:
+                self._add_address(host)
+            for name in names - before.get(host, set()):
+                self._add_name(name, host)
+        for host, names in before.items():
+            if host not in after:
+                self._remove_address(host)
+            for name in names - after.get(host, set()):
+                self._remove_name(name, host)
+
+    def _add_address(self, host: AddressRecord) -> None:
+        if earlier := self._by_address.get(host.address):
+            self._hidden.setdefault(host.address, []).append(earlier)
+        self._by_address[host.address] = host
+
+    def _remove_address(self, host: AddressRecord) -> None:
+        held = [*self._hidden.pop(host.address, ()), self._by_address[host.address]]
+        held.remove(host)
+        if not held:
+            del self._by_address[host.address]
+            return
+        self._by_address[host.address] = held.pop()
+        if held:
+            self._hidden[host.address] = held
+
+    def _add_name(self, name: bytes, host: AddressRecord) -> None:
+        if not (held := self._by_name.get(name, ())):
+            self._count_domain(packet.parent(name), 1)
+        if len(held) < MAX_ADDRESSES_PER_NAME:
+            self._by_name[name] = (*held, host)
+        else:
+            self._surplus.setdefault(name, {})[host] = None
+
+    def _remove_name(self, name: bytes, host: AddressRecord) -> None:
+        surplus = self._surplus.pop(name, {})
+        if host in surplus:
+            del surplus[host]
+        else:
+            rest = [each for each in self._by_name[name] if each != host]
+            if rest := [*rest, surplus.popitem()[0]] if surplus else rest:
+                self._by_name[name] = tuple(rest)
+            else:
+                del self._by_name[name]
                 self._count_domain(packet.parent(name), -1)
+        if surplus:
+            self._surplus[name] = surplus
 
     def _count_domain(self, domain: bytes, change: int) -> None:
         if domain != packet.ROOT and _count(self._domains, domain, change):

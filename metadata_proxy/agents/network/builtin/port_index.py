@@ -7,17 +7,19 @@ import itertools
 import operator
 from collections.abc import Iterator, Mapping
 
-from metadata_proxy.model.port import Port
+from metadata_proxy.model.port import DHCP_OWNER, OVN_METADATA_OWNER, ROUTER_INTERFACES, Port
 from metadata_proxy.protocols.dhcp import extra_opts
 from metadata_proxy.protocols.dns.zones import ZoneIndex
 from metadata_proxy.protocols.link import frames
 
 _Key = tuple[str, bytes | str]
 _MAC, _CLIENT_ID, _ADDRESS = "mac", "client id", "address"
+# A change to one of these renews the network's plan. Floating IPs, say, may number thousands.
+_SERVICE_OWNERS = frozenset({DHCP_OWNER, OVN_METADATA_OWNER, *ROUTER_INTERFACES})
 
 
 class PortIndex:
-    """`service_ports` are Neutron's own ports. `version` rises with each change."""
+    """`service_ports` are those that affect other ports. `version` rises with each change."""
 
     def __init__(self, domain: str) -> None:
         self.ports: dict[str, Port] = {}
@@ -61,7 +63,7 @@ class PortIndex:
         if old != new:
             self.names.replace(old, new)
             self.version += 1
-        if new and new.owner.startswith("network:"):
+        if new and new.owner in _SERVICE_OWNERS:
             self.service_ports[new.id] = new
         elif old:
             self.service_ports.pop(old.id, None)
