@@ -33,14 +33,12 @@ class DhcpListener:
         self._networks, self._sockets = networks, sockets
         self._responder, self.recorder = DhcpResponder(), ExchangeRecorder()
         self._counts: collections.Counter[str] = collections.Counter()
-        self._has_failed = False
+        self._has_failed = self._is_flush_due = False
 
     def listen(self, sock: socket.socket, tag: str) -> None:
         sock.setblocking(False)
-        kind, read = "dhcp6", self._read6
-        if sock.family == socket.AF_INET:
-            kind, read = "dhcp4", self._read4
-        arguments = sock, kind, read, *parse_tag(tag)
+        read = self._read4 if sock.family == socket.AF_INET else self._read6
+        arguments = sock, read, *parse_tag(tag)
         asyncio.get_running_loop().add_reader(sock.fileno(), self._serve, *arguments)
 
     def _read4(self, sock: socket.socket, served: ServedNetwork, number: int) -> Outcome:
@@ -53,14 +51,14 @@ class DhcpListener:
     def _read6(self, sock: socket.socket, served: ServedNetwork, number: int) -> Outcome:
         return self._responder.answer6(served, number, sock.recv(_LONGEST_MESSAGE))
 
-    def _serve(self, sock: socket.socket, kind: str, read: _Read, key: str, number: int) -> None:
-        if not self._counts:
+    def _serve(self, sock: socket.socket, read: _Read, key: str, number: int) -> None:
+        if not self._is_flush_due:
+            self._is_flush_due = True
             asyncio.get_running_loop().call_later(FLUSH_SECONDS, self._flush)
         for _ in range(_BATCH):
             try:
-                exchange, reply = read(sock, self._networks[key], number)
+                kind, exchange, reply = read(sock, self._networks[key], number)
             except OSError:  # Nothing is left to read, or the device has gone down.
-                self._counts[kind] += 0
                 return
             except Exception as error:
                 # One bad request must neither cost other guests their answers nor fill the log.
@@ -69,7 +67,7 @@ class DhcpListener:
                     LOG.exception("Cannot answer a DHCP request on network %s", key)
                 self._counts["malformed"] += 1
                 continue
-            self._counts[kind if exchange else "unknown"] += 1
+            self._counts[kind] += 1
             if exchange:
                 self.recorder.events.append(exchange)
             if isinstance(reply, bytes):
@@ -80,6 +78,7 @@ class DhcpListener:
                 _send(sock, reply)
 
     def _flush(self) -> None:
+        self._is_flush_due = False
         self.recorder.flush()
         while self._counts:
             metrics.FRAMES.add(*self._counts.popitem())

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from metadata_proxy.agents import frame_handler
 from metadata_proxy.agents.frame_handler import DhcpExchange
+from metadata_proxy.agents.network.builtin.port_index import PortIndex
 from metadata_proxy.agents.network.builtin.served_network import Link, Plan, ServedNetwork
 from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import packet4, packet6, relay4, relay6, server6
-from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Dhcp4Reply
+from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS, Dhcp4Reply, Dhcp4Request
 from metadata_proxy.protocols.dhcp.relay4 import Envelope
 from metadata_proxy.protocols.dhcp.server4 import Dhcp4Server
 from metadata_proxy.protocols.link import frames
@@ -32,8 +33,10 @@ class Datagram(NamedTuple):
     is_renewal: bool = False
 
 
-# A reply is a datagram, or else a whole frame.
-Outcome = tuple[DhcpExchange | None, Datagram | bytes | None]
+# The request's label in the metrics, the exchange to record, and the reply: a datagram or a frame.
+Outcome = tuple[str, DhcpExchange | None, Datagram | bytes | None]
+
+_UNKNOWN: Outcome = "unknown", None, None
 
 
 class DhcpResponder:
@@ -53,24 +56,28 @@ class DhcpResponder:
 
     def answer4(self, served: ServedNetwork, number: int, data: bytes, sent_to: bytes) -> Outcome:
         request, envelope = relay4.parse(data)
-        plan, index = served.plan, served.index
-        # The MAC comes first, or a tenant could take over a guest by copying its client id.
-        port = index.by_mac(request.hardware) if envelope.medium == relay4.ETHERNET else None
-        port = port or index.by_client_id(request.options.get(packet4.CLIENT_ID, b""))
+        plan, port = served.plan, _port4(served.index, request, envelope)
         # A client behind a relay renews its lease directly.
         is_routed = envelope.relay == NO_ADDRESS and sent_to != frames.BROADCAST
         link = plan.link(number, request.address if is_routed else envelope.link)
         # An address that is in no subnet any more must be refused, or the client would keep it.
         link = link or (plan.link(number, b"") if is_routed else None)
         if not (port and link and link.identity.ipv4):
-            return None, None
+            return _UNKNOWN
+        named = request.options.get(packet4.SERVER_ID) if request.kind != packet4.DISCOVER else None
+        if named and all(frames.packed_address(each.address) != named for each in link.addresses):
+            return "dhcp4", None, None
+        # If the client id has identified the port, this is not its MAC. `wrap` puts it back.
+        request.hardware = frames.packed_mac(port.mac)
         server = self._server(plan, port, link)
         reply = server.answer(request, sent_to)
         exchange = server.guest, 4, request.kind, frame_handler.result4(reply)
         if not reply:
-            return exchange, None
+            return "dhcp4", exchange, None
         message = relay4.wrap(packet4.encode(reply, request), envelope)
-        return exchange, _addressed(message, reply, envelope, link)
+        if reply.kind == packet4.NAK and is_routed and link is not plan.links[number]:
+            reply.client_address = request.address  # No broadcast reaches another link.
+        return "dhcp4", exchange, _addressed(message, reply, envelope, link)
 
     def answer6(self, served: ServedNetwork, number: int, frame: bytes) -> Outcome:
         plan, index = served.plan, served.index
@@ -83,21 +90,32 @@ class DhcpResponder:
         port = next(filter(None, map(index.by_mac, macs)), None)
         port = port or index.by_client_id(message.first(packet6.CLIENT_ID) or b"")
         if not (port and (link := plan.link(number, relay6.link_address(hops)))):
-            return None, None
+            return _UNKNOWN
         own_mac, is_multicast = frames.packed_mac(link.identity.mac), packet[24] == 0xFF
         if not is_multicast and frame[:6] != own_mac:
-            return None, None  # The switch has flooded another server's request.
+            return "dhcp6", None, None  # The switch has flooded another server's request.
+        if message.first(packet6.SERVER_ID) not in (None, link.identity.duid):
+            return "dhcp6", None, None
         guest = self._server(plan, port, link).guest
         reply = server6.answer(message, guest)
         exchange = guest, 6, message.kind, frame_handler.result6(reply)
         if not reply:
-            return exchange, None
+            return "dhcp6", exchange, None
         ports = (packet6.SERVER_PORT, packet6.SERVER_PORT) if hops else packet6.PORTS
         own = link.identity.packed_ipv6 if is_multicast else packet[24:40]
         if is_multicast and source[:2] != b"\xfe\x80" and link.identity.global_ipv6:
             own = frames.packed_address(link.identity.global_ipv6)
-        head = sender + own_mac + frames.IPV6
-        return exchange, head + frames.udp6(own, source, ports, relay6.wrap(reply, hops))
+        packet = frames.udp6(own, source, ports, relay6.wrap(reply, hops))
+        return "dhcp6", exchange, sender + own_mac + frames.IPV6 + packet
+
+
+def _port4(index: PortIndex, request: Dhcp4Request, envelope: Envelope) -> Port | None:
+    # The MAC comes first, or a tenant could take over a guest by copying its client id.
+    if envelope.medium == relay4.ETHERNET and (port := index.by_mac(request.hardware)):
+        return port
+    client_id = request.options.get(packet4.CLIENT_ID, b"")
+    # Some clients put a type of 0 before an id that is text (RFC 2132, section 9.14).
+    return index.by_client_id(client_id) or index.by_client_id(client_id.removeprefix(b"\0"))
 
 
 def _addressed(
