@@ -1,6 +1,7 @@
 """Answer a DNS query from its network's ports, or forward it from inside that network."""
 
 import asyncio
+import ipaddress
 import time
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from metadata_proxy.agents.network.builtin.served_network import ServedNetwork
 from metadata_proxy.agents.network.builtin.settings import BuiltinSettings
 from metadata_proxy.agents.network.builtin.upstream_sockets import UpstreamSockets
 from metadata_proxy.model.guest import Guest
+from metadata_proxy.model.port import DHCP_OWNER
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.protocols.dns import answers, forwarding, packet, zones
 from metadata_proxy.protocols.dns.answer_cache import AnswerCache
@@ -23,6 +25,8 @@ from metadata_proxy.protocols.dns.zones import OUTSIDE, Zone, ZoneMatch
 
 _UDP_SOCKETS = 4
 _IDLE_SECONDS = 60
+# How long a network's first queries wait for the helper to open those sockets.
+_FILL_SECONDS = 3
 _CACHED_NETWORKS = 2048
 _EMPTY = Zone()
 
@@ -53,6 +57,7 @@ class DnsAnswerer:
         self._cache = AnswerCache(settings.dns.cache_bytes, _CACHED_NETWORKS)
         self._forwarders: dict[str, _Forwarders] = {}
         self._routes = ForwarderPool(settings.dns.forwarders, connections)  # It sends nothing.
+        self._addresses = {str(ipaddress.ip_address(f.address)) for f in settings.dns.forwarders}
 
     def guest_at(self, peer: str) -> Guest | None:
         network_id, _, address = peer.partition(" ")
@@ -74,16 +79,24 @@ class DnsAnswerer:
                 return DnsAnswer(packet.reply(query, 0, records, packet.AA), "local")
             zone = served.index.names.zone
             match = zones.look_up(query.name, guest.network.subnets, zone, _EMPTY)
+        may_forward = bool(self._routes.chosen_for(query.name)) and not self._circles(served, guest)
         if found := answers.from_port(query, match) or answers.before_forwarding(
             query,
             match,
             has_zone=True,
-            may_forward=bool(self._routes.chosen_for(query.name)),
+            may_forward=may_forward,
             # The instance may be on another network too, whose resolver knows the name.
             has_other_resolver=True,
         ):
             return found
         return self._forward(served, query, guest, match, over_tcp)
+
+    def _circles(self, served: ServedNetwork, guest: Guest) -> bool:
+        """Whether the network's agents have forwarders' addresses, and so forward to each other."""
+        if guest.port.owner != DHCP_OWNER:
+            return False
+        holders = map(served.index.by_address, self._addresses)
+        return any(port and port.owner == DHCP_OWNER for port in holders)
 
     def _forward(
         self, served: ServedNetwork, query: DnsQuery, guest: Guest, match: ZoneMatch, over_tcp: bool
@@ -97,7 +110,7 @@ class DnsAnswerer:
             return found
 
         async def once_filled() -> DnsAnswer:
-            await asyncio.wait([filled], timeout=1)
+            await asyncio.wait([filled], timeout=_FILL_SECONDS)
             return await found()
 
         return lambda: asyncio.create_task(once_filled())

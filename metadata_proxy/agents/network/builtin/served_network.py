@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from metadata_proxy.agents.network import network_plan
 from metadata_proxy.agents.network.builtin.port_index import PortIndex
 from metadata_proxy.agents.network.network_plan import Segment
+from metadata_proxy.model.constants import METADATA_V4
 from metadata_proxy.model.guest import Guest
 from metadata_proxy.model.network import Network, Subnet
 from metadata_proxy.model.port import Port
@@ -52,7 +53,6 @@ class Plan:
         self._by_id = {subnet.id: subnet for subnet in network.subnets}
         self.links = {number: self._own_link(each) for number, each in self.segments.items()}
         self._relayed: dict[tuple[int, str | None], Link] = {}
-        self.own_addresses = {a.address for link in self.links.values() for a in link.addresses}
         # Stands for all senders of DNS queries that are on the network but are no port.
         self.stranger = Guest(Port(network.id, network.id, "", ()), network)
 
@@ -128,8 +128,8 @@ class ServedNetwork:
         known = self._guests.get(address)
         if known and known.network is plan.network and known.port is (port or plan.stranger.port):
             return known
-        if address in plan.own_addresses:
-            return None  # A forwarder has our own address, and the query would circle for ever.
+        if address == METADATA_V4:
+            return None  # That is a forwarder's address too, and we have sent ourselves a query.
         parsed = ipaddress.ip_address(address)
         if not (parsed.is_link_local or any(parsed in each.cidr for each in plan.network.subnets)):
             return None

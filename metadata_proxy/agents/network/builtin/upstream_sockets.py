@@ -30,13 +30,15 @@ class UpstreamSockets:
         call = functools.partial(
             dhcp_sockets.open_upstream, self._namespace, [*map(int, families)], is_tcp
         )
-        for each in (opened := socket_passing.receive(call)):
+        if not (opened := socket_passing.receive(call)):
+            raise OSError("the worker is out of file descriptors")
+        for each in opened:
             each.setblocking(False)
         return opened
 
     async def fill(self, families: Sequence[int]) -> bool:
         """Fetch the UDP sockets, and return whether that worked."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):  # oslo.privsep has errors of its own.
             fetch = functools.partial(self._open, families, is_tcp=False)
             self._free += await asyncio.get_running_loop().run_in_executor(_FOR_UDP, fetch)
         if self._is_closed:
