@@ -27,7 +27,7 @@ class _Window:
     def add(self, now: float, seconds: int) -> int:
         if periods := int((now - self.began) // seconds):
             self.previous, self.current = self.current * (periods == 1), 0
-            self.began += periods * seconds
+            self.began = self.began + seconds if periods == 1 else now
         self.current += 1
         return self.current + int(self.previous * (1 - (now - self.began) / seconds))
 

@@ -44,7 +44,9 @@ class SocketProxy:
         elif self._admits(state.peer):
             return wsgi.Relay(self._relay(state.request, state))
         else:
-            response = webob.Response("Too many requests.\n", 429, content_type="text/plain")
+            response = relay.refuse(
+                state, OSError("over its rate limit"), 429, "Too many requests."
+            )
         start(response.status, response.headerlist)
         return [response.body]
 

@@ -50,7 +50,9 @@ def http_listener(
         """The metadata service logs and counts the requests that reach it."""
         if state.refused_by:
             metrics.DROPS.add(f"metadata_{state.refused_by}")
-        if why := state.notes.get("why") or (answer.status == 429 and "its rate limit"):
+        if why := state.notes.get("why"):
+            if answer.status == 429:
+                metrics.DROPS.add("metadata_rate")
             network_id, _, address = state.peer.partition(" ")
             text = "Network %s: %s got %d for metadata: %s"
             log.log(logging.WARNING, network_id, text, network_id, address, answer.status, why)
