@@ -1,4 +1,4 @@
-"""Fuzz the code that reads guests' frames and DNS queries. The first byte picks the target."""
+"""Fuzz the code that reads DHCP requests and DNS queries. The first byte picks the target."""
 
 import argparse
 import asyncio
@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
     import dns.rrset
 
     from metadata_proxy.agents.frame_handler import FrameHandler  # noqa: F401 - to be instrumented
+    from metadata_proxy.agents.network.builtin import dhcp_responder  # noqa: F401 - likewise
     from metadata_proxy.model.errors import MalformedPacket
     from metadata_proxy.model.inventory import Inventory
     from metadata_proxy.protocols.dns import cached_reply, packet, zone_cache, zones
@@ -31,6 +32,7 @@ with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
 
     dns.rdata.load_all_types()
 
+from tests.support import dhcp_served
 from tests.support import host_packets as packets
 from tests.support.dhcp_samples import DUAL, V4, V6
 
@@ -127,6 +129,7 @@ TARGETS = (
     lambda message: check_frame(packets.frame6(message)),
     check_query,
     check_forwarders_reply,
+    *dhcp_served.CHECKS,
 )
 
 
@@ -152,6 +155,8 @@ def seeds():
         yield b"\1" + frame[42:] if frame[12:14] == b"\x08\0" else b"\2" + frame[62:]
     for query in queries():
         yield b"\3" + query
+    for check, data in dhcp_served.valid_inputs():
+        yield bytes([TARGETS.index(check)]) + data
     records = {"A": "192.0.2.1", "CNAME": "a.example.org.", "SOA": "ns.org. root.org. 1 2 3 4 50"}
     for kinds in ["A"], ["CNAME", "A"], ["CNAME", "SOA"]:
         reply = dns.message.make_response(FORWARDED)

@@ -64,10 +64,14 @@ class Wire:
 
 
 class Probe:
-    """Replies are dicts: each option's bytes under its code, and other fields under names."""
+    """Replies are dicts: each option's bytes under its code, and other fields under names.
+
+    `heard` collects every frame to a client's port, also from servers that were not the first.
+    """
 
     def __init__(self, raw, mac, seconds, resend):
         self._raw, self._seconds, self._resend = raw, seconds, resend
+        self.heard = []
         self._mac = mac = bytes.fromhex(mac.replace(":", ""))
         self._link_local = (
             b"\xfe\x80" + bytes(6) + bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:]
@@ -92,17 +96,23 @@ class Probe:
         chosen = {2: advertise[2], 3: _association(advertise["addresses"])}
         return advertise, self.ask6(REQUEST_V6, chosen | (options or {}))
 
-    def ask4(self, kind, options=None):
-        """Send a DHCPv4 message and return the reply. With no `kind`, send a BOOTP request."""
+    def ask4(self, kind, options=None, **header):
+        """Send a DHCPv4 message and return the reply. With no `kind`, send a BOOTP request.
+
+        `header` has fields under dpkt's names. The reply then shows its own values for them.
+        """
         xid = int.from_bytes(os.urandom(4))
         usual = {53: bytes([kind]), 55: ALL_V4, 57: (1280).to_bytes(2)} if kind else {}
         sent = usual | (options or {})
-        message = dpkt.dhcp.DHCP(chaddr=self._mac, xid=xid, opts=list(sent.items()))
+        message = dpkt.dhcp.DHCP(xid=xid, opts=list(sent.items()), **{"chaddr": self._mac} | header)
         payload = bytes(message).ljust(300, b"\0")
         packet = dpkt.ip.IP(dst=b"\xff" * 4, p=17, data=_udp(68, 67, payload))
         frame = dpkt.ethernet.Ethernet(src=self._mac, dst=b"\xff" * 6, data=packet)
-        reply = self._exchange(frame, 68, lambda payload: payload[4:8] == xid.to_bytes(4))
-        return reply and decode4(reply)
+        port = 67 if header.get("giaddr") else 68
+        if not (reply := self._exchange(frame, port, lambda data: data[4:8] == xid.to_bytes(4))):
+            return None
+        fields = dpkt.dhcp.DHCP(reply.data.data.data)
+        return decode4(reply) | {name: getattr(fields, name) for name in header}
 
     def ask6(self, kind, options=None):
         xid = os.urandom(3)
@@ -131,6 +141,8 @@ class Probe:
             except TimeoutError:
                 continue
             inner = getattr(frame.data, "data", None)
+            if isinstance(inner, dpkt.udp.UDP) and inner.dport in (68, 546):
+                self.heard.append(frame)
             if isinstance(inner, dpkt.udp.UDP) and inner.dport == port and is_reply(inner.data):
                 return frame
             if isinstance(inner, dpkt.icmp6.ICMP6) and inner.type == dpkt.icmp6.ND_NEIGHBOR_SOLICIT:

@@ -25,10 +25,10 @@ OUTSIDE = "192.0.2.1"
 _SO_RCVBUFFORCE = 33
 
 
-def listen(address="127.0.0.1"):
-    """A UDP and a TCP socket on one free port."""
+def listen(address="127.0.0.1", port=0):
+    """A UDP and a TCP socket on one port, which by default is any free one."""
     while True:
-        stream = socket.create_server((address, 0), backlog=4096)
+        stream = socket.create_server((address, port), backlog=4096)
         datagram = socket.socket(type=socket.SOCK_DGRAM)
         datagram.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 2**22)
         try:
@@ -36,6 +36,8 @@ def listen(address="127.0.0.1"):
         except OSError:
             stream.close()
             datagram.close()
+            if port:
+                raise
         else:
             return datagram, stream
 
@@ -66,6 +68,7 @@ class ReceivedQuery:
     name: str
     over: str
     port: int
+    address: str
 
 
 class Upstream(contextlib.ExitStack):
@@ -76,13 +79,13 @@ class Upstream(contextlib.ExitStack):
     makes a reply depend on the queries before it.
     """
 
-    def __init__(self, namespace=None, always=None):
+    def __init__(self, namespace=None, always=None, at=("127.0.0.1", 0)):
         super().__init__()
         self.received, self._always, self._released = [], always, asyncio.Event()
         with namespace.inside() if namespace else contextlib.nullcontext():
-            self._udp, self._tcp = map(self.enter_context, listen())
+            self._udp, self._tcp = map(self.enter_context, listen(*at))
         self.port, self.ttl = self._udp.getsockname()[1], 0
-        self.forwarder = Forwarder("127.0.0.1", self.port)
+        self.forwarder = Forwarder(at[0], self.port)
         self._loop = self.enter_context(in_thread(self._serve()))
 
     def release(self):
@@ -122,7 +125,7 @@ class Upstream(contextlib.ExitStack):
         if query.flags & dns.flags.QR:
             return
         is_repeat = name.startswith("lossy.") and name in self.names()
-        self.received.append(ReceivedQuery(data, name, over, peer[1]))
+        self.received.append(ReceivedQuery(data, name, over, peer[1], peer[0]))
         how = self._always or name.partition(".")[0]
         if how.startswith("held"):
             await self._released.wait()

@@ -138,33 +138,40 @@ def summary(asked, data):
     return " ".join(words + ["signed"] * reply.had_tsig)
 
 
-def compare(cases, expected, *, forwarding):
-    """Return dnsmasq's reply and host mode's reply for each case and transport."""
+@contextlib.contextmanager
+def host_mode(forwarding):
+    """Yield a guest's namespace, its resolver, and the address from which it asks."""
+    with Namespace() as place, Upstream(place) as upstream:
+        forwarders = (upstream.forwarder,) * forwarding
+        with Host([CLIENT_PORT], PORTS, place, forwarders=forwarders) as host:
+            with place.inside():
+                wait.until(lambda: host.ask("web") == ["10.0.0.6"], what="the network's names")
+            yield place, host.address, "127.0.0.5"
+
+
+def compare(cases, expected, ours, *, forwarding):
+    """Return dnsmasq's reply and ours for each case and transport. See `host_mode` for `ours`."""
     install.apt(*bare_dnsmasq.PACKAGES)
     with contextlib.ExitStack() as stack:
         place = stack.enter_context(Namespace())
         place.ip("link add near up type veth peer name far", "link set far up")
         place.ip(f"address add {GUEST}/32 dev near")
-        theirs, ours = (stack.enter_context(Upstream(place)) for _ in range(2))
+        theirs = stack.enter_context(Upstream(place))
         servers = (f"127.0.0.1#{theirs.port}",) * forwarding
         stack.enter_context(
             bare_dnsmasq.serving(place, "near", NETWORK, PORTS, DhcpSettings(), servers)
         )
-        forwarders = (ours.forwarder,) * forwarding
-        host = stack.enter_context(Host([CLIENT_PORT], PORTS, place, forwarders=forwarders))
-        with place.inside():
-            wait.until(lambda: host.ask("web") == ["10.0.0.6"], what="the network's names")
 
         # dnsmasq merges concurrent queries for one name, so those are sent one at a time.
         names = {case: data[12:].partition(b"\0")[0].lower() for case, data in cases.items()}
         turns = {name: threading.Lock() for name in names.values()}
 
         def ask(side, case, over):
-            server, source = [(DNSMASQ, GUEST), (host.address, "127.0.0.5")][side]
+            guest, server, source = [(place, DNSMASQ, GUEST), ours][side]
             # Where silence is expected, a second of it is enough.
             is_silent = expected.get((case, over), ("", ""))[side] == NOTHING or case in NO_QUERY
             turn = turns[names[case]] if (side, over) == (0, "udp") else contextlib.nullcontext()
-            with turn, place.inside():
+            with turn, guest.inside():
                 reply = dns_peers.exchange(
                     server, cases[case], over, source, 1 if is_silent else 20
                 )
@@ -181,6 +188,18 @@ def compare(cases, expected, *, forwarding):
         return {key: tuple(each.result() for each in both) for key, both in asking.items()}
 
 
+def assert_differ_only_as_listed(cases, kept, ours, *, forwarding):
+    expected = {
+        (case, over): kept.get((case, over)) or kept[case]
+        for case, over in itertools.product(cases, ("udp", "tcp"))
+        if case in kept or (case, over) in kept
+    }
+    replies = compare(cases, expected, ours, forwarding=forwarding)
+    assert {key: both for key, both in replies.items() if both[0] != both[1]} == expected
+    unanswered = {case for (case, _), both in replies.items() if both[1] == NOTHING}
+    assert unanswered <= NO_QUERY
+
+
 @pytest.mark.parametrize(
     ("cases", "forwarding", "kept"),
     [
@@ -190,12 +209,5 @@ def compare(cases, expected, *, forwarding):
     ],
 )
 def test_the_replies_differ_only_as_listed(cases, forwarding, kept):
-    expected = {
-        (case, over): kept.get((case, over)) or kept[case]
-        for case, over in itertools.product(cases, ("udp", "tcp"))
-        if case in kept or (case, over) in kept
-    }
-    replies = compare(cases, expected, forwarding=forwarding)
-    assert {key: both for key, both in replies.items() if both[0] != both[1]} == expected
-    unanswered = {case for (case, _), (_, ours) in replies.items() if ours == NOTHING}
-    assert unanswered <= NO_QUERY
+    with host_mode(forwarding) as ours:
+        assert_differ_only_as_listed(cases, kept, ours, forwarding=forwarding)
