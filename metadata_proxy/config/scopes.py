@@ -65,11 +65,10 @@ _TABLE = {
         host_dns_queries_per_second host_dns_open_queries host_routes_via_own_address
         host_dns_cache_kib datapath_type""",
     (Scope.NETWORK,): """
-        num_sync_threads dhcp_driver interface_driver dhcp_confs dnsmasq_txt_record
+        num_sync_threads dhcp_driver interface_driver dhcp_confs external_pids dnsmasq_txt_record
         availability_zone check_child_processes_interval""",
     (Scope.DNSMASQ,): """
-        external_pids dnsmasq_config_file dnsmasq_base_log_dir dnsmasq_lease_max
-        kill_scripts_path""",
+        dnsmasq_config_file dnsmasq_base_log_dir dnsmasq_lease_max kill_scripts_path""",
     (Scope.BUILTIN,): "builtin_dhcp_requests_per_second builtin_dns_queries_per_second",
     (Scope.PROXY,): """
         enable_metadata_network rate_limit_enabled timeout_server timeout_http_request""",
