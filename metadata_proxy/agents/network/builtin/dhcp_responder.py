@@ -101,6 +101,7 @@ class DhcpResponder:
         exchange = guest, 6, message.kind, frame_handler.result6(reply)
         if not reply:
             return "dhcp6", exchange, None
+        served.leases6.note(number, port, message.kind, reply)
         ports = (packet6.SERVER_PORT, packet6.SERVER_PORT) if hops else packet6.PORTS
         own = link.identity.packed_ipv6 if is_multicast else packet[24:40]
         if is_multicast and source[:2] != b"\xfe\x80" and link.identity.global_ipv6:

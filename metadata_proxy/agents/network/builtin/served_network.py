@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from metadata_proxy.agents.network import network_plan
+from metadata_proxy.agents.network.builtin.dhcp6_leases import Dhcp6Leases
 from metadata_proxy.agents.network.builtin.port_index import PortIndex
 from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.model.constants import METADATA_V4
@@ -120,6 +121,7 @@ class ServedNetwork:
 
     def __init__(self, plan: Plan, index: PortIndex) -> None:
         self.plan, self.index, self.place = plan, index, 0
+        self.leases6 = Dhcp6Leases()
         self._guests: dict[str, Guest] = {}
 
     def guest_at(self, address: str) -> Guest | None:
