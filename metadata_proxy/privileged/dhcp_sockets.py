@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from metadata_proxy.model.constants import METADATA_V4, METADATA_V6, UUID
+from metadata_proxy.model.constants import METADATA_V4, METADATA_V6
 from metadata_proxy.privileged import (
     CONTEXT,
     daemons,
@@ -62,9 +62,7 @@ def restrict(driver_fields: Mapping[str, Any]) -> None:
 
 
 def _inside(namespace: str) -> contextlib.AbstractContextManager[None]:
-    if not (namespace.startswith("qdhcp-") and UUID.fullmatch(namespace[6:])):
-        raise OSError(f"{namespace!r} is not a DHCP namespace")
-    return system.inside(namespace)
+    return system.inside(interface_config.dhcp_namespace(namespace))
 
 
 @CONTEXT.entrypoint

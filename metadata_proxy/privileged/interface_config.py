@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from metadata_proxy.model.constants import MAC, UUID
 from metadata_proxy.privileged import CONTEXT, interface_drivers, links, system
 from metadata_proxy.privileged.interface_drivers import InterfaceDriver
 from metadata_proxy.privileged.system import checked, inside, ip, ip_show
@@ -43,11 +44,22 @@ class InterfaceConfig:
     siblings: Sequence[str]
 
 
+def dhcp_namespace(name: str) -> str:
+    """Refuse the namespaces of routers and other agents, in which the helper has no business."""
+    if not (name.startswith("qdhcp-") and UUID.fullmatch(name[6:])):
+        raise OSError(f"{name!r} is not a DHCP namespace")
+    return name
+
+
 @CONTEXT.entrypoint
 def configure(driver_fields: Mapping[str, Any], config_fields: Mapping[str, Any]) -> bool:
     """Bring the namespace and device to the desired state. Returns whether the device is new."""
     driver, config = InterfaceDriver(**driver_fields), InterfaceConfig(**config_fields)
-    namespace, device = checked(config.namespace), checked(config.device)
+    namespace, device = dhcp_namespace(config.namespace), checked(config.device)
+    if not (UUID.fullmatch(config.port_id) and MAC.fullmatch(config.mac)):
+        raise OSError("the DHCP port's id or MAC is malformed")
+    if not isinstance(config.mtu, int):
+        raise OSError("the MTU is not a number")
     _make_namespace(namespace)
     present = _devices(namespace)
     if driver.kind != interface_drivers.NULL:
@@ -195,7 +207,7 @@ def claim_address(namespace: str, device: str, address: str) -> bool:
         listed = ip_show("address", "show", "dev", checked(device))[0]["addr_info"]
         return next((each for each in listed if each["local"] == address), None)
 
-    with inside(namespace):
+    with inside(dhcp_namespace(namespace)):
         if state() is None:
             system.sysctl({f"ipv6/conf/{device}/accept_dad": 1})
             ip([f"address add {address}/64 dev {device}"])
@@ -210,13 +222,13 @@ def claim_address(namespace: str, device: str, address: str) -> bool:
 
 @CONTEXT.entrypoint
 def drop_address(namespace: str, device: str, address: str) -> None:
-    with inside(namespace):
+    with inside(dhcp_namespace(namespace)):
         ip([f"address flush dev {checked(device)} to {ipaddress.IPv6Address(address)}/128"])
 
 
 @CONTEXT.entrypoint
 def remove_device(driver_fields: Mapping[str, Any], namespace: str, device: str) -> None:
-    _remove(InterfaceDriver(**driver_fields), namespace, checked(device))
+    _remove(InterfaceDriver(**driver_fields), dhcp_namespace(namespace), checked(device))
 
 
 def _remove(driver: InterfaceDriver, namespace: str, device: str) -> None:
@@ -230,7 +242,7 @@ def _remove(driver: InterfaceDriver, namespace: str, device: str) -> None:
 
 @CONTEXT.entrypoint
 def remove_namespace(driver_fields: Mapping[str, Any], namespace: str) -> None:
-    if not interface_drivers.exists(namespace):
+    if not interface_drivers.exists(dhcp_namespace(namespace)):
         return
     for device in _devices(namespace) if _is_mounted(namespace) else ():
         _remove(InterfaceDriver(**driver_fields), namespace, device)

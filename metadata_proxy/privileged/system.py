@@ -95,6 +95,8 @@ def complaint(error: OSError) -> str:
 
 
 def ip(commands: Sequence[str]) -> None:
+    if not all(map(str.isprintable, commands)):
+        raise OSError("an argument of `ip` has a control character")
     if commands:
         run("ip", "-batch", "-", text="\n".join([*commands, ""]))
 
