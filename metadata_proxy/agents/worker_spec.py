@@ -64,6 +64,8 @@ class WorkerSpec:
     # If set, the master keeps the sockets that a worker gives it, for the next worker and the next
     # master whose spec has the same key. See `runtime.handover`.
     handover_key: str = ""
+    # The services that such a worker calls. In a restart, their workers stop after it.
+    relies_on: tuple[str, ...] = ()
     account: Account | None = None
     keeps_privileges: bool = False
     # Whether a worker that runs as root keeps CAP_DAC_OVERRIDE.

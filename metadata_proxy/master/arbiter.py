@@ -289,21 +289,27 @@ class Master(Arbiter):  # type: ignore[misc]
 
     def stop(self, graceful: bool = True) -> None:
         self._systemd.stopping()
-        self._listeners.close()
         writers = {pid for pid, child in self.WORKERS.items() if child.role.name == LOG_WRITER}
         drained = time.monotonic() + DRAIN_SECONDS + 0.6
         if self._is_restarting:
-            # Guests wait from the moment that these workers stop, so the other children go first.
-            serving = {pid for pid, child in self.WORKERS.items() if child.role.handover_key}
-            self._signal(
-                self.WORKERS.keys() - writers - serving, signal.SIGTERM, restart.LEAD_SECONDS
-            )
             drained += restart.EXTRA_SECONDS
-            self._signal(serving, supervision.RESTART, drained - time.monotonic())
+            self._hand_over(writers, drained)
+        self._listeners.close()
         self._end(self.WORKERS.keys() - writers, drained - time.monotonic())
         LOG.info("Stopped")
         # The log writer stops last, and may use some of the time that the drain left over.
         self._end(writers, min(3, max(0.6, drained - time.monotonic())))
+
+    def _hand_over(self, writers: set[int], deadline: float) -> None:
+        """End the workers with kept sockets. Guests wait from then on, so others go first."""
+        serving = {pid for pid, child in self.WORKERS.items() if child.role.handover_key}
+        called = {name for worker in self._plan.workers for name in worker.relies_on}
+        needed = {pid for pid, child in self.WORKERS.items() if child.role.name in called}
+        if not needed:
+            self._listeners.close()
+        others = self.WORKERS.keys() - writers - serving - needed
+        self._signal(others, signal.SIGTERM, restart.LEAD_SECONDS)
+        self._signal(serving, supervision.RESTART, deadline - time.monotonic())
 
     def _end(self, pids: set[int], grace_seconds: float) -> None:
         self._signal(pids, signal.SIGTERM, grace_seconds)
