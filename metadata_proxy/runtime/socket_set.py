@@ -43,13 +43,19 @@ class SocketSet:
             if self._reader:
                 self._reader[0].call_soon_threadsafe(self.resume, sock)
 
-    def remove(self, sock: socket.socket) -> None:
-        """Wait until the loop has let go of the socket, so that the caller may close it."""
+    def remove(self, sock: socket.socket) -> bool:
+        """Wait until the loop has let go of the socket. Only then may the caller close it.
+
+        False means that the loop is stuck. The socket is then closed with its last reference.
+        """
         with self._lock:
             if self._tags.pop(sock, None) is None or not self._reader:
-                return
+                return True
             loop, done = self._reader[0], threading.Event()
-            loop.call_soon_threadsafe(loop.remove_reader, sock.fileno())
-            loop.call_soon_threadsafe(done.set)
-        if not done.wait(_REMOVE_SECONDS):
-            raise OSError("the loop that reads guests' requests does not respond")
+
+            def let_go() -> None:
+                loop.remove_reader(sock.fileno())
+                done.set()
+
+            loop.call_soon_threadsafe(let_go)
+        return done.wait(_REMOVE_SECONDS)

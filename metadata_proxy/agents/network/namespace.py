@@ -63,6 +63,15 @@ class DhcpNamespace:
         lost = segment.is_enabled and self.devices.needs_repair(number, ask_switch=ask_switch)
         return verify or lost or self._plugged.get(number) != wanted
 
+    def watch(self, segment: Segment, wanted: InterfaceConfig) -> None:
+        """Watch a device that an earlier worker has plugged. It still needs plugging by us."""
+        if segment.is_enabled:
+            self.devices.watched[segment.number] = wanted
+
+    def has_lost_device(self) -> bool:
+        numbers = [*self.devices.watched]
+        return any(self.devices.needs_repair(number, ask_switch=True) for number in numbers)
+
     def prepare(self, number: int) -> None:
         """Create a segment's folder. The segment counts as unplugged until `plug` succeeds."""
         self._plugged.pop(number, None)

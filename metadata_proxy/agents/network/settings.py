@@ -42,6 +42,12 @@ class HaproxyOptions:
     timeouts: tuple[tuple[str, int], ...]
     rate_limit: RateLimit | None
 
+    def config_file(self, network_id: str) -> Path:
+        return self.folder / f"{network_id}.conf"
+
+    def pid_file(self, network_id: str) -> Path:
+        return self.pid_folder / f"{network_id}.pid.haproxy"
+
 
 @dataclass(frozen=True)
 class DnsmasqSettings:

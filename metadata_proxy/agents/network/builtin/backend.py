@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from metadata_proxy.agents.network import network_plan
 from metadata_proxy.agents.network.builtin import dnsmasq_files, network_file
@@ -13,16 +13,14 @@ from metadata_proxy.agents.network.builtin.network_sockets import NetworkSockets
 from metadata_proxy.agents.network.builtin.port_index import PortIndex
 from metadata_proxy.agents.network.builtin.served_network import Plan, ServedNetwork
 from metadata_proxy.agents.network.namespace import DhcpNamespace
-from metadata_proxy.model.guest_status import GuestStatus, ServiceUse
+from metadata_proxy.model.guest_status import ServiceUse
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import DHCP_OWNER, Port
-from metadata_proxy.monitoring.activity import ActivitySnapshot
 from metadata_proxy.privileged import dhcp_sockets
+from metadata_proxy.privileged.interface_config import InterfaceConfig
 from metadata_proxy.protocols.dhcp import extra_opts
 
 LOG = logging.getLogger(__name__)
-
-_SILENT_SECONDS = 5
 
 
 class BuiltinBackend:
@@ -31,19 +29,13 @@ class BuiltinBackend:
     `numbers` are the network's segments that have a folder on disk.
     """
 
-    def __init__(
-        self,
-        network_id: str,
-        numbers: Iterable[int],
-        server: GuestServer,
-        read_activity: Callable[[], ActivitySnapshot],
-    ) -> None:
+    def __init__(self, network_id: str, numbers: Iterable[int], server: GuestServer) -> None:
         self._id, self._numbers, self._server = network_id, set(numbers), server
-        self._settings, self._read_activity = server.settings.network, read_activity
+        self._settings, self._created_at = server.settings.network, time.time()
         self._namespace = DhcpNamespace(network_id, self._settings.folder, self._settings.driver)
         self._sockets = NetworkSockets(network_id, server)
         self._is_loaded = self._is_applied = self._is_unchecked = False
-        self._may_have_daemons = self._review = True
+        self._may_have_daemons = self._may_have_their_files = self._review = True
         self._plan_for: object = None
         self._is_replugged = True
         self._saved: object = None
@@ -58,25 +50,38 @@ class BuiltinBackend:
         if not self._is_loaded:
             self._is_loaded = True
             self._is_unchecked = self._load()
-        served = self._server.networks.get(self._id)
-        if served and not (self._is_unchecked and self._sockets.are_open(served.plan)):
+            if self._is_unchecked:
+                return
+        # If the file has come from another node, that node has the DHCP port.
+        if self._id in self._server.earlier_hosts:
+            return
+        if not (served := self._server.networks.get(self._id)):
+            return
+        is_in_place = self._is_unchecked and self._sockets.are_open(served.plan)
+        if not is_in_place or self._namespace.has_lost_device():
             self._is_unchecked = False
             self._set_up(served, verify=False)
 
     def _load(self) -> bool:
         """Answer at once on the devices that exist. The first `apply` inspects them."""
+        folders = [self._namespace.folder(number) for number in sorted(self._numbers)]
         served = self._server.networks.get(self._id)
-        for number in () if served else sorted(self._numbers):
-            if saved := network_file.load(self._namespace.folder(number), self._id):
+        for folder in () if served else folders:
+            if saved := network_file.load(folder, self._id):
                 served = self._server.restore(saved)
                 break
-        if not served:
+        if not served or any(map(dnsmasq_files.are_present, folders)):
             return False
         try:
             for segment in served.plan.segments.values():
                 self._sockets.open(served, segment)
         except OSError:
             return False
+        self._may_have_daemons = False
+        if self._id not in self._server.earlier_hosts:
+            for number, config in self._configs(served.plan).items():
+                self._namespace.watch(served.plan.segments[number], config)
+        self._request_save(served)  # The previous worker may not have had the time.
         return True
 
     def apply(self, network: Network, ports: Mapping[str, Port], *, verify: bool) -> set[str]:
@@ -88,8 +93,8 @@ class BuiltinBackend:
             return set()
         self._set_up(served, verify=verify or self._review)
         self._review = False
-        if self._server.silent_seconds() > _SILENT_SECONDS:
-            raise OSError("the thread that answers DHCP and DNS does not respond")
+        if silence := self._server.silence():
+            raise OSError(silence)
         return {subnet.id for each in served.plan.segments.values() for subnet in each.served}
 
     def _update(self, network: Network, ports: Mapping[str, Port]) -> ServedNetwork:
@@ -105,12 +110,18 @@ class BuiltinBackend:
                 plan = Plan(network, index.service_ports.values(), server.host, settings, duids)
                 served = server.networks[self._id] = served or ServedNetwork(plan, index)
                 served.plan, self._plan_for = plan, inputs
+                server.earlier_hosts.pop(self._id, None)
         for port in changed:
             for reason in extra_opts.read(port).skipped if port.options else ():
                 LOG.warning("Port %s: skipped the option %s", port.id, reason)
-        if not self._may_have_daemons:
-            self._request_save(served)
+        self._request_save(served)
         return served
+
+    def _configs(self, plan: Plan) -> dict[int, InterfaceConfig]:
+        plugged, settings = [*plan.segments.values()], self._settings
+        return network_plan.interface_configs(
+            plan.network, plugged, settings.driver, settings.dhcp_settings
+        )
 
     def _set_up(self, served: ServedNetwork, *, verify: bool) -> None:
         plan, namespace = served.plan, self._namespace
@@ -122,63 +133,85 @@ class BuiltinBackend:
             self._erase(number)
         if not (plugged := [*plan.segments.values()]):
             return
-        configs = network_plan.interface_configs(
-            plan.network, plugged, self._settings.driver, self._settings.dhcp_settings
-        )
+        configs, has_run_before = self._configs(plan), self._may_have_daemons and namespace.exists()
         for segment in plugged:
-            wanted = configs[segment.number]
-            if namespace.needs_plugging(segment, wanted, verify=verify, ask_switch=True):
-                self._numbers.add(segment.number)
-                self._is_replugged = True
+            wanted, inspect = configs[segment.number], verify or self._sockets.are_stale(segment)
+            if namespace.needs_plugging(segment, wanted, verify=inspect, ask_switch=True):
+                self._is_replugged, self._saved = True, None
                 namespace.prepare(segment.number)
+                self._numbers.add(segment.number)
                 namespace.plug(segment, wanted, self._unplug, self._sockets.close)
         if self._is_replugged:
             rates = self._server.settings.dhcp_rate, self._server.settings.dns_rate
             dhcp_sockets.set_limits(namespace.name, [c.device for c in configs.values()], *rates)
+        if has_run_before and (ended := dhcp_sockets.end_daemons(namespace.name)):
+            LOG.info("Network %s: took over from %s", self._id, " and ".join(sorted({*ended})))
         if self._may_have_daemons:
-            self._replace_daemons(served)
-        for segment in plugged:
-            if self._is_replugged or not self._sockets.has_kinds(plan, segment):
-                self._sockets.open(served, segment)
-        self._is_replugged = False
+            self._adopt_duids(served)
         self._request_save(served)
+        try:
+            for segment in plugged:
+                if self._is_replugged or not self._sockets.has_kinds(plan, segment):
+                    self._sockets.open(served, segment)
+        except OSError:
+            self._may_have_daemons = True  # One may hold the port.
+            raise
+        self._is_replugged = False
         if any(subnet.version == 6 for subnet in plugged[0].served):
             device = configs[plugged[0].number].device
             namespace.set_v6_metadata_address(device, wanted=bool(plan.identity_header))
 
-    def _replace_daemons(self, served: ServedNetwork) -> None:
-        if ended := dhcp_sockets.end_daemons(self._namespace.name):
-            LOG.info("Network %s: took over from %s", self._id, " and ".join(sorted({*ended})))
+    def _adopt_duids(self, served: ServedNetwork) -> None:
+        """Answer under the identifiers that guests know, now that no dnsmasq runs."""
         duids = {
-            number: dnsmasq_files.take_over(self._namespace.folder(number), link.identity.duid)
+            number: dnsmasq_files.server_duid(self._namespace.folder(number)) or link.identity.duid
             for number, link in served.plan.links.items()
         }
         with self._server.changing():
             ports, settings = served.index.service_ports.values(), self._settings.dhcp_settings
             served.plan = Plan(served.plan.network, ports, self._server.host, settings, duids)
-        self._may_have_daemons = False
+        self._may_have_daemons, self._may_have_their_files = False, True
 
     def _move(self, old: int, new: int) -> None:
         """Give a segment's folder its new number. It keeps its device."""
         self._sockets.close(old)
         self._namespace.forget(old)
-        if (self._namespace.folder(old) / "interface").exists():
-            self._namespace.move_folder(old, new)
-            self._numbers.add(new)
+        with self._file_lock:
+            if (self._namespace.folder(old) / "interface").exists():
+                self._may_have_daemons = True  # So that the DUID is read from the new folder.
+                self._namespace.move_folder(old, new)
+                self._numbers.add(new)
         self._erase(old)
 
     def _request_save(self, served: ServedNetwork) -> None:
-        if (state := (served.plan, served.index.version)) != self._saved:
-            self._saved = state
+        state = served.plan, served.index.version
+        if state != self._saved and not self._may_have_daemons:
+            self._saved, served.leases6.on_change = state, self._request_lease_save
             self._server.saver.request(self._id, self._save)
+            self._request_lease_save()
+
+    def _request_lease_save(self) -> None:
+        self._server.saver.request(f"{self._id} leases", self._save_leases)
 
     def _save(self) -> None:
         with self._file_lock:
-            served, numbers = self._server.networks.get(self._id), sorted(self._numbers.copy())
-            if served and numbers:
-                network_file.write(self._namespace.folder(numbers[0]), self._server.encode(served))
-                for number in numbers[1:]:
-                    (self._namespace.folder(number) / network_file.NAME).unlink(missing_ok=True)
+            folders = [self._namespace.folder(number) for number in sorted(self._numbers.copy())]
+            if not (folders and (served := self._server.networks.get(self._id))):
+                return
+            if self._may_have_their_files:
+                dnsmasq_files.remove_haproxy(self._settings.haproxy, self._id)
+                for folder in folders:
+                    dnsmasq_files.remove(folder)
+                self._may_have_their_files = False
+            network_file.write(folders[0], self._server.encode(served))
+            for folder in folders[1:]:
+                (folder / network_file.NAME).unlink(missing_ok=True)
+
+    def _save_leases(self) -> None:
+        with self._file_lock:
+            if not self._may_have_daemons and (served := self._server.networks.get(self._id)):
+                for number in self._numbers.copy():
+                    dnsmasq_files.save_leases(self._namespace.folder(number), served, number)
 
     def is_healthy(self) -> bool:
         served = self._server.networks.get(self._id)
@@ -187,8 +220,7 @@ class BuiltinBackend:
     def silent_server(self, *, with_proxy: bool) -> str | None:
         if not ((served := self._server.networks.get(self._id)) and served.plan.segments):
             return None
-        is_stuck = self._server.silent_seconds() > _SILENT_SECONDS
-        return "DHCP worker" if is_stuck or not self._sockets.are_open(served.plan) else ""
+        return "DHCP worker" if self._server.silence() or not self.is_healthy() else ""
 
     def is_restart_deferred(self) -> bool:
         return False
@@ -203,22 +235,13 @@ class BuiltinBackend:
         return []
 
     def last_leases(self, network: Network, ports: Mapping[str, Port]) -> dict[str, ServiceUse]:
-        record = self._read_activity()
-        servers = {
-            p.id
-            for p in ports.values()
-            if p.owner == DHCP_OWNER and p.device_id != network_plan.RESERVED
-        }
-        has_peers = len(servers) > len(
-            network_plan.own_ports(self._id, ports.values(), self._server.host)
-        )
-        found = {
-            key: record.fill(GuestStatus.of(port, "served")).dhcp for key, port in ports.items()
-        }
-        for use in found.values():
-            if not use.last_result:
-                use.complete_since = time.time() if has_peers else record.since
-        return found
+        """Say only since when the record is complete. The activity table has the exchanges."""
+        self._server.update_activity()
+        reserved, host = network_plan.RESERVED, self._server.host
+        servers = [p for p in ports.values() if p.owner == DHCP_OWNER and p.device_id != reserved]
+        has_peers = len(servers) > len(network_plan.own_ports(self._id, servers, host))
+        since = time.time() if has_peers else self._created_at
+        return {key: ServiceUse(complete_since=since) for key in ports}
 
     def newly_leased(self) -> list[str]:
         return []  # Each exchange is logged as it happens.
@@ -247,6 +270,7 @@ class BuiltinBackend:
         self._sockets.close_all()
         with self._server.changing():
             self._server.networks.pop(self._id, None)
+            self._server.earlier_hosts.pop(self._id, None)
         self._is_applied, self._plan_for = True, None
         with self._file_lock:
             for number in self._numbers:
@@ -254,6 +278,8 @@ class BuiltinBackend:
         for number in self._numbers:
             self._unplug(number)
         if self._numbers:
+            self._end_daemons()
+            dnsmasq_files.remove_haproxy(self._settings.haproxy, self._id)
             self._namespace.remove()
 
     def remove(self) -> None:

@@ -12,10 +12,12 @@ from metadata_proxy.http import unix
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.network_backend import NetworkBackend
 from metadata_proxy.model.port import Port
-from metadata_proxy.monitoring import activity
+from metadata_proxy.privileged import helper_usage
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.runtime.thread_group import ThreadGroup
+
+_HELPER_SECONDS = 5
 
 
 class BuiltinDriver:
@@ -36,11 +38,7 @@ class BuiltinDriver:
         threads.start("saver", self._server.saver.run)
 
     def create_backend(self, network_id: str, segments_on_disk: Iterable[int]) -> NetworkBackend:
-        return BuiltinBackend(network_id, segments_on_disk, self._server, self._read_activity)
-
-    def _read_activity(self) -> activity.ActivitySnapshot:
-        self._server.update_activity()
-        return activity.TABLE.read()
+        return BuiltinBackend(network_id, segments_on_disk, self._server)
 
     def describe_offer(
         self, port: Port, network: Network, ports: Mapping[str, Port]
@@ -60,6 +58,10 @@ class BuiltinDriver:
         """Nothing here ever halts."""
 
     def problem(self) -> str | None:
+        if problem := self._server.silence() or self._server.stalled_handover():
+            return problem
+        if helper_usage.silent_seconds() > _HELPER_SECONDS:
+            return "new ports and forwarded DNS fail, since the privileged helper does not respond"
         path = self._settings.haproxy.socket
         is_needed = any(each.plan.identity_header for each in self._server.networks.copy().values())
         if is_needed and not unix.has_listener(Path(path)):

@@ -52,6 +52,8 @@ class GuestSockets:
         *,
         are_kept: bool = False,
     ) -> None:
+        if not sockets:
+            return
         for sock in sockets.values():
             sock.setblocking(False)
         with self._lock:
@@ -61,21 +63,26 @@ class GuestSockets:
             is_dhcp = kind in ("frames", "dhcp4")
             self._readers[kind].add(sockets[kind], "{}/{}".format(*key) if is_dhcp else key[0])
 
-    def close(self, key: tuple[str, int], spared: Collection[str] = ()) -> None:
-        """Close a segment's sockets, except the `spared` kinds."""
-        if not (device := self.open.get(key)):
-            return
-        for kind in device.by_kind.keys() - {*spared}:
-            if reader := self._readers.get(kind):
-                reader.remove(device.by_kind[kind])
-            with self._lock:
-                self._unkept.pop(sock := device.by_kind.pop(kind), None)
-            self._keeper.discard([sock])
-            with sock, contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)  # Free the port before the master has closed it.
-        if not device.by_kind:
-            with self._lock:
-                del self.open[key]
+    def take(self, key: tuple[str, int], spared: Collection[str] = ()) -> dict[str, socket.socket]:
+        """Remove a segment's sockets from the table, except the `spared` kinds, for `close`."""
+        with self._lock:
+            held = self.open[key].by_kind if key in self.open else {}
+            taken = {kind: held.pop(kind) for kind in held.keys() - {*spared}}
+            for each in taken.values():
+                self._unkept.pop(each, None)
+            if not held:
+                self.open.pop(key, None)
+        return taken
+
+    def close(self, taken: Mapping[str, socket.socket]) -> None:
+        readers = self._readers
+        unread = [s for kind, s in taken.items() if kind not in readers or readers[kind].remove(s)]
+        self._keeper.discard(taken.values())
+        for each in taken.values():
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)  # Free the port before the master has closed it.
+        for each in unread:
+            each.close()
 
     def send_frame(self, network_id: str, number: int, frame: bytes) -> None:
         with contextlib.suppress(KeyError, OSError):  # The guest asks again.

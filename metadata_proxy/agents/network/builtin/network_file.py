@@ -1,8 +1,9 @@
 """network.json: a network's last state, from which it is served until Neutron answers.
 
-Format 1 is one JSON object with `version`, `network`, `duids` and `ports`. The network has its
-`subnets` and `segments`, and it and the ports are in the shapes of Neutron's API. `duids` has the
-DHCPv6 server identifier of each segment, in hex, by the segment's number.
+Format 1 is one JSON object with `version`, `host`, `network`, `duids` and `ports`. `host` is the
+agent's name, which shows its DHCP ports. The network has its `subnets` and `segments`, and it and
+the ports are in the shapes of Neutron's API. `duids` has the DHCPv6 server identifier of each
+segment, in hex, by the segment's number.
 """
 
 import json
@@ -35,6 +36,7 @@ class SavedNetwork:
     network: Network
     ports: Mapping[str, Port]
     duids: Mapping[int, bytes]
+    host: str
 
 
 def parse(raw: Raw) -> SavedNetwork:
@@ -52,6 +54,7 @@ def parse(raw: Raw) -> SavedNetwork:
         network,
         {port.id: port for port in map(port_records.parse_port, raw["ports"])},
         {int(number): bytes.fromhex(duid) for number, duid in raw["duids"].items()},
+        str(raw["host"]),
     )
 
 
@@ -77,7 +80,7 @@ class Encoder:
     def __init__(self) -> None:
         self._texts: dict[str, tuple[Port, str]] = {}
 
-    def encode(self, served: ServedNetwork) -> str:
+    def encode(self, served: ServedNetwork, host: str) -> str:
         plan, ports, earlier = served.plan, served.index.ports.copy(), self._texts
         network = plan.network
         texts = self._texts = {
@@ -91,6 +94,7 @@ class Encoder:
         ]
         head = {
             "version": VERSION,
+            "host": host,
             "network": {
                 "id": network.id,
                 "project_id": network.project_id,
@@ -116,13 +120,15 @@ class Saver:
         self._due: dict[str, Callable[[], None]] = {}
         self._changed = threading.Event()
         self._is_failing = False
+        self._saving = threading.Lock()
 
-    def request(self, network_id: str, save: Callable[[], None]) -> None:
-        self._due[network_id] = save
-        metrics.UNSAVED.set(1)
+    def request(self, key: str, save: Callable[[], None]) -> None:
+        """Have `save` called soon, in place of an earlier request with this key."""
+        self._due[key] = save
         self._changed.set()
 
     def run(self) -> None:
+        metrics.UNSAVED.set(0)
         while True:
             self._changed.wait(_RETRY_SECONDS if self._due else None)
             time.sleep(_SAVE_SECONDS)
@@ -130,6 +136,12 @@ class Saver:
             self.save()
 
     def save(self) -> None:
+        with self._saving:  # A stop waits for the save that is under way.
+            metrics.UNSAVED.set(1)
+            self._save_due()
+            metrics.UNSAVED.set(self._is_failing)
+
+    def _save_due(self) -> None:
         failure = None
         for key in [*self._due]:
             if save := self._due.pop(key, None):
@@ -141,7 +153,6 @@ class Saver:
         if failure and not self._is_failing:
             LOG.error("Cannot save %s, so a reboot will need Neutron: %s", NAME, failure)
         self._is_failing = bool(failure)
-        metrics.UNSAVED.set(bool(self._due))
 
 
 def write(folder: Path, text: str) -> None:

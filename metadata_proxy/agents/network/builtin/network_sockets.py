@@ -1,16 +1,17 @@
 """Open the sockets that one network's segments need, on their current devices."""
 
 import functools
+from collections.abc import Collection
 
 from metadata_proxy.agents.network import network_plan
 from metadata_proxy.agents.network.builtin.guest_server import GuestServer
 from metadata_proxy.agents.network.builtin.served_network import Plan, ServedNetwork
 from metadata_proxy.agents.network.network_plan import Segment
-from metadata_proxy.privileged import dhcp_sockets, socket_passing
+from metadata_proxy.privileged import dhcp_sockets, socket_passing, system
 
 
 class NetworkSockets:
-    """Its methods may raise OSError."""
+    """Only `open` calls the helper, and it may raise OSError."""
 
     def __init__(self, network_id: str, server: GuestServer) -> None:
         self._id, self._server = network_id, server
@@ -24,46 +25,59 @@ class NetworkSockets:
             kinds |= {"http4"} | ({"http6"} if is_first and 6 in versions else set())
         return kinds | {"frames"}
 
-    def has_kinds(self, plan: Plan, segment: Segment) -> bool:
-        device = self._server.sockets.open.get((self._id, segment.number))
-        return bool(device and device.by_kind.keys() == self._kinds(plan, segment))
+    def _held(self, number: int) -> set[str]:
+        device = self._server.sockets.open.get((self._id, number))
+        return {*device.by_kind} if device else set()
 
-    def _locate(self, segment: Segment) -> tuple[int, int] | None:
+    def _device(self, segment: Segment) -> str:
         assert segment.port
-        device = self._server.settings.network.driver.device(segment.port.id)
-        found = dhcp_sockets.locate(self._namespace, device)
-        return (found[0], found[1]) if found else None
+        return self._server.settings.network.driver.device(segment.port.id)
+
+    def has_kinds(self, plan: Plan, segment: Segment) -> bool:
+        return self._held(segment.number) == self._kinds(plan, segment)
+
+    def are_stale(self, segment: Segment) -> bool:
+        """Whether the segment's sockets are on another device than the one that has its name.
+
+        A packet socket loses its device for good, even if a new one gets the same name and index.
+        """
+        if not (device := self._server.sockets.open.get((self._id, segment.number))):
+            return False
+        try:
+            namespace = (system.NAMESPACES / self._namespace).stat().st_ino
+            name = device.by_kind["frames"].getsockname()[0]
+        except (KeyError, OSError):
+            return True
+        return (namespace, name) != (device.place[0], self._device(segment))
 
     def are_open(self, plan: Plan) -> bool:
-        """Whether each segment has its sockets, on the device that now has its name."""
-        for number, segment in plan.segments.items():
-            device = self._server.sockets.open.get((self._id, number))
-            if not (device and self.has_kinds(plan, segment)):
-                return False
-            if device.place != self._locate(segment):
-                return False
-        return True
+        segments = plan.segments.values()
+        return all(self.has_kinds(plan, each) and not self.are_stale(each) for each in segments)
 
     def open(self, served: ServedNetwork, segment: Segment) -> None:
-        sockets, key = self._server.sockets, (self._id, segment.number)
-        if not (place := self._locate(segment)):
+        kinds, name = self._kinds(served.plan, segment), self._namespace
+        self.close(segment.number, spared=() if self.are_stale(segment) else kinds)
+        if not (missing := sorted(kinds - self._held(segment.number))):
+            return
+        if not (place := dhcp_sockets.locate(name, self._device(segment))):
             raise OSError("the DHCP port's device is gone")
-        kinds, old = self._kinds(served.plan, segment), sockets.open.get(key)
-        sockets.close(key, spared=kinds if old and old.place == place else ())
-        held = sockets.open[key].by_kind.keys() if key in sockets.open else set()
-        if missing := sorted(kinds - held):
-            name = self._namespace
-            opened = socket_passing.receive(
-                functools.partial(dhcp_sockets.open_sockets, name, place[1], missing)
-            )
-            if len(opened) < len(missing):
-                raise OSError("the worker is out of file descriptors; raise LimitNOFILE")
-            with self._server.changing():
-                sockets.add(key, place, dict(zip(missing, opened, strict=True)))
-        served.place = place[0]
+        opened = socket_passing.receive(
+            functools.partial(dhcp_sockets.open_sockets, name, place[1], missing)
+        )
+        if len(opened) < len(missing):
+            for each in opened:
+                each.close()
+            raise OSError("the worker is out of file descriptors; raise LimitNOFILE")
+        served.place, by_kind = place[0], dict(zip(missing, opened, strict=True))
+        with self._server.changing():
+            self._server.sockets.add((self._id, segment.number), (place[0], place[1]), by_kind)
 
-    def close(self, number: int) -> None:
-        self._server.sockets.close((self._id, number))
+    def close(self, number: int, spared: Collection[str] = ()) -> None:
+        if self._held(number) - {*spared}:
+            # Closing shuts a socket down in every process, so no successor may have been given it.
+            with self._server.changing():
+                taken = self._server.sockets.take((self._id, number), spared)
+            self._server.sockets.close(taken)
 
     def close_all(self) -> None:
         for network_id, number in self._server.sockets.open.copy():

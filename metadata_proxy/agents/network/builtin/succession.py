@@ -25,23 +25,23 @@ LAYOUT = 1
 # How long a worker waits for the answers to its open DNS queries before it exits. Without a
 # successor, new requests wait meanwhile. With one, changes from Neutron do.
 _DRAIN_SECONDS = 2
+# How long it then waits for the disk. A successor gets the state anyway, and saves it again.
+_SAVE_SECONDS, _FINAL_SAVE_SECONDS = 1, 3
 
 
 class Succession:
     def __init__(self, protocol: Handover, locks: WorkerLocks, server: GuestServer) -> None:
         self._handover, self._locks, self._server = protocol, locks, server
-        self.has_owned = threading.Event()
         self._unused: list[socket.socket] = []
 
     def inherit(self) -> None:
-        """Load what the previous worker serves, and commit to replacing it."""
+        """Load what the previous worker serves. `Handover.take` then commits to replacing it."""
         data, kept = self._handover.request(), self._handover.kept_sockets()
         try:
             if data:
                 self._adopt(json.loads(data), kept)
         except Exception as error:  # No content of the state may keep the worker from starting.
             LOG.warning("Cannot take over all of the previous worker's networks: %r", error)
-        self._handover.take()
         # Their networks are served from disk instead, once that worker has gone.
         self._unused = [*kept.values()]
 
@@ -63,7 +63,6 @@ class Succession:
         for each in self._unused:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)  # This frees a listener's port at once.
-        self.has_owned.set()
         on_owned()
         if self._unused:
             self._handover.close_for_good(self._unused)
@@ -79,13 +78,12 @@ class Succession:
 
     def stop(self, final: bool) -> None:
         self._server.drain(_DRAIN_SECONDS)
-        if not self.has_owned.is_set():
-            return
+        # Even if the previous worker has not exited yet, the networks are now ours to pass on.
         if not final:
             self._handover.leave_state(self._freeze)
         # A disk that stalls must not hold up the exit.
         saving = threading.Thread(target=self._server.saver.save, name="save", daemon=True)
         saving.start()
-        saving.join(1)
+        saving.join(_FINAL_SAVE_SECONDS if final else _SAVE_SECONDS)
         if final and not self._handover.is_replaced:
             self._handover.close_for_good(self._server.sockets.take_all())

@@ -1,5 +1,6 @@
 """Describes the network agent's worker in the built-in mode to the master."""
 
+import asyncio
 import dataclasses
 import functools
 
@@ -15,9 +16,11 @@ from metadata_proxy.agents.worker_locks import WorkerLocks
 from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import WorkerApp
-from metadata_proxy.privileged import dhcp_sockets
+from metadata_proxy.privileged import dhcp_sockets, helper_usage
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.sources.neutron.client import RpcClient
+
+_HELPER_TIMEOUTS = 3
 
 
 def spec(settings: Settings) -> WorkerSpec:
@@ -30,9 +33,7 @@ def spec(settings: Settings) -> WorkerSpec:
         server, threads = GuestServer(own, settings.host, context.handover), ThreadGroup()
         succession = Succession(context.handover, locks, server)
         succession.inherit()
-        threads.start("guests", server.run)
         agent = NetworkAgent(settings, own.network, client, BuiltinDriver(server))
-        threads.start("hand-over", functools.partial(succession.run, agent.start))
         app = dhcp_service.build(
             settings,
             client,
@@ -41,10 +42,16 @@ def spec(settings: Settings) -> WorkerSpec:
             [server.http_listener],
             succession.stop,
         )
+        # Until here, a failure leaves the previous worker serving.
+        context.handover.take()
+        threads.start("guests", lambda: asyncio.run(server.serve()))
+        threads.start("hand-over", functools.partial(succession.run, agent.start))
 
         def liveness_error() -> str | None:
             if server.silent_seconds() > settings.child_timeout:
                 return "its thread for DHCP and DNS is stuck"
+            if helper_usage.silent_seconds() > _HELPER_TIMEOUTS * settings.child_timeout:
+                return "its privileged helper does not respond"
             return threads.liveness_error() or app.liveness_error()
 
         return dataclasses.replace(app, liveness_error=liveness_error)
@@ -55,6 +62,7 @@ def spec(settings: Settings) -> WorkerSpec:
         ),
         singleton=False,
         handover_key="builtin",
+        relies_on=("metadata",),
         # Root must replace files that dnsmasq and the stock agent have left.
         opens_all_files=True,
         check_node=functools.partial(check_node, settings),

@@ -118,8 +118,7 @@ class HaproxyProcess:
     ) -> None:
         self._options, self._network_id = options, network_id
         self._namespace = network_plan.namespace(network_id)
-        self._file = options.folder / f"{network_id}.conf"
-        self._pid_file = options.pid_folder / f"{network_id}.pid.haproxy"
+        self._file, self._pid_file = options.config_file(network_id), options.pid_file(network_id)
         spec = (network_id, self._namespace, "haproxy", str(self._file), self._pid_file, network_id)
         self.process = Daemon(DaemonSpec(*spec), kill_scripts, exit_watcher)
         self.restarter = Restarter(
