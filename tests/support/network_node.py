@@ -16,6 +16,7 @@ from tests.support import ctl, metrics, wait
 from tests.support.agent import COMMAND, Agent, running
 from tests.support.deployment import Deployment
 from tests.support.dhcp_clients import Guest, Namespace, offered
+from tests.support.dhcp_probe import Wire
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER, Neutron
 
 DAEMONS = ["dnsmasq", "haproxy"]
@@ -40,7 +41,7 @@ def option(name, value, version=4):
 class Node(Deployment):
     def __init__(self):
         with contextlib.ExitStack() as stack:
-            self.namespace = stack.enter_context(Namespace())
+            self.namespace = self.host = stack.enter_context(Namespace())
             # Nova must listen on the loopback that the agent sees.
             with self.namespace.inside(), mock.patch("tests.support.deployment.Neutron", Neutron):
                 super().__init__()
@@ -84,7 +85,9 @@ class Node(Deployment):
             subprocess.run(command, input="".join(commands), text=True, capture_output=True)
             self._plugged = taps
 
-    def start(self, services="dhcp", *, sections="", command=COMMAND, prefix=(), **options):
+    def start(
+        self, services="dhcp", *, sections="", command=COMMAND, prefix=(), pass_fds=(), **options
+    ):
         """Start an agent, without waiting. `sections` is appended after the [AGENT] section."""
         self.configure(**{"interface_driver": "linuxbridge", "resync_interval": 1} | options)
         with self.config.open("a") as file:
@@ -93,7 +96,9 @@ class Node(Deployment):
         argv = ["--config-file", self.config, "--services", services]
         argv.append(f"--health-bind={self.health_address}:{self.health_port}")
         prefix = [*self.namespace.prefix, "env", path, *prefix]
-        self.agent = self.enter_context(Agent(*argv, prefix=prefix, command=command))
+        self.agent = self.enter_context(
+            Agent(*argv, prefix=prefix, command=command, pass_fds=pass_fds)
+        )
         return self.agent
 
     def health(self, path, method="GET"):
@@ -165,6 +170,9 @@ class Node(Deployment):
     def ask(self, port, **details):
         self.plug()
         return self.namespace.ask(bridge(port["network_id"]), port["mac_address"], **details)
+
+    def wire(self, device):
+        return Wire(self.namespace.name, device)
 
     def assert_offered(self, *ports):
         for port in ports:

@@ -39,7 +39,7 @@ def private_installation(node):
 
 
 def start_arguments(site):
-    """Prepare a HostDeployment, and return the arguments with which its `start` runs as USER."""
+    """Prepare a HostDeployment or Node, and return the arguments that start it as USER."""
     install.apt("sudo")
     rootwrap, prefix = private_installation(site)
     for folder in site.folder, site.broker:

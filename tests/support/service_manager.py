@@ -28,7 +28,7 @@ def run_stop_post(host, folder, result, status="0", job="stop", unit=UNIT, switc
 
 
 class ServiceManager(contextlib.AbstractContextManager):
-    """Runs the agent of a HostDeployment. `store` pairs each stored descriptor with its name."""
+    """Runs a HostDeployment's or Node's agent. `store` pairs each descriptor with its name."""
 
     def __init__(self, site, unit=UNIT, switch="ovs"):
         self._site, self._unit, self._path = site, units.settings(unit), site.folder / "notify"

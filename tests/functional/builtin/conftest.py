@@ -3,6 +3,9 @@ import pytest
 from tests.lab import install
 from tests.support import dhcp_clients
 from tests.support.network_node import Node
+from tests.support.service_manager import ServiceManager
+
+pytest.register_assert_rewrite("tests.functional.builtin.life_cycle")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,6 +18,12 @@ def node():
     """A node for one test, which starts its own agent."""
     with Node() as node:
         yield node
+
+
+@pytest.fixture
+def manager(node):
+    """A stand-in for systemd, which starts and restarts the node's agent."""
+    return node.enter_context(ServiceManager(node))
 
 
 @pytest.fixture(scope="module")
