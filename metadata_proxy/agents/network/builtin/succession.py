@@ -29,7 +29,7 @@ _DRAIN_SECONDS = 2
 _SAVE_SECONDS, _FINAL_SAVE_SECONDS = 1, 3
 
 
-class Succession:
+class NetworkSuccession:
     def __init__(self, protocol: Handover, locks: WorkerLocks, server: GuestServer) -> None:
         self._handover, self._locks, self._server = protocol, locks, server
         self._unused: list[socket.socket] = []

@@ -10,7 +10,7 @@ from metadata_proxy.agents.network.builtin import settings as builtin_settings
 from metadata_proxy.agents.network.builtin import unused_lines
 from metadata_proxy.agents.network.builtin.driver import BuiltinDriver
 from metadata_proxy.agents.network.builtin.guest_server import GuestServer
-from metadata_proxy.agents.network.builtin.succession import Succession
+from metadata_proxy.agents.network.builtin.succession import NetworkSuccession
 from metadata_proxy.agents.network.node_check import check_node
 from metadata_proxy.agents.worker_locks import WorkerLocks
 from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
@@ -31,7 +31,7 @@ def spec(settings: Settings) -> WorkerSpec:
         dhcp_sockets.restrict(dataclasses.asdict(own.network.driver))
         unused_lines.warn(own)
         server, threads = GuestServer(own, settings.host, context.handover), ThreadGroup()
-        succession = Succession(context.handover, locks, server)
+        succession = NetworkSuccession(context.handover, locks, server)
         succession.inherit()
         agent = NetworkAgent(settings, own.network, client, BuiltinDriver(server))
         app = dhcp_service.build(
