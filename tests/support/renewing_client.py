@@ -1,7 +1,6 @@
 """A real dhcpcd that holds an IPv4 and an IPv6 lease, and renews them when it is told to."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import tempfile
@@ -17,7 +16,7 @@ echo $reason $new_ip_address $new_dhcp6_ia_na1_ia_addr1 >> "$0.events"
 """
 # No router advertises here, so it is told to ask for an IPv6 address.
 _CONFIG = f"nodev\nnoarp\nnoipv4ll\nnodelay\nnoipv6rs\nduid\ninterface {DEVICE}\nia_na\n"
-_PRIVATE = 'mount -t tmpfs none /run && mount -t tmpfs none /var/lib && exec "$@"'
+_PRIVATE = 'mount --bind "$0" /run && mount -t tmpfs none /var/lib && exec "$@"'
 
 
 class RenewingClient(contextlib.ExitStack):
@@ -36,11 +35,12 @@ class RenewingClient(contextlib.ExitStack):
             script.chmod(0o755)
             config.write_text(_CONFIG)
             (self._folder / "script.events").touch()
+            (run := self._folder / "run").mkdir()
             private = ["ip", "netns", "exec", self._guest.name, "unshare", "--mount", "--uts"]
             command = ["dhcpcd", "-dB", "-f", config, "-c", script, DEVICE]
             with open(self._folder / "log", "w") as log:
                 self._client = subprocess.Popen(
-                    [*private, "sh", "-c", _PRIVATE, "-", *command], stdout=log, stderr=log
+                    [*private, "sh", "-c", _PRIVATE, run, *command], stdout=log, stderr=log
                 )
             # Its helpers end with the guest's namespace.
             self.callback(self._client.wait)
@@ -62,6 +62,7 @@ class RenewingClient(contextlib.ExitStack):
 
     def assert_renews(self):
         """Both leases are extended by their server. A client that has to start over fails."""
-        [pid_file] = Path(f"/proc/{self._client.pid}/root/run/dhcpcd").glob("*pid")
-        os.kill(int(pid_file.read_text()), signal.SIGUSR1)
+        [pid_file] = self._folder.glob("run/**/*pid")
+        [manager] = (p for p in self._guest.processes() if p.pid == int(pid_file.read_text()))
+        manager.send_signal(signal.SIGUSR1)
         self._expect("RENEW")
