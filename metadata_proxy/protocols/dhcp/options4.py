@@ -110,8 +110,9 @@ class RenderedOptions:
         router (RFC 2132), and long options come last, so that they cannot displace short ones.
         """
         asked = request.options
-        wanted = asked.get(packet4.WANTED, self._unasked)
-        first = _FOR_BOOTP if request.kind == packet4.BOOTP else self._forced
+        first, wanted = self._forced, asked.get(packet4.WANTED, self._unasked)
+        if request.kind == packet4.BOOTP:  # Its boot file fits only in the header.
+            first, wanted = _FOR_BOOTP, self._unasked
         codes = b"\1" + first + wanted if _NETMASK in wanted else first + wanted
         unsent = self._short.copy()  # Taking each option out sends it once, however often listed.
         # A client that has sent another hostname may reject an offer that renames it.

@@ -144,7 +144,9 @@ def test_beside_dnsmasq_each_server_answers_only_what_is_meant_for_it(running):
                     message4(REQUEST, address="10.0.0.5", chaddr=mac).ljust(300, b"\0"),
                     (address, 67),
                 )
-                assert client.recvfrom(1500)[1] == (address, 67)
+                while (received := client.recvfrom(1500))[0][4:8] != b"\1\2\3\4":
+                    pass  # It is the slower server's offer.
+                assert received[1] == (address, 67)
             assert probe.ask4(REQUEST, {50: ip("10.0.0.99"), 54: ip(address)})[53][0] == NAK
             named = {2: duids[server["mac_address"]]} | dict([association("fd00::5")])
             for kind in 3, 5, 8:  # A request, a renewal and a release.

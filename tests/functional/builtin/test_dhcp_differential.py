@@ -156,6 +156,9 @@ def differences(guest, theirs, ours):
         expected, got = theirs.get(exchange, {}), ours.get(exchange, {})
         if "type" in expected:  # That function names the differences that host mode has too.
             expected = with_known_differences(exchange, expected, theirs["information"])
+        # Intended: a refusal names our address in the port's subnet. dnsmasq names any of its own.
+        if (case, exchange) == ("subnets", "nak") and expected:
+            expected[54] = theirs["ack"][54]
         for key in {*expected, *got}:
             if expected.get(key) != got.get(key):
                 yield f"{guest} {exchange} {key}: dnsmasq {expected.get(key)}, ours {got.get(key)}"
