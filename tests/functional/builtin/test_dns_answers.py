@@ -4,16 +4,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings
 from tests.functional.compute import dns_peers
 from tests.functional.compute import test_dns_differential as differential
 from tests.functional.compute.dns_cases import PORTS, QUERIES, UPSTREAMS
 from tests.functional.compute.dns_peers import OUTSIDE, Upstream
-from tests.support import wait
+from tests.support import bare_dnsmasq, wait
+from tests.support.dhcp_clients import Guest, Namespace
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER
 from tests.support.network_node import qdhcp
 
 SERVER, FORWARDER = "10.0.0.2", "10.0.0.53"
-OPTIONS = {"dnsmasq_dns_servers": FORWARDER, "dnsmasq_txt_record": 'lab.test,hello,"two words"'}
+OPTIONS = {
+    "dnsmasq_dns_servers": FORWARDER,
+    "dnsmasq_txt_record": 'lab.test,hello, two words,"a,b"',
+}
 
 
 def named(address, name):
@@ -120,10 +125,19 @@ def test_a_ports_name_follows_its_changes_and_hides_a_cached_denial(running):
         wait.until(lambda: ask(guest, "db") == "NXDOMAIN")
 
 
-def test_the_txt_record_is_served(running):
+def test_the_txt_record_is_the_same_as_dnsmasqs(running):
+    argv = [f"--txt-record={OPTIONS['dnsmasq_txt_record']}"]
+    with (
+        Namespace() as place,
+        Guest("02:00:00:00:00:05", place) as guest,
+        bare_dnsmasq.serving(place, guest.outer, dns_peers.NETWORK, [], DhcpSettings(), (), argv),
+    ):
+        guest.use("10.0.0.5/24")
+        [theirs] = ask(guest, "lab.test", "TXT")
+    assert theirs.startswith('"hello" ')
     guest = boot(running, running.network("10.0.0.0/24"))
     for over in "udp", "tcp":
-        assert ask(guest, "Lab.Test", "TXT", over) == ['"hello" "two words"']
+        assert ask(guest, "Lab.Test", "TXT", over) == [theirs]
 
 
 def test_each_address_of_the_dhcp_port_answers_but_only_the_networks_own_senders(running):
