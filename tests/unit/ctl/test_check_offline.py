@@ -83,6 +83,7 @@ def test_every_error_of_every_file_and_service_comes_in_one_run(findings):
         ("dhcp_mode = host\ndnsmasq_dns_servers = a,192.0.2.53,b", "not a or b"),
         ("dhcp_mode = builtin\ndnsmasq_dns_servers = 192.0.2.53@eth0", "built-in mode takes"),
         (BUILTIN + "dnsmasq_txt_record = a..b,text", "line 4: dnsmasq_txt_record must be"),
+        (BUILTIN + "dnsmasq_txt_record = a.test the comma is missing", "must be NAME,TEXT"),
         pytest.param(BUILTIN + f"dnsmasq_txt_record = a,{'b' * 2**16}", "longer than", id="long"),
         (BUILTIN + "builtin_dns_queries_per_second = 0", "line 4: builtin_dns_queries_per_second"),
         ("[agent]\nroot_helper = sudo 'x", "root_helper is not a command line"),

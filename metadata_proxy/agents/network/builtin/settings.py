@@ -1,5 +1,7 @@
 """Parse and validate the built-in mode's options."""
 
+import contextlib
+import re
 from dataclasses import dataclass
 
 from oslo_config import cfg
@@ -14,6 +16,7 @@ from metadata_proxy.protocols.dns.settings import DnsSettings
 
 # About twice the 150 answers that dnsmasq keeps for a network.
 _CACHE_BYTES = 128 * 1024
+_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _MAX_STRING_BYTES = 255
 # With its length bytes, the record must fit in a DNS message of 64 KiB.
 _MAX_RECORD_BYTES = 60_000
@@ -54,7 +57,7 @@ def _txt_record(text: str) -> tuple[bytes, bytes]:
         for data in strings.lstrip(" ").encode().split(b",")
         for at in range(0, len(data) or 1, _MAX_STRING_BYTES)
     ]
-    try:
-        return packet.name_from_text(name.strip()), b"".join(bytes([len(p)]) + p for p in parts)
-    except ValueError:
-        raise ConfigError("dnsmasq_txt_record must be NAME,TEXT with a valid DNS name") from None
+    with contextlib.suppress(ValueError):
+        if _NAME.fullmatch(name := name.strip()):
+            return packet.name_from_text(name), b"".join(bytes([len(p)]) + p for p in parts)
+    raise ConfigError("dnsmasq_txt_record must be NAME,TEXT with a valid DNS name in ASCII")
