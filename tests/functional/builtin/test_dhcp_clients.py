@@ -39,6 +39,22 @@ def test_a_client_takes_a_dhcpv6_lease(running, client):
     assert (lease.address, lease.resolvers) == ("fd00::5", ["fd00::2"])
 
 
+@pytest.mark.long
+def test_a_client_renews_its_dhcpv6_lease(node):
+    """The shortest lease is renewed after a minute."""
+    node.start(dhcp_mode="builtin", dhcp_lease_duration=120)
+    guest = node.guest(node.port(node.network("fd00::/64"), "fd00::5"))
+    script, log, leases = (node.folder / f"dhclient.{each}" for each in ("sh", "log", "leases"))
+    script.write_text(f'#!/bin/sh\necho "$reason $new_ip6_address" >> {log}\n')
+    script.chmod(0o755)
+    for each in log, leases:
+        each.touch()
+    argv = ["dhclient", "-6", "-d", "--no-pid", "-sf", script, "-lf", leases, DEVICE]
+    node.callback(node.enter_context(subprocess.Popen([*guest.prefix, *argv])).kill)
+    wait.until(lambda: "RENEW6 fd00::5" in log.read_text(), 100, "a renewal", interval=0.5)
+    assert "REBIND6" not in log.read_text()
+
+
 def _dnsmasq(_):
     usual = [
         "--keep-in-foreground",

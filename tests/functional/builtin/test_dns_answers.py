@@ -31,11 +31,11 @@ def boot(node, network, name="vm"):
     return guest
 
 
-def forwarder(node, network, **how):
+def forwarder(node, network, address=FORWARDER, **how):
     """A resolver that can be reached only on this network."""
     place = node.guest({"network_id": network, "mac_address": "02:00:00:00:00:53"})
-    place.use(f"{FORWARDER}/24")
-    return Upstream(place, at=(FORWARDER, 53), **how)
+    place.use(f"{address}/{64 if ':' in address else 24}")
+    return Upstream(place, at=(address, 53), **how)
 
 
 def ask(guest, name, kind="A", over="udp", source="", seconds=20):
@@ -191,14 +191,16 @@ def test_a_network_with_a_silent_forwarder_holds_up_no_other(running):
 
 
 @pytest.mark.long
-def test_the_hosts_resolvers_are_asked_from_inside_the_namespace(node):
-    (conf := node.folder / "resolv.conf").write_text(
-        f"search example.org\nnameserver {FORWARDER}\n"
-    )
+@pytest.mark.parametrize(("address", "source"), [(FORWARDER, SERVER), ("fd00::53", "fd00::2")])
+def test_the_hosts_resolvers_are_asked_from_inside_the_namespace(node, address, source):
+    (conf := node.folder / "resolv.conf").write_text(f"search example.org\nnameserver {address}\n")
     script = f'mount --bind {conf} /etc/resolv.conf && exec "$@"'
     prefix = ["unshare", "--mount", "--propagation=slave", "sh", "-c", script, "-"]
     node.start(dhcp_mode="builtin", dnsmasq_local_resolv=True, prefix=prefix)
-    guest = boot(node, network := node.network("10.0.0.0/24"))
-    with forwarder(node, network) as upstream:
-        assert ask(guest, "a.example.org") == ask(guest, "b.example.org", over="tcp") == [OUTSIDE]
-        assert {each.address for each in upstream.received} == {SERVER}
+    guest = boot(node, network := node.network("10.0.0.0/24", "fd00::/64"))
+    with forwarder(node, network, address) as upstream:
+        for number in range(320):
+            assert ask(guest, f"n{number}.example.org") == [OUTSIDE]
+        assert len({each.port for each in upstream.received}) >= 9
+        assert ask(guest, "a.example.org", over="tcp") == [OUTSIDE]
+        assert {each.address for each in upstream.received} == {source}

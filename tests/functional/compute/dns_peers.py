@@ -27,9 +27,10 @@ _SO_RCVBUFFORCE = 33
 
 def listen(address="127.0.0.1", port=0):
     """A UDP and a TCP socket on one port, which by default is any free one."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     while True:
-        stream = socket.create_server((address, port), backlog=4096)
-        datagram = socket.socket(type=socket.SOCK_DGRAM)
+        stream = socket.create_server((address, port), family=family, backlog=4096)
+        datagram = socket.socket(family, socket.SOCK_DGRAM)
         datagram.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 2**22)
         try:
             datagram.bind(stream.getsockname())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from metadata_proxy.agents import frame_handler
 from metadata_proxy.agents.frame_handler import DhcpExchange
 from metadata_proxy.agents.network.builtin.port_index import PortIndex
-from metadata_proxy.agents.network.builtin.served_network import Link, Plan, ServedNetwork
+from metadata_proxy.agents.network.builtin.served_network import Plan, ServedLink, ServedNetwork
 from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.model.port import Port
 from metadata_proxy.protocols.dhcp import packet4, packet6, relay4, relay6, server6
@@ -43,9 +43,9 @@ class DhcpResponder:
     """Both methods raise MalformedPacket. `number` is that of the receiving segment."""
 
     def __init__(self) -> None:
-        self._servers: OrderedDict[tuple[str, Link], Dhcp4Server] = OrderedDict()
+        self._servers: OrderedDict[tuple[str, ServedLink], Dhcp4Server] = OrderedDict()
 
-    def _server(self, plan: Plan, port: Port, link: Link) -> Dhcp4Server:
+    def _server(self, plan: Plan, port: Port, link: ServedLink) -> Dhcp4Server:
         server = self._servers.pop((port.id, link), None)
         if not server or server.guest.port is not port:
             server = Dhcp4Server(plan.dhcp_guest(port, link))
@@ -120,7 +120,7 @@ def _port4(index: PortIndex, request: Dhcp4Request, envelope: Envelope) -> Port 
 
 
 def _addressed(
-    message: bytes, reply: Dhcp4Reply, envelope: Envelope, link: Link
+    message: bytes, reply: Dhcp4Reply, envelope: Envelope, link: ServedLink
 ) -> Datagram | bytes:
     """Choose the destination as in RFC 2131, section 4.1."""
     if envelope.relay != NO_ADDRESS:

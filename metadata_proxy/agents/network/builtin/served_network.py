@@ -23,7 +23,7 @@ _REMEMBERED_SENDERS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class ServedLink:
     """The subnets that one segment's server offers on a link: its own, or one behind a relay."""
 
     subnets: Mapping[str, Subnet]
@@ -53,11 +53,11 @@ class Plan:
         self.identity_header = network_plan.proxy_identity(network, self._service_ports, settings)
         self._by_id = {subnet.id: subnet for subnet in network.subnets}
         self.links = {number: self._own_link(each) for number, each in self.segments.items()}
-        self._relayed: dict[tuple[int, str | None], Link] = {}
+        self._relayed: dict[tuple[int, str | None], ServedLink] = {}
         # Stands for all senders of DNS queries that are on the network but are no port.
         self.stranger = Guest(Port(network.id, network.id, "", ()), network)
 
-    def _own_link(self, segment: Segment) -> Link:
+    def _own_link(self, segment: Segment) -> ServedLink:
         assert segment.port
         mac = segment.port.mac
         held = [DhcpAddress(s.id, str(segment.address_in(s)), mac) for s in segment.served]
@@ -71,9 +71,9 @@ class Plan:
             has_peers=True,
         )
         subnets = {subnet.id: subnet for subnet in segment.served if policy.has_range(subnet)}
-        return Link(subnets, tuple(held), identity)
+        return ServedLink(subnets, tuple(held), identity)
 
-    def link(self, number: int, address: bytes) -> Link | None:
+    def link(self, number: int, address: bytes) -> ServedLink | None:
         """Find a client's link, from an address on it. With no address it is the segment's own."""
         if not (own := self.links.get(number)) or not any(address):
             return own
@@ -86,10 +86,10 @@ class Plan:
         if (key := (number, subnet.segment_id)) not in self._relayed:
             there = (each for each in self.network.subnets if each.segment_id == subnet.segment_id)
             subnets = {each.id: each for each in there if policy.has_range(each)}
-            self._relayed[key] = Link(subnets, own.addresses, own.identity)
+            self._relayed[key] = ServedLink(subnets, own.addresses, own.identity)
         return self._relayed[key]
 
-    def dhcp_guest(self, port: Port, link: Link) -> NetworkGuest:
+    def dhcp_guest(self, port: Port, link: ServedLink) -> NetworkGuest:
         held = (ip.subnet_id for ip in port.fixed_ips)
         return NetworkGuest(
             port=port,
