@@ -21,9 +21,12 @@ def test_a_swap_and_a_roll_back_cost_no_guest_its_lease(dhcp_node, cloud):
         return kept, [(port["id"], port["fixed_ips"]) for port in ports]
 
     node, clients = dhcp_node, []
-    node.start("stock", OPTIONS)
+    # This only registers the zone, so that the stock agent finds both subnets when it starts.
+    node.start("ours", OPTIONS)
+    node.kill()
     network = cloud.network("10.32.0.0/24", "fd00:32::/64", **node.zone)
     network_id = network.network_id
+    node.start("stock", OPTIONS)
     node.wait_until_plugged(network_id)
     with contextlib.ExitStack() as stack:
         boot()

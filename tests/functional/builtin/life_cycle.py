@@ -73,7 +73,8 @@ def listening(network):
     for line in namespace.run("ss", "-Hlntu").splitlines():
         kind, *_, local, _ = line.split()
         version, port = 4 if re.match(r"\d", local) else 6, local.rpartition(":")[2]
-        found.append(f"{kind}{version} {port}")
+        if int(port) < 1024:  # The others belong to forwarded queries, or to the test's forwarder.
+            found.append(f"{kind}{version} {port}")
     return sorted(found + ["packet"] * len(namespace.run("ss", "-H0a").splitlines()))
 
 

@@ -94,6 +94,7 @@ def test_network_is_served_on_open_vswitch(node, veth):
     assert vsctl("list-ports", "br-int") == guest.outer
 
 
+@pytest.mark.long
 def test_an_ordinary_user_runs_it_through_sudo_and_rootwrap(node):
     node.start(**BUILTIN, **WITH_METADATA, **ordinary_user.start_arguments(node))
     node.wait_synced()

@@ -155,7 +155,7 @@ def test_no_request_is_lost_in_a_reload_or_a_restart(node, manager, user):
     for agent in first, node.agent:
         assert not re.search("Traceback|Killed the|replacing it|Cannot take over", agent.output)
     assert manager.stop() == 0
-    assert [each for each in listening(guest.network) if each in sockets] == []
+    assert listening(guest.network) == []
 
 
 def test_a_refused_or_stalled_reload_loses_no_request_and_reports_no_port_early(node, manager):
