@@ -12,7 +12,11 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["metadata_proxy", "dns"]):
+with atheris.instrument_imports(
+    include=["metadata_proxy", "dns"],
+    # These read no packets, and would only slow the start.
+    exclude=[f"metadata_proxy.{each}" for each in ("config", "privileged", "monitoring", "http")],
+):
     import dns.edns
     import dns.exception
     import dns.message

@@ -12,7 +12,7 @@ import pytest
 
 from metadata_proxy.http.tcp import reset_on_close
 from metadata_proxy.monitoring import metrics
-from metadata_proxy.protocols.dns import forwarder_pool, query_handler, resolver
+from metadata_proxy.protocols.dns import forwarder_pool, forwarding, query_handler
 from tests.functional.compute.dns_peers import OUTSIDE, Host, exchange, framed, port, query
 from tests.support import wait
 from tests.support.dhcp_samples import V4, V6, an_id
@@ -31,7 +31,7 @@ NAME, TTL = "www.example.org", 200
 def start(stack, upstream, monkeypatch):
     monkeypatch.setattr(forwarder_pool, "_REPEAT_SECONDS", 60)  # The tests count queries.
     monkeypatch.setattr(query_handler, "_NEEDED_SECONDS", 60)
-    monkeypatch.setattr(resolver, "_CACHE_SECONDS", 0.02)
+    monkeypatch.setattr("metadata_proxy.protocols.dns.server._TEND_SECONDS", 0.02)
     upstream.ttl = TTL
     forwarders = (upstream.forwarder,)
     return lambda **more: stack.enter_context(Host(PORTS, PORTS, forwarders=forwarders, **more))
@@ -45,7 +45,7 @@ def ask(host, name=NAME, over="udp", guest=VM, **how):
 @pytest.mark.parametrize(("name", "result"), [(NAME, [OUTSIDE]), ("absent.example", "NXDOMAIN")])
 def test_answer_counts_down_and_is_then_forwarded_again(start, upstream, monkeypatch, name, result):
     host, clock = start(), SimpleNamespace(monotonic=mock.Mock(return_value=int(time.monotonic())))
-    monkeypatch.setattr(query_handler, "time", clock)
+    monkeypatch.setattr(forwarding, "time", clock)
     assert host.ask(name) == result
     clock.monotonic.return_value += TTL - 1
     for over in "udp", "tcp":
