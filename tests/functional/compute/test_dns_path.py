@@ -8,7 +8,7 @@ import dns.message
 import pytest
 
 from metadata_proxy.protocols.dns import packet
-from metadata_proxy.protocols.dns.upstream_server import UpstreamServer
+from metadata_proxy.protocols.dns.upstream_server import OwnNamespace, UpstreamServer
 from tests.functional.compute.dns_peers import query
 from tests.support.dhcp_clients import Namespace
 
@@ -53,7 +53,7 @@ def test_query_over_the_path_mtu_does_not_fail_others_on_its_socket(path):
 
     async def scenario():
         loop, replies = asyncio.get_running_loop(), asyncio.Queue()
-        upstream = UpstreamServer(*forwarder.getsockname()[:2], sockets=1)
+        upstream = UpstreamServer(*forwarder.getsockname()[:2], 1, OwnNamespace())
         forget = [upstream.send(short, replies.put_nowait)]
         asked, peer = await loop.sock_recvfrom(forwarder, 4096)
         received = loop.create_task(loop.sock_recv(forwarder, 4096))
