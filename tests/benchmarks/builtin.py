@@ -141,7 +141,7 @@ def wait_until_served(node):
 def memory_mib(node):
     everyone = psutil.process_iter(["name", "cmdline"])
     named = (each for each in everyone if each.info["name"] in ("dnsmasq", "haproxy"))
-    daemons = [each for each in named if str(node.folder) in " ".join(each.info["cmdline"])]
+    daemons = [each for each in named if str(node.folder) in " ".join(each.info["cmdline"] or ())]
     own = processes.pss_mib(node.agent.pid)
     return own + sum(each.memory_full_info().pss for each in daemons) / 2**20
 
