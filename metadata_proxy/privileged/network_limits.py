@@ -35,6 +35,8 @@ def table(devices: Sequence[str], dhcp_rate: int, dns_rate: int) -> str:
     lines = [
         *(f"{verb} table {TABLE}" for verb in ("add", "delete", "add")),
         f"add chain {TABLE} limits",
+        # Linux strips any number of tags for VLAN 0, but the rules below see through only two.
+        _drop("nested_vlan", "meta protocol { 0x8100, 0x88a8 }"),
         *_per_mac(
             "client_dhcp", f"{dhcp} udp sport != {{ 67, 547 }}", min(CLIENT_DHCP, dhcp_rate // 4)
         ),

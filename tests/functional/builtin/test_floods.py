@@ -43,6 +43,7 @@ RELAYED4 = _ipv4(_udp(67, 67, _DISCOVER))
 RELAYED6 = dhcp_served.frame6(message6(INFORMATION_REQUEST))[12:]
 DHCP6 = RELAYED6[:42] + (546).to_bytes(2) + RELAYED6[44:]
 DAMAGED6 = DHCP6[:6] + b"\xff\xff" + DHCP6[8:]
+TAGGED4 = 3 * b"\x81\0\0\0" + DHCP4
 QUERY = _ipv4(_udp(5353, 53, dns_peers.query("a")))
 SYN = _ipv4(dpkt.tcp.TCP(sport=1024, dport=53))
 
@@ -98,6 +99,7 @@ def assert_served(guest, resend=30):
         (RELAYED4, "relay_dhcp", DHCP_RATE // 2, UNKNOWN),
         (RELAYED6, "relay_dhcp", DHCP_RATE // 2, UNKNOWN),
         (DAMAGED6, "damaged_dhcp", 0, UNKNOWN),
+        (TAGGED4, "nested_vlan", 0, UNKNOWN),
         (QUERY, "client_dns", DNS_RATE // 2, DROPPED),
         (SYN, "client_connections", network_limits.CLIENT_CONNECTIONS, None),
         (DHCP4, "network_dhcp", DHCP_RATE, UNKNOWN),
