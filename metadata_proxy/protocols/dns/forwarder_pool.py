@@ -174,9 +174,10 @@ class _ForwardedQuery:
     async def _try_tcp(self, server: UpstreamServer, on_reply: OnReply) -> None:
         """Ask over TCP. If the guest's connection quota is used up, try UDP before waiting."""
         connections, port_id = self._pool.connections, self._port.id
-        if not connections.take(port_id):
+        network_id = self._port.network_id
+        if not connections.take(port_id, 1, network_id):
             reply = await _short_reply(server, self._query)
-            if reply or not await connections.wait(port_id):
+            if reply or not await connections.wait(port_id, network_id):
                 on_reply(reply)
                 return
         try:

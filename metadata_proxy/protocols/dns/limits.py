@@ -6,7 +6,7 @@ Only the resolver's event loop uses these objects, so they need no locks.
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from metadata_proxy.protocols.dns.settings import DnsSettings
@@ -31,7 +31,8 @@ class Quota:
         self._held: dict[str, int] = {}
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
 
-    def take(self, port_id: str, amount: int = 1) -> bool:
+    def take(self, port_id: str, amount: int = 1, network_id: str = "") -> bool:
+        """Only a NetworkQuota uses `network_id`."""
         held = self._held.get(port_id, 0)
         if held + amount > self._each or held + amount > self._free:
             return False
@@ -41,12 +42,12 @@ class Quota:
     def is_half_used(self, port_id: str) -> bool:
         return self._held.get(port_id, 0) * 2 >= self._each
 
-    async def wait(self, port_id: str) -> bool:
+    async def wait(self, port_id: str, network_id: str = "") -> bool:
         """Take one unit, waiting if necessary for the guest to release one of its own.
 
         Return False at once if other guests hold every unit.
         """
-        if self.take(port_id):
+        if self.take(port_id, 1, network_id):
             return True
         if port_id not in self._held:
             return False
@@ -76,6 +77,36 @@ class Quota:
             self._waiting.pop(port_id, None)
 
 
+class NetworkQuota(Quota):
+    """A network's guests together also hold no more than is free, however many they are."""
+
+    def __init__(self, each: int, total: int) -> None:
+        super().__init__(each, total)
+        self._network_of: dict[str, str] = {}
+        self._held_in = Counter[str]()
+
+    def take(self, port_id: str, amount: int = 1, network_id: str = "") -> bool:
+        network_id = self._network_of.get(port_id, network_id)
+        # A guest's last unit always passes to its waiter, since nothing else would wake that.
+        is_passed_on = self._held.get(port_id) == 0
+        if not is_passed_on and self._held_in[network_id] + amount > self._free:
+            return False
+        if not super().take(port_id, amount):
+            return False
+        self._network_of[port_id] = network_id
+        self._held_in[network_id] += amount
+        return True
+
+    def release(self, port_id: str, amount: int = 1) -> None:
+        network_id = self._network_of[port_id]
+        self._held_in[network_id] -= amount
+        super().release(port_id, amount)
+        if port_id not in self._held:
+            del self._network_of[port_id]
+        if not self._held_in[network_id]:
+            del self._held_in[network_id]
+
+
 class QueryRate:
     """A token bucket for each guest, stored as the time at which it will be full again."""
 
@@ -93,13 +124,23 @@ class QueryRate:
 
 
 class DnsLimits:
-    """All the resolver's quotas. DNS over TCP uses at most 5/16 of the worker's `descriptors`."""
+    """All the resolver's quotas. DNS over TCP uses at most 5/16 of the worker's `descriptors`.
 
-    def __init__(self, settings: DnsSettings, descriptors: int) -> None:
-        self.open_queries = Quota(settings.open_queries, OPEN_QUERIES_IN_ALL)
-        self.connections = Quota(settings.open_queries, descriptors // 4)
-        self.upstream_connections = Quota(UPSTREAM_CONNECTIONS, descriptors // 16)
-        self.tcp_bytes = Quota(TCP_BYTES, TCP_BYTES_IN_ALL)
+    With a `network_rate`, in queries a second, each network is limited as well as each guest.
+    """
+
+    def __init__(self, settings: DnsSettings, descriptors: int, network_rate: int = 0) -> None:
+        quota = NetworkQuota if network_rate else Quota
+        self.open_queries = quota(settings.open_queries, OPEN_QUERIES_IN_ALL)
+        self.connections = quota(settings.open_queries, descriptors // 4)
+        self.upstream_connections = quota(UPSTREAM_CONNECTIONS, descriptors // 16)
+        self.tcp_bytes = quota(TCP_BYTES, TCP_BYTES_IN_ALL)
         # Room for a whole burst of ordinary queries.
-        self.udp_bytes = Quota(max(2**20, 1024 * settings.queries_per_second), UDP_BYTES_IN_ALL)
-        self.tcp_rate = QueryRate(settings.queries_per_second)
+        self.udp_bytes = quota(max(2**20, 1024 * settings.queries_per_second), UDP_BYTES_IN_ALL)
+        self._guest_rate = QueryRate(settings.queries_per_second)
+        self._network_rate = QueryRate(network_rate) if network_rate else None
+
+    def tcp_delay(self, port_id: str, network_id: str) -> float:
+        """How long a query over TCP must wait. The kernel limits only those over UDP."""
+        seconds = self._guest_rate.delay(port_id)
+        return max(seconds, self._network_rate.delay(network_id)) if self._network_rate else seconds

@@ -116,7 +116,7 @@ class DnsServer:
             loop.call_later(_ACCEPT_RETRY_SECONDS, self.streams.resume, listener)
             return
         guest = self._guest_at(prefix + peer[0])
-        if guest and self._limits.connections.take(guest.port.id):
+        if guest and self._limits.connections.take(guest.port.id, 1, guest.network.id):
             self._start_connection(accepted, prefix + peer[0], guest)
             return
         if guest:

@@ -48,6 +48,7 @@ class DnsConnection:
     ) -> None:
         self._socket, self._limits, self._answer = accepted, limits, answer
         self._guest, self._port_id, self._recorder = guest, guest.port.id, recorder
+        self._network_id = guest.network.id
         self._loop, self._sending = asyncio.get_running_loop(), asyncio.Lock()
         self._idle, self._open = asyncio.timeout(None), 0
         self._idle_seconds, self._is_serving = IDLE_SECONDS, False
@@ -75,7 +76,7 @@ class DnsConnection:
             self._count_open(0)
 
     def _hold(self, size: int) -> None:
-        if not self._limits.tcp_bytes.take(self._port_id, size):
+        if not self._limits.tcp_bytes.take(self._port_id, size, self._network_id):
             recording.refused(self._guest, "dns_buffer")
             raise ConnectionAbortedError("the guest has exceeded its quota of buffered bytes")
 
@@ -97,13 +98,13 @@ class DnsConnection:
             arrived_at = time.monotonic()
             self._count_open(1)
             # Even a delay of 0 lets the loop serve other guests.
-            await asyncio.sleep(self._limits.tcp_rate.delay(self._port_id))
+            await asyncio.sleep(self._limits.tcp_delay(self._port_id, self._network_id))
             if not (query and (answer := self._answer(query))):
                 metrics.QUERIES.add("dropped")
                 return False
             if isinstance(answer, DnsAnswer):
                 await self._send(answer, arrived_at)
-            elif await self._limits.open_queries.wait(self._port_id):
+            elif await self._limits.open_queries.wait(self._port_id, self._network_id):
                 self._start(answer, arrived_at, size, tasks)
                 size = 0
             else:

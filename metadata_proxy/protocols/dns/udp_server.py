@@ -71,7 +71,7 @@ class UdpServer:
 
     def _enqueue(self, datagram: _Datagram) -> None:
         guest, cost = self._guest_at(datagram[1][0]), len(datagram[0]) + DATAGRAM_OVERHEAD_BYTES
-        if not (guest and self._limits.udp_bytes.take(guest.port.id, cost)):
+        if not (guest and self._limits.udp_bytes.take(guest.port.id, cost, guest.network.id)):
             metrics.QUERIES.add("dropped")
             if guest:
                 recording.refused(guest, "dns_buffer")
@@ -109,7 +109,7 @@ class UdpServer:
         answer = self._query_handler.answer(query, guest, over_tcp=False)
         if isinstance(answer, DnsAnswer):
             self._reply(datagram, guest, query, answer)
-        elif self._limits.open_queries.take(guest.port.id):
+        elif self._limits.open_queries.take(guest.port.id, 1, guest.network.id):
             try:
                 self._open.add(future := answer())
             except Exception:

@@ -33,7 +33,8 @@ class GuestServer:
         self.settings, self.host = settings, host
         self.networks: dict[str, ServedNetwork] = {}
         self.earlier_hosts: dict[str, str] = {}
-        limits = DnsLimits(settings.dns, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        limits = DnsLimits(settings.dns, descriptors, settings.dns_rate)
         answerer = DnsAnswerer(self.networks, settings, limits.upstream_connections)
         self.dns = DnsServer(answerer.guest_at, answerer, limits)
         self._dhcp_sockets, http = SocketSet(), SocketSet()
