@@ -57,6 +57,7 @@ def restrict(driver_fields: Mapping[str, Any]) -> None:
     """Allow only this mode's entry points and driver, since its worker parses guests' packets."""
     interface_drivers.allow_only(interface_drivers.InterfaceDriver(**driver_fields))
     allowed: tuple[object, ...] = (locate, open_sockets, open_upstream, set_limits, end_daemons)
+    allowed += (has_addresses,)
     allowed += (helper_lock.take_over, helper_usage.measure, *interface_config.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
 
@@ -74,6 +75,23 @@ def locate(namespace: str, device: str) -> tuple[int, int] | None:
     with contextlib.suppress(OSError), _inside(namespace):
         return os.stat("/proc/thread-self/ns/net").st_ino, socket.if_nametoindex(device)
     return None
+
+
+@CONTEXT.entrypoint
+def has_addresses(namespace: str, addresses: Sequence[str]) -> bool:
+    """Whether the namespace holds all these addresses, which may have prefix lengths.
+
+    Linux chooses an address as the source for itself only if it is local. Nothing is sent.
+    """
+    with contextlib.suppress(OSError), _inside(namespace):
+        for address in (each.partition("/")[0] for each in addresses):
+            with socket.socket(family := _V6 if ":" in address else _V4, _UDP) as sock:
+                sock.connect((address, 53))
+                source = sock.getsockname()[0]
+            if socket.inet_pton(family, source) != socket.inet_pton(family, address):
+                return False
+        return True
+    return False
 
 
 @CONTEXT.entrypoint

@@ -130,10 +130,12 @@ def test_server_without_its_device_is_unhealthy_until_the_next_apply(harness):
     assert (backend.is_healthy(), harness.offer()) == (True, "10.0.0.5")
 
 
-def test_verify_restores_an_address_that_was_removed(harness):
+def test_server_without_its_address_is_unhealthy_until_it_is_verified(harness):
     harness.serve()
     harness.namespace.ip(f"address flush dev ns-{harness.tap[3:]} scope global")
+    assert not harness.backend.is_healthy()
     harness.apply(harness.dhcp_port, harness.port("10.0.0.5"), verify=True)
+    assert harness.backend.is_healthy()
     assert "10.0.0.2" in str(harness.namespace.show("address"))
     assert harness.offer() == "10.0.0.5"
 

@@ -207,6 +207,6 @@ def _own_server(silent: str | None) -> Step:
     if silent is None:
         return Step("server", "unknown", "the agent has not set the network up yet")
     if silent:
-        detail = "the DHCP worker is stuck, or has no sockets on the network's device"
+        detail = "the DHCP worker is stuck, or has no sockets or no address on the device"
         return Step("server", "broken", detail, steps.RESYNC)
     return Step("server", "ok", "the DHCP worker listens on the network's device")

@@ -214,8 +214,13 @@ class BuiltinBackend:
                     dnsmasq_files.save_leases(self._namespace.folder(number), served, number)
 
     def is_healthy(self) -> bool:
-        served = self._server.networks.get(self._id)
-        return not served or self._sockets.are_open(served.plan)
+        if not (served := self._server.networks.get(self._id)):
+            return True
+        # A device that was down for a moment keeps its sockets, but loses its IPv6 addresses.
+        watched = self._namespace.devices.watched.copy().values()
+        return self._sockets.are_open(served.plan) and all(
+            dhcp_sockets.has_addresses(each.namespace, each.addresses) for each in watched
+        )
 
     def silent_server(self, *, with_proxy: bool) -> str | None:
         if not ((served := self._server.networks.get(self._id)) and served.plan.segments):
