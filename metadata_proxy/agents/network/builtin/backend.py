@@ -86,11 +86,11 @@ class BuiltinBackend:
 
     def apply(self, network: Network, ports: Mapping[str, Port], *, verify: bool) -> set[str]:
         self._is_applied = True
-        served = self._update(network, ports)
-        if not served.plan.needed:
+        if not network_plan.segments(network, (), self._server.host):
             self.stop()
             self.remove()
             return set()
+        served = self._update(network, ports)
         self._set_up(served, verify=verify or self._review)
         self._review = False
         if silence := self._server.silence():
