@@ -7,12 +7,16 @@ sockets are fetched once and then reused, each time with a new random port.
 import asyncio
 import contextlib
 import functools
+import logging
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from metadata_proxy.monitoring.logs.guest_log import GuestLog
 from metadata_proxy.privileged import dhcp_sockets, socket_passing
 from metadata_proxy.runtime import kernel
+
+_LOG = GuestLog(logging.getLogger(__name__))
 
 # TCP has its own threads, since guests can cause a call for every query.
 _FOR_UDP, _FOR_TCP = (ThreadPoolExecutor(2, f"upstream-{each}") for each in ("udp", "tcp"))
@@ -30,8 +34,13 @@ class UpstreamSockets:
         call = functools.partial(
             dhcp_sockets.open_upstream, self._namespace, [*map(int, families)], is_tcp
         )
-        if not (opened := socket_passing.receive(call)):
-            raise OSError("the worker is out of file descriptors")
+        try:
+            if not (opened := socket_passing.receive(call)):
+                raise OSError("the worker is out of file descriptors")
+        except Exception as error:
+            text = "Cannot open a socket to forward DNS from %s: %s"
+            _LOG.log(logging.WARNING, self._namespace, text, self._namespace, error)
+            raise
         for each in opened:
             each.setblocking(False)
         return opened
