@@ -47,6 +47,7 @@ def parse(raw: Raw) -> SavedNetwork:
     subnets = [parse_subnet(each, local=bool(each["local"])) for each in given["subnets"]]
     network = replace(
         parse_network(given | {"id": checked_id(given["id"])}, subnets),
+        subnets=tuple(subnets),  # Their order is that of the routes which guests are given.
         project_id=str(given["project_id"]),
         segments=tuple((str(key), int(number)) for key, number in given["segments"]),
     )

@@ -59,6 +59,11 @@ def test_format_1_is_written_and_follows_a_ports_change():
         assert network_file.parse(json.loads(encoder.encode(served, "node-1"))).ports == ports
 
 
+def test_subnets_keep_their_order():
+    (raw := json.loads(SAMPLE))["network"]["subnets"].reverse()
+    assert network_file.parse(raw).network.subnets == (FAR, NEAR)
+
+
 @pytest.mark.parametrize(
     "text",
     [
