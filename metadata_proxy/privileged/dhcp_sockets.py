@@ -56,7 +56,7 @@ _STOP_MILLISECONDS = 2000
 def restrict(driver_fields: Mapping[str, Any]) -> None:
     """Allow only this mode's entry points and driver, since its worker parses guests' packets."""
     interface_drivers.allow_only(interface_drivers.InterfaceDriver(**driver_fields))
-    allowed: tuple[object, ...] = (locate, open_sockets, open_upstream, set_limits, end_daemons)
+    allowed: tuple[object, ...] = (open_sockets, open_upstream, set_limits, end_daemons)
     allowed += (has_addresses,)
     allowed += (helper_lock.take_over, helper_usage.measure, *interface_config.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
@@ -64,17 +64,6 @@ def restrict(driver_fields: Mapping[str, Any]) -> None:
 
 def _inside(namespace: str) -> contextlib.AbstractContextManager[None]:
     return system.inside(interface_config.dhcp_namespace(namespace))
-
-
-@CONTEXT.entrypoint
-def locate(namespace: str, device: str) -> tuple[int, int] | None:
-    """The namespace's inode and the device's index, or None if either is gone.
-
-    An open socket keeps its namespace alive, so a new namespace never has the same inode.
-    """
-    with contextlib.suppress(OSError), _inside(namespace):
-        return os.stat("/proc/thread-self/ns/net").st_ino, socket.if_nametoindex(device)
-    return None
 
 
 @CONTEXT.entrypoint
@@ -95,11 +84,21 @@ def has_addresses(namespace: str, addresses: Sequence[str]) -> bool:
 
 
 @CONTEXT.entrypoint
-def open_sockets(namespace: str, index: int, kinds: Sequence[str], address: str) -> None:
-    """Open sockets on the device with this index, and send them to the worker, in order."""
+def open_sockets(
+    namespace: str, device: str, kinds: Sequence[str], address: str
+) -> tuple[int, int]:
+    """Open sockets on the device, and send them to the worker, in order.
+
+    Returns the namespace's inode and the device's index. An open socket keeps its namespace alive,
+    so a new namespace never has the same inode.
+    """
     with contextlib.ExitStack() as stack:
         with _inside(namespace):
-            device, opened = socket.if_indextoname(index), []
+            try:
+                index = socket.if_nametoindex(device)
+            except OSError:
+                raise OSError("the DHCP port's device is gone") from None
+            inode, opened = os.stat("/proc/thread-self/ns/net").st_ino, []
             for kind in kinds:
                 family, style = _IP_SOCKETS.get(kind, (socket.AF_PACKET, socket.SOCK_RAW))[:2]
                 opened.append(sock := stack.enter_context(socket.socket(family, style)))
@@ -108,6 +107,7 @@ def open_sockets(namespace: str, index: int, kinds: Sequence[str], address: str)
                 except OSError as error:
                     raise OSError(f"cannot open {kind} in {namespace}: {error.strerror}") from None
         socket_passing.send(address, opened)
+    return inode, index
 
 
 def _bind(sock: socket.socket, kind: str, device: str, index: int) -> None:

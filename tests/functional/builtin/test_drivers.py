@@ -43,7 +43,7 @@ def trying(self, *arguments):
         "daemons": lambda: daemons.search("dnsmasq", OURS),
         "new limits": lambda: dhcp_sockets.restrict(other),
         "other namespace": lambda: devices.remove_namespace(own, THEIRS),
-        "sockets elsewhere": lambda: dhcp_sockets.open_sockets(THEIRS, 1, [], OURS),
+        "sockets elsewhere": lambda: dhcp_sockets.open_sockets(THEIRS, "lo", [], OURS),
         "bad MAC": lambda: devices.configure(own, config | {"mac": "1 up"}),
         "two lines": lambda: devices.drop_address(OURS, "lo", "fe80::1%a\\nlink show"),
     }

@@ -44,14 +44,16 @@ class BuiltinBackend:
     def begin_pass(self, *, review: bool, force_restart: bool) -> None:
         self._review |= review
 
-    def revive(self) -> None:
-        if self._is_applied:
-            return
+    def load(self) -> None:
+        """Answer at once on the devices that exist. Only the first call does anything."""
         if not self._is_loaded:
             self._is_loaded = True
             self._is_unchecked = self._load()
-            if self._is_unchecked:
-                return
+
+    def revive(self) -> None:
+        if self._is_applied:
+            return
+        self.load()
         # If the file has come from another node, that node has the DHCP port.
         if self._id in self._server.earlier_hosts:
             return
@@ -63,7 +65,7 @@ class BuiltinBackend:
             self._set_up(served, verify=False)
 
     def _load(self) -> bool:
-        """Answer at once on the devices that exist. The first `apply` inspects them."""
+        """Return whether all sockets are open. The first `apply` inspects their devices."""
         folders = [self._namespace.folder(number) for number in sorted(self._numbers)]
         served = self._server.networks.get(self._id)
         for folder in () if served else folders:

@@ -1,6 +1,8 @@
 """The parts of the built-in mode that the network agent calls."""
 
+import logging
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from metadata_proxy.agents.network import namespace
@@ -17,7 +19,11 @@ from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.runtime.thread_group import ThreadGroup
 
+LOG = logging.getLogger(__name__)
+
 _HELPER_SECONDS = 5
+# One network's file is parsed while the helper opens another's sockets.
+_LOADERS = 3
 
 
 class BuiltinDriver:
@@ -27,6 +33,7 @@ class BuiltinDriver:
 
     def __init__(self, server: GuestServer) -> None:
         self._server, self._settings = server, server.settings.network
+        self._unloaded: list[BuiltinBackend] | None = []
 
     def found(self) -> dict[str, set[int]]:
         found = namespace.on_disk(self._settings.folder)
@@ -35,10 +42,19 @@ class BuiltinDriver:
         return found
 
     def start(self, threads: ThreadGroup, request_pass: RequestPass) -> None:
+        """Answer for all saved networks first. A pass runs commands, and takes far longer."""
+        backends, self._unloaded = self._unloaded or [], None
+        with ThreadPoolExecutor(_LOADERS, "load") as pool:
+            loads = [pool.submit(each.load) for each in backends]
+        for error in filter(None, (each.exception() for each in loads)):
+            LOG.error("Cannot load a saved network", exc_info=error)
         threads.start("saver", self._server.saver.run)
 
     def create_backend(self, network_id: str, segments_on_disk: Iterable[int]) -> NetworkBackend:
-        return BuiltinBackend(network_id, segments_on_disk, self._server)
+        backend = BuiltinBackend(network_id, segments_on_disk, self._server)
+        if self._unloaded is not None:
+            self._unloaded.append(backend)
+        return backend
 
     def describe_offer(
         self, port: Port, network: Network, ports: Mapping[str, Port]

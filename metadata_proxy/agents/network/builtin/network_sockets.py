@@ -1,6 +1,5 @@
 """Open the sockets that one network's segments need, on their current devices."""
 
-import functools
 from collections.abc import Collection
 
 from metadata_proxy.agents.network import network_plan
@@ -59,10 +58,9 @@ class NetworkSockets:
         self.close(segment.number, spared=() if self.are_stale(segment) else kinds)
         if not (missing := sorted(kinds - self._held(segment.number))):
             return
-        if not (place := dhcp_sockets.locate(name, self._device(segment))):
-            raise OSError("the DHCP port's device is gone")
+        device, place = self._device(segment), list[int]()
         opened = socket_passing.receive(
-            functools.partial(dhcp_sockets.open_sockets, name, place[1], missing)
+            lambda address: place.extend(dhcp_sockets.open_sockets(name, device, missing, address))
         )
         if len(opened) < len(missing):
             for each in opened:
