@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import json
+import os
+import resource
 import statistics
 import sys
 import time
@@ -20,11 +22,13 @@ from tests.lab.dhcp_node import DhcpNode
 from tests.support import bare_dnsmasq, dhcp_probe, wait
 from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER
 from tests.support.network_node import Node, bridge
+from tests.support.service_manager import ServiceManager
 
 KINDS = ("stock", "dnsmasq", "builtin")
 COLUMNS = ("Measure", "Stock", "dnsmasq mode", "Built-in", "Its range", "Target", "Verdict")
 CHURN_RATE, LOAD_SECONDS, PATIENCE_SECONDS = 50, 10, 2
 FLOODING_PORTS = 200
+OPTIONS = {"enable_isolated_metadata": True, "report_interval": 30}
 
 
 def start(node, kind):
@@ -126,7 +130,7 @@ def add_networks(node, count, ports=5):
 def serve(node, kind, guests):
     if node.agent:
         node.agent.stop(60)
-    node.start(dhcp_mode=kind, enable_isolated_metadata=True, report_interval=30)
+    node.start(dhcp_mode=kind, **OPTIONS)
     wait_until_served(node)
     discovers.Sweep(node.namespace.name, guests).until_all_answer(60)
 
@@ -192,14 +196,53 @@ def measure_networks(samples, rounds, count):
         wait_until_served(node)
         sweep = discovers.Sweep(node.namespace.name, guests)
         sweep.until_all_answer(60)
-        for _ in range(rounds):
-            time.sleep(3)  # The networks are saved by then.
-            began = time.monotonic()
-            node.agent.stop(60)
-            node.start(dhcp_mode="builtin", enable_isolated_metadata=True, report_interval=30)
-            sweep.until_all_answer(120)
-            samples["restart", "builtin"].append(time.monotonic() - began)
-        node.agent.stop(60)
+        time_restarts(node, sweep, samples, rounds)
+
+
+class LargeStore(ServiceManager):
+    """For thousands of descriptors, whose moves would not fit in one argument of a shell."""
+
+    # In rising order, no move overwrites a descriptor that has yet to move.
+    LAUNCHER = """if True:
+        import os, sys
+        stored = [*map(int, sys.argv[1].split())]
+        for number, descriptor in enumerate(stored, 3):
+            os.dup2(descriptor, number)
+            os.close(descriptor)
+        os.execvp(sys.argv[2], sys.argv[2:])
+    """
+
+    def launch(self, **options):
+        stored = sorted(self.store, key=lambda each: each[1])
+        numbers, names = [fd for _, fd in stored], ":".join(name for name, _ in stored)
+        prefix = ["env", f"NOTIFY_SOCKET={self._path}"]
+        prefix += [f"LISTEN_FDS={len(stored)}", f"LISTEN_FDNAMES={names}"] if stored else []
+        prefix += [sys.executable, "-S", "-c", self.LAUNCHER, " ".join(map(str, numbers))]
+        return self._site.start(prefix=prefix, pass_fds=numbers, **options)
+
+
+def time_restarts(node, sweep, samples, rounds):
+    """Time the signal until every network answers a request that was sent after the exit."""
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # For the store.
+    with LargeStore(node) as manager:
+
+        def terminate():
+            assert node.agent.stop(60) == 0
+
+        def hand_over():
+            assert manager.stop("restart") == os.EX_TEMPFAIL, "the sockets were not stored"
+
+        for name, stop in ("cold start", terminate), ("restart", hand_over):
+            report.progress(f"builtin: {name}")
+            for _ in range(rounds):
+                time.sleep(3)  # The networks are saved by then.
+                began = time.monotonic()
+                stop()
+                manager.launch(dhcp_mode="builtin", **OPTIONS)
+                sweep.until_all_answer(120)
+                samples[name, "builtin"].append(time.monotonic() - began)
+        terminate()
 
 
 def row(samples, name, *key, target="", most=None):
@@ -229,6 +272,7 @@ def measure(lab, rounds, ports, networks):
         return statistics.median(samples[key])
 
     during = f"while {CHURN_RATE} ports a second come and go"
+    back = f"until {2 * networks:,} networks answer again (s)"
     return [
         row(
             *(samples, f"Cast to served, at {ports:,} ports (ms)", "served", ports),
@@ -247,11 +291,8 @@ def measure(lab, rounds, ports, networks):
             target="10% of dnsmasq mode",
             most=0.1 * median("memory", "dnsmasq"),
         ),
-        row(
-            *(samples, f"SIGTERM until {2 * networks:,} networks answer again (s)", "restart"),
-            target="at most 5",
-            most=5,
-        ),
+        row(samples, f"`systemctl restart` {back}", "restart", target="at most 5", most=5),
+        row(samples, f"SIGTERM and a start, {back}", "cold start", target="at most 5", most=5),
         row(
             *(samples, "A neighbour's slowest answer during a flood (ms)", "flood"),
             target="at most 50",
