@@ -39,6 +39,7 @@ class BuiltinBackend:
         self._plan_for: object = None
         self._is_replugged = True
         self._saved: object = None
+        self._skipped: dict[str, tuple[str, ...]] = {}  # The logged reasons, by port.
         self._file_lock = threading.Lock()
 
     def begin_pass(self, *, review: bool, force_restart: bool) -> None:
@@ -113,11 +114,18 @@ class BuiltinBackend:
                 served = server.networks[self._id] = served or ServedNetwork(plan, index)
                 served.plan, self._plan_for = plan, inputs
                 server.earlier_hosts.pop(self._id, None)
-        for port in changed:
-            for reason in extra_opts.read(port).skipped if port.options else ():
-                LOG.warning("Port %s: skipped the option %s", port.id, reason)
+        self._log_skipped_options(changed, ports)
         self._request_save(served)
         return served
+
+    def _log_skipped_options(self, changed: Iterable[Port], ports: Mapping[str, Port]) -> None:
+        self._skipped = {key: each for key, each in self._skipped.items() if key in ports}
+        for port in changed:
+            known = self._skipped.pop(port.id, ())
+            if port.options and (reasons := extra_opts.read(port).skipped):
+                self._skipped[port.id] = reasons
+                for reason in (each for each in reasons if each not in known):
+                    LOG.warning("Port %s: skipped the option %s", port.id, reason)
 
     def _configs(self, plan: Plan) -> dict[int, InterfaceConfig]:
         plugged, settings = [*plan.segments.values()], self._settings
