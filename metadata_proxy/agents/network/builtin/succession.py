@@ -49,7 +49,10 @@ class NetworkSuccession:
         if state["layout"] != LAYOUT:
             raise ValueError(f"their layout is {state['layout']}, and this release has {LAYOUT}")
         for raw in state["networks"]:
-            self._server.restore(network_file.parse(raw))
+            try:
+                self._server.restore(network_file.parse(raw))
+            except Exception as error:  # One network must not cost the others their sockets.
+                LOG.warning("Cannot take over one of the previous worker's networks: %r", error)
         for network_id, number, place, inodes in state["sockets"]:
             if served := self._server.networks.get(network_id):
                 found = {kind: kept.pop(inode) for kind, inode in inodes.items() if inode in kept}
