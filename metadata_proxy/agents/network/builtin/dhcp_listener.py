@@ -5,6 +5,7 @@ import collections
 import contextlib
 import logging
 import socket
+import time
 from collections.abc import Callable, Mapping
 
 from metadata_proxy.agents.dhcp_recording import ExchangeRecorder
@@ -23,6 +24,8 @@ LOG = logging.getLogger(__name__)
 _LONGEST_MESSAGE = 1514
 # After this many of one network's requests, the loop turns to the other networks.
 _BATCH = 16
+# At most one unexpected error is logged in this time.
+_LOG_SECONDS = 60
 
 # Reads one request from a socket, and answers it for a network and a segment's number.
 _Read = Callable[[socket.socket, ServedNetwork, int], Outcome]
@@ -33,7 +36,7 @@ class DhcpListener:
         self._networks, self._sockets = networks, sockets
         self._responder, self.recorder = DhcpResponder(), ExchangeRecorder()
         self._counts: collections.Counter[str] = collections.Counter()
-        self._has_failed = self._is_flush_due = False
+        self._is_flush_due, self._quiet_until = False, 0.0
 
     def listen(self, sock: socket.socket, tag: str) -> None:
         sock.setblocking(False)
@@ -62,8 +65,8 @@ class DhcpListener:
                 return
             except Exception as error:
                 # One bad request must neither cost other guests their answers nor fill the log.
-                if not isinstance(error, MalformedPacket) and not self._has_failed:
-                    self._has_failed = True
+                if not isinstance(error, MalformedPacket) and time.monotonic() > self._quiet_until:
+                    self._quiet_until = time.monotonic() + _LOG_SECONDS
                     LOG.exception("Cannot answer a DHCP request on network %s", key)
                 self._counts["malformed"] += 1
                 continue
