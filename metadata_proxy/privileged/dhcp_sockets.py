@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from metadata_proxy.model.constants import METADATA_V4, METADATA_V6
@@ -21,7 +22,7 @@ from metadata_proxy.privileged import (
     socket_passing,
     system,
 )
-from metadata_proxy.runtime import kernel, socket_filter, wildcard_socket
+from metadata_proxy.runtime import disk, kernel, socket_filter, wildcard_socket
 from metadata_proxy.runtime.socket_filter import ACCEPT, DROP, JUMP_IF_EQUAL, LOAD_BYTE, LOAD_HALF
 
 _V4, _V6, _UDP, _TCP = socket.AF_INET, socket.AF_INET6, socket.SOCK_DGRAM, socket.SOCK_STREAM
@@ -50,6 +51,8 @@ _ONLY_DHCP6 = (
 )
 _DHCP6_GROUPS = ("ff02::1:2", "ff05::1:3")
 _STOP_MILLISECONDS = 2000
+# Each IP version's file of routes, with its columns for the mask or prefix length, and the gateway.
+_ROUTE_TABLES = {4: ("route", 7, 2), 6: ("ipv6_route", 1, 4)}
 
 
 @CONTEXT.entrypoint
@@ -57,7 +60,7 @@ def restrict(driver_fields: Mapping[str, Any]) -> None:
     """Allow only this mode's entry points and driver, since its worker parses guests' packets."""
     interface_drivers.allow_only(interface_drivers.InterfaceDriver(**driver_fields))
     allowed: tuple[object, ...] = (open_sockets, open_upstream, set_limits, end_daemons)
-    allowed += (has_addresses,)
+    allowed += (has_addresses, default_routes)
     allowed += (helper_lock.take_over, helper_usage.measure, *interface_config.ENTRY_POINTS)
     CONTEXT.is_entrypoint = lambda func: func in allowed  # type: ignore[method-assign]
 
@@ -81,6 +84,18 @@ def has_addresses(namespace: str, addresses: Sequence[str]) -> bool:
                 return False
         return True
     return False
+
+
+@CONTEXT.entrypoint
+def default_routes(namespace: str) -> list[int]:
+    """The IP versions for which the namespace has a default route through a gateway."""
+    found = []
+    with contextlib.suppress(OSError), _inside(namespace):
+        for version, (name, length, gateway) in _ROUTE_TABLES.items():
+            rows = map(str.split, disk.read(Path("/proc/thread-self/net", name)).splitlines())
+            if any(not row[length].strip("0") and row[gateway].strip("0") for row in rows):
+                found.append(version)
+    return found
 
 
 @CONTEXT.entrypoint

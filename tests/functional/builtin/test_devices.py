@@ -12,6 +12,7 @@ from tests.functional.builtin.life_cycle import (
     WITH_METADATA,
     leaving_nothing,
     listening,
+    neutron_away,
     tap_of,
     wait_offered,
     wait_saved,
@@ -25,6 +26,7 @@ from tests.support.fake_neutron.dhcp_plugin import DHCP_OWNER
 from tests.support.network_node import bridge, qdhcp
 
 OPTIONS = WITH_METADATA | {"dnsmasq_dns_servers": "127.0.0.1#1"}
+FREQUENT_AUDITS = "check_child_processes_interval = 1"
 ONLY_V4 = ["packet", "tcp4 53", "udp4 53", "udp4 67"]
 ISOLATED_V4 = sorted([*ONLY_V4, "tcp4 80"])
 ISOLATED_DUAL = sorted([*ISOLATED_V4, "tcp6 53", "tcp6 80", "udp6 53", "udp6 547"])
@@ -84,6 +86,58 @@ def test_a_lost_device_is_repaired_with_no_event(running):
     port = running.port(network := running.network(V4), "10.0.0.5")
     running.namespace.ip(f"link delete {tap_of(running, network)}")
     wait_offered(running, port)
+
+
+def flap(node, network):
+    """Take the device down and up, too briefly for the worker to see it down."""
+    worker, device = node.agent.child(DHCP_WORKER), f"ns-{tap_of(node, network)[3:]}"
+    frozen = [worker, *worker.children()]
+    for each in frozen:
+        each.suspend()
+    try:
+        qdhcp(network).ip(f"link set {device} down")
+        qdhcp(network).ip(f"link set {device} up")
+    finally:
+        for each in frozen:
+            each.resume()
+
+
+def gateways(network):
+    shown = (qdhcp(network).run("ip", f"-{v}", "route", "show", "default") for v in (4, 6))
+    return [each.split()[2] for each in shown if each]
+
+
+def test_a_lost_default_route_is_restored_and_a_refused_one_is_left_alone(node):
+    node.start(**BUILTIN, sections=FREQUENT_AUDITS)
+    refused, network = node.network(), node.network(V4)
+    node.neutron.add_subnet(refused, V4, gateway_ip="10.0.0.255")
+    for each in refused, network:
+        node.port(each, "10.0.0.5")
+    node.wait_synced()
+    assert (gateways(refused), gateways(network)) == ([], ["10.0.0.1"])
+    for _ in range(2):  # So a whole audit has passed.
+        flap(node, network)
+        wait.until(lambda: gateways(network) == ["10.0.0.1"], what="the route")
+    assert f"network {refused} does not answer" not in node.agent.output
+
+
+def test_lost_addresses_and_routes_are_restored_while_neutron_is_away(node):
+    def is_whole():
+        return address in str(qdhcp(network).show("address")) and gateways(network) == routes
+
+    node.start(**BUILTIN)
+    wait_saved(node, port := node.port(network := node.network(V4, V6), "10.0.0.5"))
+    address, routes = node.server_address(network, 6), ["10.0.0.1", "fd00:1::1"]
+    assert is_whole()
+    assert node.agent.stop() == 0
+    with neutron_away(node):
+        node.start(**BUILTIN, sections=FREQUENT_AUDITS)
+        wait_offered(node, port)
+        for _ in range(2):  # First as an earlier worker has plugged it, and then as this one has.
+            flap(node, network)
+            wait.until(is_whole, what="the addresses and routes")
+        qdhcp(network).run("ip", "-6", "route", "flush", "default")
+        wait.until(is_whole, what="the IPv6 route")
 
 
 def test_a_device_that_others_replace_or_take_down(node):

@@ -13,6 +13,7 @@ from metadata_proxy.agents.network.builtin.network_sockets import NetworkSockets
 from metadata_proxy.agents.network.builtin.port_index import PortIndex
 from metadata_proxy.agents.network.builtin.served_network import Plan, ServedNetwork
 from metadata_proxy.agents.network.namespace import DhcpNamespace
+from metadata_proxy.agents.network.network_plan import Segment
 from metadata_proxy.model.guest_status import ServiceUse
 from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import DHCP_OWNER, Port
@@ -21,6 +22,12 @@ from metadata_proxy.privileged.interface_config import InterfaceConfig
 from metadata_proxy.protocols.dhcp import extra_opts
 
 LOG = logging.getLogger(__name__)
+
+
+def _missing_routes(config: InterfaceConfig) -> set[int]:
+    """The IP versions for which the device should have a default route, and has none."""
+    wanted = {6 if ":" in each else 4 for each in config.gateways or ()}
+    return wanted - {*dhcp_sockets.default_routes(config.namespace)} if wanted else set()
 
 
 class BuiltinBackend:
@@ -40,6 +47,8 @@ class BuiltinBackend:
         self._is_replugged = True
         self._saved: object = None
         self._skipped: dict[str, tuple[str, ...]] = {}  # The logged reasons, by port.
+        # The IP versions whose gateway the kernel refuses, which no repair can change.
+        self._refused_routes: set[int] = set()
         self._file_lock = threading.Lock()
 
     def begin_pass(self, *, review: bool, force_restart: bool) -> None:
@@ -60,10 +69,10 @@ class BuiltinBackend:
             return
         if not (served := self._server.networks.get(self._id)):
             return
-        is_in_place = self._is_unchecked and self._sockets.are_open(served.plan)
-        if not is_in_place or self._namespace.has_lost_device():
+        is_healthy = self.is_healthy()
+        if not (self._is_unchecked and is_healthy) or self._namespace.has_lost_device():
             self._is_unchecked = False
-            self._set_up(served, verify=False)
+            self._set_up(served, verify=not is_healthy)
 
     def _load(self) -> bool:
         """Return whether all sockets are open. The first `apply` inspects their devices."""
@@ -150,7 +159,7 @@ class BuiltinBackend:
                 self._is_replugged, self._saved = True, None
                 namespace.prepare(segment.number)
                 self._numbers.add(segment.number)
-                namespace.plug(segment, wanted, self._unplug, self._sockets.close)
+                self._plug(segment, wanted)
         if self._is_replugged:
             rates = self._server.settings.dhcp_rate, self._server.settings.dns_rate
             dhcp_sockets.set_limits(namespace.name, [c.device for c in configs.values()], *rates)
@@ -170,6 +179,14 @@ class BuiltinBackend:
         if any(subnet.version == 6 for subnet in plugged[0].served):
             device = configs[plugged[0].number].device
             namespace.set_v6_metadata_address(device, wanted=bool(plan.identity_header))
+
+    def _plug(self, segment: Segment, wanted: InterfaceConfig) -> None:
+        for _ in range(2):  # A route may also be missing because the device was down just now.
+            self._namespace.plug(segment, wanted, self._unplug, self._sockets.close)
+            if not (missing := _missing_routes(wanted)):
+                break
+        if wanted.gateways is not None:
+            self._refused_routes = missing
 
     def _adopt_duids(self, served: ServedNetwork) -> None:
         """Answer under the identifiers that guests know, now that no dnsmasq runs."""
@@ -224,6 +241,11 @@ class BuiltinBackend:
                     dnsmasq_files.save_leases(self._namespace.folder(number), served, number)
 
     def is_healthy(self) -> bool:
+        # A device that was down for a moment also loses its routes, which forwarded DNS needs.
+        watched = self._namespace.devices.watched.copy().values()
+        return self._listens() and all(_missing_routes(c) <= self._refused_routes for c in watched)
+
+    def _listens(self) -> bool:
         if not (served := self._server.networks.get(self._id)):
             return True
         # A device that was down for a moment keeps its sockets, but loses its IPv6 addresses.
@@ -235,7 +257,7 @@ class BuiltinBackend:
     def silent_server(self, *, with_proxy: bool) -> str | None:
         if not ((served := self._server.networks.get(self._id)) and served.plan.segments):
             return None
-        return "DHCP worker" if self._server.silence() or not self.is_healthy() else ""
+        return "DHCP worker" if self._server.silence() or not self._listens() else ""
 
     def is_restart_deferred(self) -> bool:
         return False
