@@ -14,7 +14,7 @@ from setproctitle import setproctitle
 from metadata_proxy.config import files
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import Settings, load
-from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
+from metadata_proxy.model.constants import OVN_SERVICE
 from metadata_proxy.monitoring import guru_report
 from metadata_proxy.monitoring.logs import senders
 from metadata_proxy.monitoring.usage import UsageMeter
@@ -50,7 +50,7 @@ def main() -> None:
         sys.exit(os.EX_CONFIG)
     signal.signal(signal.SIGUSR2, lambda _, frame: guru_report.report(settings.conf, frame))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    setproctitle(f"{PROGRAM} ({', '.join(STOCK_NAMES[name] for name in settings.worker_services)})")
+    setproctitle(f"{PROGRAM} ({', '.join(map(settings.stock_name, settings.worker_services))})")
     status = _report(
         heartbeats,
         show_progress,

@@ -46,11 +46,12 @@ groups:
           summary: Neutron accepts no {{ $labels.service }} heartbeat from {{ $labels.instance }}.
           runbook_url: docs/troubleshooting.md#metadataproxyheartbeatslate
 
-      # 1800 is six times the default host_sync_interval. Only host mode has a periodic sync.
+      # 1800 is six times the default host_sync_interval. Only host mode and Calico mode read
+      # their ports periodically.
       - alert: MetadataProxySyncStale
         expr: |
           metadata_proxy_last_sync_age_seconds > 1800
-          and on (job, instance) metadata_proxy_build_info{mode="host"}
+          and on (job, instance) metadata_proxy_build_info{mode=~"host|calico"}
         for: 15m
         labels:
           severity: warning

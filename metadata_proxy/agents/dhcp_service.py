@@ -3,7 +3,7 @@
 GET /networks        each network, with its state and last error
 GET /guests          each guest, with its state and its last requests
 GET /offer?port=ID   the addresses and options that DHCP offers that port
-POST /resync         fetch everything from Neutron again
+POST /resync         fetch everything from Neutron or etcd again
 
 All also serve the routes of `explaining.routes`. Two more are of use only in dnsmasq mode:
 
@@ -30,23 +30,32 @@ from metadata_proxy.agents.worker_spec import ListenAddress, WorkerContext, Work
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.routes import Handler, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
-from metadata_proxy.model.constants import STOCK_NAMES
 from metadata_proxy.model.diagnosis import Explainer
 from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.port_source import PortFinder
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health import guest_list, status
 from metadata_proxy.privileged import helper
-from metadata_proxy.runtime.upstream_health import UpstreamProbe
-from metadata_proxy.sources.neutron import port_finder
-from metadata_proxy.sources.neutron.client import RpcClient
 
 LOG = logging.getLogger(__name__)
 
 NAME = "dhcp"
 _COUNT_SECONDS = 3
 
-BuildApp = Callable[[WorkerContext, RpcClient], WorkerApp]
+BuildApp = Callable[[WorkerContext], WorkerApp]
+
+
+class ControlPlane(Protocol):
+    """The peer from which a worker gets its ports."""
+
+    @property
+    def name(self) -> str: ...
+
+    def problems(self) -> dict[str, str]:
+        """Say why the peer does not answer, by `/readyz` part."""
+
+    def liveness_error(self) -> str | None:
+        """Say why only a new worker could reach the peer again."""
 
 
 class DhcpAgent(Protocol):
@@ -92,18 +101,11 @@ def _restart_routes(agent: DhcpAgent) -> dict[str, Handler]:
     }
 
 
-def worker_spec(
-    settings: Settings, mode: str, prepare_agent: Callable[[WorkerLocks], BuildApp]
-) -> WorkerSpec:
+def worker_spec(settings: Settings, prepare_agent: Callable[[WorkerLocks], BuildApp]) -> WorkerSpec:
     """The part of the spec that all modes share. `prepare_agent` has the master's privileges."""
 
     def prepare(context: WorkerContext, locks: WorkerLocks) -> Callable[[], WorkerApp]:
-        build_app = prepare_agent(locks)
-        # Workers that overlap in a hand-over must not share their queues' names and lock.
-        process = f"{NAME}{context.scoreboard_row}" if context.handover else NAME
-        return lambda: build_app(
-            context, RpcClient(settings.conf, process, one_sender=settings.host_mode)
-        )
+        return functools.partial(prepare_agent(locks), context)
 
     return WorkerSpec(
         NAME,
@@ -112,7 +114,8 @@ def worker_spec(
         singleton=True,
         check_node=helper_start.check_kernel,
         # Host mode removes its nftables rules only when the whole agent stops.
-        fixed_options={"dhcp_mode": mode},
+        fixed_options={"dhcp_mode": settings.mode},
+        stock_name=settings.stock_name(NAME),
     )
 
 
@@ -123,7 +126,7 @@ def agent_state(settings: Settings, description: dict[str, Any]) -> dict[str, ob
     }
     return description | {
         "agent_type": settings.agent_type(NAME),
-        "binary": STOCK_NAMES[NAME],
+        "binary": settings.stock_name(NAME),
         "host": settings.host,
         "configurations": configurations,
     }
@@ -144,21 +147,17 @@ def _count_networks(agent: DhcpAgent) -> None:
 
 def build(
     settings: Settings,
-    client: RpcClient,
+    control_plane: ControlPlane,
     agent: DhcpAgent,
     listener: socket.socket,
     http_listeners: Sequence[HttpListener] = (),
     stop: Callable[[bool], None] = lambda final: None,
     more_problems: Callable[[], dict[str, str]] = dict,
 ) -> WorkerApp:
-    probe = UpstreamProbe(
-        [client.broker, client.server], lambda: port_finder.ping(client, status.PROBE_SECONDS)
-    )
     threading.Thread(target=_count_networks, args=(agent,), name="count", daemon=True).start()
-    stuck_rpc = status.StuckRpcDetector(NAME, client.overdue_seconds)
 
     def problems() -> dict[str, str]:
-        found = probe.problems() | more_problems()
+        found = control_plane.problems() | more_problems()
         return found | ({"sync": why} if (why := agent.readiness_error()) else {})
 
     def resync(request: webob.Request) -> webob.Response:
@@ -173,14 +172,14 @@ def build(
         "GET /networks": lambda _: json_reply(agent.networks()),
         "GET /offer": lambda request: json_reply(agent.offer(request.GET["port"])),
         "POST /resync": resync,
-        **explain_routes(agent.explainer, agent.finder, metadata_socket),
+        **explain_routes(agent.explainer, agent.finder, metadata_socket, control_plane.name),
         **guest_list.routes(agent.guests),
         **_restart_routes(agent),
     }
     return WorkerApp(
         http_listeners=[*http_listeners, status.http_listener(listener, routes)],
         liveness_error=lambda: (
-            helper.liveness_error() or agent.liveness_error() or stuck_rpc.liveness_error()
+            helper.liveness_error() or agent.liveness_error() or control_plane.liveness_error()
         ),
         stop=stop,
     )

@@ -10,9 +10,10 @@ from metadata_proxy.protocols.dhcp import packet4, packet6, server6
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.packet4 import NO_ADDRESS
 from metadata_proxy.protocols.dhcp.server4 import Dhcp4Server
-from metadata_proxy.protocols.link import frames
+from metadata_proxy.protocols.link import frames, router_advertisement
 from metadata_proxy.protocols.link.arp_ndp import advertisement, arp_reply
 from metadata_proxy.protocols.link.frames import DHCP4_START
+from metadata_proxy.protocols.link.router_advertisement import RouterAdvertisement
 
 _OFFER, _ACK, _NAK, _ADVERTISE, _REPLY, _NO_REPLY = range(len(DHCP_RESULTS))
 # A BOOTP reply has no type. Like an ACK, it gives the client its address.
@@ -41,6 +42,7 @@ class FrameHandler:
         "_server4",
         "_siblings",
         "_source_macs",
+        "advertisement",
         "declined_by",
         "guest",
         "last_exchange",
@@ -53,7 +55,9 @@ class FrameHandler:
         redirect_id: int,
         servers: Iterable[ServerAddress],
         siblings: Iterable[tuple[Dhcp4Server, int]] = (),
+        advertisement: RouterAdvertisement | None = None,
     ) -> None:
+        self.advertisement = advertisement
         self.guest, self._server4, self._redirect_id = server4.guest, server4, redirect_id
         packed = {frames.packed_address(each.address): each for each in servers}
         self._macs = {address: frames.packed_mac(each.mac) for address, each in packed.items()}
@@ -79,6 +83,8 @@ class FrameHandler:
         if kind != frames.IPV6:
             raise MalformedPacket("neither IP nor ARP")
         protocol, source, payload = frames.ipv6_parts(packet)
+        if protocol == frames.ICMPV6 and payload[:2] == router_advertisement.SOLICITATION:
+            return "neighbour", self.advertise(sender, source) if any(source) else self.advertise()
         if protocol == frames.ICMPV6:
             advert = advertisement(source, payload, self._macs)
             return "neighbour", advert and self._ethernet_header(
@@ -92,6 +98,15 @@ class FrameHandler:
         server = guest.identity.packed_ipv6
         head = self._ethernet_header(sender, server, kind)
         return "dhcp6", message and head + frames.udp6(server, source, packet6.PORTS, message)
+
+    def advertise(
+        self,
+        mac: bytes = router_advertisement.ALL_NODES_MAC,
+        address: bytes = router_advertisement.ALL_NODES,
+    ) -> bytes | None:
+        """Return the frame of the tap's router advertisement, if it has one."""
+        head = self._ethernet_header(mac, self.guest.identity.packed_ipv6, frames.IPV6)
+        return self.advertisement and head + self.advertisement.packet(address)
 
     def _ethernet_header(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
         source = self._source_macs.get(server) or nft_rules.redirect_mac(self._redirect_id)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from metadata_proxy.config import accounts, shared_secret
+from metadata_proxy.config import accounts, shared_secret, tls
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required, required_number
 from metadata_proxy.http import unix
@@ -69,23 +69,10 @@ def deduce_mode(haproxy: Account | None, *, group_named: bool, uid: int, gid: in
 
 
 def _tls(conf: cfg.ConfigOpts) -> ssl.SSLContext:
-    """The TLS context for Nova. The master builds it, as a worker may be unable to read the key."""
     ca = None if conf.nova_metadata_insecure else conf.auth_ca_cert or None
-    try:
-        file, folder = (None, ca) if ca and os.path.isdir(ca) else (ca, None)
-        context = ssl.create_default_context(cafile=file, capath=folder)
-    except OSError as error:
-        raise ConfigError(f"cannot use auth_ca_cert {ca}: {error.strerror}") from None
+    context = tls.trusting("auth_ca_cert", ca)
     if conf.nova_metadata_insecure:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    certificate, key = conf.nova_client_cert, conf.nova_client_priv_key
-    if certificate and key:
-        try:
-            # The empty password keeps OpenSSL from prompting for an encrypted key's.
-            context.load_cert_chain(certificate, key, password="")
-        except OSError as error:
-            raise ConfigError(
-                f"cannot use nova_client_cert {certificate} with nova_client_priv_key {key}: "
-                f"{error.strerror}"
-            ) from None
+    if conf.nova_client_cert and conf.nova_client_priv_key:
+        tls.add_certificate(context, conf, "nova_client_cert", "nova_client_priv_key")
     return context

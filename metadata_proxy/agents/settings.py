@@ -6,7 +6,12 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import required
 from metadata_proxy.model.dns_names import is_domain
 from metadata_proxy.protocols.dhcp.policy import FOREVER, DhcpSettings
-from metadata_proxy.protocols.dns.settings import Forwarder, host_resolvers, read_forwarder
+from metadata_proxy.protocols.dns.settings import (
+    DnsSettings,
+    Forwarder,
+    host_resolvers,
+    read_forwarder,
+)
 
 
 def required_int(conf: cfg.ConfigOpts, name: str) -> int:
@@ -34,6 +39,17 @@ def parse_dhcp_settings(conf: cfg.ConfigOpts) -> DhcpSettings:
         force_metadata=bool(conf.force_metadata),
         isolated_metadata=bool(conf.enable_isolated_metadata),
         metadata_network=bool(conf.enable_metadata_network),
+    )
+
+
+def parse_tap_dns(conf: cfg.ConfigOpts, mode: str, *, routed_only: bool) -> DnsSettings:
+    """The settings of the resolver on a compute host."""
+    return DnsSettings(
+        forwarders=parse_forwarders(conf, mode),
+        routed_only=routed_only,
+        queries_per_second=required_int(conf, "host_dns_queries_per_second"),
+        open_queries=required_int(conf, "host_dns_open_queries"),
+        cache_bytes=1024 * required_int(conf, "host_dns_cache_kib"),
     )
 
 

@@ -78,8 +78,10 @@ class WorkerSpec:
     socket_checks: Mapping[ListenAddress, Callable[[], str | None]] = field(default_factory=dict)
     # The options that a reload may not change, with their values.
     fixed_options: Mapping[str, str] = field(default_factory=dict)
+    # The program that the workers replace, if it is not the service's usual one.
+    stock_name: str = ""
 
     @property
     def title(self) -> str:
         # Deployers' probes look for the stock name on a process that is connected to its peer.
-        return f"metadata-proxy: {self.name} worker ({STOCK_NAMES[self.name]})"
+        return f"metadata-proxy: {self.name} worker ({self.stock_name or STOCK_NAMES[self.name]})"

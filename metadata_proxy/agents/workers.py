@@ -2,7 +2,7 @@
 
 from metadata_proxy.agents.worker_spec import WorkerSpec
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.model.constants import OVN_SERVICE
+from metadata_proxy.model.constants import CALICO, OVN_SERVICE
 
 
 def specs(settings: Settings) -> list[WorkerSpec]:
@@ -21,9 +21,13 @@ def _spec(service: str, settings: Settings) -> WorkerSpec:
 
         return ovn_worker.spec(settings)
     if settings.host_mode:
-        from metadata_proxy.agents.compute import worker as compute_worker
+        from metadata_proxy.agents.compute import host_mode
 
-        return compute_worker.spec(settings)
+        return host_mode.spec(settings)
+    if settings.mode == CALICO:
+        from metadata_proxy.agents.compute.calico import mode as calico_mode
+
+        return calico_mode.spec(settings)
     if settings.mode == "builtin":
         from metadata_proxy.agents.network.builtin import worker as builtin_worker
 

@@ -15,6 +15,7 @@ MODE = [
                 "Serve the same networks from the agent itself, without dnsmasq or haproxy.",
             ),
             ("host", "Answer the guests on this compute host, with no dnsmasq or DHCP port."),
+            ("calico", "Answer this host's guests in a Calico cloud, with ports read from etcd."),
         ],
         help="How the DHCP service works.",
     ),

@@ -12,7 +12,9 @@ from metadata_proxy.config.files import ConfigEntry, ConfigError
 KnownOptions = Mapping[tuple[str, str], cfg.Opt]
 
 _TRAILING_COMMENT = re.compile(r"(^|\s)(#|;|//)")
-_SECRET_REFERENCE = re.compile(r"\$\{?(DEFAULT\.)?(metadata_proxy_shared_secret|transport_url)\b")
+_SECRET_REFERENCE = re.compile(
+    r"\$\{?((DEFAULT\.)?(metadata_proxy_shared_secret|transport_url)|(calico\.)?etcd_password)\b"
+)
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d")
 
 # Valid Neutron options that look like misspellings of this agent's options.
@@ -38,7 +40,7 @@ _OUR_SECTIONS = {
     option.dest: group or "DEFAULT" for group, listed in options.list_opts() for option in listed
 } | {"transport_url": "DEFAULT"}
 # Other programs' sections have options of these names too.
-_COMMON_WORDS = re.compile(r"host|services|transport_url|availability_zone|(ssl|timeout)_.*")
+_COMMON_WORDS = re.compile(r"host|services|transport_url|availability_zone|(ssl|timeout|etcd)_.*")
 
 
 def warnings(entries: Sequence[ConfigEntry], known: KnownOptions) -> list[str]:

@@ -2,25 +2,15 @@
 
 import socket
 
-from oslo_config import cfg, types
+from oslo_config import cfg
 
+from metadata_proxy.config import calico_options as calico
 from metadata_proxy.config import dhcp_options as dhcp
 from metadata_proxy.config import ovn_options as ovn
+from metadata_proxy.config.option_types import HostList
 from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
 
 MAX_WORKERS = 256
-
-
-class _HostList(types.HostAddress):
-    """Hosts separated by commas. The value stays a string, so that $ can still refer to it."""
-
-    def __call__(self, value: object) -> str:
-        text, check = str(value), super().__call__
-        # A pasted URL is reported whole, since only then can its password be masked.
-        listed = [text] if "://" in text else [each.strip() for each in text.split(",")]
-        if not (hosts := [check(each) for each in listed if each]):
-            raise ValueError("it names no host; give it one, or remove the line for its default")
-        return ",".join(dict.fromkeys(hosts))
 
 
 SERVICES = cfg.ListOpt(
@@ -146,7 +136,7 @@ METADATA = [
     ),
     cfg.Opt(
         "nova_metadata_host",
-        type=_HostList(type_name="list of host addresses"),
+        type=HostList(type_name="list of host addresses"),
         default="127.0.0.1",
         help="The host of Nova's metadata API, or several separated by commas. Requests go to the "
         "first host that works. The stock agent accepts only one host.",
@@ -187,6 +177,7 @@ IN_FILES: list[tuple[str | None, list[cfg.Opt]]] = [
     ("agent", [*AGENT, *dhcp.AGENT]),
     ("ovs", [*dhcp.OVS, *ovn.OVS]),
     ("ovn", ovn.OVN),
+    ("calico", calico.CALICO),
     ("metadata_rate_limiting", dhcp.RATE_LIMITING),
     ("metadata_haproxy", dhcp.HAPROXY),
 ]

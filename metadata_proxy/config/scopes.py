@@ -9,7 +9,7 @@ from pathlib import Path
 from metadata_proxy.config import options
 from metadata_proxy.config.files import ConfigEntry
 from metadata_proxy.config.settings import Settings
-from metadata_proxy.model.constants import OVN_SERVICE
+from metadata_proxy.model.constants import CALICO, CALICO_AGENT, OVN_SERVICE
 
 
 class Scope(enum.Enum):
@@ -22,6 +22,7 @@ class Scope(enum.Enum):
     NOVA_TLS = "for metadata, with nova_metadata_protocol = https"
     DHCP = "by the DHCP service"
     HOST = "by the DHCP service in host mode"
+    CALICO = f"by the DHCP service in Calico mode, which the name {CALICO_AGENT} selects"
     NETWORK = "by the DHCP service in dnsmasq mode or the built-in mode"
     DNSMASQ = "by the DHCP service in dnsmasq mode"
     BUILTIN = "by the DHCP service in the built-in mode"
@@ -53,7 +54,8 @@ _TABLE = {
     (Scope.METADATA_WORKERS, Scope.OVN): "metadata_backlog",
     (Scope.NOVA_TLS,): "nova_metadata_insecure auth_ca_cert nova_client_cert nova_client_priv_key",
     (Scope.METADATA_WORKERS, Scope.PROXY, Scope.OVN): "metadata_proxy_socket",
-    (Scope.METADATA, Scope.HOST, Scope.HAPROXY): "metadata_proxy_user metadata_proxy_group",
+    (Scope.METADATA, Scope.HOST, Scope.HAPROXY, Scope.CALICO): """
+        metadata_proxy_user metadata_proxy_group""",
     (Scope.DHCP,): """
         dhcp_mode dns_domain dhcp_lease_duration dhcp_renewal_time dhcp_rebinding_time
         dhcp_broadcast_reply dnsmasq_enable_addr6_list dnsmasq_dns_servers resync_interval
@@ -62,8 +64,13 @@ _TABLE = {
     (Scope.RESOLV_CONF,): "dnsmasq_local_resolv",
     (Scope.HOST,): """
         host_fanout_hints host_sync_interval host_start_spread host_dns_forwarding
-        host_dns_queries_per_second host_dns_open_queries host_routes_via_own_address
-        host_dns_cache_kib datapath_type""",
+        datapath_type""",
+    (Scope.HOST, Scope.CALICO): """
+        host_dns_queries_per_second host_dns_open_queries host_dns_cache_kib
+        host_routes_via_own_address""",
+    (Scope.CALICO,): """
+        etcd_host etcd_port etcd_timeout etcd_ca_cert_file etcd_cert_file etcd_key_file
+        etcd_username etcd_password openstack_region""",
     (Scope.NETWORK,): """
         num_sync_threads dhcp_driver interface_driver dhcp_confs external_pids dnsmasq_txt_record
         availability_zone check_child_processes_interval""",
@@ -96,6 +103,7 @@ _NEVER_READ = {
     ("agent", "root_helper_daemon"): "root_helper starts the privileged helper",
     ("cache", "enabled"): "only identity_cache_seconds turns on a cache",
     ("ovn", "ovsdb_retry_max_interval"): "a lost connection is tried again every few seconds",
+    ("calico", "etcd_scheme"): "any of the three etcd_*_file options turns TLS on",
 }
 # Options that an operator of OVN's stock agent may expect the OVN service to read.
 _NOT_UNDER_OVN = {
@@ -107,6 +115,17 @@ _NOT_UNDER_OVN = {
     ("metadata_rate_limiting", "rate_limit_enabled"): "has its own limits for each guest",
     ("ovs", "integration_bridge"): "takes the bridge from Open vSwitch's ovn-bridge",
     ("ovs", "datapath_type"): "takes the datapath from Open vSwitch",
+}
+# Options that the DHCP or metadata service reads in every mode but Calico's.
+_NOT_UNDER_CALICO = {
+    ("DEFAULT", "transport_url"): "needs no broker",
+    ("DEFAULT", "resync_interval"): "reads etcd again within 20 s of a failure",
+    ("DEFAULT", "rpc_response_max_timeout"): "needs no broker",
+    ("DEFAULT", "enable_isolated_metadata"): "serves metadata only with --services metadata,dhcp",
+    ("DEFAULT", "force_metadata"): "serves metadata only with --services metadata,dhcp",
+    ("DEFAULT", "serve_routers"): "has no routers",
+    ("DEFAULT", "reporter"): "sends no heartbeats",
+    ("agent", "report_interval"): "sends no heartbeats",
 }
 # No stock agent has these, so whoever sets one expects this agent to read it.
 _NEW_OPTIONS = re.compile("dhcp_mode|serve_routers|identity_cache_seconds|(host|builtin)_.*")
@@ -122,7 +141,7 @@ class Ignored:
 
 def in_use(settings: Settings) -> set[Scope]:
     conf, has_dhcp = settings.conf, "dhcp" in settings.services
-    metadata, network = "metadata" in settings.services, has_dhcp and not settings.host_mode
+    metadata, network = "metadata" in settings.services, settings.mode in ("dnsmasq", "builtin")
     builtin = settings.mode == "builtin"
     proxy = network and (conf.force_metadata or conf.enable_isolated_metadata)
     switch = network and str(conf.interface_driver).endswith(("openvswitch", "OVSInterfaceDriver"))
@@ -135,6 +154,7 @@ def in_use(settings: Settings) -> set[Scope]:
         Scope.NOVA_TLS: (metadata or ovn) and conf.nova_metadata_protocol == "https",
         Scope.DHCP: has_dhcp,
         Scope.HOST: has_dhcp and settings.host_mode,
+        Scope.CALICO: settings.mode == CALICO,
         Scope.NETWORK: network,
         Scope.DNSMASQ: network and not builtin,
         Scope.BUILTIN: builtin,
@@ -155,6 +175,8 @@ def why_ignored(section: str, name: str, used: Collection[Scope]) -> str | None:
     """Why an option has no effect in these scopes, or None if it may have one."""
     if Scope.OVN in used and (section, name) in _NOT_UNDER_OVN:
         return f"the OVN service {_NOT_UNDER_OVN[section, name]}"
+    if Scope.CALICO in used and (section, name) in _NOT_UNDER_CALICO:
+        return f"Calico mode {_NOT_UNDER_CALICO[section, name]}"
     if (section, name) in _OUR_OPTIONS and not {*SCOPES[name]} & {*used}:
         return f"it is used only {', or '.join(scope.value for scope in SCOPES[name])}"
     return _NEVER_READ.get((section, name))
@@ -166,9 +188,9 @@ def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
         is_shared = Path(file.source).name == "neutron.conf"
         for entry in file.entries:
             key, start = (entry.section, entry.name), f"{entry.place}: {entry.name} is ignored"
-            if Scope.OVN in used:
+            if Scope.OVN in used or Scope.CALICO in used:
                 reason = entry.value and why_ignored(*key, used)
-                is_expected = _is_expected_under_ovn(settings, entry)
+                is_expected = _is_expected_without_broker(settings, entry)
                 if reason and not (is_shared and is_expected):
                     yield Ignored(f"{start}; {reason}", is_expected)
             elif key in _NEVER_READ:
@@ -186,8 +208,10 @@ def ignored(settings: Settings, used: Collection[Scope]) -> Iterator[Ignored]:
                 yield Ignored(f"{start}{mode}; {reason}{hint}", is_expected)
 
 
-def _is_expected_under_ovn(settings: Settings, entry: ConfigEntry) -> bool:
-    """Deployers set many stock options on every node. Of those, guests notice only rate limits."""
+def _is_expected_without_broker(settings: Settings, entry: ConfigEntry) -> bool:
+    """Deployers set many stock options on every node. Guests notice the loss of only a few."""
+    if entry.name == "dnsmasq_config_file":
+        return settings.mode != CALICO
     if entry.name == "rate_limit_enabled":
         return not settings.conf.metadata_rate_limiting.rate_limit_enabled
     return not _NEW_OPTIONS.fullmatch(entry.name)

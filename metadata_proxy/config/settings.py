@@ -6,7 +6,7 @@ import locale
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from oslo_config import cfg
@@ -17,7 +17,7 @@ from oslo_reports import opts as report_options
 from metadata_proxy import __version__
 from metadata_proxy.config import files, lint, options, ovn_options
 from metadata_proxy.config.files import ConfigEntry, ConfigError, ConfigFile
-from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
+from metadata_proxy.model.constants import CALICO, CALICO_AGENT, OVN_SERVICE, STOCK_NAMES
 
 _BAD_REFERENCE = cfg.NoSuchOptError, cfg.TemplateSubstitutionError, RecursionError
 _PLAIN_DOLLAR = "refers to no other option; write $$ for a plain $"
@@ -51,7 +51,7 @@ class Settings:
 
     @property
     def uses_broker(self) -> bool:
-        return OVN_SERVICE not in self.services
+        return self.mode not in (OVN_SERVICE, CALICO)
 
     @property
     def mode(self) -> str:
@@ -63,9 +63,14 @@ class Settings:
         """The services that have their own workers, private folder and heartbeat.
 
         In host mode the DHCP worker gives guests their metadata, so only routers need more workers.
+        Calico has no routers.
         """
-        is_lean = "dhcp" in self.services and self.host_mode and not self.conf.serve_routers
+        is_lean = self.mode == CALICO or (self.mode == "host" and not self.conf.serve_routers)
         return ("dhcp",) if is_lean else self.services
+
+    def stock_name(self, service: str) -> str:
+        """The program that the service replaces."""
+        return CALICO_AGENT if self.mode == CALICO else STOCK_NAMES[service]
 
     def is_set(self, name: str, section: str | None = None) -> bool:
         """Whether a file, a flag or the environment gives the option, even with its default."""
@@ -79,7 +84,7 @@ class Settings:
             return "Metadata agent"
         if service == OVN_SERVICE:
             return "OVN Metadata agent"
-        return HOST_AGENT if self.host_mode else "DHCP agent"
+        return HOST_AGENT if self.conf.dhcp_mode in ("host", CALICO) else "DHCP agent"
 
 
 def load(
@@ -100,8 +105,9 @@ def build(
 ) -> Settings:
     """Make Settings from files already read. `rest` is the command line without the file flags."""
     # The messaging libraries take 12 MiB in each interpreter, so load them only if they are needed.
-    named = (each.value for text in texts for each in text.entries if each.name == "services")
-    if any(OVN_SERVICE in each for each in (program, *rest, *named)):
+    named = [e.value for text in texts for e in text.entries if e.name in ("services", "dhcp_mode")]
+    words = program, *rest, *named, os.environ.get("OS_DEFAULT__DHCP_MODE", "")
+    if any(OVN_SERVICE in each or CALICO in each for each in words):
         settings = _build(texts, rest, program, flags, with_broker=False)
         if not settings.uses_broker:
             return settings
@@ -121,6 +127,9 @@ def _build(
     for service, stock_name in STOCK_NAMES.items():
         if program == stock_name:
             conf.set_default("services", [service])
+    if program == CALICO_AGENT:
+        conf.set_default("services", ["dhcp"])
+        conf.set_default("dhcp_mode", CALICO)
     entries = [entry for text in texts for entry in text.entries]
     warnings = lint.warnings(entries, known)
     try:
@@ -132,11 +141,7 @@ def _build(
         _check_value(conf, key[0], option, places.get(key, "the config"))
     if OVN_SERVICE in (services := _services(conf.services)):
         conf.set_default("ovsdb_connection", ovn_options.LOCAL_SWITCH, "ovs")
-    elif with_broker:
-        from metadata_proxy.config import broker
-
-        broker.check(conf, known)
-    return Settings(
+    settings = Settings(
         conf=conf,
         files=tuple(texts),
         warnings=tuple(warnings),
@@ -146,6 +151,12 @@ def _build(
         child_timeout=required_number(conf, "child_timeout"),
         report_interval=required_number(conf.agent, "report_interval"),
     )
+    if with_broker and settings.uses_broker:
+        from metadata_proxy.config import broker
+
+        broker.check(conf, known)
+    # Under Calico, Neutron keeps no list of DHCP agents.
+    return replace(settings, report_interval=0) if settings.mode == CALICO else settings
 
 
 def logging_flags() -> list[cfg.Opt]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http import unix
-from metadata_proxy.model.constants import OVN_SERVICE
+from metadata_proxy.model.constants import CALICO, OVN_SERVICE
 from metadata_proxy.model.diagnosis import Step
 from metadata_proxy.monitoring.health import service as health
 
@@ -17,17 +17,22 @@ START_FIX = "start it, or give this command the agent's --config-file"
 RESTART_FIX = "run `metadata-proxy-ctl status`; after an upgrade, restart the agent"
 
 
-def with_ovn_if_found(settings: Settings) -> Settings:
-    """Choose the OVN service if no service is named, and it is this node's metadata service.
+def with_found_service(settings: Settings) -> Settings:
+    """Choose the OVN service or Calico mode if no service is named, and this node runs that.
 
-    Its unit and its stock name both select it on the command line, so its files seldom name it.
+    Their units and their stock names select them, so their files seldom do.
     """
 
     def listens(service: str) -> bool:
         return unix.has_listener(settings.private_folder(service) / health.SOCKET)
 
-    if settings.is_set("services") or not os.path.isdir(settings.private_folder(OVN_SERVICE)):
+    if settings.is_set("services"):
         return settings
+    if not os.path.isdir(settings.private_folder(OVN_SERVICE)):
+        if listens("metadata") or not os.path.isdir(settings.private_folder("dhcp") / CALICO):
+            return settings
+        settings.conf.set_default("dhcp_mode", CALICO)
+        return replace(settings, services=("dhcp",))
     is_ovn = not listens("metadata") and (listens(OVN_SERVICE) or not listens("dhcp"))
     return replace(settings, services=(OVN_SERVICE,)) if is_ovn else settings
 

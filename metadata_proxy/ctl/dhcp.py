@@ -8,7 +8,7 @@ from typing import Any
 from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
-from metadata_proxy.model.constants import OVN_SERVICE
+from metadata_proxy.model.constants import CALICO_AGENT, OVN_SERVICE
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.protocols.dhcp.codes import CODES
 
@@ -96,8 +96,9 @@ def resync(settings: Settings, *, confirm_removal: bool) -> Outcome:
 def restart(settings: Settings, network_id: str | None) -> Outcome:
     chosen = _ask(settings, "/restart", {"network": network_id and network_id.lower()})
     if chosen is None:
-        if _ask(settings, "/state")["agent_state"]["agent_type"] == HOST_AGENT:
-            raise Failure("host mode runs no dnsmasq or haproxy, so there is nothing to restart")
+        if (state := _ask(settings, "/state")["agent_state"])["agent_type"] == HOST_AGENT:
+            mode = "Calico mode" if state["binary"] == CALICO_AGENT else "host mode"
+            raise Failure(f"{mode} runs no dnsmasq or haproxy, so there is nothing to restart")
         raise Failure(
             "the built-in mode has no daemon to restart; `resync` repairs each network, and "
             "reloading the agent replaces its worker"

@@ -7,6 +7,7 @@ from metadata_proxy.agents.metadata.port_lookup import PortLookup
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import access
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
+from metadata_proxy.model.constants import CALICO
 from metadata_proxy.model.identity import InstanceNotFound
 from metadata_proxy.protocols.metadata import haproxy_headers
 from metadata_proxy.runtime.upstream_health import Unavailable
@@ -15,8 +16,9 @@ from metadata_proxy.sources.neutron.port_finder import NeutronPortFinder
 
 def run(settings: Settings, network: str | None, router: str | None, address: str) -> Outcome:
     if not settings.uses_broker:
+        mode = "Calico mode" if settings.mode == CALICO else "the OVN service"
         raise Failure(
-            "--network and --router do not apply to the OVN service, which identifies a guest by "
+            f"--network and --router do not apply to {mode}, which identifies a guest by "
             f"its port; run `metadata-proxy-ctl explain {address}` on the guest's host"
         )
     named = {

@@ -16,7 +16,7 @@ from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
 from metadata_proxy.ctl import absent_service, config, dhcp, explain, guests, ticket
 from metadata_proxy.ctl.outcome import Failure, Outcome
-from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.model.constants import STOCK_PROGRAMS
 from metadata_proxy.monitoring.logs.channel import one_line
 
 PROGRAM = "metadata-proxy-ctl"
@@ -82,9 +82,9 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default=_AGENT,
         type=lambda path: Path(path).name,
-        choices=[_AGENT, *STOCK_NAMES.values()],
+        choices=[_AGENT, *STOCK_PROGRAMS],
         metavar="PROGRAM",
-        help=f"the agent's command, if it has a stock name ({', '.join(STOCK_NAMES.values())}); "
+        help=f"the agent's command, if it has a stock name ({', '.join(STOCK_PROGRAMS)}); "
         "the name selects the default service and config files",
     )
 
@@ -133,9 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     command("networks", "list the DHCP worker's networks, with their state and last error")
     sub = command("offer", "show the addresses and options that DHCP offers a port")
     sub.add_argument("port", metavar="PORT_ID", help="the port's full ID")
-    sub = command(
-        "resync", "make the DHCP worker fetch all its networks and ports from Neutron again"
-    )
+    sub = command("resync", "make the DHCP worker fetch all its networks and ports again")
     sub.add_argument(
         "--confirm-removal",
         action="store_true",
@@ -156,12 +154,14 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
     if args.command == "config":
         return config.run(agent_argv, args.program)
     if args.command == "explain" and (args.network, args.router) != (None, None):
-        settings = absent_service.with_ovn_if_found(load(agent_argv, _AGENT, options.MASTER))
+        settings = absent_service.with_found_service(load(agent_argv, _AGENT, options.MASTER))
         return explain.run(settings, args.network, args.router, args.what)
     # The files may have become invalid since the agent read them, so read only the options that
     # locate its sockets.
     only = ["state_path", "services", *["metadata_proxy_socket"] * (args.command == "guests")]
-    settings = absent_service.with_ovn_if_found(load(agent_argv, _AGENT, options.MASTER, only=only))
+    settings = absent_service.with_found_service(
+        load(agent_argv, _AGENT, options.MASTER, only=only)
+    )
     if args.command == "status":
         from metadata_proxy.ctl import status
 

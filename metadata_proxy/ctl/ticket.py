@@ -9,7 +9,7 @@ from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl import absent_service, access, dhcp
 from metadata_proxy.ctl.outcome import Failure, Outcome, table
 from metadata_proxy.model import port_reference
-from metadata_proxy.model.constants import OVN_SERVICE
+from metadata_proxy.model.constants import CALICO_AGENT, OVN_SERVICE
 from metadata_proxy.model.diagnosis import Step
 from metadata_proxy.monitoring.health import status
 
@@ -30,6 +30,7 @@ class _Walk:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.is_ovn = OVN_SERVICE in settings.services
+        self.is_calico = False  # The DHCP service states it.
         self._running: list[str] = []
         self._outages: list[Step] = []
         self._metadata_socket = Path()  # The DHCP service states it.
@@ -84,6 +85,7 @@ class _Walk:
             self.ports |= {port["id"]: port for port in found["ports"]}
             self.local.update(found["local"])
             self.more |= found["more"]
+            self.is_calico |= found.get("source") == "etcd"
             if found["outage"]:
                 self._outages.append(Step(**found["outage"]))
             if found["metadata_socket"]:
@@ -94,7 +96,7 @@ class _Walk:
         if not self._running:
             detail = f"no agent is running with state_path {self._settings.state_path}"
             self.steps.append(Step("agent", "broken", detail, absent_service.START_FIX))
-        elif self.is_ovn:
+        elif self.is_ovn or self.is_calico:
             return
         elif "dhcp" not in self._running:
             self._note_absent("dhcp")
@@ -126,7 +128,7 @@ class _Walk:
                 self.steps.append(_has_stopped(service))
             if self.is_broken:
                 return
-        if not self.is_ovn and "metadata" not in self._running:
+        if not (self.is_ovn or self.is_calico) and "metadata" not in self._running:
             self._note_absent("metadata")
 
 
@@ -148,6 +150,8 @@ def run(settings: Settings, what: str) -> Outcome:
             walk.check(ports[0])
         elif walk.is_ovn and not ports:
             walk.steps.append(_not_in_ovn(what, reference))
+        elif walk.is_calico and not ports:
+            walk.steps.append(_not_in_etcd(what, reference))
         else:
             walk.steps.append(_no_single_port(what, reference, len(ports), more=walk.more))
     matches = [_summary(port, is_local=port["id"] in walk.local) for port in ports]
@@ -183,6 +187,14 @@ def _not_in_ovn(what: str, reference: port_reference.PortReference) -> Step:
     detail = f"the southbound database has no port of this node that matches {what}"
     fix = f"give the port's or the instance's full id, which is searched in the whole cloud; {lag}"
     return Step("match", "broken", detail, fix)
+
+
+def _not_in_etcd(what: str, reference: port_reference.PortReference) -> Step:
+    check = f"`metadata-proxy-ctl check {CALICO_AGENT}` lists the taps that have no usable endpoint"
+    if reference.full_id:
+        return Step("match", "broken", f"no usable endpoint in etcd matches {what}", check)
+    fix = f"give the port's or the instance's full id, which is searched on all hosts; {check}"
+    return Step("match", "broken", f"no usable endpoint of this host matches {what}", fix)
 
 
 def _summary(port: _PortFields, *, is_local: bool) -> dict[str, Any]:

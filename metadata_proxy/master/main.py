@@ -14,7 +14,7 @@ from metadata_proxy.master import kept_sockets, process_plan
 from metadata_proxy.master.arbiter import Master
 from metadata_proxy.master.children import SharedResources
 from metadata_proxy.master.listeners import Listeners, lock_state_dir
-from metadata_proxy.model.constants import STOCK_NAMES
+from metadata_proxy.model.constants import STOCK_PROGRAMS
 from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.logs import channel
 from metadata_proxy.runtime import kernel, scoreboard, systemd
@@ -25,7 +25,7 @@ def main() -> None:
     for number in signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)
     started_as = Path(sys.argv[0]).name
-    program = started_as if started_as in STOCK_NAMES.values() else "metadata-proxy"
+    program = started_as if started_as in STOCK_PROGRAMS else "metadata-proxy"
     read = functools.partial(process_plan.read, sys.argv[1:], program)
     inherited, stored = systemd.inherited_descriptors()
     listeners, notifier = Listeners(inherited), systemd.SystemdNotifier()

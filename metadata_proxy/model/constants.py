@@ -26,3 +26,8 @@ STOCK_NAMES = {
     "dhcp": "neutron-dhcp-agent",
     OVN_SERVICE: "neutron-ovn-metadata-agent",
 }
+
+# The DHCP service's mode for Calico, and the stock program that it replaces.
+CALICO, CALICO_AGENT = "calico", "calico-dhcp-agent"
+# The names by which a link to the agent selects what it runs.
+STOCK_PROGRAMS = (*STOCK_NAMES.values(), CALICO_AGENT)

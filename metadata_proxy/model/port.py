@@ -48,9 +48,11 @@ class Port:
     `interface_name` is the tap's name if the source states one. Otherwise it follows from the id.
     Only an operator's search fills in `vif_type` and `created_at`, which is a time.time().
 
-    Only OVN has the last two fields. `interface_instances` are the instances that the port's
-    interface on this host names, or None if it has no interface here. A port that has no tap is
-    reached through the localport `localport_id`, whose device is then its `interface_name`.
+    Under OVN, `interface_instances` are the instances that the port's interface on this host
+    names, or None if it has no interface here. A port that has no tap is reached through the
+    localport `localport_id`, whose device is then its `interface_name`.
+
+    Under Calico, a port `has_duplicates` if older endpoints give it to other instances.
     """
 
     id: str
@@ -72,6 +74,7 @@ class Port:
     created_at: float | None = field(default=None, compare=False)
     interface_instances: frozenset[str] | None = None
     localport_id: str = ""
+    has_duplicates: bool = False
 
     def is_disputed(self) -> bool:
         """Whether its interface fails to name its instance, and that instance alone."""

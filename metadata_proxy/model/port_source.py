@@ -39,6 +39,16 @@ class PortQuery:
     port_ids: frozenset[str] = frozenset()
     instance_id: str = ""
 
+    def admits(self, port: Port) -> bool:
+        """Whether the port meets every condition other than `port_ids`."""
+        return (
+            (not self.network_ids or port.network_id in self.network_ids)
+            and (not self.address or any(ip.address == self.address for ip in port.fixed_ips))
+            and self.mac in ("", port.mac)
+            and self.owner in ("", port.owner)
+            and (self.instance_id or self.router_id) in ("", port.device_id)
+        )
+
 
 class FoundPorts(NamedTuple):
     """The ports that match a query, and the request id of the read that found them."""

@@ -53,7 +53,7 @@ FRAMES = Counter(
 )
 QUERIES = Counter(
     "host_dns_queries",
-    "DNS queries from guests, in host mode and the built-in mode.",
+    "DNS queries from guests, in every mode but dnsmasq's.",
     "result",
     ("local", "forwarded", "refused", "failed", "dropped", "cached"),
 )
@@ -72,13 +72,13 @@ NETWORKS = Gauge(
 )
 DHCP_REPLIES = Counter(
     "dhcp_replies",
-    "DHCP replies sent, in host mode and the built-in mode.",
+    "DHCP replies sent, in every mode but dnsmasq's.",
     "type",
     ("offer", "ack", "nak", "advertise", "reply"),
 )
 DNS_SECONDS = Histogram(
     "dns_seconds",
-    "Time from a DNS query's arrival until its answer, in host mode and the built-in mode.",
+    "Time from a DNS query's arrival until its answer, in every mode but dnsmasq's.",
     (0.001, 0.0025, *_SECONDS),
 )
 DROPS = Counter(

@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 
 from metadata_proxy import __version__
 from metadata_proxy.http.routes import json_reply
-from metadata_proxy.model.constants import OVN_SERVICE
+from metadata_proxy.model.constants import CALICO, OVN_SERVICE
 from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health.process_list import ProcessList
 from metadata_proxy.monitoring.health.scrape_check import ScrapeCheck
@@ -30,8 +30,8 @@ _METADATA = {"metadata", OVN_SERVICE}
 # The services whose worker syncs ports and has a privileged helper.
 _SYNCING = {"dhcp", OVN_SERVICE}
 # The modes whose worker answers DHCP and DNS itself.
-_ANSWERING = {"host", "builtin"}
-_ON_TAPS, _HTTP = {"host", OVN_SERVICE}, {*_METADATA, "builtin"}
+_ANSWERING = {"host", "builtin", CALICO}
+_ON_TAPS, _HTTP = {"host", CALICO, OVN_SERVICE}, {*_METADATA, "builtin"}
 # A metric is left out unless one of these services or modes runs. The others are on every node.
 _NEEDS = {
     metrics.REQUEST_SECONDS: _METADATA,
@@ -43,7 +43,7 @@ _NEEDS = {
 # The services or modes that count the drops of each limit.
 _ENFORCERS = {
     **dict.fromkeys(["frame_rate", "packet_rate", "connection_rate"], _ON_TAPS),
-    "dns_rate": {"host"},
+    "dns_rate": {"host", CALICO},
     **dict.fromkeys(["dns_buffer", "dns_open_queries", "dns_connections"], _ANSWERING),
     **dict.fromkeys(["metadata_connections", "metadata_queue", "metadata_reply_memory"], _HTTP),
     "metadata_rate": {"builtin"},

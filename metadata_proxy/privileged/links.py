@@ -19,7 +19,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 _NLMSG_ERROR, _RTM_GETLINK, _RTM_SETLINK = 2, 18, 19
 _NLM_F_REQUEST, _NLM_F_ACK, _NLA_TYPE_MASK = 1, 4, 0x3FFF
 _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_CARRIER_UP_COUNT = 3, 18, 20, 47
-_IFLA_ADDRESS, _IFLA_MASTER, _IFLA_INFO_KIND = 1, 10, 1
+_IFLA_ADDRESS, _IFLA_MTU, _IFLA_MASTER, _IFLA_INFO_KIND = 1, 4, 10, 1
 _IFLA_EXT_MASK, _RTEXT_FILTER_SKIP_STATS = 29, 8
 _IFF_LOWER_UP = 0x10000
 _FEWER_STATISTICS = _ATTRIBUTE.pack(8, _IFLA_EXT_MASK) + struct.pack("=I", _RTEXT_FILTER_SKIP_STATS)
@@ -114,8 +114,12 @@ def has_master(index: int) -> bool:
 
 
 def mac(index: int) -> str:
+    return mac_and_mtu(index)[0]
+
+
+def mac_and_mtu(index: int) -> tuple[str, int]:
     found = dict(attributes(_request(_RTM_GETLINK, 0, index)[_INFO.size :]))
-    return found.get(_IFLA_ADDRESS, bytes(6)).hex(":")
+    return found.get(_IFLA_ADDRESS, bytes(6)).hex(":"), struct.unpack("=I", found[_IFLA_MTU])[0]
 
 
 def set_alias(index: int, alias: bytes) -> None:

@@ -67,7 +67,8 @@ class TapRedirect:
     """What to redirect from one tap: DHCP from `dhcp_macs`, the rest from the `sources`' MACs.
 
     `dhcp4` also enables DNS over IPv4. `dns6` is separate, since a SLAAC subnet has no DHCP. The
-    helper receives servers and sources as plain tuples, so they are read by position.
+    helper receives servers and sources as plain tuples, so they are read by position. `gateways` are the
+    servers for which the host's kernel answers ARP.
     """
 
     redirect_id: int
@@ -81,6 +82,8 @@ class TapRedirect:
     dns6: bool
     metadata: bool
     queries_per_second: int
+    gateways: Sequence[str] = ()
+    router_solicitations: bool = False
 
     def __post_init__(self) -> None:
         checked(self.tap)
@@ -102,6 +105,7 @@ class TapRedirect:
         """Rebuild a redirect from its `fields`, after JSON has turned the tuples into lists."""
         sequences = {
             "dhcp_macs": tuple(fields["dhcp_macs"]),
+            "gateways": tuple(fields["gateways"]),
             "sources": tuple(AllowedSource(*each) for each in fields["sources"]),
             "servers": tuple(ServerAddress(*each) for each in fields["servers"]),
         }
@@ -120,6 +124,7 @@ class TapRedirect:
             address
             for address, _, _ in self.servers
             if (self.metadata if address == METADATA_V6 else needed[family(address)])
+            if address not in self.gateways
         ]
 
     def dhcp_servers(self) -> list[str]:
@@ -276,6 +281,7 @@ def _matches(each: TapRedirect) -> list[tuple[str, str]]:
     ]
     frames += [f"ip daddr {server} udp sport 68 udp dport 67" for server in each.dhcp_servers()]
     frames += ["ip6 daddr ff02::1:2 udp dport 547"] * each.dhcp6
+    frames += ["icmpv6 type nd-router-solicit"] * each.router_solicitations
     stack = [f"{family(to)} daddr {to} {kind} dport {port}" for to, kind, port in each.services()]
     return [(match, "frames") for match in frames] + [(match, "stack") for match in stack]
 

@@ -255,7 +255,8 @@ def _fingerprint() -> str:
     sources = [AllowedSource(macs[0], "192.0.2.1", 2), AllowedSource(macs[1], "fe80::/64", 3)]
     addresses = {SERVER_V4: macs[1], SERVER_V6: SERVER_MAC, METADATA_V6: SERVER_MAC}
     servers = [ServerAddress(*each, number) for number, each in enumerate(addresses.items())]
-    sample = TapRedirect(1, "tap0", 1, macs[:1], sources, servers, True, True, True, True, 1)
+    services = True, True, True, True
+    sample = TapRedirect(1, "tap0", 1, macs[:1], sources, servers, *services, 1, (), True)
     text = nft_table.create("drops") + nft_rules.add_chains(sample, 1, 2, 3, "")
     text += nft_rules.add_elements([(sample, 1)]) + nft_table.sign("")
     return hashlib.sha256(text.encode()).hexdigest()

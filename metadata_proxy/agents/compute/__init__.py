@@ -1,4 +1,4 @@
-"""The compute agent, in host mode and under OVN. It answers the guests behind this host's taps.
+"""The compute agent, in host mode and under OVN or Calico. It answers the guests behind taps.
 
 taps, table_updater     learn which taps are here, and which ports the source has for them
 tap_state, tap_pinner   decide which instance is behind each tap, and record that on the device
@@ -7,7 +7,9 @@ rule_sync               redirects guests' frames to us; `rule_inspector` checks 
 packet_loop             answers DHCP, ARP and neighbour discovery
 metadata_listener       serves metadata, and `tap_lookup` finds the instance
 tap_server              starts all of this, for any mode
-agent, worker           host mode's worker; `host_services` has what it gives each guest
+agent, worker           the DHCP worker; `mode` says what it needs from host mode or Calico mode
+host_mode               ports from Neutron; `host_services` has what it gives each guest
+calico/                 ports from etcd, on routed taps, for which `router_advertiser` runs too
 ovn/                    the worker that replaces OVN's metadata agent
 
 This package may import the modules in `agents` and any lower layer, but no other agent.

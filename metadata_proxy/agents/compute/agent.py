@@ -1,31 +1,19 @@
-"""The DHCP worker in host mode: a tap server that has DHCP and DNS, with ports from Neutron."""
+"""The DHCP worker on a compute host: a tap server that has DHCP and DNS, with a mode's ports."""
 
 import logging
-import time
 from pathlib import Path
 
-from metadata_proxy.agents.compute import (
-    readiness,
-    taps,
-)
-from metadata_proxy.agents.compute.explainer import ComputeExplainer
+from metadata_proxy.agents.compute import readiness, taps
 from metadata_proxy.agents.compute.guest_table import GuestTable
-from metadata_proxy.agents.compute.host_services import HostServices
-from metadata_proxy.agents.compute.settings import HostSettings
+from metadata_proxy.agents.compute.mode import ComputeMode
 from metadata_proxy.agents.compute.succession import Succession
-from metadata_proxy.agents.compute.tap_pinner import TapDevices
 from metadata_proxy.agents.compute.tap_server import TapServer
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.model.guest_status import GuestStatus
-from metadata_proxy.model.port import Port
-from metadata_proxy.model.port_source import PortQuery
 from metadata_proxy.protocols.dhcp import policy
 from metadata_proxy.protocols.dns.resolver import Resolver
 from metadata_proxy.protocols.dns.zone_cache import ZoneCache
 from metadata_proxy.protocols.metadata.settings import MetadataSettings
-from metadata_proxy.sources.neutron.client import RpcClient
-from metadata_proxy.sources.neutron.inventory import InventoryScope
-from metadata_proxy.sources.neutron.source import NeutronSource
 
 LOG = logging.getLogger(__name__)
 
@@ -42,52 +30,36 @@ def description(table: GuestTable) -> dict[str, object]:
 
 
 class ComputeAgent:
-    """Serves this host's guests. `metadata` is None if they get metadata from routers instead."""
+    """Serves this host's guests. `metadata` is None if they get metadata elsewhere."""
 
     def __init__(
         self,
         settings: Settings,
-        host_settings: HostSettings,
+        mode: ComputeMode,
         metadata: MetadataSettings | None,
-        client: RpcClient,
         folder: Path | None,
         succession: Succession,
     ) -> None:
-        self._settings, self._host_settings = settings, host_settings
+        self._settings, self._mode = settings, mode
         self._skipped: set[tuple[str, str]] = set()
         self._unmatched: set[taps.Tap] = set()
-        zones = ZoneCache(self._ports_of, host_settings.dhcp_settings.domain)
-        services = HostServices(host_settings, bool(metadata))
-        server = self._server = TapServer(settings, services, self, folder, succession, zones)
+        zones = ZoneCache(mode.ports_of, mode.domain)
+        server = self._server = TapServer(settings, mode.services, mode, folder, succession, zones)
         table, self._rule_sync = server.table, server.rules
-        scope = InventoryScope(settings.host, not metadata, host_settings.dns.routed_only)
-        source = NeutronSource(
-            client, scope, host_settings.timing, server.threads, hints=host_settings.fanout_hints
-        )
+        source = mode.open_source(server.threads)
         self._table, self._source, self.finder = table, source, source
-        self._resolver = Resolver(
-            server.store.guest_at, lambda: table.inventory, zones, host_settings.dns
-        )
-        self.explainer = ComputeExplainer(server, self.offer, source, settings.host)
+        self._resolver = Resolver(server.store.guest_at, lambda: table.inventory, zones, mode.dns)
+        self.explainer = mode.explainer(server, self.offer)
         server.start(source, metadata, self._on_synced, self._resolver)
         self.http_listeners = server.http_listeners
 
-    def drop_flow_bridge(self) -> str:
-        return self._host_settings.drop_flow_bridge
-
-    def devices(self) -> TapDevices:
-        return TapDevices()
-
-    def _ports_of(self, network_id: str) -> list[Port]:
-        deadline = time.monotonic() + self._host_settings.timing.call
-        return self._source.find_ports(PortQuery(frozenset([network_id])), deadline).result().ports
-
     def _on_synced(self) -> None:
         self.explainer.note_sync()
+        self._mode.on_synced(self._table)
         unmatched = set(readiness.unmatched(*self._table.snapshot()))
         if new := unmatched - self._unmatched:
-            host, names = self._settings.host, readiness.names(new)
-            LOG.warning("Neutron lists no usable port on host %s for %s", host, names)
+            details = self._mode.source_name, self._settings.host, readiness.names(new)
+            LOG.warning("%s lists no usable port on host %s for %s", *details)
         self._unmatched = unmatched
         present = [entry.handler.guest for entry in self._table.entries.values()]
         skipped = {(g.port.id, reason) for g in present for reason in g.offer.extras.skipped}
@@ -109,15 +81,11 @@ class ComputeAgent:
         self._source.on_heartbeat(reply)
 
     def readiness_error(self) -> str | None:
-        sync, table = self._source.status(), self._table
+        sync = self._source.status()
         if not self._server.store.has_inventory:
-            return "; ".join(
-                filter(None, ["first sync: waiting for Neutron's list", sync.last_error])
-            )
-        return self._server.readiness_error(
-            sync.outage
-            or readiness.serves_nobody(self._settings.host, *table.snapshot(), table.unserved)
-        )
+            waiting = f"first sync: waiting for {self._mode.source_name}'s list"
+            return "; ".join(filter(None, [waiting, sync.last_error]))
+        return self._server.readiness_error(sync.outage or self._mode.serves_nobody(self._table))
 
     def problems(self) -> dict[str, str]:
         return self._server.problems(self._resolver.problems)

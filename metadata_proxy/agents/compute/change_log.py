@@ -34,14 +34,13 @@ class Matches:
         return cls(frozenset(states), tap_state.match(states, inventory), frozenset(unmatched))
 
 
-def lines(old: Matches, new: Matches) -> Iterator[tuple[str, str]]:
+def lines(old: Matches, new: Matches, source: str) -> Iterator[tuple[str, str]]:
     """Yield each change's line, after the port, network or tap by which the line is limited."""
     before, after = ({port.network_id for port in each.ports.values()} for each in (old, new))
     for network_id in after - before:
         yield network_id, f"Added network {network_id}: it has a guest on this host"
     for tap, port in old.ports.items():
         if tap not in new.ports or new.ports[tap].id != port.id:
-            source = "OVN" if port.interface_name else "Neutron"
             why = f"{source} no longer lists a usable port for it on this host"
             why = why if tap.device in new.taps else "the device was deleted or reopened"
             yield port.id, f"Gave up {tap.name} of {_ids(port)}: {why}"
@@ -65,15 +64,15 @@ class ChangeLog:
     would then drop errors too.
     """
 
-    def __init__(self) -> None:
-        self._matches = Matches()
+    def __init__(self, source_name: str) -> None:
+        self._source_name, self._matches = source_name, Matches()
         self._waiting: queue.Queue[tuple[str, str]] = queue.Queue(MAX_WAITING_LINES)
         self._log = GuestLog(LOG)
 
     def note(self, inventory: Inventory, states: Mapping[Tap, TapState]) -> None:
         """Call this after each change of the guest table, with its lock held. It never blocks."""
         old, self._matches = self._matches, Matches.of(inventory, states)
-        for line in lines(old, self._matches):
+        for line in lines(old, self._matches, self._source_name):
             try:
                 self._waiting.put_nowait(line)
             except queue.Full:

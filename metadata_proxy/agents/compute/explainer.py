@@ -11,6 +11,7 @@ from metadata_proxy.agents.explaining import nova_step, search, steps
 from metadata_proxy.model.diagnosis import Step
 from metadata_proxy.model.guest_status import GuestStatus
 from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.network import Network
 from metadata_proxy.model.port import Port
 from metadata_proxy.model.port_reference import guest_macs
 from metadata_proxy.model.port_source import PortFinder, PortQuery
@@ -20,8 +21,11 @@ from metadata_proxy.privileged import links, pins
 # A prefix is traced through at most this many taps that match no port.
 _MAX_TRACED_TAPS = 3
 
+DescribeOffer = Callable[[str], dict[str, object] | None]
+
 _PIN_FIXES = {
-    PinStatus.PENDING: "check with `metadata-proxy-ctl status` that the agent reaches Neutron",
+    PinStatus.PENDING: "check with `metadata-proxy-ctl status` that the agent reaches its peers",
+    PinStatus.DUPLICATED: "have Calico's Neutron driver resync, which deletes stale endpoints",
     PinStatus.DISPUTED: "compare the port's device_id with `ovs-vsctl list Interface TAP`",
     PinStatus.MOVED: "restore the port's device_id, or hard-reboot the instance that now has it",
     PinStatus.NO_INSTANCE: "attach the port to its instance again",
@@ -29,12 +33,12 @@ _PIN_FIXES = {
 
 
 class ComputeExplainer:
-    """Implements Explainer."""
+    """Implements Explainer for host mode. Calico mode replaces the steps that differ."""
 
     def __init__(
         self,
         server: TapServer,
-        offer: Callable[[str], dict[str, object] | None],
+        offer: DescribeOffer,
         finder: PortFinder,
         host: str,
     ) -> None:
@@ -75,19 +79,18 @@ class ComputeExplainer:
         yield self._binding(port, inventory)
         known, network = inventory.ports.get(port.id), inventory.networks.get(port.network_id)
         if not (known and network):
-            yield _not_listed(port, inventory)
+            yield self._not_listed(port, inventory)
             return
         if not network.up:
             yield steps.network_disabled(network)
         yield Step("network", "ok", f"served on {self._host}")
-        yield steps.subnets(port, network)
+        yield self._subnets(port, network)
         name = known.interface_name or taps.name_for(port.id)
         if not (tap := next((each for each in states if each.name == name), None)):
             fix = "start the instance; SR-IOV and vhost-user ports have no tap and are not served"
             yield Step("device", "broken", f"this host has no device {name}", fix)
             return
-        yield device_step(self._server, tap, verdict(states[tap], known))
-        yield self._vlan(name)
+        yield from self._data_path(tap, verdict(states[tap], known))
         yield steps.offer(self._offer(port.id))
         self._server.update_activity()
         record = activity.TABLE.read()
@@ -107,7 +110,20 @@ class ComputeExplainer:
             yield steps.last_metadata(record, port, gap, now, must_ask=not versions)
             yield nova_step.ask(nova, port)
         else:
-            yield Step("proxy", "unknown", "metadata goes to a router or a DHCP namespace")
+            yield self._metadata_elsewhere()
+
+    def _subnets(self, port: Port, network: Network) -> Step:
+        return steps.subnets(port, network)
+
+    def _data_path(self, tap: taps.Tap, pin: PinStatus) -> Iterator[Step]:
+        yield device_step(self._server, tap, pin)
+        yield self._vlan(tap.name)
+
+    def _metadata_elsewhere(self) -> Step:
+        return Step("proxy", "unknown", "metadata goes to a router or a DHCP namespace")
+
+    def _not_listed(self, port: Port, inventory: Inventory) -> Step:
+        return _not_listed(port, inventory)
 
     def _binding(self, port: Port, inventory: Inventory) -> Step:
         if port.host == self._host:

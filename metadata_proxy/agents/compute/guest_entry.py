@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from metadata_proxy.agents.compute import allowed_sources
+from metadata_proxy.agents.compute.tap_links import TapLink
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.agents.frame_handler import FrameHandler
 from metadata_proxy.model.constants import SERVER_MAC, SERVER_V4, SERVER_V6
@@ -17,6 +18,7 @@ from metadata_proxy.privileged.nft_rules import AllowedSource, ServerAddress, Ta
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.server4 import Dhcp4Server
 from metadata_proxy.protocols.dhcp.server_addresses import SharedServerAddresses
+from metadata_proxy.protocols.link.router_advertisement import RouterAdvertisement
 
 SERVER_ADDRESSES = SharedServerAddresses(SERVER_MAC, SERVER_V4, SERVER_V6)
 
@@ -26,11 +28,21 @@ class Attachment:
     """The port that a tap belongs to. `instance_id` is set once the tap's pin is confirmed.
 
     A port is `withheld` if its name and options may be another instance's. It gets no DHCP or DNS.
+    Only a routed tap has a `link`.
     """
 
     port: Port
     instance_id: str = ""
     withheld: bool = False
+    link: TapLink | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What differs on a routed tap: the kernel answers ARP for `gateways`, and we advertise."""
+
+    gateways: tuple[str, ...] = ()
+    advertisement: RouterAdvertisement | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,8 @@ class TapServices(Protocol):
 
     def server_macs(self, served: Sequence[DhcpGuest], inventory: Inventory) -> Mapping[str, str]:
         """Map the addresses at which a tap is answered to their MACs, most important first."""
+
+    def routing(self, guest: DhcpGuest) -> Routing: ...
 
 
 def numbered_servers(
@@ -128,24 +142,22 @@ class GuestEntryBuilder:
         self, group: Mapping[Tap, Attachment], inventory: Inventory
     ) -> dict[Tap, GuestEntry]:
         guests = {tap: self._services.guest(each, inventory) for tap, each in group.items()}
-        redirects = {
-            tap: self._redirect(
-                tap, guest, [each for each in guests.values() if each is not guest], inventory
-            )
-            for tap, guest in guests.items()
-        }
+        routings = {tap: self._services.routing(guest) for tap, guest in guests.items()}
+        redirects = {tap: self._redirect(tap, guests, routings[tap], inventory) for tap in guests}
         servers4 = {tap: Dhcp4Server(guest) for tap, guest in guests.items()}
         on_taps = [(servers4[tap], each.redirect_id) for tap, each in redirects.items()]
-        return {
-            tap: GuestEntry(
-                tap, FrameHandler(servers4[tap], each.redirect_id, each.servers, on_taps), each
+        handlers = {
+            tap: FrameHandler(
+                servers4[tap], each.redirect_id, each.servers, on_taps, routings[tap].advertisement
             )
             for tap, each in redirects.items()
         }
+        return {tap: GuestEntry(tap, handlers[tap], each) for tap, each in redirects.items()}
 
     def _redirect(
-        self, tap: Tap, guest: DhcpGuest, siblings: Sequence[DhcpGuest], inventory: Inventory
+        self, tap: Tap, group: Mapping[Tap, DhcpGuest], routing: Routing, inventory: Inventory
     ) -> TapRedirect:
+        guest, siblings = group[tap], [each for key, each in group.items() if key != tap]
         port_id, old = self._inherited.get(tap, ("", None))
         if entry := self._entries.get(tap):
             port_id, old = entry.handler.guest.port.id, entry.redirect
@@ -172,6 +184,8 @@ class GuestEntryBuilder:
             dns6=any(each.resolves_over_ipv6() for each in served),
             metadata=self._services.metadata,
             queries_per_second=self._services.queries_per_second,
+            gateways=routing.gateways,
+            router_solicitations=bool(routing.advertisement),
         )
 
     def _new_redirect_id(self) -> int:
@@ -182,7 +196,7 @@ class GuestEntryBuilder:
 def _is_built_alike(old: Mapping[Tap, Attachment], new: Mapping[Tap, Attachment]) -> bool:
     """Whether two groups yield the same entries. An instance's id only decides the grouping."""
     return old.keys() == new.keys() and all(
-        (old[tap].port, old[tap].withheld) == (each.port, each.withheld)
+        (old[tap].port, old[tap].withheld, old[tap].link) == (each.port, each.withheld, each.link)
         for tap, each in new.items()
     )
 

@@ -66,6 +66,8 @@ def _state(tap: Tap, port: Port, facts: HostFacts) -> tuple[GuestState, str]:
         if error := (redirect and facts.refused.get(redirect.redirect_id)) or facts.rule_error:
             return "failing", f"cannot set up the tap's nftables rules: {error}"
         return "pending", "the tap's nftables rules are not in place yet"
+    if pin_status is PinStatus.DUPLICATED and facts.local_metadata:
+        return "failing", f"the port gets no metadata while {pin_status.value}"
     if pin_status is PinStatus.PENDING and facts.local_metadata:
         if facts.pin_error:
             return "failing", facts.pin_error

@@ -14,6 +14,7 @@ from metadata_proxy.agents.compute.guest_entry import (
     GuestEntryBuilder,
     TapServices,
 )
+from metadata_proxy.agents.compute.tap_links import TapLink
 from metadata_proxy.agents.compute.tap_state import PinStatus, TapState
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.agents.frame_handler import FrameHandler
@@ -49,6 +50,7 @@ class GuestTable:
         self.inventory = Inventory()
         self.taps: frozenset[Tap] = frozenset()
         self.states: Mapping[Tap, TapState] = {}
+        self.links: Mapping[Tap, TapLink] = {}
         self.unmatched: frozenset[Tap] = frozenset()
         self.unserved: Mapping[Tap, str] = {}
         self.entries: Mapping[Tap, GuestEntry] = {}
@@ -107,6 +109,14 @@ class GuestTable:
         with self._lock:
             self._update(self.inventory, {tap: self.states.get(tap, _NEW) for tap in taps})
 
+    def links_read(self, links: Mapping[Tap, TapLink]) -> None:
+        """Take the routed taps' links. Call this before the table is told of a new tap."""
+        with self._lock:
+            old = self.links
+            self.links = {tap: old[tap] for tap in self.taps & old.keys()} | {**links}
+            if any(old.get(tap) != self.links.get(tap) for tap in self.taps):
+                self._update(self.inventory, self.states)
+
     def fetched(self, inventory: Inventory, there_before: frozenset[Tap]) -> None:
         with self._lock:
             now = time.monotonic()
@@ -133,6 +143,7 @@ class GuestTable:
                 port,
                 port.device_id if statuses[tap] is PinStatus.CONFIRMED else "",
                 tap_state.may_be_another_instances(states[tap.device], port),
+                self.links.get(tap),
             )
             for tap, port in ports.items()
         }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from metadata_proxy.agents.compute.guest_entry import SERVER_ADDRESSES, Attachment
+from metadata_proxy.agents.compute.guest_entry import SERVER_ADDRESSES, Attachment, Routing
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
 from metadata_proxy.model.inventory import Inventory
@@ -49,3 +49,6 @@ class HostServices:
 
     def server_macs(self, served: Sequence[DhcpGuest], inventory: Inventory) -> dict[str, str]:
         return server_macs(served)
+
+    def routing(self, guest: DhcpGuest) -> Routing:
+        return Routing()

@@ -71,7 +71,7 @@ class PacketLoop:
                 self._read()
             now = self.last_iteration_at = time.monotonic()
             while self._delayed and self._delayed[0][0] <= now:
-                self._send(self._delayed.popleft()[1])
+                self.send(self._delayed.popleft()[1])
             if self._deferred and (
                 now > self._deferred_at + PATIENCE_SECONDS
                 or self._is_stopping
@@ -121,12 +121,12 @@ class PacketLoop:
         if reply and frame_handler.is_renewal(reply):
             self._delayed.append((time.monotonic() + frame_handler.RENEWAL_DELAY, reply))
         elif reply:
-            self._send(reply)
+            self.send(reply)
         elif handler.declined_by and handler not in self._declines_logged:
             self._declines_logged.add(handler)
             LOG.warning("Port %s declines its address: another machine has it", handler.declined_by)
 
-    def _send(self, reply: bytes) -> None:
+    def send(self, reply: bytes) -> None:
         try:  # noqa: SIM105 (contextlib.suppress is too slow for each packet)
             self._socket.send(reply)
         except OSError:

@@ -8,6 +8,10 @@ from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.inventory import Inventory
 
 _NAMED_TAPS = 3
+_NOT_IN_NEUTRON = (
+    "Neutron lists no guest's port for host = {host}, but there are taps ({taps}); "
+    "set `host` to their ports' binding:host_id, or delete them if they are left over"
+)
 
 
 def unmatched(inventory: Inventory, states: Mapping[Tap, TapState]) -> list[Tap]:
@@ -17,9 +21,16 @@ def unmatched(inventory: Inventory, states: Mapping[Tap, TapState]) -> list[Tap]
 
 
 def serves_nobody(
-    host: str, inventory: Inventory, states: Mapping[Tap, TapState], unserved: Mapping[Tap, str]
+    host: str,
+    inventory: Inventory,
+    states: Mapping[Tap, TapState],
+    unserved: Mapping[Tap, str],
+    not_listed: str = _NOT_IN_NEUTRON,
 ) -> str | None:
-    """Say why a host with guests' taps serves none of them. A disabled port is not a fault."""
+    """Say why a host with guests' taps serves none of them. A disabled port is not a fault.
+
+    `not_listed` is the message for a source that has no port for the host.
+    """
     if tap_state.match(states, inventory).keys() - unserved.keys():
         return None
     if unserved:
@@ -29,11 +40,8 @@ def serves_nobody(
     if inventory.unusable:
         return f"no guest is served: {inventory.unusable[0]}"
     if inventory.ports:
-        return None  # Neutron lists ports, so `host` is right and these taps are leftovers.
-    return (
-        f"Neutron lists no guest's port for host = {host}, but there are taps ({names(taps)}); "
-        "set `host` to their ports' binding:host_id, or delete them if they are left over"
-    )
+        return None  # The source lists ports, so `host` is right and these taps are leftovers.
+    return not_listed.format(host=host, taps=names(taps))
 
 
 def network_errors(

@@ -39,12 +39,8 @@ def parse(conf: cfg.ConfigOpts) -> HostSettings:
             heartbeat=required_number(conf.agent, "report_interval"),
         ),
         fanout_hints=bool(conf.host_fanout_hints),
-        dns=DnsSettings(
-            forwarders=shared.parse_forwarders(conf, "host mode"),
-            routed_only=required(conf, "host_dns_forwarding") == "routed",
-            queries_per_second=shared.required_int(conf, "host_dns_queries_per_second"),
-            open_queries=shared.required_int(conf, "host_dns_open_queries"),
-            cache_bytes=1024 * shared.required_int(conf, "host_dns_cache_kib"),
+        dns=shared.parse_tap_dns(
+            conf, "host mode", routed_only=required(conf, "host_dns_forwarding") == "routed"
         ),
         routes_via_own_address=bool(conf.host_routes_via_own_address),
         drop_flow_bridge=_bridge(conf) if conf.ovs.datapath_type == "netdev" else "",

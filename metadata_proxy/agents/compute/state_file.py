@@ -7,7 +7,8 @@ has since moved to another instance, the claim's `instance` is empty.
 
 These keys are optional, and a reader may ignore them: `routed_subnets`, `other_ports`,
 `foreign_taps` (also valid for one `epoch` only), and each claim's `pin` and `carrier_up_count`.
-The OVN service has a file of its own, with `other_taps`, and an `interface` in each guest's port.
+The OVN service and Calico mode each have a file of their own, with an `interface` in each guest's
+port. The OVN service's also has `other_taps`.
 """
 
 import contextlib

@@ -24,11 +24,16 @@ def _identity(instance_id: str, project_id: str, port_id: str, network_id: str) 
 
 
 class TapLookup:
-    """Implements InstanceLookup from the guest table. `request_sync` asks the source for a sync."""
+    """Implements InstanceLookup from the guest table. `request_sync` asks `peer` for a sync."""
 
     def __init__(
-        self, guest_table: GuestTable, devices: TapDevices, request_sync: Callable[[], None]
+        self,
+        guest_table: GuestTable,
+        devices: TapDevices,
+        request_sync: Callable[[], None],
+        peer: str = "neutron",
     ) -> None:
+        self._source = peer
         self._guest_table, self._devices, self._request_sync = guest_table, devices, request_sync
         self._waiting: queue.SimpleQueue[tuple[Future[Identity], str, float]] = queue.SimpleQueue()
 
@@ -57,7 +62,7 @@ class TapLookup:
             elif time.monotonic() < deadline:
                 self._waiting.put((future, peer, deadline))
             else:
-                raise Unavailable("neutron", "no lookup has confirmed this tap yet")
+                raise Unavailable(self._source, "no lookup has confirmed this tap yet")
         except Exception as error:
             future.set_exception(error)
 
@@ -79,8 +84,8 @@ class TapLookup:
             self._request_sync()
         if pin_status is PinStatus.NO_INSTANCE:
             raise InstanceNotFound(f"port {port.id}: {pin_status.value}")
-        if pin_status is PinStatus.DISPUTED:
-            source = "neutron" if port.interface_instances is None else "southbound"
+        if pin_status in (PinStatus.DISPUTED, PinStatus.DUPLICATED):
+            source = self._source if port.interface_instances is None else "southbound"
             raise Unavailable(source, f"port {port.id}: {pin_status.value}")
         return None
 

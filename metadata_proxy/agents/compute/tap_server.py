@@ -14,6 +14,7 @@ from metadata_proxy.agents.compute import (
     metadata_listener,
     readiness,
     rule_sync,
+    tap_links,
     taps,
 )
 from metadata_proxy.agents.compute.change_log import ChangeLog
@@ -22,6 +23,7 @@ from metadata_proxy.agents.compute.drop_poller import DropPoller
 from metadata_proxy.agents.compute.guest_entry import TapServices
 from metadata_proxy.agents.compute.guest_table import GuestTable
 from metadata_proxy.agents.compute.packet_loop import PacketLoop
+from metadata_proxy.agents.compute.router_advertiser import RouterAdvertiser
 from metadata_proxy.agents.compute.state_store import StateStore
 from metadata_proxy.agents.compute.succession import Succession
 from metadata_proxy.agents.compute.table_updater import TableUpdater
@@ -46,8 +48,16 @@ from metadata_proxy.runtime.thread_group import ThreadGroup
 _INHERITED_FRESH_SECONDS = 3
 
 
-class Switch(Protocol):
-    """What a mode knows of the switch to which the taps are attached."""
+class DataPath(Protocol):
+    """What a mode knows of how the taps are connected."""
+
+    @property
+    def source_name(self) -> str:
+        """What messages call the place where the taps' ports are stored."""
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether the host is each guest's router, with no switch between them."""
 
     def drop_flow_bridge(self) -> str | None:
         """The bridge that needs drop flows; empty if none does, and None while that is unknown."""
@@ -65,24 +75,26 @@ class TapServer:
         self,
         settings: Settings,
         services: TapServices,
-        switch: Switch,
+        data_path: DataPath,
         folder: Path | None,
         succession: Succession,
         zones: ZoneCache | None = None,
     ) -> None:
         self._settings, self._succession, self._zones = settings, succession, zones
-        self.threads, self._taps, self._change_log = ThreadGroup(), taps.TapMonitor(), ChangeLog()
+        self._data_path, self._change_log = data_path, ChangeLog(data_path.source_name)
+        self.threads, self._taps = ThreadGroup(), taps.TapMonitor(addresses=data_path.is_routed)
+        self._advertiser: RouterAdvertiser | None = None
         self.rules = rule_sync.RuleSync(
-            self._redirects, switch.drop_flow_bridge, succession.is_owner
+            self._redirects, data_path.drop_flow_bridge, succession.is_owner
         )
         self.may_redirect = threading.Event()
         self.may_redirect.set()
         table = self.table = GuestTable(services, self._changed)
         store = self.store = StateStore(
-            settings.host, folder, succession, table, self.rules, zones, switch.devices()
+            settings.host, folder, succession, table, self.rules, zones, data_path.devices()
         )
         self._pinner = TapPinner(table, store.devices)
-        self.is_inherited = store.load(self._taps.present)
+        self.is_inherited = store.load(self._present)
         self._fresh_until = time.monotonic() + _INHERITED_FRESH_SECONDS * self.is_inherited
         self._pinner.update()
         self._drop_poller = DropPoller(table, succession.is_owner)
@@ -116,7 +128,8 @@ class TapServer:
         )
         if metadata:
             self.nova = NovaClient(metadata.nova)
-            lookup = TapLookup(table, TapDevices(read=LinkReader().read), source.refresh_for_guest)
+            devices, peer = TapDevices(read=LinkReader().read), self._data_path.source_name.lower()
+            lookup = TapLookup(table, devices, source.refresh_for_guest, peer)
             threads.start("lookups", lookup.run)
             self.http_listeners, self._nova_readiness = metadata_listener.http_listeners(
                 succession.sockets_of("http"), table.entry_at, lookup, self.nova, metadata
@@ -129,6 +142,9 @@ class TapServer:
         if resolver:
             sockets = map(succession.sockets_of, ("dns-udp", "dns-tcp"))
             threads.start("resolver", functools.partial(resolver.run, *sockets))
+        if self._data_path.is_routed:
+            self._advertiser = RouterAdvertiser(table, self._is_redirected, loop.send)
+            threads.start("advertiser", self._advertiser.run)
         threads.start("taps", self._follow_taps)
         threads.start("pins", self._pinner.run)
         threads.start("saver", self.store.saver.run)
@@ -136,6 +152,16 @@ class TapServer:
         threads.start("change log", self._change_log.run)
         threads.start("hand-over", self._departure.run)
         self._updater.start()
+
+    def _present(self) -> frozenset[taps.Tap]:
+        found = self._taps.present()
+        if self._data_path.is_routed:
+            self.table.links_read(tap_links.read(found))
+        return found
+
+    def _is_redirected(self, redirect: nft_rules.TapRedirect) -> bool:
+        applied = self.rules.applied or {}
+        return self._succession.is_owner.is_set() and applied.get(redirect.redirect_id) == redirect
 
     def _sync_pending(self) -> bool:
         return self._source.sync_pending() and time.monotonic() > self._fresh_until
@@ -152,6 +178,8 @@ class TapServer:
 
     def _changed(self) -> None:
         self.rules.changed.set()
+        if self._advertiser:
+            self._advertiser.changed.set()
         table = self.table
         self._change_log.note(table.inventory, table.states)
         metrics.GUESTS.set(len(table.entries))
@@ -163,7 +191,7 @@ class TapServer:
         while True:
             self._taps.wait()
             time.sleep(0.005)  # Making a device takes several events.
-            self._updater.taps_changed(self._taps.present())
+            self._updater.taps_changed(self._present())
             # When a tap joins the switch, the only event is a change of its flags.
             self._pinner.changed.set()
             self.rules.devices_changed()

@@ -1,7 +1,7 @@
 """Match taps to ports, and decide which instance is behind each tap. No I/O.
 
 A port that moves to another instance comes back under the same tap name. So each tap gets a pin: a
-digest of its port, instance and project. The first Neutron lookup that starts after the tap
+digest of its port, instance and project. The first lookup that starts after the tap
 appeared proposes the pin. Unless Open vSwitch names another instance, the pin is then written on
 the device, and never changes afterwards.
 """
@@ -47,6 +47,7 @@ class PinStatus(enum.Enum):
     CONFIRMED = "its tap is pinned to its instance"
     PENDING = "no lookup has confirmed its tap yet"
     DISPUTED = "Open vSwitch names another instance on its tap"
+    DUPLICATED = "the endpoints of several instances name its tap"
     MOVED = "it was attached to another instance after its tap was created"
     NO_INSTANCE = "it belongs to no instance"
 
@@ -107,7 +108,7 @@ def after_lookup(
         if port := matched.get(tap):
             state = replace(state, unmatched_since=None, foreign=False)
             may_pin = not state.pin or state.contradicts(state.proposed)
-            if may_pin and port.device_id and not port.is_disputed():
+            if may_pin and port.device_id and not (port.is_disputed() or port.has_duplicates):
                 state = replace(state, pin=pin_for(port), proposed=port.device_id)
         else:
             since = now if state.unmatched_since is None else state.unmatched_since
@@ -144,6 +145,8 @@ def verdict(state: TapState, port: Port) -> PinStatus:
         return PinStatus.DISPUTED
     if has_moved(state, port):
         return PinStatus.MOVED
+    if port.has_duplicates and not state.pin:
+        return PinStatus.DUPLICATED
     if not port.device_id:
         return PinStatus.NO_INSTANCE
     if state.contradicts(port.device_id):

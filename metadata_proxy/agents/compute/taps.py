@@ -14,7 +14,7 @@ from pathlib import Path
 from metadata_proxy.model.constants import LOCALPORT_DEVICE, TAP_NAME
 from metadata_proxy.privileged import links
 
-_RTMGRP_LINK, _RTM_DELLINK, _SO_NETNS_COOKIE = 1, 17, 71
+_RTMGRP_LINK, _RTMGRP_IPV6_IFADDR, _RTM_DELLINK, _SO_NETNS_COOKIE = 1, 0x100, 17, 71
 _LINK_MESSAGE = struct.Struct("=IH10xB3xi")
 
 
@@ -61,11 +61,14 @@ def epoch() -> str:
 
 
 class TapMonitor:
-    """Lists the taps, and waits for netlink to report a change."""
+    """Lists the taps, and waits for netlink to report a change of a device.
 
-    def __init__(self) -> None:
+    With `addresses`, a change of an IPv6 address ends the wait too.
+    """
+
+    def __init__(self, *, addresses: bool = False) -> None:
         self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-        self._events.bind((0, _RTMGRP_LINK))
+        self._events.bind((0, _RTMGRP_LINK | _RTMGRP_IPV6_IFADDR * addresses))
         self._events.setblocking(False)
         self._incarnations = itertools.count()
         self._by_index: dict[int, Tap] = {}

@@ -8,6 +8,7 @@ from oslo_config import cfg
 
 from metadata_proxy.agents import metadata_settings
 from metadata_proxy.agents.compute import settings as host_settings
+from metadata_proxy.agents.compute.calico import settings as calico_settings
 from metadata_proxy.agents.network import settings as dnsmasq_settings
 from metadata_proxy.agents.network.builtin import settings as builtin_settings
 from metadata_proxy.config import accounts, all_errors, scopes, shared_secret
@@ -17,9 +18,11 @@ from metadata_proxy.config.scopes import Scope
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding
 from metadata_proxy.master.listeners import parse_health_bind
-from metadata_proxy.model.constants import OVN_SERVICE
+from metadata_proxy.model.constants import CALICO, OVN_SERVICE
 from metadata_proxy.monitoring.logs import senders, writer
 from metadata_proxy.runtime.disk import is_missing
+from metadata_proxy.sources.calico import settings as etcd_settings
+from metadata_proxy.sources.calico.keys import Keys
 from metadata_proxy.sources.ovn import endpoints
 
 # These errors depend on the node's users and files, so --offline makes them notes.
@@ -42,13 +45,14 @@ _DHCP_PARSERS: dict[str, Callable[[cfg.ConfigOpts], object]] = {
     "dnsmasq": dnsmasq_settings.parse,
     "builtin": builtin_settings.parse,
     "host": host_settings.parse,
+    CALICO: calico_settings.parse,
 }
 
 
 def examine(argv: Sequence[str], program: str) -> Survey:
     for_metadata = _metadata, _serve_routers, _local_switch, _southbound
     parsers = _formats, _levels, _health, *for_metadata, _account, _dhcp, _switch, _root_helper
-    return all_errors.collect(argv, program, parsers)
+    return all_errors.collect(argv, program, (*parsers, _etcd, _region))
 
 
 def _formats(settings: Settings) -> None:
@@ -83,13 +87,23 @@ def _southbound(settings: Settings) -> None:
         endpoints.southbound(settings.conf)
 
 
+def _etcd(settings: Settings) -> None:
+    if settings.mode == CALICO:
+        etcd_settings.parse(settings.conf)
+
+
+def _region(settings: Settings) -> None:
+    if settings.mode == CALICO:
+        Keys.of(settings)
+
+
 def _serve_routers(settings: Settings) -> None:
     if "metadata" in settings.worker_services:
         metadata_settings.require_routers(settings.conf)
 
 
 def _account(settings: Settings) -> None:
-    if scopes.in_use(settings) & {Scope.HOST, Scope.HAPROXY}:
+    if scopes.in_use(settings) & {Scope.HOST, Scope.CALICO, Scope.HAPROXY}:
         accounts.find(settings.conf.metadata_proxy_user, settings.conf.metadata_proxy_group)
 
 
@@ -153,7 +167,7 @@ def findings(found: Survey, *, offline: bool) -> Iterator[Finding]:
 def _suspicious_values(settings: Settings) -> Iterator[str]:
     """Warn of values that the agent accepts but that are probably mistakes."""
     conf, used = settings.conf, scopes.in_use(settings)
-    if not settings.report_interval:
+    if not settings.report_interval and Scope.CALICO not in used:
         yield "[agent] report_interval is 0, so Neutron will mark this agent as dead"
     if Scope.NOVA_TLS in used and bool(conf.nova_client_cert) != bool(conf.nova_client_priv_key):
         yield "nova_client_cert and nova_client_priv_key are ignored unless both are set"

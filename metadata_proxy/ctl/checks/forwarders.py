@@ -14,6 +14,7 @@ import dns.rcode
 
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.ctl.checks import Finding, Level
+from metadata_proxy.model.constants import CALICO
 from metadata_proxy.protocols.dns.settings import Forwarder, host_resolvers, read_forwarder
 
 _TRIES, _TRY_SECONDS = 2, 1.5
@@ -39,7 +40,8 @@ def configured(settings: Settings) -> Iterator[Finding]:
 def answering(settings: Settings) -> Iterator[Finding]:
     yield from configured(settings)
     listed = list(dict.fromkeys(_forwarders(settings)))
-    if not settings.host_mode:
+    asks_from_host = settings.mode in ("host", CALICO)
+    if not asks_from_host:
         for each in [f for f in listed if ipaddress.ip_address(f.address).is_loopback]:
             listed.remove(each)
             message = "is on loopback, which cannot be reached from a network's namespace"
@@ -49,7 +51,7 @@ def answering(settings: Settings) -> Iterator[Finding]:
     served = {each.domain for each, fault in faults.items() if not fault}
     for each, fault in faults.items():
         # The other modes ask from a tenant's network, which may reach what this host cannot.
-        level: Level = "error" if settings.host_mode and each.domain not in served else "warning"
+        level: Level = "error" if asks_from_host and each.domain not in served else "warning"
         if fault:
             option = "dnsmasq_dns_servers" if any(settings.conf.dnsmasq_dns_servers) else None
             advice = f"check {option or '/etc/resolv.conf'}"

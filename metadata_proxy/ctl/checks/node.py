@@ -14,7 +14,7 @@ from metadata_proxy.config.settings import HOST_AGENT, Settings
 from metadata_proxy.ctl.checks import SECONDS, Finding, folders
 from metadata_proxy.http import unix
 from metadata_proxy.master.listeners import parse_health_bind
-from metadata_proxy.model.constants import OVN_SERVICE, STOCK_NAMES
+from metadata_proxy.model.constants import CALICO, OVN_SERVICE, STOCK_NAMES
 from metadata_proxy.monitoring.health import service as health
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.privileged import nft_rules, system
@@ -35,8 +35,8 @@ _SYSTEM_INOTIFY_INSTANCES = 32
 def stock_agents(settings: Settings) -> Iterator[Finding]:
     """Warn of running Neutron agents that we replace. `stock_dhcp_agent` covers the rest."""
     services = settings.worker_services
-    replaced = [service for service in services if service != "dhcp" or settings.host_mode]
-    pids: dict[str, list[str]] = {STOCK_NAMES[service]: [] for service in replaced}
+    replaced = [each for each in services if each != "dhcp" or settings.mode in ("host", CALICO)]
+    pids: dict[str, list[str]] = {settings.stock_name(service): [] for service in replaced}
     pids |= {_OVN_AGENT: []} if OVN_SERVICE in services else {}
     for process in psutil.process_iter(["cmdline"]):
         # The program is the first word, or the second after an interpreter.

@@ -28,7 +28,7 @@ def needed(settings: Settings) -> list[str]:
     is_userspace = Scope.HOST in used and settings.conf.ovs.datapath_type == "netdev"
     wanted = {
         "ip": True,
-        "nft": Scope.HOST in used or Scope.BUILTIN in used,
+        "nft": bool(used & {Scope.HOST, Scope.CALICO, Scope.BUILTIN}),
         "dnsmasq": Scope.DNSMASQ in used,
         "haproxy": Scope.HAPROXY in used,
         "ovs-ofctl": is_userspace,

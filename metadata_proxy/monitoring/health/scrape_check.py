@@ -24,9 +24,13 @@ class ScrapeCheck:
     """Runs one check at a time, in the background, and only when a scrape asks for it."""
 
     def __init__(
-        self, services: Sequence[str], check: Callable[[], Failing], wait: float = _WAIT_SECONDS
+        self,
+        services: Sequence[str],
+        mode: str,
+        check: Callable[[], Failing],
+        wait: float = _WAIT_SECONDS,
     ) -> None:
-        self._services, self._check, self._wait = services, check, wait
+        self._services, self._mode, self._check, self._wait = services, mode, check, wait
         self._pool = futures.ThreadPoolExecutor(1, "scrape-check")
         self._lock = threading.Lock()
         self._running: futures.Future[Failing] | None = None
@@ -42,7 +46,7 @@ class ScrapeCheck:
             failing, is_fresh = running.result(self._wait), True
         except TimeoutError:
             failing, is_fresh = self._last, False
-        states = peers.peer_states(self._services, failing)
+        states = peers.peer_states(self._services, self._mode, failing)
         up = {peer: False for peer in states if peer in failing}
         if is_fresh:
             up |= {peer: True for peer, state in states.items() if state == peers.OK}

@@ -11,6 +11,8 @@ import webob
 
 from metadata_proxy.http.routes import Handler, Routes, json_reply
 from metadata_proxy.http.server import HttpListener, WorkerApp
+from metadata_proxy.model.constants import CALICO
+from metadata_proxy.monitoring import metrics
 from metadata_proxy.monitoring.health import status
 from metadata_proxy.monitoring.health.checks import Failing, HealthChecks
 from metadata_proxy.monitoring.health.process_list import ProcessList
@@ -46,8 +48,9 @@ def build(
 ) -> WorkerApp:
     """`folders` has the private folder of each of `services` that has workers of its own."""
     checks = HealthChecks(folders, processes, worker_problems)
-    scrape_check = ScrapeCheck(services, checks.ready)
-    exporter = Exporter(services, list(folders), mode, processes, scrape_check)
+    scrape_check = ScrapeCheck(services, mode, checks.ready)
+    reported = [] if mode == CALICO else list(folders)
+    exporter = Exporter(services, reported, mode, processes, scrape_check)
 
     @functools.cache
     def healthcheck_handler() -> Handler:
@@ -63,11 +66,13 @@ def build(
         return json_reply(
             {
                 "services": list(services),
+                "mode": mode,
+                "last_sync_age": now - synced if (synced := metrics.LAST_SYNC.read()) else None,
                 "processes": [
                     {"role": p.role, "pid": p.pid, "state": p.state, "age": round(now - p.started)}
                     for p in running
                 ],
-                "heartbeat_age": {service: heartbeat_age(service) for service in folders},
+                "heartbeat_age": {service: heartbeat_age(service) for service in reported},
                 "heartbeats_overdue": {service: why for service, why in overdue.items() if why},
                 "reload_refused": master_status.reload_refused,
             }

@@ -9,7 +9,13 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from metadata_proxy.model.constants import MAC
+from metadata_proxy.model.addresses import (
+    checked_address,
+    checked_cidr,
+    checked_mac,
+    checked_resolver,
+    checked_route,
+)
 from metadata_proxy.model.ids import checked_id
 from metadata_proxy.model.inventory import UnusableRecord
 from metadata_proxy.model.network import Network, NetworkSnapshot, Route, Subnet
@@ -26,22 +32,8 @@ _PARSE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticE
 _REASON_CHARACTERS = 200
 
 
-def _address(text: str) -> str:
-    if "%" in text:
-        raise ValueError(f"{text!r} has a scope")
-    return str(ipaddress.ip_address(text))
-
-
-def _resolver(text: str) -> str:
-    """Parse a DNS server. An IPv6 zone (`%eth0`) is dropped, as it means nothing to a guest."""
-    return _address(text.partition("%")[0])
-
-
 def _route(raw: Raw) -> Route:
-    destination = ipaddress.ip_network(raw["destination"], strict=False)
-    if "%" in raw["destination"]:
-        raise ValueError(f"{raw['destination']!r} has a scope")
-    return Route(str(destination), _address(raw["nexthop"]))
+    return checked_route(raw["destination"], raw["nexthop"])
 
 
 def _usable(
@@ -57,17 +49,8 @@ def _usable(
     return tuple(found)
 
 
-def _mac(text: str) -> str:
-    if not MAC.fullmatch(mac := text.lower()):
-        raise ValueError(f"{mac!r} is not a MAC")
-    return mac
-
-
 def _address_pair(raw: Raw) -> AddressPair:
-    if "%" in raw["ip_address"]:
-        raise ValueError(f"{raw['ip_address']!r} has a scope")
-    address = ipaddress.ip_network(raw["ip_address"], strict=False)
-    return AddressPair(_mac(raw["mac_address"]), address)
+    return AddressPair(checked_mac(raw["mac_address"]), checked_cidr(raw["ip_address"]))
 
 
 def parse_port_owner(raw: Raw) -> Port:
@@ -112,9 +95,11 @@ def parse_port(raw: Raw) -> Port:
     return Port(
         id=checked_id(raw["id"]),
         network_id=checked_id(raw["network_id"]),
-        mac=_mac(raw["mac_address"]),
+        mac=checked_mac(raw["mac_address"]),
         fixed_ips=tuple(
-            FixedIp(ip["subnet_id"], _address(ip["ip_address"]), *names.get(ip["ip_address"], ()))
+            FixedIp(
+                ip["subnet_id"], checked_address(ip["ip_address"]), *names.get(ip["ip_address"], ())
+            )
             for ip in raw["fixed_ips"]
         ),
         owner=raw["device_owner"] or "",
@@ -138,8 +123,8 @@ def parse_subnet(raw: Raw, *, local: bool = True) -> Subnet:
         id=checked_id(raw["id"]),
         cidr=ipaddress.ip_network(raw["cidr"], strict=False),
         dhcp=bool(raw["enable_dhcp"]),
-        gateway=_address(raw["gateway_ip"]) if raw.get("gateway_ip") else None,
-        resolvers=_usable("resolver", _resolver, raw["dns_nameservers"], raw["id"]),
+        gateway=checked_address(raw["gateway_ip"]) if raw.get("gateway_ip") else None,
+        resolvers=_usable("resolver", checked_resolver, raw["dns_nameservers"], raw["id"]),
         routes=_usable("host route", _route, raw["host_routes"], raw["id"]),
         address_mode=raw.get("ipv6_address_mode"),
         ra_mode=raw.get("ipv6_ra_mode"),

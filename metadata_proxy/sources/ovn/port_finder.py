@@ -32,7 +32,7 @@ def find(
     local_macs = {port.id: port.mac for port in local_ports}
     found = (port for row in rows["Port_Binding"] if (port := _parse(row)))
     found = (replace(port, mac=port.mac or local_macs.get(port.id, "")) for port in found)
-    if not (ports := [port for port in found if _matches(port, query)]) or not query.any_network:
+    if not (ports := [port for port in found if query.admits(port)]) or not query.any_network:
         return ports
     flows = [[["match", "==", southbound.output_match(port.id)]] for port in ports]
     rows = client.select(endpoint, _DATABASE, {"Logical_Flow": flows}, deadline - time.monotonic())
@@ -51,7 +51,7 @@ def _searches(query: PortQuery, local_ports: Collection[Port]) -> list[list[Clau
         if query.network_ids:
             return [having(southbound.NETWORK_KEY, f"neutron-{key}") for key in query.network_ids]
         if query.address or query.mac:
-            ids = [port.id for port in local_ports if _matches(port, query)]
+            ids = [port.id for port in local_ports if query.admits(port)]
     return [[["logical_port", "==", key]] for key in ids]
 
 
@@ -63,13 +63,3 @@ def _parse(row: Row) -> Port | None:
     # In a live migration, the first chassis is the source.
     host = row["options"].get("requested-chassis", "").partition(",")[0]
     return replace(port, active=any(row["up"]), host=host, address_pairs=())
-
-
-def _matches(port: Port, query: PortQuery) -> bool:
-    return (
-        (not query.network_ids or port.network_id in query.network_ids)
-        and (not query.address or any(ip.address == query.address for ip in port.fixed_ips))
-        and query.mac in ("", port.mac)
-        and query.owner in ("", port.owner)
-        and (query.instance_id or query.router_id) in ("", port.device_id)
-    )

@@ -36,7 +36,8 @@ def test_scoreboard_layout_does_not_depend_on_import_order():
         "metadata_proxy.runtime.agent_state",
         "metadata_proxy.monitoring.metrics",
         "metadata_proxy.master.main",
-        "metadata_proxy.agents.compute.worker",
+        "metadata_proxy.agents.compute.host_mode",
+        "metadata_proxy.agents.compute.calico.mode",
         "metadata_proxy.agents.network.worker",
         "reporter.main",
     ]

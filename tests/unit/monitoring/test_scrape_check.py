@@ -22,14 +22,16 @@ ALL_UP = {"broker": True, "neutron": True, "nova": True}
     ],
 )
 def test_a_peer_is_left_out_if_its_state_is_unknown(failing, peers_up):
-    assert ScrapeCheck(SERVICES, lambda: failing, 60)() == ScrapedReadiness(not failing, peers_up)
+    assert ScrapeCheck(SERVICES, "host", lambda: failing, 60)() == ScrapedReadiness(
+        not failing, peers_up
+    )
 
 
 def test_a_check_that_raises_makes_the_node_unready():
     def check():
         raise TimeoutError("a process is stuck")
 
-    assert ScrapeCheck(SERVICES, check, 60)() == ScrapedReadiness(False, {})
+    assert ScrapeCheck(SERVICES, "host", check, 60)() == ScrapedReadiness(False, {})
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_a_slow_check_runs_once_and_only_earlier_failures_are_repeated(previous,
         calls.append(None)
         return results.get(timeout=60)
 
-    check = ScrapeCheck(SERVICES, slow_check, 0.01)
+    check = ScrapeCheck(SERVICES, "host", slow_check, 0.01)
     results.put(previous)
     try:
         wait.until(lambda: check() and len(calls) == 2, what="the second check")

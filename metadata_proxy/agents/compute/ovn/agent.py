@@ -26,6 +26,8 @@ _FIRST_SYNC_SECONDS = 5
 
 
 class OvnAgent:
+    source_name, is_routed = "OVN", False
+
     def __init__(
         self, settings: Settings, own: OvnSettings, folder: Path | None, succession: Succession
     ) -> None:

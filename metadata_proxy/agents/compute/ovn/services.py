@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Sequence
 from dataclasses import replace
 
-from metadata_proxy.agents.compute.guest_entry import SERVER_ADDRESSES, Attachment
+from metadata_proxy.agents.compute.guest_entry import SERVER_ADDRESSES, Attachment, Routing
 from metadata_proxy.model.constants import METADATA_V4, METADATA_V6, SERVER_MAC
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import Port
@@ -40,6 +40,9 @@ class OvnServices:
         )
         mac = hops[nearest[0]] if nearest else localports[0].mac if localports else SERVER_MAC
         return {METADATA_V4: mac, METADATA_V6: mac} | {each: hops[each] for each in nearest}
+
+    def routing(self, guest: DhcpGuest) -> Routing:
+        return Routing()
 
 
 def _distance(address: str, port: Port) -> int:

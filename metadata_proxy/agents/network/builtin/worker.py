@@ -12,13 +12,13 @@ from metadata_proxy.agents.network.builtin.driver import BuiltinDriver
 from metadata_proxy.agents.network.builtin.guest_server import GuestServer
 from metadata_proxy.agents.network.builtin.succession import NetworkSuccession
 from metadata_proxy.agents.network.node_check import check_node
+from metadata_proxy.agents.neutron_peer import NeutronPeer
 from metadata_proxy.agents.worker_locks import WorkerLocks
 from metadata_proxy.agents.worker_spec import WorkerContext, WorkerSpec
 from metadata_proxy.config.settings import Settings
 from metadata_proxy.http.server import WorkerApp
 from metadata_proxy.privileged import dhcp_sockets, helper_usage
 from metadata_proxy.runtime.thread_group import ThreadGroup
-from metadata_proxy.sources.neutron.client import RpcClient
 
 _HELPER_TIMEOUTS = 3
 
@@ -26,17 +26,18 @@ _HELPER_TIMEOUTS = 3
 def spec(settings: Settings) -> WorkerSpec:
     own = builtin_settings.parse(settings.conf)
 
-    def build(locks: WorkerLocks, context: WorkerContext, client: RpcClient) -> WorkerApp:
+    def build(locks: WorkerLocks, context: WorkerContext) -> WorkerApp:
         assert context.handover
+        neutron = NeutronPeer(settings, context)
         dhcp_sockets.restrict(dataclasses.asdict(own.network.driver))
         unused_lines.warn(own)
         server, threads = GuestServer(own, settings.host, context.handover), ThreadGroup()
         succession = NetworkSuccession(context.handover, locks, server)
         succession.inherit()
-        agent = NetworkAgent(settings, own.network, client, BuiltinDriver(server))
+        agent = NetworkAgent(settings, own.network, neutron.client, BuiltinDriver(server))
         app = dhcp_service.build(
             settings,
-            client,
+            neutron,
             agent,
             context.listeners["status"],
             [server.http_listener],
@@ -57,9 +58,7 @@ def spec(settings: Settings) -> WorkerSpec:
         return dataclasses.replace(app, liveness_error=liveness_error)
 
     return dataclasses.replace(
-        dhcp_service.worker_spec(
-            settings, "builtin", lambda locks: functools.partial(build, locks)
-        ),
+        dhcp_service.worker_spec(settings, lambda locks: functools.partial(build, locks)),
         singleton=False,
         handover_key="builtin",
         relies_on=("metadata",),

@@ -30,7 +30,7 @@ def sending(caplog):
 
 
 def start():
-    threading.Thread(target=(log := ChangeLog()).run, daemon=True).start()
+    threading.Thread(target=(log := ChangeLog("Neutron")).run, daemon=True).start()
     return log
 
 
@@ -68,7 +68,7 @@ def test_a_tap_that_keeps_coming_back_has_a_limit(sending):
 
 def test_a_tap_is_given_up_when_it_goes_or_when_no_port_comes():
     def lines(*pair):
-        return [line for _, line in change_log.lines(*pair)]
+        return [line for _, line in change_log.lines(*pair, "Neutron")]
 
     served = Matches.of(inventory(port(5)), {tap(5): TapState()})
     assert lines(served, served) == []
