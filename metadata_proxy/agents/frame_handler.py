@@ -106,7 +106,7 @@ class FrameHandler:
     ) -> bytes | None:
         """Return the frame of the tap's router advertisement, if it has one."""
         head = self._ethernet_header(mac, self.guest.identity.packed_ipv6, frames.IPV6)
-        return self.advertisement and head + self.advertisement.packet(address)
+        return head + self.advertisement.packet(address) if self.advertisement else None
 
     def _ethernet_header(self, destination: bytes, server: bytes, kind: bytes) -> bytes:
         source = self._source_macs.get(server) or nft_rules.redirect_mac(self._redirect_id)

@@ -80,6 +80,19 @@ def describe(error: Exception) -> str:
     return f"its reply is not etcd's ({type(error).__name__}); check etcd_port and the TLS options"
 
 
+class _Connection(http.client.HTTPConnection):
+    """It goes to one address, again if a proxy in front of etcd has closed it."""
+
+    def __init__(self, server: Server, settings: EtcdSettings) -> None:
+        super().__init__(server.host, settings.port)
+        self._address, self._tls = server.address, settings.tls
+
+    def connect(self) -> None:
+        plain = socket.create_connection((self._address, self.port), self.timeout)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.sock = self._tls.wrap_socket(plain, server_hostname=self.host) if self._tls else plain
+
+
 class Session:
     """One connection, on which every read sees the same `revision`. Its methods raise FAULTS.
 
@@ -89,14 +102,7 @@ class Session:
     def __init__(self, etcd: "EtcdClient", server: Server, patience: float, end: float) -> None:
         self.server, self.revision, self.cluster_id = server, 0, ""
         self._etcd, self._patience, self._end = etcd, patience, end
-        settings = etcd.settings
-        self.socket = socket.create_connection((server.address, settings.port), self._timeout())
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if settings.tls:
-            self.socket = settings.tls.wrap_socket(self.socket, server_hostname=server.host)
-        self._http = http.client.HTTPConnection(server.host, settings.port)
-        # It must never connect by itself, since that would be without TLS.
-        self._http.sock, self._http.auto_open = self.socket, 0
+        self._http = _Connection(server, etcd.settings)
 
     def close(self) -> None:
         self._http.close()
@@ -108,9 +114,11 @@ class Session:
 
     def post(self, path: str, body: object, token: str) -> http.client.HTTPResponse:
         """Send a request, and return its reply once the status is 200."""
-        self.socket.settimeout(self._timeout())
+        self._http.timeout = self._timeout()
         login = {"Authorization": token} if token else {}
         self._http.request("POST", path, json.dumps(body).encode(), _HEADERS | login)
+        self.socket: socket.socket = self._http.sock
+        self.socket.settimeout(self._timeout())
         if (reply := self._http.getresponse()).status == 200:
             return reply
         message = self._read(reply).decode(errors="replace")

@@ -147,8 +147,11 @@ class CalicoSource(CalicoPortFinder):
 
     def _note_current(self, began: float) -> None:
         self._failures, self._error, self._read_at = 0, "", began
-        self._compare_at = began + self._compare_seconds * random.uniform(0.9, 1)
         metrics.LAST_SYNC.set(time.monotonic())
+
+    def _schedule_comparison(self) -> None:
+        """A sync does not put this off, since it tells nothing about the watches."""
+        self._compare_at = time.monotonic() + self._compare_seconds * random.uniform(0.9, 1)
 
     def _sync(self) -> None:
         with self._lock:
@@ -185,13 +188,13 @@ class CalicoSource(CalicoPortFinder):
     def _watch_after(self, found: Snapshot) -> None:
         if self._watches and not found.continues(self._last):
             self._close_watches()
-            self._compare_at = time.monotonic() + self._compare_seconds
         self._last, self._revisions = found.without_entries(), found.revisions()
         if self._watches or self._is_closed:
             return
         for prefix in self._keys.endpoints, self._keys.subnets:
             place = self._etcd, found.server, prefix, found.revision
             self._watches.append(Watch(*place, self._timeout(), self._wake.set))
+        self._schedule_comparison()
 
     def _compare(self) -> None:
         began, found = time.monotonic(), self._read(keys_only=True)
@@ -201,6 +204,7 @@ class CalicoSource(CalicoPortFinder):
             raise Unavailable("etcd", "the watches may have missed a change")
         self._restarts = 0
         self._note_current(began)
+        self._schedule_comparison()
 
     def _start_over(self, error: Unavailable) -> None:
         """Read everything again after a pause, which grows until a watch has proved to work."""
