@@ -17,6 +17,8 @@ PACKAGES = (
     "dhcpcd-base",
     "dnsmasq-base",
     "dnsmasq-utils",
+    "etcd-client",
+    "etcd-server",
     "ethtool",
     "haproxy",
     "iproute2",

@@ -87,9 +87,9 @@ class Relay(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, namespace, port):
+    def __init__(self, namespace, port, address="127.0.0.1"):
         with namespace.inside():
-            super().__init__(("127.0.0.1", port), _Relayed)
+            super().__init__((address, port), _Relayed)
         self._open = set()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -129,9 +129,9 @@ class ComputeHost(Namespace):
         finally:
             self.remove()
 
-    def relay(self, port):
-        """Let processes here reach 127.0.0.1:`port` of this machine, until the relay is closed."""
-        return self._owned.enter_context(contextlib.closing(Relay(self, port)))
+    def relay(self, port, address="127.0.0.1"):
+        """Let processes here reach a port on this machine's loopback, until the relay is closed."""
+        return self._owned.enter_context(contextlib.closing(Relay(self, port, address)))
 
     def bridge(self, network_id):
         """The name of the network's bridge, which is made on first use."""

@@ -29,6 +29,12 @@ def new_id():
     return str(uuid.uuid4())
 
 
+def ini(options):
+    """A config file's text. An option's name may start with its section, as in `ovn.NAME`."""
+    named = ((*key.rpartition("."), value) for key, value in options.items())
+    return "".join(f"[{part or 'DEFAULT'}]\n{name} = {value}\n" for part, _, name, value in named)
+
+
 def owner(answer):
     """Return the instance id in a meta_data.json reply."""
     assert answer.status == 200, answer

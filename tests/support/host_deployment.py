@@ -46,6 +46,10 @@ class HostDeployment(Deployment):
         with self.host.inside():
             return super().health(path, method)
 
+    def failing(self):
+        """Return the parts that `/readyz` finds failing."""
+        return json.loads(self.health("/readyz")[1] or '{"failing": {"health": ""}}')["failing"]
+
     def wait_synced(self):
         def is_ready():
             return self.agent.children() and self.health("/readyz")[0] == 200

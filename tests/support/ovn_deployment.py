@@ -9,7 +9,7 @@ from metadata_proxy.http import unix
 from tests.support import ctl, guest, wait
 from tests.support.agent import COMMAND, Agent, running
 from tests.support.compute_host import METADATA_V6, SERVER_V4
-from tests.support.deployment import Deployment, owner
+from tests.support.deployment import Deployment, ini, owner
 from tests.support.dhcp_clients import DEVICE
 from tests.support.fake_neutron.northbound import Northbound
 from tests.support.host_deployment import HostDeployment
@@ -75,11 +75,7 @@ class OvnDeployment(HostDeployment):
             "ovs.ovsdb_connection": self.chassis.ovsdb,
             "ovn.ovn_sb_connection": self.central.southbound,
         }
-        lines = []
-        for key, value in (usual | options).items():
-            section, _, name = key.rpartition(".")
-            lines += [f"[{section or 'DEFAULT'}]", f"{name} = {value}"]
-        self.config.write_text("\n".join([*lines, ""]))
+        self.config.write_text(ini(usual | options))
 
     def start(self, *, command=COMMAND, prefix=(), pass_fds=(), **options):
         """Start an agent, without waiting."""
@@ -115,10 +111,6 @@ class OvnDeployment(HostDeployment):
 
     def ctl(self, *argv):
         return ctl.data(*argv, "--config-file", self.config, "--services", SERVICE)
-
-    def failing(self):
-        """Return the parts that `/readyz` finds failing."""
-        return json.loads(self.health("/readyz")[1] or '{"failing": {"health": ""}}')["failing"]
 
     def keys(self):
         return self.central.chassis_keys(CHASSIS)

@@ -14,6 +14,7 @@ MASTER_UNIT = "metadata-proxy.service"
 REPORTER_UNIT = "metadata-proxy-reporter.service"
 SOCKET_UNIT = "metadata-proxy.socket"
 OVN_UNIT = "metadata-proxy-ovn.service"
+CALICO_UNIT = "metadata-proxy-calico.service"
 DROP_IN = "external-reporter.conf"
 
 

@@ -12,7 +12,7 @@ import trustme
 from metadata_proxy.demo import transport
 from tests.lab import install
 from tests.support import ctl, manual, tickets, wait
-from tests.support.deployment import owner, past_503
+from tests.support.deployment import ini, owner, past_503
 from tests.support.dhcp_clients import Namespace
 from tests.support.host_deployment import HostDeployment
 from tests.support.ovn_deployment import CHASSIS, SERVICE, wait_served
@@ -31,11 +31,7 @@ def check(running, tmp_path):
     """Check the running node with other options, in a file that the agent does not read."""
 
     def check(*argv, services=SERVICE, prefix=(), **options):
-        lines = []
-        for key, value in options.items():
-            section, _, name = key.rpartition(".")
-            lines += [f"[{section or 'DEFAULT'}]", f"{name} = {value}"]
-        (more := tmp_path / "more.conf").write_text("\n".join(lines))
+        (more := tmp_path / "more.conf").write_text(ini(options))
         files = argv or ("--config-file", running.config)
         argv = [*files, "--config-file", more, "--config-dir=/dev/null", "--services", services]
         inside = [*running.host.prefix, "env", *running.chassis.variables, *prefix]
