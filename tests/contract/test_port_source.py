@@ -8,7 +8,6 @@ import pytest
 
 from metadata_proxy.config.settings import load
 from metadata_proxy.demo import transport
-from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port_source import PortQuery
 from metadata_proxy.runtime.thread_group import ThreadGroup
 from metadata_proxy.runtime.upstream_health import Unavailable
@@ -16,31 +15,15 @@ from metadata_proxy.sources.neutron.client import RpcClient
 from metadata_proxy.sources.neutron.inventory import InventoryScope
 from metadata_proxy.sources.neutron.source import NeutronSource
 from metadata_proxy.sources.neutron.sync_scheduler import SyncTiming
+from tests.contract.calico_cloud import calico
 from tests.contract.ovn_cloud import ovn
 from tests.support import wait
 from tests.support.fake_neutron import compute_ports
+from tests.support.observer import Observer
 
 SECONDS = 60
-
-
-class Observer:
-    def __init__(self):
-        self.latest = Inventory()
-
-    def inventory(self):
-        return self.latest
-
-    def on_sync_start(self):
-        pass
-
-    def on_change(self, inventory):
-        self.latest = inventory
-
-    def on_update(self, inventory):
-        self.latest = inventory
-
-    def on_port_event(self, network_id, port_id):
-        pass
+# Calico's etcd has only the ports of instances, and nothing of their state.
+WITH_EVERY_PORT = pytest.mark.parametrize("cloud", [neutron, ovn], indirect=True)
 
 
 @contextlib.contextmanager
@@ -63,7 +46,7 @@ def neutron(folder):
         cloud.stop()
 
 
-@pytest.fixture(scope="module", params=[neutron, ovn])
+@pytest.fixture(scope="module", params=[neutron, ovn, calico])
 def cloud(request, tmp_path_factory):
     with request.param(tmp_path_factory.mktemp("cloud")) as cloud:
         cloud.observer = Observer()
@@ -100,6 +83,7 @@ def test_a_search_returns_only_its_own_matches(cloud, port, single_try):
     assert ids(address="10.0.0.6") == set()
 
 
+@WITH_EVERY_PORT
 def test_an_operators_search_covers_every_network_and_shows_the_state(cloud, port):
     cloud.add_subnet(elsewhere := cloud.add_network(), "10.0.0.0/24")
     twin = cloud.create_port(elsewhere, "10.0.0.5", device_id=port["id"], admin_state_up=False)
