@@ -22,8 +22,6 @@ from tests.support.fake_neutron import compute_ports
 from tests.support.observer import Observer
 
 SECONDS = 60
-# Calico's etcd has only the ports of instances, and nothing of their state.
-WITH_EVERY_PORT = pytest.mark.parametrize("cloud", [neutron, ovn], indirect=True)
 
 
 @contextlib.contextmanager
@@ -83,7 +81,8 @@ def test_a_search_returns_only_its_own_matches(cloud, port, single_try):
     assert ids(address="10.0.0.6") == set()
 
 
-@WITH_EVERY_PORT
+# Calico's etcd has only the ports of instances, and nothing of their state.
+@pytest.mark.parametrize("cloud", [neutron, ovn], indirect=True)
 def test_an_operators_search_covers_every_network_and_shows_the_state(cloud, port):
     cloud.add_subnet(elsewhere := cloud.add_network(), "10.0.0.0/24")
     twin = cloud.create_port(elsewhere, "10.0.0.5", device_id=port["id"], admin_state_up=False)

@@ -15,7 +15,9 @@ from tests.support.host_deployment import HostDeployment
 def wait_offered(vm, address):
     """Wait until the guest is offered this IPv4 address, or with None, nothing."""
     seconds = 5 if address else 1
-    wait.until(lambda: vm.wire.offered(vm.mac, seconds, 0.2) == address, 90, f"an offer of {address}")
+    wait.until(
+        lambda: vm.wire.offered(vm.mac, seconds, 0.2) == address, 90, f"an offer of {address}"
+    )
 
 
 def ack(vm):

@@ -42,8 +42,9 @@ def start(site, *names, prefix=()):
     command, *argv = (
         part
         for word in unit["ExecStart"]
-        for part in (variables.get(word[1:], "").split() if word[0] == "$" else [word])
+        for part in (variables.get(word.strip("${}"), "").split() if word[0] == "$" else [word])
     )
+    prefix = [*prefix, "env", *(each for each in unit["Environment"] if each.startswith("OS_"))]
     return site.enter_context(Agent(*argv, command=command, prefix=prefix))
 
 

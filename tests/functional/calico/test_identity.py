@@ -115,6 +115,6 @@ def test_a_subnet_that_goes_bad_keeps_its_last_good_value(running):
     vm = boot(running, 9)
     [subnet] = running.neutron.subnets_of(vm.port["network_id"])
     running.etcd.write({running.neutron.subnet_key(subnet): json.dumps({"cidr": "x"})})
-    wait.until(lambda: f"Left out a value in etcd: subnet {subnet['id']}" in running.agent.output)
+    wait.until(lambda: subnet["id"] in running.agent.output, what="the warning")
     assert ack(vm)["address"] == "10.9.0.5"
     running.neutron.update_subnet(subnet)

@@ -56,7 +56,7 @@ def test_a_host_that_cannot_answer_arp_for_the_gateway_is_not_ready(site):
     vm = set_up(site.boot(site.network("10.0.0.0/24"), "10.0.0.5"))
     site.wait_synced()
     site.host.ip("route delete default")
-    assert "no route to the gateway 10.0.0.1" in str(site.failing())
+    wait.until(lambda: "no route to the gateway 10.0.0.1" in str(site.failing()), what="/readyz")
     site.host.ip("route add 10.0.0.0/8 via 192.0.2.1")
     site.wait_synced()
     assert vm.resolve("10.0.0.1", "host-10-0-0-5") == ["10.0.0.5"]

@@ -182,7 +182,7 @@ def test_a_cluster_that_loses_a_member_or_its_quorum_heals(make):
         cloud.assert_follows()
     with in_use().frozen():
         cloud.wait_for(port := cloud.add())
-    for each in (lost := [m for m in cloud.etcd.members if m is not in_use()][:2]):
+    for each in (lost := cloud.etcd.members[1:]):
         each.kill()
     wait.until(lambda: cloud.source.status().last_error, 60, "the lost quorum")
     assert [*cloud.latest.ports] == [port["id"]]

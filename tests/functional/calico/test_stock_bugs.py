@@ -62,7 +62,10 @@ def test_a_network_whose_only_port_comes_and_goes_serves_the_next(running):
 def test_neither_neutron_nor_a_broker_is_used(running):
     """projectcalico/calico#9216"""
     running.wait_synced()
-    roles = {each.cmdline()[0].partition(": ")[2].strip() for each in running.agent.children()}
+    roles = {
+        each.cmdline()[0].partition(": ")[2].split(" (")[0].strip()
+        for each in running.agent.children()
+    }
     assert roles - {"privileged helper"} == {"dhcp worker", "health", "log writer"}
     sockets = running.host.run("ss", "-Htn").splitlines()
     assert sockets

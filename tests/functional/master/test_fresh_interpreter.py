@@ -66,6 +66,17 @@ def test_master_imports_only_the_agents_that_it_runs(tmp_path, service, mode, im
     assert {"oslo_privsep", "dns", *agents, *RARELY_USED} & set(modules) == imported
 
 
+def test_calico_mode_imports_no_messaging(tmp_path):
+    (config := tmp_path / "a.ini").write_text("[DEFAULT]\ndhcp_mode = calico\n")
+    code = (
+        "import sys; from metadata_proxy.master import main; "
+        "main.process_plan.read(sys.argv[1:], 'metadata-proxy'); print(*sys.modules)"
+    )
+    modules = run(code, "--config-file", config, "--services", "metadata,dhcp").split()
+    assert "metadata_proxy.sources.calico.source" in modules
+    assert not {"oslo_messaging", "kombu"} & set(modules)
+
+
 def test_reporter_imports_no_http_server_and_no_rarely_used_library():
     modules = run("import sys, reporter.main; print(*sys.modules)").split()
     assert not {"webob", "metadata_proxy.http.server", *RARELY_USED} & set(modules)

@@ -32,7 +32,7 @@ def run(*command):
 
 @pytest.mark.parametrize("external", [False, True])
 def test_systemd_finds_no_fault_in_the_units(tmp_path, external):
-    names = [MASTER_UNIT, SOCKET_UNIT, REPORTER_UNIT, OVN_UNIT]
+    names = [MASTER_UNIT, SOCKET_UNIT, REPORTER_UNIT, OVN_UNIT, units.CALICO_UNIT]
     for name in names:
         (tmp_path / name).write_text(units.text(name))
     # Loaded beside ours, so that an ordering cycle through it would show.
