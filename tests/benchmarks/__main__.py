@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.benchmarks import (
     builtin,
+    calico,
     cloud,
     dhcp,
     dns,
@@ -38,6 +39,7 @@ SUITES = (
     "tickets",
     "recovery",
     "ovn",
+    "calico",
     "cloud",
     "soak",
 )
@@ -82,6 +84,8 @@ def tables(suite, lab, args):
         with control.fresh(Lab.from_environment(has_ovn=True)) as ovn_lab:
             rows = ovn.measure(ovn_lab, args.rounds, args.seconds, args.networks, args.other_ports)
         return [("OVN", report.COLUMNS, rows)]
+    if suite == "calico":
+        return [("Calico", calico.COLUMNS, calico.measure(args.hosts))]
     return cloud.measure(lab, args.hosts, args.factor, args.spread, args.outage)
 
 
@@ -94,7 +98,7 @@ def parse():
     parser.add_argument("--ports", type=int, default=1000, help="on the network that gets casts")
     parser.add_argument("--taps", type=int, default=10_000, help="on the largest compute host")
     parser.add_argument("--other-ports", type=int, default=20_000, help="in the large OVN cloud")
-    parser.add_argument("--hosts", type=int, default=2000, help="in the large cloud")
+    parser.add_argument("--hosts", type=int, default=2000, help="in cloud and calico")
     parser.add_argument("--factor", type=int, default=4, help="by which its intervals are longer")
     parser.add_argument("--spread", type=float, default=460, help="its host_start_spread")
     parser.add_argument("--outage", type=float, default=60, help="seconds until Neutron restarts")
@@ -117,8 +121,8 @@ def main():
     # The benchmark's own client libraries would log every outage that a suite causes.
     logging.disable(logging.ERROR)
     args.output.mkdir(parents=True, exist_ok=True)
-    # The suite `ovn` starts a lab of its own.
-    needs_lab = {*args.suites} != {"ovn"}
+    # The suite `ovn` starts a lab of its own, and `calico` needs none.
+    needs_lab = {*(args.suites or SUITES)} - {"ovn", "calico"}
     # A closing agent prints its log, which does not belong among the tables.
     with (
         control.for_run(Lab.from_environment()) if needs_lab else contextlib.nullcontext() as lab,

@@ -139,6 +139,17 @@ def openstack(lab):
     _pip(lab.nova_venv, {"neutron": NEUTRON_RELEASE, **PINS})
 
 
+def calico_driver(lab):
+    """Return a folder with the last networking-calico on PyPI, for use beside the lab's Neutron."""
+    target = lab.root / "unpacked" / "networking-calico"
+    if not target.exists():
+        # Its driver fails with any later etcd3gw.
+        pins = "networking-calico==3.12.0", "etcd3gw==2.3.0"
+        command = [lab.nova_venv / "bin/python", "-m", "pip", "install", "-q", "--no-deps"]
+        subprocess.run([*command, "--target", target, *pins], check=True, timeout=900)
+    return target
+
+
 def everything(lab):
     apt(*PACKAGES)
     openstack(lab)
