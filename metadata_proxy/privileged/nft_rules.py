@@ -67,8 +67,8 @@ class TapRedirect:
     """What to redirect from one tap: DHCP from `dhcp_macs`, the rest from the `sources`' MACs.
 
     `dhcp4` also enables DNS over IPv4. `dns6` is separate, since a SLAAC subnet has no DHCP. The
-    helper receives servers and sources as plain tuples, so they are read by position. `gateways` are
-    the servers for which the host's kernel answers ARP.
+    helper receives servers and sources as plain tuples, so they are read by position. `gateways`
+    are the servers for which the host's kernel answers ARP.
     """
 
     redirect_id: int

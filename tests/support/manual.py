@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.support.agent import COMMAND
 
 DOCS = Path(__file__).parents[2] / "docs"
-TASK_PAGES = ("install", "dhcp", "host-mode", "moving", "ovn", "check", "troubleshooting")
+TASK_PAGES = ("install", "dhcp", "host-mode", "moving", "ovn", "calico", "check", "troubleshooting")
 
 _HEADING_OR_BLOCK = re.compile(r"^#+ (?:\d\. )?(.*?)$|^```(\w*)\n(.*?)^```", re.M | re.S)
 # The tests run the programs of their own environment, and as root.

@@ -1,10 +1,12 @@
 """Guests keep their leases in a swap, a roll back, a migration between mixed hosts, a restart."""
 
+import shutil
+
 import pytest
 
 from tests.functional.calico import stock_dnsmasq
 from tests.lab import install
-from tests.support import guest, ordinary_user, units, wait
+from tests.support import guest, manual, ordinary_user, units, wait
 from tests.support.agent import COMMAND
 from tests.support.calico_deployment import ack, set_up, wait_offered
 from tests.support.felix import RoutedHost
@@ -105,6 +107,21 @@ def test_the_unit_selects_the_mode_and_replaces_the_stock_unit(site, subnet):
     site.configure(dhcp_mode=None)
     site.agent = units.start(site, CALICO_UNIT, prefix=site.host.prefix)
     assert ack(site.boot(subnet["network_id"], "10.0.0.5"))["address"] == "10.0.0.5"
+
+
+def test_the_pages_commands_swap_only_if_the_check_passes(site, subnet):
+    """systemctl only prints its arguments here."""
+    (site.folder / "rootwrap.d").mkdir()
+    (site.folder / "etc").symlink_to(units.ETC)
+    site.configure(dhcp_mode=None)
+    shutil.copy(site.config, site.folder / "neutron.conf")
+    shell = manual.Shell(
+        site.folder, names={"systemctl": "echo systemctl"}, prefix=site.host.prefix
+    )
+    assert "--now metadata-proxy-calico" in shell.follow("Start Calico mode")
+    assert "enable --now calico-dhcp-agent" in shell.follow("Return to Calico's agent")
+    with site.cut_off():
+        assert "systemctl" not in shell.follow("Start Calico mode", fails=True)
 
 
 @pytest.mark.parametrize("user", ["root", pytest.param("ordinary", marks=pytest.mark.long)])

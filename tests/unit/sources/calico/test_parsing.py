@@ -64,7 +64,7 @@ def test_a_pair_that_equals_the_fixed_address_does_not_remove_it():
     pairs = [{"ip_address": each} for each in ("10.0.0.5", "203.0.113.0/28", "nonsense")]
     port = parse(endpoint(GOOD | {"allowed_address_pairs": pairs})).ports[GOOD["id"]]
     assert [(ip.address, ip.subnet_id) for ip in port.fixed_ips] == [("10.0.0.5", SUBNET["id"])]
-    assert [str(each.cidr) for each in port.address_pairs] == ["10.0.0.5/32", "203.0.113.0/28"]
+    assert [str(each.address) for each in port.address_pairs] == ["10.0.0.5/32", "203.0.113.0/28"]
 
 
 def test_an_address_is_placed_only_in_a_subnet_of_its_own_network():
