@@ -52,7 +52,7 @@ class Port:
     names, or None if it has no interface here. A port that has no tap is reached through the
     localport `localport_id`, whose device is then its `interface_name`.
 
-    Under Calico, a port `has_duplicates` if older endpoints give it to other instances.
+    Under Calico, `other_instances` are those to which older endpoints give the port.
     """
 
     id: str
@@ -74,7 +74,7 @@ class Port:
     created_at: float | None = field(default=None, compare=False)
     interface_instances: frozenset[str] | None = None
     localport_id: str = ""
-    has_duplicates: bool = False
+    other_instances: frozenset[str] = frozenset()
 
     def is_disputed(self) -> bool:
         """Whether its interface fails to name its instance, and that instance alone."""

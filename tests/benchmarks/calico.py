@@ -23,7 +23,7 @@ from tests.support.etcd import Etcd
 from tests.support.fake_neutron.calico_driver import CalicoDriver
 
 COLUMNS = ("Measure", "Result", "Target", "Verdict")
-GUESTS_PER_HOST, NETWORKS, NEW_PER_SECOND = 5, 50, 20
+GUESTS_PER_HOST, NETWORKS, NEW_PER_SECOND, MANY_SUBNETS = 5, 50, 20, 500
 _HOSTS_PER_PROCESS, _WINDOW, _OUTAGE = 250, 60, 30
 _LOGIN = {"username": "agent", "password": "benchmark"}
 
@@ -31,7 +31,7 @@ _LOGIN = {"username": "agent", "password": "benchmark"}
 class Cloud(contextlib.ExitStack):
     """An etcd with subnets. `known` has the time at which each port's host first knew it."""
 
-    def __init__(self):
+    def __init__(self, other_subnets=0):
         super().__init__()
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="mp-")))
         self.etcd = self.enter_context(Etcd(folder, flags=["--unsafe-no-fsync=false"]))
@@ -41,6 +41,13 @@ class Cloud(contextlib.ExitStack):
             for n in range(NETWORKS)
         ]
         self._count = 0
+        others = [
+            self.driver.new_subnet(f"other-{n}", "10.99.0.0/24") for n in range(other_subnets)
+        ]
+        if others:
+            self.etcd.write(
+                {self.driver.subnet_key(s): self.driver.subnet_value(s) for s in others}
+            )
 
     def add(self, hosts):
         """Write one new endpoint for each of these hosts, and return the ports."""
@@ -102,6 +109,12 @@ class Cloud(contextlib.ExitStack):
             last = port
         return written
 
+    def delays(self, hosts):
+        """The milliseconds from before each write of the churn until its host knows the port."""
+        written = self.churn(hosts)
+        self.wait_known([port for _, port in written.values()])
+        return [1000 * (self.known[key] - at) for key, (at, _) in written.items()]
+
     def restart(self, hosts):
         """Return the seconds from etcd's start until each host knows an endpoint that is newer."""
         self.etcd.first.kill()
@@ -117,6 +130,7 @@ def _cpu(*processes):
 
 def _row(name, value, at_most=None):
     target = ("", "") if at_most is None else (f"{at_most:g}", report.verdict(value <= at_most))
+    report.progress(f"{name}: {report.number(value)}")
     return name, report.number(value), *target
 
 
@@ -131,10 +145,8 @@ def _large_cloud(count):
         seconds = cloud.seconds_until_current(cloud.start(hosts), ports, hosts)
         yield _row("All hosts start at once, until all are current (s)", seconds)
         report.progress("calico: churn")
-        before, written = _cpu(server.process), cloud.churn(hosts)
+        before, delays = _cpu(server.process), cloud.delays(hosts)
         share = (_cpu(server.process) - before) / _WINDOW
-        cloud.wait_known([port for _, port in written.values()])
-        delays = [1000 * (cloud.known[key] - at) for key, (at, _) in written.items()]
         yield _row("A new endpoint is known, median (ms)", statistics.median(delays))
         slow = statistics.quantiles(delays, n=100)[-1]
         yield _row("A new endpoint is known, 99th percentile (ms)", slow, 1000)
@@ -154,6 +166,19 @@ def _with_logins(count):
         seconds = cloud.seconds_until_current(cloud.start(hosts, **_LOGIN), ports, hosts)
         yield _row("With logins: all hosts start at once (s)", seconds)
         yield _row("With logins: etcd restarts (s)", cloud.restart(hosts), 60)
+
+
+def _with_many_subnets(count):
+    hosts, name = _names(count), f"With {MANY_SUBNETS:,} subnets"
+    with Cloud(MANY_SUBNETS - NETWORKS) as cloud:
+        ports, server = cloud.add(sorted(hosts * GUESTS_PER_HOST)), cloud.etcd.first
+        cloud.seconds_until_current(cloud.start(hosts), ports, hosts)
+        before, delays = _cpu(server.process), cloud.delays(hosts)
+        yield _row(
+            f"{name}: etcd's CPU (% of a core)", 100 * (_cpu(server.process) - before) / _WINDOW
+        )
+        yield _row(f"{name}: 99th percentile (ms)", statistics.quantiles(delays, n=100)[-1])
+        yield _row(f"{name}: etcd restarts (s)", cloud.restart(hosts))
 
 
 def _bytes_sent(etcd):
@@ -191,4 +216,6 @@ def measure(count):
         _row("The same while the others' endpoints change (ms)", cpu_among, round(cpu + 20)),
     ]
     report.progress("calico: logins")
-    return [*rows, *_with_logins(count)]
+    rows += _with_logins(count)
+    report.progress("calico: many subnets")
+    return [*rows, *_with_many_subnets(count)]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from metadata_proxy.agents.compute import tap_state
+from metadata_proxy.agents.compute import readiness, tap_state
 from metadata_proxy.agents.compute.guest_entry import GuestEntry
 from metadata_proxy.agents.compute.tap_state import PinStatus, TapState
 from metadata_proxy.agents.compute.taps import Tap, name_for
@@ -72,4 +72,6 @@ def _state(tap: Tap, port: Port, facts: HostFacts) -> tuple[GuestState, str]:
         if facts.pin_error:
             return "failing", facts.pin_error
         return "pending", "metadata waits until a sync confirms the tap's instance"
+    if (problem := readiness.without_subnet(port)) and not facts.local_metadata:
+        return "failing", problem
     return "served", ""

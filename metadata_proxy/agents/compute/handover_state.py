@@ -25,6 +25,8 @@ from metadata_proxy.protocols.dns.zones import AddressRecord, Zone
 # back across such a change starts with a new namespace. Other changes to the rules do not count.
 LAYOUT = 1
 
+_SETS = "ovs_instances", "candidates"  # The fields of TapState that JSON holds as lists.
+
 
 @dataclass(frozen=True)
 class HandoverState:
@@ -58,7 +60,8 @@ def encode(state: HandoverState) -> bytes:
     taps = [
         {
             "device": [tap.name, tap.index, tap.carrier_up_count],
-            "state": dataclasses.asdict(each) | {"ovs_instances": sorted(each.ovs_instances)},
+            "state": dataclasses.asdict(each)
+            | {name: sorted(getattr(each, name)) for name in _SETS},
             "redirect": (found := table.redirects.get(tap)) and [found[0], found[1].fields()],
             "shared": shared.get(tap, []),
         }
@@ -89,8 +92,7 @@ def decode(data: bytes, pins: Mapping[Tap, str]) -> HandoverState:
     for each in raw["table"]["taps"]:
         if not (tap := present.get(tuple(each["device"]))):
             continue
-        instances = frozenset(each["state"]["ovs_instances"])
-        state = TapState(**each["state"] | {"ovs_instances": instances})
+        state = TapState(**each["state"] | {name: frozenset(each["state"][name]) for name in _SETS})
         if state.on_device and pins[tap] != state.pin:
             continue  # Another device has taken the tap's name and index.
         # Only a pin shows for certain that the tap is older than the inventory.

@@ -6,6 +6,7 @@ from metadata_proxy.agents.compute import tap_state
 from metadata_proxy.agents.compute.tap_state import TapState
 from metadata_proxy.agents.compute.taps import Tap
 from metadata_proxy.model.inventory import Inventory
+from metadata_proxy.model.port import Port
 
 _NAMED_TAPS = 3
 _NOT_IN_NEUTRON = (
@@ -42,6 +43,13 @@ def serves_nobody(
     if inventory.ports:
         return None  # The source lists ports, so `host` is right and these taps are leftovers.
     return not_listed.format(host=host, taps=names(taps))
+
+
+def without_subnet(port: Port) -> str:
+    """Say so if none of a port's addresses has a subnet. Only Calico's source has such ports."""
+    if not port.fixed_ips or any(ip.subnet_id for ip in port.fixed_ips):
+        return ""
+    return f"etcd has no usable subnet for {port.fixed_ips[0].address}, as when its DHCP is off"
 
 
 def network_errors(

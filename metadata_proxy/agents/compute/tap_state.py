@@ -26,7 +26,8 @@ class TapState:
 
     `looked_up` says that the current inventory was fetched after the tap appeared. `proposed` is
     the instance of a pin that is not final yet. `ovs_instances` are the instances that Open vSwitch
-    names for the tap.
+    names for the tap. If the first lookup found endpoints of several instances, the guest is one of
+    those `candidates`.
     """
 
     looked_up: bool = False
@@ -36,6 +37,7 @@ class TapState:
     ovs_instances: frozenset[str] = frozenset()
     unmatched_since: float | None = None
     foreign: bool = False
+    candidates: frozenset[str] = frozenset()
 
     def contradicts(self, instance_id: str) -> bool:
         return bool(instance_id and self.ovs_instances - {instance_id.lower()})
@@ -107,8 +109,11 @@ def after_lookup(
         state = replace(states[tap], looked_up=True)
         if port := matched.get(tap):
             state = replace(state, unmatched_since=None, foreign=False)
+            if port.other_instances and not (state.pin or state.candidates):
+                state = replace(state, candidates=port.other_instances | {port.device_id})
             may_pin = not state.pin or state.contradicts(state.proposed)
-            if may_pin and port.device_id and not (port.is_disputed() or port.has_duplicates):
+            is_unclear = port.is_disputed() or port.other_instances or has_moved(state, port)
+            if may_pin and port.device_id and not is_unclear:
                 state = replace(state, pin=pin_for(port), proposed=port.device_id)
         else:
             since = now if state.unmatched_since is None else state.unmatched_since
@@ -130,6 +135,8 @@ def after_reading(state: TapState, pin: str, ovs_instances: frozenset[str] | Non
 
 def has_moved(state: TapState, port: Port) -> bool:
     """Whether the port now belongs to another instance than the one that the tap is pinned to."""
+    if state.candidates and port.device_id not in state.candidates:
+        return True
     return state.pin not in ("", pin_for(port)) and not state.contradicts(state.proposed)
 
 
@@ -145,7 +152,7 @@ def verdict(state: TapState, port: Port) -> PinStatus:
         return PinStatus.DISPUTED
     if has_moved(state, port):
         return PinStatus.MOVED
-    if port.has_duplicates and not state.pin:
+    if port.other_instances and not state.pin:
         return PinStatus.DUPLICATED
     if not port.device_id:
         return PinStatus.NO_INSTANCE

@@ -76,12 +76,15 @@ def _endpoints(inventory: Inventory, keys: Keys, *, has_subnets: bool) -> Iterat
         message = f"etcd has no subnet under {keys.subnets}; check openstack_region"
         yield Finding("subnets", "warning", message)
     yield from (Finding("endpoints", "warning", str(each)) for each in inventory.unusable)
-    for port in (each for each in inventory.ports.values() if each.has_duplicates):
+    for port in (each for each in inventory.ports.values() if each.other_instances):
         message = (
             f"the port {port.id} has endpoints for several instances; have Calico's Neutron driver "
             "resync, which deletes the stale ones"
         )
         yield Finding("endpoints", "warning", message)
+    for port in inventory.ports.values():
+        if problem := readiness.without_subnet(port):
+            yield Finding("subnets", "warning", f"the port {port.id} gets no lease: {problem}")
     used = {ip.subnet_id for port in inventory.ports.values() for ip in port.fixed_ips}
     subnets = (s for n in inventory.networks.values() for s in n.subnets if s.id in used)
     for each in gateways.without_route(

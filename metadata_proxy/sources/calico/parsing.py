@@ -35,7 +35,10 @@ def inventory(
     unusable: list[UnusableRecord] = []
     found = ports(keys, endpoints, unusable)
     networks = _networks(keys, subnets, {port.network_id for port in found}, last, unusable)
-    placed = (_in_subnets(port, networks[port.network_id]) for port in found)
+    placed = [_in_subnets(port, networks[port.network_id]) for port in found]
+    if not _lacks_a_subnet(placed):
+        # A subnet whose network cannot be read is then some other host's concern.
+        unusable = [each for each in unusable if each.kind != "subnet" or each.network_id]
     return Inventory({port.id: port for port in placed}, networks, unusable=tuple(unusable))
 
 
@@ -45,18 +48,21 @@ def ports(keys: Keys, endpoints: Iterable[KeyValue], unusable: list[UnusableReco
     Calico leaves an endpoint behind when its port is detached. If the newest is unusable, so is
     the port, since an older one may name another instance.
     """
-    by_port: dict[str, list[Port | UnusableRecord]] = {}
+    newest: dict[str, Port | UnusableRecord] = {}
+    instances = collections.defaultdict[str, set[str]](set)
     for entry in sorted(endpoints, key=lambda each: each.revision):
         parsed = _port_or_fault(keys, entry)
-        by_port.setdefault(parsed.id, []).append(parsed)
-    found = []
-    for *older, newest in by_port.values():
-        if isinstance(newest, UnusableRecord):
-            unusable.append(newest)
-        else:
-            instances = {each.device_id if isinstance(each, Port) else None for each in older}
-            found.append(replace(newest, has_duplicates=bool(instances - {newest.device_id})))
-    return found
+        newest[parsed.id] = parsed
+        if isinstance(parsed, Port):
+            instances[parsed.id].add(parsed.device_id)
+        elif name := keys.endpoint_name(entry.key):
+            instances[parsed.id].add(name.instance_id)
+    unusable += (each for each in newest.values() if isinstance(each, UnusableRecord))
+    return [
+        replace(port, other_instances=frozenset(instances[port.id] - {port.device_id}))
+        for port in newest.values()
+        if isinstance(port, Port)
+    ]
 
 
 def _port_or_fault(keys: Keys, entry: KeyValue) -> Port | UnusableRecord:
@@ -120,13 +126,19 @@ def _usable(parse: Callable[[Any], _Parsed], items: Iterable[Any]) -> tuple[_Par
 
 
 def concerns(keys: Keys, changed: KeyValue, current: Inventory) -> bool:
-    """Whether a change to a watched key can alter the inventory. A deleted key has no value."""
-    if not changed.key.startswith(keys.subnets):
-        return True
+    """Whether a change to a subnet's key can alter the inventory. A deleted key has no value."""
     own = (subnet.id for network in current.networks.values() for subnet in network.subnets)
     known = {*own, *(record.id for record in current.unusable)}
     subnet_id = changed.key.removeprefix(keys.subnets)
-    return subnet_id in known or _network_of(changed) in current.networks
+    return (
+        subnet_id in known
+        or _lacks_a_subnet(current.ports.values())
+        or _network_of(changed) in current.networks
+    )
+
+
+def _lacks_a_subnet(ports: Iterable[Port]) -> bool:
+    return not all(ip.subnet_id for port in ports for ip in port.fixed_ips)
 
 
 def _network_of(subnet: KeyValue) -> str:
@@ -149,7 +161,10 @@ def _networks(
     for entry in entries:
         subnet_id = entry.key.removeprefix(keys.subnets)
         last_network_id, last_subnet = known.get(subnet_id, ("", None))
-        if (network_id := _network_of(entry) or last_network_id) not in subnets:
+        if not (network_id := _network_of(entry) or last_network_id):
+            reason = "its value is not JSON with a network_id"
+            unusable.append(UnusableRecord("subnet", subnet_id[:_REASON_CHARACTERS], "", reason))
+        if network_id not in subnets:
             continue
         try:
             subnets[network_id].append(_subnet(subnet_id, json.loads(entry.value)))

@@ -31,6 +31,7 @@ LOG = logging.getLogger(__name__)
 COMPARE_SECONDS = 30
 _FIRST_TIMEOUT, _FIRST_RETRY, _LONGEST_RETRY = 10, 1, 20
 _FAILURES_UNTIL_UNREADY = 3
+_SPREAD_PER_KEY, _LONGEST_SPREAD = 0.05, 60
 # All guests together may cause one read in this time.
 _GUEST_SECONDS = 5
 
@@ -61,6 +62,7 @@ class CalicoSource(CalicoPortFinder):
         self._read_at = self._guest_asked_at = -math.inf
         self._failures = self._restarts = 0
         self._error, self._is_closed = "", False
+        self.has_no_subnets = False  # In the whole region, at the last read.
 
     def watch(self, observer: InventoryObserver) -> None:
         self._observer = observer
@@ -129,8 +131,12 @@ class CalicoSource(CalicoPortFinder):
             self._revisions[entry.key] = entry.revision
             if is_deleted:
                 del self._revisions[entry.key]
-            if parsing.concerns(self._keys, entry, self._observer.inventory()):
+            if not entry.key.startswith(self._keys.subnets):
                 self.refresh()
+            elif parsing.concerns(self._keys, entry, self._observer.inventory()):
+                # Every host on the subnet's network has had this event, and reads all subnets.
+                spread = min(len(self._revisions) * _SPREAD_PER_KEY, _LONGEST_SPREAD)
+                self._due = min(self._due, time.monotonic() + random.uniform(0, spread))
 
     def _timeout(self) -> float:
         most = self._etcd.settings.timeout
@@ -161,7 +167,7 @@ class CalicoSource(CalicoPortFinder):
         observer.on_sync_start()
         try:
             found = self._read(keys_only=False)
-            last = observer.inventory()
+            last, self.has_no_subnets = observer.inventory(), not found.subnets
             inventory = parsing.inventory(self._keys, found.endpoints, found.subnets, last)
             look_again = observer.on_change(inventory)
         except Unavailable as error:

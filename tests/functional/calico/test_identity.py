@@ -47,7 +47,7 @@ def test_a_new_tap_with_two_endpoints_gets_no_metadata_until_one_is_left(running
     if stale == "rewritten":
         running.neutron.write_port(old)
     vm = set_up(running.plug(new))
-    assert ack(vm)["address"] == f"10.{number}.0.5"
+    assert ack(vm)[12] == (b"second" if stale == "older" else b"host-10-3-0-5")
     assert_try_again(vm.fetch())
     running.neutron.delete_port(old)
     assert owner(past_503(vm.fetch)) == new["device_id"]
@@ -63,6 +63,18 @@ def test_a_guest_gets_nothing_of_its_ports_next_instance(running):
     vm.unplug()
     successor = set_up(running.plug(new))
     assert owner(past_503(successor.fetch)) == new["device_id"]
+
+
+def test_a_tap_with_two_endpoints_is_never_given_to_a_later_instance(running):
+    stale = running.port(running.network("10.10.0.0/24"), "10.10.0.5")
+    vm = set_up(running.plug(next_instance(running, stale)))
+    assert ack(vm)[12] == b"second"
+    next_instance(running, stale, "third")
+    wait_offered(vm, None)
+    syncs = running.metric("dhcp_syncs_total", "done")
+    running.etcd.write(dict.fromkeys(map(running.neutron.endpoint_key, (stale, vm.port))))
+    wait.until(lambda: running.metric("dhcp_syncs_total", "done") > syncs, what="a read")
+    assert (vm.fetch().status, vm.wire.offered(vm.mac, 1)) == (404, None)
 
 
 def test_a_guest_keeps_its_data_if_its_endpoint_is_the_newest(running):

@@ -51,6 +51,21 @@ def test_a_wrong_host_or_region_is_not_ready(site):
     wait.until(lambda: "check `host` and openstack_region" in str(site.failing()), 60)
 
 
+def test_a_host_whose_guests_have_no_usable_subnet_says_so(site):
+    site.start()
+    vm = site.boot(network := site.network(), "10.0.0.5")
+    wait.until(lambda: "etcd has no subnet under" in str(site.failing()), what="/readyz")
+    [found] = site.ctl("guests", "--services", "dhcp")["guests"]
+    assert (found["state"], "subnet for 10.0.0.5" in found["problem"]) == ("failing", True)
+    assert f"Port {vm.port['id']} gets no lease" in site.agent.output
+    subnet = site.neutron.new_subnet(network, "10.0.0.0/24")
+    site.etcd.write({site.neutron.subnet_key(subnet): "{"})
+    wait.until(lambda: subnet["id"] in str(site.failing()), what="/readyz to name the subnet")
+    site.neutron.update_subnet(subnet)
+    wait_offered(vm, "10.0.0.5")
+    site.wait_synced()
+
+
 def test_a_host_that_cannot_answer_arp_for_the_gateway_is_not_ready(site):
     site.start()
     vm = set_up(site.boot(site.network("10.0.0.0/24"), "10.0.0.5"))

@@ -64,6 +64,7 @@ class CalicoMode:
         self.control_plane, self.services = EtcdPeer(etcd, keys), services
         self.dns, self.domain = services.settings.dns, services.settings.dhcp_settings.domain
         self._without_route: set[str] = set()
+        self._without_subnet: set[tuple[str, str]] = set()
 
     def drop_flow_bridge(self) -> None:
         """There is no switch."""
@@ -85,6 +86,13 @@ class CalicoMode:
         host, named = self._keys.host, _gateways(table)
         if named and len(missing := gateways.without_route(named)) == len(named):
             return f"{gateways.problem(missing[0])}; {gateways.FIX}"
+        ports = [entry.handler.guest.port for entry in table.entries.values()]
+        if ports and all(map(readiness.without_subnet, ports)):
+            # Otherwise DHCP may be off on purpose for these guests.
+            if self._source.has_no_subnets:
+                return f"no guest is served: etcd has no subnet under {self._keys.subnets}"
+            if unusable := [each for each in table.inventory.unusable if each.kind == "subnet"]:
+                return f"no guest is served: {unusable[0]}"
         return readiness.serves_nobody(host, *table.snapshot(), table.unserved, _NOT_IN_ETCD)
 
     def on_synced(self, table: GuestTable) -> None:
@@ -92,6 +100,11 @@ class CalicoMode:
         for each in missing - self._without_route:
             LOG.warning("Guests are cut off: %s; %s", gateways.problem(each), gateways.FIX)
         self._without_route = missing
+        ports = table.inventory.ports.values()
+        problems = {(port.id, text) for port in ports if (text := readiness.without_subnet(port))}
+        for port_id, problem in problems - self._without_subnet:
+            LOG.warning("Port %s gets no lease: %s", port_id, problem)
+        self._without_subnet = problems
 
 
 def _gateways(table: GuestTable) -> set[str]:
