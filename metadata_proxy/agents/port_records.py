@@ -18,7 +18,7 @@ def parse_port(raw: Raw) -> Port:
         interface_name=interface["name"],
         interface_instances=None if instances is None else frozenset(instances),
         localport_id=interface["localport"] and checked_id(interface["localport"]),
-        other_instances=frozenset(interface.get("other_instances", ())),
+        other_instances=tuple(interface.get("other_instances", ())),
     )
 
 
@@ -28,7 +28,7 @@ def port_fields(port: Port) -> dict[str, object]:
         "name": port.interface_name,
         "instances": None if instances is None else sorted(instances),
         "localport": port.localport_id,
-        "other_instances": sorted(port.other_instances),
+        "other_instances": port.other_instances,
     }
     return {
         **({"interface": interface} if port.interface_name else {}),

@@ -74,7 +74,7 @@ class Port:
     created_at: float | None = field(default=None, compare=False)
     interface_instances: frozenset[str] | None = None
     localport_id: str = ""
-    other_instances: frozenset[str] = frozenset()
+    other_instances: tuple[str, ...] = ()
 
     def is_disputed(self) -> bool:
         """Whether its interface fails to name its instance, and that instance alone."""

@@ -110,7 +110,9 @@ def after_lookup(
         if port := matched.get(tap):
             state = replace(state, unmatched_since=None, foreign=False)
             if port.other_instances and not (state.pin or state.candidates):
-                state = replace(state, candidates=port.other_instances | {port.device_id})
+                state = replace(
+                    state, candidates=frozenset([port.device_id, *port.other_instances])
+                )
             may_pin = not state.pin or state.contradicts(state.proposed)
             is_unclear = port.is_disputed() or port.other_instances or has_moved(state, port)
             if may_pin and port.device_id and not is_unclear:

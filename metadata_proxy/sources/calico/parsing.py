@@ -59,7 +59,7 @@ def ports(keys: Keys, endpoints: Iterable[KeyValue], unusable: list[UnusableReco
             instances[parsed.id].add(name.instance_id)
     unusable += (each for each in newest.values() if isinstance(each, UnusableRecord))
     return [
-        replace(port, other_instances=frozenset(instances[port.id] - {port.device_id}))
+        replace(port, other_instances=tuple(sorted(instances[port.id] - {port.device_id})))
         for port in newest.values()
         if isinstance(port, Port)
     ]

@@ -77,7 +77,7 @@ def test_the_newest_of_a_ports_endpoints_counts_in_any_order():
     old, new = endpoint(GOOD, 9), endpoint(GOOD | {"device_id": OTHER["device_id"]}, 10)
     for each in parse(old, new), parse(new, old):
         port = each.ports[GOOD["id"]]
-        assert (port.device_id, port.other_instances) == (OTHER["device_id"], {GOOD["device_id"]})
+        assert (port.device_id, port.other_instances) == (OTHER["device_id"], (GOOD["device_id"],))
 
 
 def test_an_unreadable_newest_endpoint_does_not_let_the_stale_one_count():
