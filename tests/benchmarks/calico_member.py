@@ -5,6 +5,7 @@ It prints each port's id when its host first knows it, with the time. It ends wh
 """
 
 import json
+import logging
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ class Host(Observer):
 
 
 def main(options, *hosts):
+    logging.disable(logging.ERROR)  # Every host would log each outage.
     threading.stack_size(2**19)
     settings, threads = EtcdSettings(("127.0.0.1",), **json.loads(options)), ThreadGroup()
     os.write(1, f"member-{os.getpid()} 0\n".encode())
