@@ -10,10 +10,13 @@ import json
 import math
 import re
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from metadata_proxy.runtime import futures
 from metadata_proxy.runtime.upstream_health import UpstreamHealth
 from metadata_proxy.sources.calico.settings import EtcdSettings
 
@@ -29,7 +32,7 @@ FAULTS = (
 )
 
 _TOKEN = re.compile(r"[\x21-\x7e]+")
-_MESSAGE_CHARACTERS = 200
+_MESSAGE_CHARACTERS, _LOGIN_SECONDS = 200, 300
 # With this, a member that has lost its cluster fails a request, or ends a watch, at once.
 _HEADERS = {"Content-Type": "application/json", "Grpc-Metadata-Hasleader": "true"}
 
@@ -136,7 +139,8 @@ class Session:
                     raise OSError(f"its reply is longer than {MAX_REPLY_BYTES} bytes")
         return bytes(data)
 
-    def _log_in(self) -> None:
+    def new_token(self) -> str:
+        """Log in. The token is empty if etcd needs none."""
         settings = self._etcd.settings
         login = {"name": settings.username, "password": settings.password}
         try:
@@ -144,24 +148,25 @@ class Session:
         except Refused as error:
             if "authentication is not enabled" not in str(error):
                 raise
-            self._etcd.token = ""
-            return
+            return ""
         if not _TOKEN.fullmatch(token):
             raise ValueError("not a token")
-        self._etcd.token = token
+        return str(token)
 
     def _range(self, request: Mapping[str, object]) -> Any:
         def ask() -> Any:
             body = {**request, "revision": self.revision}
             return json.loads(self._read(self.post("/v3/kv/range", body, self._etcd.token)))
 
+        token = self._etcd.token
         try:
             reply = ask()
         except Refused as error:
             # A missing token gets 400, an expired one 401, and one from before a new role 403.
             if not self._etcd.settings.username or error.status not in (400, 401, 403):
                 raise
-            self._log_in()
+            if self._etcd.token == token:
+                self._etcd.log_in(self.server).result(self._timeout())
             reply = ask()
         if not self.revision:
             header = reply["header"]
@@ -191,6 +196,31 @@ class EtcdClient:
         self.settings, self.token = settings, ""
         self.health = UpstreamHealth("etcd")
         self._failed_at: dict[Server, float] = {}
+        self._logins: dict[Server, Future[None]] = {}
+        self._lock = threading.Lock()
+
+    def log_in(self, server: Server) -> Future[None]:
+        """Get a new token, or join the login that is under way.
+
+        etcd spends some 70 ms on each password, even if its client has given up. If hosts repeated
+        their slow logins, a restarted etcd would never catch up. So a login outlasts its read.
+        """
+        with self._lock:
+            if not (login := self._logins.get(server)) or login.done():
+                login = self._logins[server] = futures.uncancellable()
+                threading.Thread(
+                    None, self._log_in, "etcd login", [server, login], daemon=True
+                ).start()
+            return login
+
+    def _log_in(self, server: Server, login: Future[None]) -> None:
+        session = Session(self, server, _LOGIN_SECONDS, time.monotonic() + _LOGIN_SECONDS)
+        try:
+            with contextlib.closing(session):
+                self.token = session.new_token()
+            login.set_result(None)
+        except FAULTS as error:
+            login.set_exception(error)
 
     def servers(self, faults: list[str]) -> list[Server]:
         """List the servers, the best first. A host that has no address is added to `faults`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ssl
+import threading
 
 import pytest
 
@@ -199,6 +200,26 @@ def test_tls_checks_the_server_and_shows_the_clients_certificate(make):
     assert cloud.refusal()
     cloud.watch(tls=cloud.etcd.tls)
     cloud.assert_follows()
+
+
+def test_a_login_that_is_slower_than_a_read_may_be_is_made_once(cloud, monkeypatch):
+    cloud.etcd.add_reader("agent", PASSWORD, "/calico/")
+    cloud.etcd.require_logins()
+    logins, go_on, log_in = [], threading.Event(), client.Session.new_token
+
+    def slow_login(session):
+        logins.append(session)
+        go_on.wait()
+        return log_in(session)
+
+    monkeypatch.setattr(client.Session, "new_token", slow_login)
+    cloud.callback(go_on.set)
+    port = cloud.add()
+    cloud.watch(username="agent", password=PASSWORD, timeout=1)
+    wait.until(lambda: cloud.syncs >= 3, 60, "two reads to time out")
+    go_on.set()
+    cloud.wait_for(port)
+    assert len(logins) == 1
 
 
 def test_a_login_with_the_least_rights_works_and_outlasts_its_token(make):
