@@ -242,6 +242,7 @@ def time_restarts(node, sweep, samples, rounds):
                 manager.launch(dhcp_mode="builtin", **OPTIONS)
                 sweep.until_all_answer(120)
                 samples[name, "builtin"].append(time.monotonic() - began)
+                assert "Traceback" not in node.agent.output
         terminate()
 
 

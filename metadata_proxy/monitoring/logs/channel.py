@@ -71,7 +71,7 @@ class DatagramQueue:
             metrics.DROPPED_LINES.add(amount=len(fields.get("lines", [None])))
 
     def get(self, timeout: float) -> logging.LogRecord:
-        if not select.select([self._end], [], [], timeout)[0]:
+        if not self._wait(select.POLLIN, timeout):
             raise queue.Empty
         try:
             fields = json.loads(self._end.recv(_LARGEST_DATAGRAM, socket.MSG_DONTWAIT))
@@ -86,13 +86,16 @@ class DatagramQueue:
 
     def qsize(self) -> int:
         """Whether a record is waiting, as 1 or 0. A closed receiver ends when this returns 0."""
-        return 0 if self.abandoned else len(select.select([self._end], [], [], 0)[0])
+        return 0 if self.abandoned else int(self._wait(select.POLLIN, 0))
 
     def wait_for_room(self) -> None:
         # Linux reports a unix socket as writable while at most a quarter of its buffer is used.
+        self._wait(select.POLLOUT, None)
+
+    def _wait(self, event: int, seconds: float | None) -> bool:
         poll = select.poll()
-        poll.register(self._end, select.POLLOUT)
-        poll.poll()
+        poll.register(self._end, event)
+        return bool(poll.poll(None if seconds is None else 1000 * seconds))
 
     def close(self) -> None:
         self._end.close()
