@@ -1,5 +1,6 @@
 """What all networks share in the built-in mode: their table, their sockets and the event loops."""
 
+import asyncio
 import contextlib
 import resource
 import threading
@@ -51,9 +52,12 @@ class GuestServer:
         self._gate = threading.Condition()
         self._frozen_at: float | None = None
         self._is_draining = False
+        self.is_reading = threading.Event()
 
     async def serve(self) -> None:
         self.dns.last_turn_at = time.monotonic()  # The wait for the previous worker was no stall.
+        # This runs once every socket has a reader, and the requests that waited are answered.
+        asyncio.get_running_loop().call_later(0, self.is_reading.set)
         await self.dns.serve_sets({self._dhcp_sockets: self._dhcp.listen})
 
     @contextlib.contextmanager
