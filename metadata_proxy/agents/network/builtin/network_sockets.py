@@ -56,7 +56,9 @@ class NetworkSockets:
     def open(self, served: ServedNetwork, segment: Segment) -> None:
         kinds, name = self._kinds(served.plan, segment), self._namespace
         self.close(segment.number, spared=() if self.are_stale(segment) else kinds)
-        if not (missing := sorted(kinds - self._held(segment.number))):
+        with self._server.changing():  # A stop takes the sockets away, but their ports stay in use.
+            missing = sorted(kinds - self._held(segment.number))
+        if not missing:
             return
         device, place = self._device(segment), list[int]()
         opened = socket_passing.receive(
