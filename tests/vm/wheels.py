@@ -29,7 +29,11 @@ def wheelhouse(lab):
     folder = lab.dir / "vm" / f"wheels-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:8]}"
     if not folder.exists():
         unfinished = folder.with_suffix(".part")
-        pip = [sys.executable, "-m", "pip", "download", "-q", "--dest", unfinished]
+        pip = [sys.executable, "-m", "pip", "-q"]
+        # PyPI has only the source of ovs.
+        [ovs] = (each for each in wanted if each.startswith("ovs"))
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", unfinished, ovs], check=True, timeout=900)
+        pip += ["download", "--dest", unfinished, "--find-links", unfinished]
         for_debian = ["--python-version=3.11", "--only-binary=:all:"]
         subprocess.run([*pip, *for_debian, *wanted], check=True, timeout=900)
         unfinished.rename(folder)
