@@ -167,7 +167,7 @@ def test_dnsmasq_mode_leaves_out_the_metrics_of_host_mode_and_metadata():
         site.wait_synced()
         wait_for_readiness(site, 1, broker=1, neutron=1)
         expected = documented(
-            without=("Metadata or OVN", "DHCP service: in host", "Guests' packets")
+            without=("Metadata or OVN", "DHCP service: in every mode but", "Guests' packets")
         )
         assert families(full_scrape(site)) == expected
         assert site.metric("build_info", "dnsmasq", __version__) == 1
