@@ -162,6 +162,8 @@ def test_half_close_stray_line_end_and_keep_alive_are_served(ways, way):
     address = ways.ours[way]
     ways.instance.user_data = bytes(range(256)) * 8192
     request = guest.request(None, USER_DATA)
+    # If the whole reply fitted in its socket, haproxy could close before the stray line end came.
+    ways.vm.run("sysctl", "net.ipv4.tcp_wmem=4096 16384 65536")
 
     with ways.vm.connect(*address) as connection:  # As netcat does.
         connection.sendall(request)

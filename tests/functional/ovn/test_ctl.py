@@ -154,6 +154,7 @@ def tls(running):
     return options
 
 
+@pytest.mark.long
 def test_check_names_each_tls_fault(check, tls):
     found = check(**tls(("ssl", RBAC_PORT), ("tcp", RBAC_PORT), ("ssl", PLAIN_PORT)))
     assert_found(found, "southbound", "ok", f"ssl:127.0.0.1:{RBAC_PORT}")
@@ -207,6 +208,7 @@ def test_check_reports_other_agents_and_a_kernel_that_refuses_rules(running, che
     assert_found(found, "nft", "error", "Operation not permitted")
 
 
+@pytest.mark.long
 def test_check_reports_host_mode_on_the_same_node():
     with HostDeployment() as site:
         absent = f"unix:{site.folder}/none"

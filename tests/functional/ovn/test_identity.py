@@ -73,10 +73,7 @@ def test_an_interface_must_name_its_instance_and_no_other(running, kind):
     def name(key, value):
         running.chassis.vsctl("set", "Interface", vm.outer, f"external_ids:{key}={value}")
 
-    if kind == "tap":
-        assert first_status(vm) == 503
-    else:
-        assert try_fetch(vm) is None
+    assert first_status(vm) == 503
     name("vm-id", port["device_id"].upper())
     wait_served(vm)
     name("vm-uuid", running.nova.add_instance("other").id)

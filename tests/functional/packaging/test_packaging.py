@@ -98,6 +98,7 @@ def test_the_demo_passes_when_installed_from_a_git_url(tmp_path):
     demo.assert_passes(scripts / "metadata-proxy-demo")
 
 
+@pytest.mark.long
 def test_the_demo_script_sets_itself_up(tmp_path):
     demo.assert_passes(copy_checkout(tmp_path / "source") / "tools/demo", timeout=240)
 

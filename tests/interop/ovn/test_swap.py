@@ -129,6 +129,7 @@ def test_a_swap_and_a_roll_back_lose_no_request(node, project, program):
 
 
 @pytest.mark.parametrize("program", [pytest.param(STOCK, marks=pytest.mark.long), OVN_AGENT])
+@pytest.mark.long
 def test_a_node_that_never_ran_the_stock_agent_can_go_to_it_and_back(node, project, program):
     with Site(node, project, program) as site:
         node.start_ours()

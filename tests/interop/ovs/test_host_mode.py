@@ -100,6 +100,7 @@ def assert_all_served(nova, servers):
         assert_served_by_its_host(servers[name])
 
 
+@pytest.mark.long
 def test_guests_are_served_after_the_l2_agent_restarts(nova, servers):
     """The L2 agent deletes host mode's flows. Pausing the worker rules out its periodic check."""
     node = servers["open"].node

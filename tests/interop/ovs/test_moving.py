@@ -29,6 +29,7 @@ def guests(lab, nodes):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_running_guests_are_served_through_a_move_to_host_mode_and_back(
     lab, cloud, nodes, nova, guests
 ):

@@ -66,7 +66,7 @@ class NetworkSuccession:
         for each in self._unused:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)  # This frees a listener's port at once.
-        # Each of the loop's system calls would wait for the GIL behind the threads that this starts.
+        # The loop's system calls would each wait for the GIL behind the sync's threads.
         self._server.is_reading.wait()
         on_owned()
         if self._unused:
