@@ -36,7 +36,7 @@ def test_every_shell_block_is_run_by_some_test():
     assert {block.language for block in manual.blocks()} <= labels
 
 
-def test_every_output_is_compared_in_the_default_suite():
+def test_every_output_is_compared_outside_the_vm_tests():
     paths = [path for path in TESTS.rglob("*.py") if not path.is_relative_to(TESTS / "vm")]
     assert set(headings("text")) <= followed_in(paths)
 
