@@ -182,9 +182,7 @@ def _with_many_subnets(count):
 
 
 def _bytes_sent(etcd):
-    name = "etcd_network_client_grpc_sent_bytes_total "
-    lines = etcd.first.request("/metrics").splitlines()
-    return next(float(line.removeprefix(name)) for line in lines if line.startswith(name))
+    return etcd.first.metric("etcd_network_client_grpc_sent_bytes_total")
 
 
 def _one_host(others):

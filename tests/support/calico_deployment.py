@@ -71,10 +71,6 @@ class CalicoDeployment(HostDeployment):
         self.agent = Agent(*argv, prefix=prefix, command=command, pass_fds=pass_fds)
         return self.enter_context(self.agent)
 
-    def wait_watching(self):
-        members = self.etcd.members
-        wait.until(lambda: sum(each.watchers() for each in members) == 2, 60, "the two watches")
-
     def wait_saved(self, *ports):
         wait.until(lambda: all(p["id"] in self.saved_text() for p in ports), what="the state file")
 

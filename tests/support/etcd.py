@@ -82,8 +82,11 @@ class Member:
 
     def watchers(self):
         """The number of watches that are open."""
-        name, lines = "etcd_debugging_mvcc_watcher_total ", self.request("/metrics").splitlines()
-        return next(float(line.removeprefix(name)) for line in lines if line.startswith(name))
+        return self.metric("etcd_debugging_mvcc_watcher_total")
+
+    def metric(self, name):
+        lines = self.request("/metrics").splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
 
     def request(self, path, body=None, token=""):
         place, tls = (self.address, self._etcd.port), self._etcd.tls

@@ -3,7 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from metadata_proxy.agents.compute import allowed_sources
@@ -15,7 +15,9 @@ from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.port import Port
 from metadata_proxy.privileged import nft_rules
 from metadata_proxy.privileged.nft_rules import AllowedSource, ServerAddress, TapRedirect
+from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
+from metadata_proxy.protocols.dhcp.policy import DhcpSettings, PortOffer
 from metadata_proxy.protocols.dhcp.server4 import Dhcp4Server
 from metadata_proxy.protocols.dhcp.server_addresses import SharedServerAddresses
 from metadata_proxy.protocols.link.router_advertisement import RouterAdvertisement
@@ -35,6 +37,26 @@ class Attachment:
     instance_id: str = ""
     withheld: bool = False
     link: TapLink | None = None
+
+    def dhcp_guest(
+        self,
+        inventory: Inventory,
+        settings: DhcpSettings,
+        *,
+        local_metadata: bool,
+        routes_via_own_address: bool,
+    ) -> DhcpGuest:
+        guest = dhcp_guest.make(
+            self.port,
+            inventory,
+            settings,
+            SERVER_ADDRESSES,
+            local_metadata=local_metadata,
+            routes_via_own_address=routes_via_own_address,
+        )
+        if self.withheld:
+            return replace(guest, offer=PortOffer(), subnets={}, is_withheld=True)
+        return guest
 
 
 @dataclass(frozen=True)

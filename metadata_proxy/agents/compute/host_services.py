@@ -1,15 +1,13 @@
 """What host mode gives a tap's guest: DHCP, DNS and, unless routers do that, metadata. No I/O."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from metadata_proxy.agents.compute.guest_entry import SERVER_ADDRESSES, Attachment, Routing
+from metadata_proxy.agents.compute.guest_entry import Attachment, Routing
 from metadata_proxy.agents.compute.settings import HostSettings
 from metadata_proxy.model.constants import METADATA_V6, SERVER_MAC, SERVER_V4, SERVER_V6
 from metadata_proxy.model.inventory import Inventory
-from metadata_proxy.protocols.dhcp import dhcp_guest
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
-from metadata_proxy.protocols.dhcp.policy import PortOffer
 
 
 def server_macs(served: Sequence[DhcpGuest]) -> dict[str, str]:
@@ -35,17 +33,12 @@ class HostServices:
         return self.settings.dns.queries_per_second
 
     def guest(self, attachment: Attachment, inventory: Inventory) -> DhcpGuest:
-        guest = dhcp_guest.make(
-            attachment.port,
+        return attachment.dhcp_guest(
             inventory,
             self.settings.dhcp_settings,
-            SERVER_ADDRESSES,
             local_metadata=self.metadata,
             routes_via_own_address=self.settings.routes_via_own_address,
         )
-        if attachment.withheld:
-            return replace(guest, offer=PortOffer(), subnets={}, is_withheld=True)
-        return guest
 
     def server_macs(self, served: Sequence[DhcpGuest], inventory: Inventory) -> dict[str, str]:
         return server_macs(served)

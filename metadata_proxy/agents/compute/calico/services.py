@@ -14,11 +14,10 @@ from metadata_proxy.agents.compute.tap_links import TapLink
 from metadata_proxy.model.constants import METADATA_V4, METADATA_V6, SERVER_MAC, SERVER_V6
 from metadata_proxy.model.inventory import Inventory
 from metadata_proxy.model.network import Subnet
-from metadata_proxy.protocols.dhcp import dhcp_guest, policy, values
+from metadata_proxy.protocols.dhcp import policy, values
 from metadata_proxy.protocols.dhcp.dhcp_guest import DhcpGuest
 from metadata_proxy.protocols.dhcp.extra_opts import DhcpOption
 from metadata_proxy.protocols.dhcp.lease_times import lease_seconds
-from metadata_proxy.protocols.dhcp.policy import PortOffer
 from metadata_proxy.protocols.dhcp.server_addresses import MAX_DHCP_ADDRESSES, DhcpAddress
 from metadata_proxy.protocols.link.router_advertisement import LIFETIME, Prefix, RouterAdvertisement
 
@@ -59,16 +58,12 @@ class RoutedServices:
 
     def guest(self, attachment: Attachment, inventory: Inventory) -> RoutedGuest:
         port, link = attachment.port, attachment.link or _NO_LINK
-        plain = dhcp_guest.make(
-            port,
+        plain = attachment.dhcp_guest(
             inventory,
             self.settings.dhcp_settings,
-            SERVER_ADDRESSES,
             local_metadata=self.metadata,
             routes_via_own_address=self.settings.routes_via_own_address,
         )
-        if attachment.withheld:
-            plain = replace(plain, offer=PortOffer(), subnets={}, is_withheld=True)
         own = {ip.address: ip.subnet_id for ip in port.fixed_ips if not attachment.withheld}
         subnets = [each for each in plain.network.subnets if each.id in own.values()]
         plain = replace(
