@@ -30,7 +30,7 @@ class _Walk:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.is_ovn = OVN_SERVICE in settings.services
-        self.is_calico = False  # The DHCP service states it.
+        self.is_calico = False  # Known once the DHCP service has answered.
         self._running: list[str] = []
         self._outages: list[Step] = []
         self._metadata_socket = Path()  # The DHCP service states it.

@@ -49,7 +49,7 @@ def without_subnet(port: Port) -> str:
     """Say so if none of a port's addresses has a subnet. Only Calico's source has such ports."""
     if not port.fixed_ips or any(ip.subnet_id for ip in port.fixed_ips):
         return ""
-    return f"etcd has no usable subnet for {port.fixed_ips[0].address}, as when its DHCP is off"
+    return f"etcd has no usable subnet for {port.fixed_ips[0].address}; is DHCP on for that subnet?"
 
 
 def network_errors(

@@ -33,7 +33,7 @@ class TapLookup:
         request_sync: Callable[[], None],
         peer: str = "neutron",
     ) -> None:
-        self._source = peer
+        self._peer = peer
         self._guest_table, self._devices, self._request_sync = guest_table, devices, request_sync
         self._waiting: queue.SimpleQueue[tuple[Future[Identity], str, float]] = queue.SimpleQueue()
 
@@ -62,7 +62,7 @@ class TapLookup:
             elif time.monotonic() < deadline:
                 self._waiting.put((future, peer, deadline))
             else:
-                raise Unavailable(self._source, "no lookup has confirmed this tap yet")
+                raise Unavailable(self._peer, "no lookup has confirmed this tap yet")
         except Exception as error:
             future.set_exception(error)
 
@@ -85,7 +85,7 @@ class TapLookup:
         if pin_status is PinStatus.NO_INSTANCE:
             raise InstanceNotFound(f"port {port.id}: {pin_status.value}")
         if pin_status in (PinStatus.DISPUTED, PinStatus.DUPLICATED):
-            source = self._source if port.interface_instances is None else "southbound"
+            source = self._peer if port.interface_instances is None else "southbound"
             raise Unavailable(source, f"port {port.id}: {pin_status.value}")
         return None
 
