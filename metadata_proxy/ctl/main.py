@@ -14,7 +14,7 @@ from metadata_proxy import __version__
 from metadata_proxy.config import options, shared_secret
 from metadata_proxy.config.files import ConfigError
 from metadata_proxy.config.settings import load, logging_flags
-from metadata_proxy.ctl import absent_service, config, dhcp, explain, guests, ticket
+from metadata_proxy.ctl import absent_service, config, dhcp, explain, guests, install_files, ticket
 from metadata_proxy.ctl.outcome import Failure, Outcome
 from metadata_proxy.model.constants import STOCK_PROGRAMS
 from metadata_proxy.monitoring.logs.channel import one_line
@@ -89,7 +89,8 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
+    """The Debian package's man page and shell completion are generated from this too."""
     parser = argparse.ArgumentParser(
         PROGRAM,
         description="Inspect a running agent, or check a config before starting one.",
@@ -141,6 +142,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub = command("restart", "restart dnsmasq and haproxy, a few networks at a time; wait for all")
     sub.add_argument("network", metavar="NETWORK_ID", nargs="?", help="default: all networks")
+    sub = command("install-files", "put the units and the other files of the wheel in place")
+    sub.add_argument(
+        "--root",
+        metavar="DIR",
+        type=lambda path: Path(path).absolute(),
+        default=Path("/"),
+        help="write below this folder, as when building an image (default: /)",
+    )
     return parser
 
 
@@ -151,6 +160,8 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
         from metadata_proxy.ctl import check
 
         return check.run(agent_argv, args.program, offline=args.offline)
+    if args.command == "install-files":
+        return install_files.run(args.root)
     if args.command == "config":
         return config.run(agent_argv, args.program)
     if args.command == "explain" and (args.network, args.router) != (None, None):
@@ -180,7 +191,7 @@ def _run(args: argparse.Namespace, agent_argv: Sequence[str]) -> Outcome:
 
 
 def main() -> None:
-    args = _parser().parse_args()
+    args = build_parser().parse_args()
     logging.disable()  # Every problem is reported in the Outcome.
     shared_secret.use_running_units_credentials()
     stream = sys.stdout

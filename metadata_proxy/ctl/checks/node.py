@@ -104,7 +104,9 @@ def selinux(settings: Settings) -> Iterator[Finding]:
         yield Finding("selinux", "ok", f"the {SELINUX_MODULE} module is loaded")
     else:
         yield Finding(
-            "selinux", "warning", f"SELinux is enforcing; {risk}. Load it from etc/selinux"
+            "selinux",
+            "warning",
+            f"SELinux is enforcing; {risk}. Load it from /usr/share/metadata-proxy/selinux",
         )
 
 
