@@ -1,6 +1,5 @@
-"""`metadata-proxy-ctl install-files`: put the files that the wheel carries where a node needs them."""
+"""`metadata-proxy-ctl install-files`: put the wheel's units and other files in place."""
 
-import fnmatch
 import os
 import re
 import stat
@@ -17,7 +16,7 @@ _SHARE = Path("usr/share/metadata-proxy")
 _BACKUPS = Path("var/backups/metadata-proxy")
 _LOGROTATE = Path("etc/logrotate.d/metadata-proxy")
 _LINK = Path("usr/local/bin/metadata-proxy-ctl")
-_LOG = "/var/log/neutron/metadata-proxy.log"
+_LOG = Path("/var/log/neutron/metadata-proxy.log")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def destinations(shipped: Path) -> list[Path]:
 def rotates_our_log(rules: str) -> bool:
     """Whether a logrotate file names our log. logrotate refuses a second rule for one file."""
     paths = re.findall(r'(?:^|[\s"])(/[^\s"{]+)', re.sub(r"(?m)^\s*#.*", "", rules))
-    return any(fnmatch.fnmatchcase(_LOG, path) for path in paths)
+    return any(map(_LOG.match, paths))
 
 
 def _other_logrotate_rule(root: Path) -> Path | None:
@@ -57,13 +56,12 @@ def _refuse_unfit(prefix: Path) -> None:
         raise Failure(
             f"a unit cannot name {prefix}; install into a path of only letters, digits and . _ -"
         )
-    # A sticky folder, such as /tmp, lets nobody replace what root has put there.
-    for path in *prefix.parents, prefix, *prefix.rglob("*"):
-        status = path.stat() if path in prefix.parents or path == prefix else path.lstat()
-        is_guarded = stat.S_ISLNK(status.st_mode) or (
-            path in prefix.parents and status.st_mode & stat.S_ISVTX
-        )
-        if status.st_uid != 0 or (status.st_mode & 0o022 and not is_guarded):
+    parents = {*prefix.parents, *prefix.resolve().parents}
+    for path in *sorted(parents), prefix, *filter(Path.exists, prefix.rglob("*")):
+        status = path.stat()
+        # A sticky folder, such as /tmp, lets nobody replace what root has put there.
+        is_sticky = path in parents and status.st_mode & stat.S_ISVTX
+        if status.st_uid != 0 or (status.st_mode & 0o022 and not is_sticky):
             raise Failure(
                 f"a user other than root can change {path}, and the units and the rootwrap filter "
                 "would run this installation as root; install as root, with umask 022"
@@ -129,8 +127,8 @@ def run(root: Path) -> Outcome:
     share = prefix / "share/metadata-proxy"
     if not share.is_dir():
         raise Failure(
-            f"{share} does not exist. The Debian package needs no install-files; otherwise, install "
-            "metadata-proxy into a virtual environment"
+            f"{share} does not exist. The Debian package needs no install-files; otherwise, "
+            "install metadata-proxy into a virtual environment"
         )
     _refuse_unfit(prefix)
     # The agent's user must be able to read the filter's folder and follow the link.

@@ -16,11 +16,21 @@ from pathlib import Path
 from tests.support.agent import COMMAND
 
 DOCS = Path(__file__).parents[2] / "docs"
-TASK_PAGES = ("install", "dhcp", "host-mode", "moving", "ovn", "calico", "check", "troubleshooting")
+TASK_PAGES = (
+    "packages",
+    "install",
+    "dhcp",
+    "host-mode",
+    "moving",
+    "ovn",
+    "calico",
+    "check",
+    "troubleshooting",
+)
 
 _HEADING_OR_BLOCK = re.compile(r"^#+ (?:\d\. )?(.*?)$|^```(\w*)\n(.*?)^```", re.M | re.S)
 # The tests run the programs of their own environment, and as root.
-_INSTALLED = "sudo -u neutron /opt/metadata-proxy/bin/"
+_INSTALLED = "sudo -u neutron "
 # The parts of the output that differ from run to run.
 _VARYING = {
     r"\b[0-9a-f]{8}-[0-9a-f-]{27}\b|\b[0-9a-f]{32}\b": "ID",
@@ -102,7 +112,8 @@ class Shell:
         self._environment = {**environment, "HOME": str(folder), "PATH": path}
         # `check` must not find this machine's own Open vSwitch.
         self._environment.setdefault("OVS_RUNDIR", str(folder))
-        self._names = {"/etc/neutron": folder} | (names or {})
+        shipped = {"/usr/share/metadata-proxy": DOCS.parent / "etc"}
+        self._names = {"/etc/neutron": folder} | shipped | (names or {})
 
     def follow(self, heading, *, fails=False, patience=0, **variables):
         """Run the commands under this heading, check their output against the page, and return it.

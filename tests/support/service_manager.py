@@ -20,11 +20,9 @@ def run_stop_post(host, folder, result, status="0", job="stop", unit=UNIT, switc
     (stubs := folder / "stubs").mkdir(exist_ok=True)
     (stubs / "systemctl").write_text(f"#!/bin/sh\necho 7 {unit} {job} running\n")
     (stubs / "systemctl").chmod(0o755)
-    words = units.settings(unit)["ExecStopPost"]
-    argv = [word.removeprefix("-+").replace("$$", "$").replace("%n", unit) for word in words]
     variables = [f"SERVICE_RESULT={result}", f"EXIT_STATUS={status}"]
     variables.append(f"OVS_RUNDIR={folder / switch}")
-    host.run("env", *variables, f"PATH={stubs}:{os.environ['PATH']}", *argv)
+    host.run("env", *variables, f"PATH={stubs}:{os.environ['PATH']}", *units.stop_post(unit))
 
 
 class ServiceManager(contextlib.AbstractContextManager):

@@ -34,6 +34,11 @@ def settings(*names):
     return dict(found)
 
 
+def stop_post(name):
+    """The unit's ExecStopPost, as systemd would run it."""
+    return [word.removeprefix("-+").replace("%n", name) for word in settings(name)["ExecStopPost"]]
+
+
 def start(site, *names, prefix=()):
     """Run a unit's ExecStart, with CONFIG naming the site's file."""
     unit = settings(*names)

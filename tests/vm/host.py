@@ -1,7 +1,8 @@
-"""A Debian node under real systemd, on which the manual's commands have installed the project."""
+"""A Debian node under real systemd, with the stock agents' units and our package at hand."""
 
+import collections
 import contextlib
-import json
+import operator
 import shutil
 import subprocess
 import tempfile
@@ -10,26 +11,30 @@ from pathlib import Path
 
 from tests.lab import config, install
 from tests.lab.cloud import Cloud
-from tests.lab.layout import LOOPBACK
-from tests.support import manual, wait
-from tests.support.compute_host import ComputeHost
-from tests.vm import machine, wheels
+from tests.lab.layout import LOOPBACK, Lab
+from tests.support import manual, packages, wait
+from tests.support.compute_host import ComputeHost, tap_name
+from tests.vm import earlier, machine
 
 CONTROLLER, MAC = "192.0.2.1", "02:00:00:00:00:01"
 NO_GUEST = "cloud-init=disabled systemd.mask=ssh.service"
-PACKAGES = ("neutron-common", "neutron-metadata-agent", "neutron-dhcp-agent")
+STOCK_AGENTS = ("neutron-metadata-agent", "neutron-dhcp-agent", "neutron-ovn-metadata-agent")
+UNITS = ("metadata-proxy.socket", *(f"metadata-proxy{end}" for end in ("", "-dhcp", "-ovn")))
+SOUTHBOUND_PORT = 6642
+GUEST = "ip netns exec guest /root/checkout/tests/vm/inside/guest.sh"
 ASK = "/usr/bin/python3 -m tests.vm.inside.ask"
 PATIENCE = 240
 
 
 class Host(machine.Shell):
-    def __init__(self, path, name, cloud):
+    def __init__(self, path, name, cloud, namespace):
         super().__init__(path)
-        self.name, self.cloud = name, cloud
+        self.name, self.cloud, self.namespace = name, cloud, namespace
 
-    def follow(self, heading):
+    def follow(self, heading, folder="/root", **variables):
         """Run the commands that the manual gives under this heading."""
-        return self.run(f"cd /root/checkout\n{manual.block(heading)}", timeout=1800)
+        settings = "".join(f"{name}='{value}'\n" for name, value in variables.items())
+        return self.run(f"cd {folder}\n{settings}{manual.block(heading)}", timeout=1800)
 
     def until(self, condition, what):
         return wait.until(condition, PATIENCE, what, interval=1)
@@ -77,54 +82,111 @@ class Host(machine.Shell):
         return self.run(f"cd /root/checkout; {ASK} {guest.ip} {guest.network_id} 0")
 
     @contextlib.contextmanager
-    def load(self, guest):
-        """Send requests during the block, and fail if any answer is not the guest's own."""
+    def _asking(self, command, expected):
+        """Run a command that asks again and again, from before the block until after it.
 
-        def answers():
-            return self.run("cat /run/answers").splitlines()
+        Yields a list, which holds all the answers once the block has ended.
+        """
+        unit, answers = f"asking-{uuid.uuid4().hex[:8]}", []
 
         def wait_for_more():
-            before = len(answers())
-            self.until(lambda: len(answers()) > before + 2, "answers")
+            def counts():
+                answers[:] = self.run(f"cat /run/{unit}").splitlines()
+                return [answers.count(each) for each in expected]
+
+            goals = [each + 2 for each in counts()]
+            self.until(lambda: all(map(operator.ge, counts(), goals)), f"more of {expected}")
 
         self.run(
-            "systemd-run --unit load --collect --service-type exec --working-directory "
-            "/root/checkout -p StandardOutput=truncate:/run/answers "
-            f"{ASK} {guest.ip} {guest.network_id} 600"
+            f"systemd-run --unit {unit} --collect --service-type exec --working-directory "
+            f"/root/checkout -p StandardOutput=append:/run/{unit} {command}"
         )
         try:
             wait_for_more()
-            yield
+            yield answers
             wait_for_more()
         finally:
-            self.run("systemctl stop load")
-        assert set(answers()) == {guest.instance_id}
+            self.run(f"systemctl stop {unit}")
+            print(collections.Counter(answers))
 
     @contextlib.contextmanager
-    def client(self, guest, outer):
-        """A namespace "guest" with the port's MAC. The other end of its cable is `outer`."""
+    def load(self, guest):
+        """Ask on the metadata socket during the block. Every answer must be the guest's own."""
+        command = f"{ASK} {guest.ip} {guest.network_id} 1200"
+        with self._asking(command, [guest.instance_id]) as answers:
+            yield
+        assert set(answers) == {guest.instance_id}
+
+    @contextlib.contextmanager
+    def client_asks(self, guest, *, may_fail=False):
+        """The client asks for leases and metadata during the block, and never repeats a request."""
+        own = {guest.ip, guest.instance_id}
+        patience = f"env SECONDS_TO_WAIT={30 if may_fail else 200}"
+        with self._asking(f"{patience} {GUEST} repeat", sorted(own)) as answers:
+            yield
+        assert set(answers) - ({"no lease", "no metadata"} if may_fail else set()) == own
+
+    @contextlib.contextmanager
+    def client(self, guest, outer=None):
+        """A namespace "guest" with the port's MAC. Its cable ends in `outer`, or the port's tap."""
+        outer = outer or tap_of(guest)
         self.run(
             f"ip netns add guest; ip link add {outer} up type veth "
-            f"peer name eth0 address {guest.mac} netns guest; ip -n guest link set eth0 up"
+            f"peer name eth0 address {guest.mac} netns guest; ip -n guest link set eth0 up; "
+            # An emulated processor's restart outlasts the usual three tries of ARP.
+            "ip netns exec guest sysctl net.ipv4.neigh.eth0.{u,m}cast_solicit=1000"
         )
         try:
             yield
         finally:
-            self.run(f"ip link delete {outer}; ip netns delete guest")
+            self.run(
+                f"ovs-vsctl --if-exists del-port {outer}; ip link delete {outer}; "
+                "ip netns delete guest"
+            )
+
+    def plug(self, device, guest):
+        """Add a port's device to the switch, as os-vif does."""
+        ids = {"iface-id": guest.port_id, "attached-mac": guest.mac, "vm-uuid": guest.instance_id}
+        pairs = " ".join(f"'external_ids:{key}=\"{value}\"'" for key, value in ids.items())
+        self.run(f"ovs-vsctl add-port br-int {device} -- set Interface {device} {pairs}")
+
+    def join_dhcp_ports(self, device):
+        """As the L2 agent would, put a guest's device and each DHCP port on one VLAN."""
+        self.run(
+            f"ovs-vsctl --may-exist add-port br-int {device}; "
+            "for port in $(ovs-vsctl list-ports br-int); "
+            "do ovs-vsctl set port $port tag=1 vlan_mode=access trunks=[]; done"
+        )
 
     def lease(self):
         """Get a lease, configure its address with an on-link route, and return the address."""
-        self.write(
-            "/root/lease",
-            '#!/bin/sh\n[ "$1" = bound ] || exit 0\nip address replace $ip/24 dev eth0\n'
-            "ip route replace 169.254.169.254 dev eth0\necho $ip",
-        )
-        command = "ip netns exec guest udhcpc -i eth0 -fnq -t 40 -s /root/lease 2>/dev/null"
-        return self.run(f"chmod +x /root/lease; {command}")
+        return self.run(f"{GUEST} configure", timeout=300)
 
-    def instance_of_client(self):
-        url = "http://169.254.169.254/openstack/latest/meta_data.json"
-        return json.loads(self.run(f"ip netns exec guest busybox wget -qO- {url}"))["uuid"]
+    def instance_of_client(self, server=""):
+        return self.run(f"{GUEST} instance {server}", timeout=300)
+
+    def leftovers(self):
+        """Our tables, devices, flows and ports on the node."""
+        return self.run(
+            "{ nft list tables; ip -all netns exec nft list tables; ip -brief link; "
+            "ovs-vsctl show; for bridge in $(ovs-vsctl list-br); "
+            "do ovs-ofctl -O OpenFlow15 dump-flows $bridge; "
+            "done; } | { grep -E 'metadata.proxy|\\bmp-|cookie=0x6d70726f' || true; }"
+        ).splitlines()
+
+    def wait_for_no_leftovers(self):
+        # The kernel removes the service namespace's devices some time after its last socket.
+        self.until(
+            lambda: not any("mp-stack" in each for each in self.leftovers()), "mp-stack to go"
+        )
+        assert self.leftovers() == []
+
+    def stop_everything(self):
+        self.run(f"systemctl disable --now {' '.join(STOCK_AGENTS + UNITS)}")
+
+
+def tap_of(guest):
+    return tap_name({"id": guest.port_id})
 
 
 def _write_config(lab, name, folder):
@@ -154,28 +216,36 @@ def _files(lab, name, folder):
     """Return the files to put into the machine, keyed by their paths there."""
     _write_config(lab, name, folder / "config")
     git = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
-    for path in subprocess.check_output(git, cwd=wheels.CHECKOUT, text=True).splitlines():
+    for path in subprocess.check_output(git, cwd=packages.CHECKOUT, text=True).splitlines():
         (folder / "checkout" / path).parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
-            shutil.copy(wheels.CHECKOUT / path, folder / "checkout" / path)
+            shutil.copy(packages.CHECKOUT / path, folder / "checkout" / path)
+    packages.next_version(packages.build(folder / "dist"), folder / "next/dist")
+    debian = "neutron-common", *STOCK_AGENTS
     return {
         "root/checkout": folder / "checkout",
         "root/config": folder / "config",
-        "root/wheels": wheels.wheelhouse(lab),
-        "opt": wheels.preloaded_opt(lab),
-        **{f"root/debian/{package}": install.unpack(lab, package) for package in PACKAGES},
+        "root/dist": folder / "dist",
+        "root/next": folder / "next",
+        "opt": earlier.opt(lab),
+        **{f"root/debian/{package}": install.unpack(lab, package) for package in debian},
     }
 
 
 def _lead_to_lab(lab, namespace):
-    """Let the machine reach the broker and Nova, and nothing else."""
-    ports = [lab.port("rabbitmq"), lab.port("nova")]
+    """Let the machine reach the broker, both labs' Nova and OVN's database, and nothing else."""
+    ports = [
+        lab.port("rabbitmq"),
+        lab.port("nova"),
+        Lab.from_environment(has_ovn=True).port("nova"),
+    ]
     for port in ports:
         namespace.relay(port)
     namespace.ip(f"address add {CONTROLLER}/24 dev tap0")
     namespace.run("sysctl", "net.ipv4.conf.tap0.route_localnet=1")
     hook = "type nat hook prerouting priority dstnat"
-    rule = f"ip daddr {CONTROLLER} tcp dport {{ {ports[0]}, {ports[1]} }} dnat to {LOOPBACK}"
+    listed = ", ".join(map(str, [*ports, SOUTHBOUND_PORT]))
+    rule = f"ip daddr {CONTROLLER} tcp dport {{ {listed} }} dnat to {LOOPBACK}"
     namespace.run("nft", f"table ip lab {{ chain in {{ {hook}; {rule}; }}; }}")
 
 
@@ -185,7 +255,7 @@ def remove_rows(cloud, name):
 
 
 @contextlib.contextmanager
-def installed(lab):
+def booted(lab):
     install.apt("nftables", "procps")
     name, cloud = f"vm-{uuid.uuid4().hex[:8]}", Cloud(lab)
     with contextlib.ExitStack() as stack:
@@ -195,9 +265,8 @@ def installed(lab):
         stack.enter_context(machine.tap(namespace, "tap0"))
         _lead_to_lab(lab, namespace)
         booting = machine.booted(
-            lab, namespace, "tap0", MAC, kernel_arguments=NO_GUEST, files=files
+            lab, namespace, {"tap0": MAC}, kernel_arguments=NO_GUEST, files=files
         )
-        host = Host(stack.enter_context(booting).path, name, cloud)
+        host = Host(stack.enter_context(booting).path, name, cloud, namespace)
         host.run(f"HOST={name} bash -e /root/checkout/tests/vm/inside/prepare.sh", timeout=600)
-        host.follow("Install")
         yield host

@@ -15,8 +15,8 @@ PACKAGES = (
     # For a guest.
     "cloud-init ifupdown isc-dhcp-client openssh-server "
     # For a host.
-    "python3-venv python3-oslo.rootwrap sudo dnsmasq-base dnsmasq-utils haproxy nftables "
-    "openvswitch-switch logrotate udhcpc"
+    "python3-oslo.rootwrap sudo dnsmasq-base dnsmasq-utils haproxy nftables "
+    "openvswitch-switch ovn-host logrotate udhcpc jq"
 )
 BUILD = r"""
 root=$1 mirror=$2 packages=$3
@@ -40,7 +40,7 @@ echo debian >etc/hostname
 def tree(lab):
     """Return the folder that holds the system's files."""
     recipe = hashlib.sha256((PACKAGES + BUILD).encode()).hexdigest()[:8]
-    root = lab.dir / "vm" / f"debian-{recipe}"
+    root = lab.root / "vm" / f"debian-{recipe}"
     if not root.exists():
         install.apt("debootstrap")
         unfinished = root.with_suffix(".part")
@@ -74,7 +74,7 @@ def write_disk(lab, folder, extra):
         )
     wanted = copy / "etc/systemd/system/multi-user.target.wants"
     (wanted / "control.service").symlink_to("../control.service")
-    for name in "haproxy", "openvswitch-switch":
+    for name in "haproxy", "openvswitch-switch", "ovn-host":
         (wanted / f"{name}.service").unlink()
     mke2fs = ["mke2fs", "-q", "-t", "ext4", "-d", copy, disk, "3G"]
     subprocess.run(mke2fs, stdout=subprocess.DEVNULL, check=True)

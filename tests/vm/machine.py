@@ -1,4 +1,4 @@
-"""The image under qemu. Its one network device is a tap, and its disk is thrown away."""
+"""The image under qemu. Its only network devices are taps, and its disk is thrown away."""
 
 import contextlib
 import json
@@ -78,8 +78,8 @@ def _accelerators():
 
 
 @contextlib.contextmanager
-def booted(lab, namespace, device, mac, *options, kernel_arguments="", files=None):
-    """Yield a Shell once the machine is up, behind the tap `device`. `options` are qemu's."""
+def booted(lab, namespace, nics, *options, kernel_arguments="", files=None):
+    """Yield a Shell once the machine is up. `nics` maps taps to MACs, and `options` are qemu's."""
     install.apt("qemu-system-x86")
     root = image.tree(lab)
     with tempfile.TemporaryDirectory(dir=root.parent) as folder:
@@ -87,18 +87,19 @@ def booted(lab, namespace, device, mac, *options, kernel_arguments="", files=Non
         console, shell = Path(folder, "console"), Shell(Path(folder, "control"))
         command = [
             *namespace.prefix,
-            *("qemu-system-x86_64", *_accelerators(), "-m", "2048"),
+            *("qemu-system-x86_64", *_accelerators(), "-m", "2048", "-smp", "2"),
             *("-nodefaults", "-display", "none", "-serial", f"file:{console}"),
             *("-kernel", root / "vmlinuz", "-initrd", root / "initrd.img"),
             *("-append", f"{KERNEL_ARGUMENTS} {kernel_arguments}"),
             *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
-            *("-netdev", f"tap,id=net,ifname={device},script=no,downscript=no"),
-            *("-device", f"virtio-net-pci,netdev=net,mac={mac},romfile="),
             *("-device", "virtio-rng-pci", "-device", "virtio-serial-pci"),
             *("-chardev", f"socket,id=control,path={shell.path},server=on,wait=off"),
             *("-device", "virtserialport,chardev=control,name=control"),
             *options,
         ]
+        for device, mac in nics.items():
+            command += ["-netdev", f"tap,id={device},ifname={device},script=no,downscript=no"]
+            command += ["-device", f"virtio-net-pci,netdev={device},mac={mac},romfile="]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as qemu:
             try:
                 # qemu opens the console once the socket listens.

@@ -13,14 +13,24 @@ import pytest
 from tests.lab import config, fabric, install
 from tests.lab.cloud import PUBLIC_KEY
 from tests.lab.dhcp_node import DhcpNode
+from tests.lab.ovn_node import OvnNode
 from tests.support import compute_host, wait
 from tests.support.agent import DHCP_WORKER, WORKER, Agent
 from tests.support.dhcp_clients import Namespace
 from tests.support.guest import Load
 from tests.vm import machine
-from tests.vm.host import remove_rows
+from tests.vm.host import remove_rows, tap_of
 
 pytestmark = pytest.mark.timeout(1200)
+
+META_DATA = "http://169.254.169.254/openstack/latest/meta_data.json"
+# The bond takes the MAC of its first member.
+MAKE_BOND = """ifdown eth0
+ip link add bond0 type bond mode active-backup miimon 100
+for nic in eth0 eth1; do ip link set $nic down; ip link set $nic master bond0; done
+ip link set bond0 type bond primary eth0
+ip link set bond0 up"""
+TAKE_LEASE = "dhclient -x bond0; dhclient -1 -v bond0"
 
 
 def new_guest(cloud, network, host):
@@ -35,13 +45,12 @@ def new_guest(cloud, network, host):
     return guest
 
 
-def assert_boots(lab, guest, namespace, bridge):
-    device = compute_host.tap_name({"id": guest.port_id})
+@contextlib.contextmanager
+def set_up_by_cloud_init(lab, guest, namespace, other_nics=None):
+    """Boot the guest behind its existing tap, check cloud-init's work, and yield a Shell."""
     as_nova_does = ("-smbios", f"type=1,product=OpenStack Nova,uuid={guest.instance_id}")
-    with (
-        machine.tap(namespace, device, bridge),
-        machine.booted(lab, namespace, device, guest.mac, *as_nova_does) as shell,
-    ):
+    nics = {tap_of(guest): guest.mac} | (other_nics or {})
+    with machine.booted(lab, namespace, nics, *as_nova_does) as shell:
         shell.attempt("systemctl is-system-running --wait", machine.BOOT_SECONDS)
         shell.run("systemctl start cloud-final", machine.BOOT_SECONDS)
         print(shell.run("grep -E 'WARN|ERROR|Read from' /var/log/cloud-init.log | tail -n 60"))
@@ -57,29 +66,33 @@ def assert_boots(lab, guest, namespace, bridge):
         assert shell.run("hostname") == guest.hostname
         assert shell.run("cat /home/debian/.ssh/authorized_keys") == PUBLIC_KEY
         assert shell.run("cat /root/mine") == guest.instance_id
+        yield shell
 
 
 @contextlib.contextmanager
-def on_network_node(lab):
-    """Yield the agent, and a function that boots a guest of an isolated network."""
+def on_network_node(lab, **options):
+    """Yield the node and a guest of an isolated network, and a context in which that has booted."""
     with DhcpNode(lab) as node:
-        agent = node.start(options={"enable_isolated_metadata": True}, services="metadata,dhcp")
+        options["enable_isolated_metadata"] = True
+        node.start(options=options, services="metadata,dhcp")
         network = node.cloud.network("10.40.0.0/24", **node.zone)
         node.wait_until_plugged(network.network_id)
         guest = new_guest(node.cloud, network, node.host)
         node.wait_until_active(guest.port_id)
-        bridge = fabric.bridge(network.network_id)
-        yield agent, lambda: assert_boots(lab, guest, Namespace(lab.fabric), bridge)
+        namespace = Namespace(lab.fabric)
+        with machine.tap(namespace, tap_of(guest), fabric.bridge(network.network_id)):
+            yield node, guest, set_up_by_cloud_init(lab, guest, namespace)
 
 
-def test_a_guest_boots_in_dnsmasq_mode(lab):
-    with on_network_node(lab) as (_, boot):
-        boot()
+@pytest.mark.parametrize(("mode", "has_dnsmasq"), [("dnsmasq", True), ("builtin", False)])
+def test_a_guest_boots_behind_a_network_node(lab, mode, has_dnsmasq):
+    with on_network_node(lab, dhcp_mode=mode) as (node, guest, booted), booted:
+        assert bool(node.daemons(guest.network_id)) == has_dnsmasq
 
 
 def test_a_guest_boots_while_workers_are_being_killed(lab):
-    with on_network_node(lab) as (agent, boot):
-        kills = []
+    with on_network_node(lab) as (node, _, booted):
+        agent, kills = node.agent, []
 
         def kill_once_the_guest_has_advanced():
             """Kill by progress, since at a fixed rate no worker would live long enough on a slow
@@ -91,12 +104,26 @@ def test_a_guest_boots_while_workers_are_being_killed(lab):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         worker.kill()
 
-        with Load(kill_once_the_guest_has_advanced, threads=1, pause=0.2, limit=900):
-            boot()
+        with Load(kill_once_the_guest_has_advanced, threads=1, pause=0.2, limit=900), booted:
+            assert agent.popen.poll() is None
         assert sum(map(len, kills)) > 5
 
 
-def test_a_guest_boots_in_host_mode(lab, cloud):
+def test_a_guest_boots_under_ovn(ovn_lab):
+    with OvnNode(ovn_lab) as node:
+        node.host.relay(ovn_lab.port("nova"))
+        node.start_ours()
+        node.wait_ready()
+        guest = new_guest(node.cloud, node.cloud.network("10.39.0.0/24"), node.name)
+        with machine.tap(node.host, tap_of(guest)):
+            node.attach(tap_of(guest), node.port(guest))
+            with set_up_by_cloud_init(ovn_lab, guest, node.host):
+                assert [each["state"] for each in node.ctl("guests")["guests"]] == ["served"]
+
+
+@contextlib.contextmanager
+def in_host_mode(lab, cloud):
+    """Yield a compute host's name and namespace."""
     install.apt(*compute_host.PACKAGES)
     name = f"compute-{uuid.uuid4().hex[:8]}"
     with contextlib.ExitStack() as stack:
@@ -115,5 +142,35 @@ def test_a_guest_boots_in_host_mode(lab, cloud):
         argv = ["--services=metadata,dhcp", *(f"--config-file={file}" for file in files)]
         stack.enter_context(Agent(*argv, prefix=host.prefix))
         wait.until(lambda: len(cloud.agents(host=name)) == 2, 120, "the agents' rows", 0.5)
+        yield name, host
+
+
+def test_a_guest_boots_in_host_mode_and_is_served_after_its_bond_fails_over(lab, cloud):
+    with in_host_mode(lab, cloud) as (name, host), contextlib.ExitStack() as stack:
         guest = new_guest(cloud, cloud.network("10.41.0.0/24"), name)
-        assert_boots(lab, guest, host, host.bridge(guest.network_id))
+        second = cloud.create(
+            "port",
+            network_id=guest.network_id,
+            project_id=guest.project_id,
+            device_id=guest.instance_id,
+            device_owner="compute:nova",
+            allowed_address_pairs=[{"mac_address": guest.mac, "ip_address": guest.ip}],
+            **{"binding:host_id": name},
+        )
+        backup = compute_host.tap_name(second)
+        for tap in tap_of(guest), backup:
+            stack.enter_context(machine.tap(host, tap, host.bridge(guest.network_id)))
+        shell = stack.enter_context(
+            set_up_by_cloud_init(lab, guest, host, {backup: second["mac_address"]})
+        )
+        shell.run(MAKE_BOND)
+        for active, failed in ("eth0", None), ("eth1", "eth0"):
+            if failed:
+                shell.run(f"ip link set {failed} down; ip neighbour flush all")
+            member = "cat /sys/class/net/bond0/bonding/active_slave"
+            wait.until(lambda a=active, m=member: shell.run(m) == a, 60, f"{active} to be active")
+            assert f"DHCPACK of {guest.ip} " in shell.run(TAKE_LEASE)
+            assert shell.run(f"getent ahostsv4 {guest.hostname}.lab.test").startswith(guest.ip)
+            assert (
+                json.loads(shell.run(f"busybox wget -qO- {META_DATA}"))["uuid"] == guest.instance_id
+            )

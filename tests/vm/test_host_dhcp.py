@@ -3,16 +3,14 @@
 import pytest
 
 from tests.lab import ready
-from tests.support import manual
 from tests.support.agent import DHCP_WORKER, HELPER, MASTER
-from tests.support.compute_host import tap_name
 from tests.vm.host import PATIENCE
 
 pytestmark = pytest.mark.timeout(900)
 
 UNIT, STOCK = "metadata-proxy-dhcp", "neutron-dhcp-agent"
 SYNCED = "First sync: done"
-INI, DEFAULTS = "/etc/neutron/dhcp_agent.ini", f"/etc/default/{UNIT}"
+INI = "/etc/neutron/dhcp_agent.ini"
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +34,8 @@ def ours(host, guest):
         host.follow("Swap DHCP in")
     host.wait_logged(UNIT, SYNCED)
     with host.client(guest, "outer"):
-        plug(host)
+        host.join_dhcp_ports("outer")
         yield host
-    host.run("ovs-vsctl --if-exists del-port outer")
-
-
-def plug(host):
-    """As the L2 agent would, put the guest and each DHCP port on one VLAN."""
-    host.run(
-        "ovs-vsctl --may-exist add-port br-int outer; for port in $(ovs-vsctl list-ports br-int); "
-        "do ovs-vsctl set port $port tag=1 vlan_mode=access trunks=[]; done"
-    )
 
 
 def daemons(host, guest):
@@ -109,10 +98,9 @@ def test_both_services_come_back_after_a_reboot(host, guest):
     assert host.state(STOCK) == host.state("neutron-metadata-agent") == "inactive"
     host.wait_logged(UNIT, SYNCED)
     with host.client(guest, "outer"):
-        plug(host)
+        host.join_dhcp_ports("outer")
         assert host.lease() == guest.ip
         assert host.instance_of_client() == guest.instance_id
-    host.run("ovs-vsctl del-port outer")
 
 
 def test_a_roll_back_hands_the_running_daemons_to_the_stock_agent(ours, guest):
@@ -123,21 +111,12 @@ def test_a_roll_back_hands_the_running_daemons_to_the_stock_agent(ours, guest):
     assert daemons(ours, guest) == kept
 
 
-@pytest.fixture
-def compute_host(host):
-    units = f"{UNIT} metadata-proxy.socket metadata-proxy neutron-metadata-agent {STOCK}"
-    host.run(f"systemctl disable --now {units}; printf '[DEFAULT]\\ndhcp_mode = host\\n' >>{INI}")
-    host.write(DEFAULTS, manual.block("On a compute host", "ini"))
-    yield host
-    host.run(f"systemctl disable --now {UNIT}; rm {DEFAULTS}; sed -i '/^dhcp_mode/d' {INI}")
-
-
 def test_host_mode_serves_a_guest(compute_host, cloud):
     host = compute_host
     guest = cloud.port(cloud.network("10.44.0.0/24"), "local", host=host.name)
     cloud.boot([guest])
     host.follow("On a compute host")
-    with host.client(guest, tap_name({"id": guest.port_id})):
+    with host.client(guest):
         assert host.lease() == guest.ip
         assert host.instance_of_client() == guest.instance_id
         host.run(f"systemctl restart {UNIT}")
@@ -149,9 +128,8 @@ def test_host_mode_serves_a_guest(compute_host, cloud):
 
 
 def assert_nothing_is_left(host):
-    assert "metadata_proxy" not in host.run("nft list tables")
     assert host.show(UNIT, "NFileDescriptorStore") == "0"
-    host.until(lambda: "mp-stack" not in host.run("ip -brief link"), "the namespace to go")
+    host.wait_for_no_leftovers()
 
 
 def test_a_restart_keeps_the_waiting_requests_and_a_stop_removes_the_rules(compute_host, cloud):
@@ -159,24 +137,17 @@ def test_a_restart_keeps_the_waiting_requests_and_a_stop_removes_the_rules(compu
     guest = cloud.port(cloud.network("10.45.0.0/24"), "waiting", host=host.name)
     cloud.boot([guest])
     host.follow("On a compute host")
-    with host.client(guest, tap_name({"id": guest.port_id})):
+    with host.client(guest):
         assert host.lease() == guest.ip
         assert host.instance_of_client() == guest.instance_id
-        # An emulated processor's restart outlasts the three tries of ARP.
-        host.run(
-            "ip netns exec guest sysctl "
-            + " ".join(f"net.ipv4.neigh.eth0.{each}cast_solicit=1000" for each in "um")
-        )
         index = host.run("cat /sys/class/net/mp-stack/ifindex")
-        for verb in "reload", "restart":
-            old = host.pids(UNIT, DHCP_WORKER)
-            host.run(f"systemctl --no-block {verb} {UNIT}")
-            # One request follows another, so some arrive while no worker runs. None is retried.
-            while not (now := host.pids(UNIT, DHCP_WORKER)) or now & old:
-                assert host.instance_of_client() == guest.instance_id
-            assert host.instance_of_client() == guest.instance_id
-            host.until(lambda: host.state(UNIT) == "active", "the unit")
-            assert host.run("cat /sys/class/net/mp-stack/ifindex") == index
+        with host.client_asks(guest):
+            for verb in "reload", "restart":
+                old = host.pids(UNIT, DHCP_WORKER)
+                host.run(f"systemctl {verb} {UNIT}", timeout=300)
+                host.until(lambda old=old: not old & host.pids(UNIT, DHCP_WORKER), "a new worker")
+                host.until(lambda: host.state(UNIT) == "active", "the unit")
+        assert host.run("cat /sys/class/net/mp-stack/ifindex") == index
         assert (host.show(UNIT, "NRestarts"), host.show(UNIT, "NFileDescriptorStore")) == ("0", "0")
         host.run(f"systemctl stop {UNIT}")
         assert (host.state(UNIT), host.show(UNIT, "Result")) == ("inactive", "success")
@@ -185,7 +156,8 @@ def test_a_restart_keeps_the_waiting_requests_and_a_stop_removes_the_rules(compu
         host.run(f"systemctl start {UNIT}")
         assert host.lease() == guest.ip
         try:
-            host.run(f"echo 'child_timeout = soon' >>{INI}; ! systemctl restart {UNIT}")
+            host.run(f"echo 'child_timeout = soon' >>{INI}")
+            assert not host.succeeds(f"systemctl restart {UNIT}")
         finally:
             host.run(f"sed -i '/^child_timeout = soon/d' {INI}")
         assert (host.state(UNIT), host.show(UNIT, "ExecMainStatus")) == ("failed", "78")

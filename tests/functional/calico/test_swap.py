@@ -111,8 +111,6 @@ def test_the_unit_selects_the_mode_and_replaces_the_stock_unit(site, subnet):
 
 def test_the_pages_commands_swap_only_if_the_check_passes(site, subnet):
     """systemctl only prints its arguments here."""
-    (site.folder / "rootwrap.d").mkdir()
-    (site.folder / "etc").symlink_to(units.ETC)
     site.configure(dhcp_mode=None)
     shutil.copy(site.config, site.folder / "neutron.conf")
     shell = manual.Shell(

@@ -151,9 +151,7 @@ def leave_flows(switch):
 
 def test_after_a_stuck_stop_the_unit_removes_our_flows_from_every_bridge(switch):
     cookies = leave_flows(switch)
-    command = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
-    argv = [word.removeprefix("-+").replace("$$", "$") for word in command]
-    switch("env", "SERVICE_RESULT=success", *argv)
+    switch("env", "SERVICE_RESULT=success", *units.stop_post("metadata-proxy-dhcp.service"))
     assert cookies() == ["0x7"] * 3
 
 

@@ -175,7 +175,7 @@ def test_the_dashboards_queries_parse(tmp_path):
 
 def test_the_install_page_loads_the_rules(tmp_path):
     install.apt("prometheus")
-    (tmp_path / "etc").symlink_to(ETC)
+    (tmp_path / "metadata-proxy.rules.yml").symlink_to(ETC / "prometheus/metadata-proxy.rules.yml")
     (server := tmp_path / "server").mkdir()
     (server / "prometheus.yml").write_text(manual.block("Load the alert rules", "yaml"))
     shell = manual.Shell(tmp_path, names={"/etc/prometheus": server})

@@ -337,8 +337,6 @@ def test_the_pages_commands_for_a_swap_and_a_roll_back(running):
     vm, folder = boot(site), site.folder
     shutil.copy(site.config, folder / "neutron_ovn_metadata_agent.ini")
     shutil.copy(site.config, folder / "neutron.conf")
-    (folder / "rootwrap.d").mkdir()
-    (folder / "etc").symlink_to(manual.DOCS.parent / "etc")
     names = {"systemctl": "echo systemctl", "/var/lib/neutron": folder, "ovnmeta-": "mp-stock-"}
     shell = manual.Shell(folder, names=names, prefix=site.host.prefix)
     assert "--now metadata-proxy-ovn" in shell.follow("Start the OVN service")

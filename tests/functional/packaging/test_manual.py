@@ -45,9 +45,9 @@ def test_the_blocks_of_the_vm_tests_parse_and_name_files_that_exist():
     """Those tests are outside CI, so they would not notice a renamed file."""
     scripts = [manual.block(heading) for heading in followed_in(TESTS.glob("vm/*.py"))]
     for script in scripts:
-        subprocess.run(["sh", "-nc", script], check=True)
-    named = set(re.findall(r"(?<= )etc/(\S+)", "".join(scripts)))
-    assert "rootwrap.d/metadata-proxy.filters" in named
+        subprocess.run(["bash", "-nc", script], check=True)
+    named = set(re.findall(r"/usr/share/metadata-proxy/(\S+)", "".join(scripts)))
+    assert "systemd/external-reporter.conf" in named
     assert [name for name in named if not any(ETC.glob(name))] == []
 
 
@@ -60,7 +60,6 @@ def test_outputs_may_differ_only_in_ids_pids_ages_and_padding():
 
 def test_the_selinux_module_compiles(tmp_path):
     install.apt("checkpolicy", "semodule-utils")
-    (tmp_path / "etc").symlink_to(ETC)
     # The test machines have no SELinux, so only see that the file to be loaded exists.
     manual.Shell(tmp_path, names={"semodule -i": "test -s"}).follow("SELinux")
     module, rules = tmp_path / "metadata_proxy.mod", tmp_path / "metadata_proxy.cil"

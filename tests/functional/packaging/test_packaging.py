@@ -3,11 +3,13 @@
 They use the system's Python, since the one that runs the tests may be in a private home.
 """
 
+import json
 import pwd
 import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,10 @@ from tests.support.privileges import assert_unprivileged, kernel_status
 CHECKOUT = Path(__file__).parents[3]
 NOBODY = pwd.getpwnam("nobody")
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+FILTER, LOGROTATE = (
+    "etc/neutron/rootwrap.d/metadata-proxy.filters",
+    "etc/logrotate.d/metadata-proxy",
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -87,8 +93,74 @@ def test_workers_change_to_the_configured_user(from_wheel, site):
     wait.until(lambda: not agent.session(), 5, "the children to end")
 
 
+def install_files(scripts, root, **options):
+    """Return the exit status, and each path's result or else the error."""
+    command = [scripts / "metadata-proxy-ctl", "install-files", "--json", "--root", root]
+    done = subprocess.run(command, capture_output=True, text=True, cwd="/", **options)
+    data = json.loads(done.stdout)
+    results = {
+        each["path"].removeprefix(f"{root}/"): each["result"] for each in data.get("files", ())
+    }
+    return done.returncode, results or data["error"]
+
+
+def assert_installs_every_shipped_file(scripts, root):
+    status, results = install_files(scripts, root, umask=0o077)
+    assert (status, set(results.values())) == (0, {"written"})
+    for source in filter(Path.is_file, (CHECKOUT / "etc").rglob("*")):
+        if source.name not in ("oslo-config-generator.conf", "metadata-proxy-cleanup"):
+            text = source.read_text().replace("/opt/metadata-proxy", str(scripts.parent))
+            assert {each.read_text() for each in root.rglob(source.name) if each.is_file()} == {
+                text
+            }
+    assert {each.stat().st_mode & 0o777 for each in root.rglob("*")} == {0o644, 0o755}
+    assert (root / "usr/local/bin/metadata-proxy-ctl").resolve() == scripts / "metadata-proxy-ctl"
+    assert {FILTER, LOGROTATE, "usr/share/metadata-proxy/metadata-proxy.conf.sample"} < set(results)
+    # This fails if a unit names a command that the wheel lacks.
+    apt("systemd")
+    verify = ["systemd-analyze", "verify", *root.glob("etc/systemd/system/*")]
+    assert subprocess.check_output(verify, stderr=subprocess.STDOUT) == b""
+
+
+def test_one_command_installs_every_shipped_file(from_wheel, tmp_path):
+    assert_installs_every_shipped_file(from_wheel, tmp_path)
+    assert set(install_files(from_wheel, tmp_path)[1].values()) == {"unchanged"}
+
+
+def test_installing_the_files_loses_none_of_an_operators_own(from_wheel, tmp_path):
+    masked, neutrons = "etc/systemd/system/metadata-proxy-ovn.service", "etc/logrotate.d/neutron"
+    for path in FILTER, masked, neutrons:
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / masked).symlink_to("/dev/null")
+    (tmp_path / neutrons).write_text("/var/log/neutron/*.log {\n}\n")
+    for edit in "first", "second":
+        (tmp_path / FILTER).write_text(edit)
+        _, results = install_files(from_wheel, tmp_path)
+        assert [results[each] for each in (FILTER, masked, LOGROTATE)] == [
+            "replaced",
+            "skipped",
+            "skipped",
+        ]
+    backups = sorted(tmp_path.glob(f"var/backups/metadata-proxy/{FILTER}*"))
+    assert [each.read_text() for each in backups] == ["first", "second"]
+    assert ((tmp_path / masked).is_symlink(), (tmp_path / LOGROTATE).exists()) == (True, False)
+
+
+def test_installing_the_files_needs_root_and_an_installation_of_roots(from_wheel, tmp_path):
+    status, error = install_files(from_wheel, tmp_path, user=NOBODY.pw_uid)
+    assert (status, error.endswith("run this as root")) == (1, True)
+    [module] = from_wheel.parent.glob("lib/*/site-packages/six.py")
+    for spoil in partial(module.chmod, 0o664), partial(shutil.chown, module, "nobody"):
+        spoil()
+        status, error = install_files(from_wheel, tmp_path)
+        module.chmod(0o644)
+        shutil.chown(module, "root")
+        assert (status, f"other than root can change {module}," in error) == (1, True)
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.long
-def test_the_demo_passes_when_installed_from_a_git_url(tmp_path):
+def test_an_installation_from_a_git_url_is_whole(tmp_path):
     source = copy_checkout(tmp_path / "source")
     git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.org"]
     for arguments in ["init", "--quiet"], ["add", "."], ["commit", "--quiet", "-m", "Test"]:
@@ -96,6 +168,7 @@ def test_the_demo_passes_when_installed_from_a_git_url(tmp_path):
     scripts = install(tmp_path / "venv", f"git+{source.as_uri()}")
     shutil.rmtree(source)
     demo.assert_passes(scripts / "metadata-proxy-demo")
+    assert_installs_every_shipped_file(scripts, tmp_path / "root")
 
 
 @pytest.mark.long

@@ -185,13 +185,15 @@ def test_the_units_start_after_neutrons_cleanup(name):
     assert cleanups <= set(units.settings(name)["After"])
 
 
-@pytest.mark.parametrize(("ovn_service", "removes"), [("inactive", True), ("active", False)])
-def test_the_dhcp_units_stop_leaves_the_ovn_services_rules(tmp_path, ovn_service, removes):
-    stubs = {"systemctl": f"echo {ovn_service}", "nft": 'echo "$@"', "ovs-vsctl": ""}
+@pytest.mark.parametrize(
+    ("running", "removes"), [("none", True), (OVN_UNIT, False), (units.CALICO_UNIT, False)]
+)
+def test_the_dhcp_units_stop_leaves_another_services_rules(tmp_path, running, removes):
+    is_active = f"for unit; do [ $unit = {running} ] && echo active || echo inactive; done"
+    stubs = {"systemctl": is_active, "nft": 'echo "$@"', "ovs-vsctl": ""}
     for name, script in (stubs | {"grep": 'exec /bin/grep "$@"'}).items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    words = units.settings("metadata-proxy-dhcp.service")["ExecStopPost"]
-    argv = [word.removeprefix("-+").replace("$$", "$") for word in words]
+    argv = units.stop_post("metadata-proxy-dhcp.service")
     output = run("env", f"PATH={tmp_path}", "SERVICE_RESULT=success", "EXIT_STATUS=0", *argv)
     assert output == "delete table netdev metadata_proxy\n" * removes

@@ -16,7 +16,7 @@ install -m 440 neutron-common/etc/sudoers.d/* /etc/sudoers.d/
 install neutron-common/usr/bin/neutron-rootwrap /usr/bin/
 install -o root -g neutron -m 640 /root/config/* /etc/neutron/
 
-for agent in neutron-metadata-agent neutron-dhcp-agent; do
+for agent in neutron-metadata-agent neutron-dhcp-agent neutron-ovn-metadata-agent; do
     cp $agent/lib/systemd/system/$agent.service /lib/systemd/system/
     install /root/checkout/tests/vm/inside/stock.py /usr/bin/$agent
     sed -i "s|^ExecStart=.*|ExecStart=/usr/bin/$agent|" /lib/systemd/system/$agent.service
@@ -25,5 +25,3 @@ systemctl enable --now neutron-metadata-agent neutron-dhcp-agent openvswitch-swi
 
 # What Neutron's Open vSwitch agent would do.
 ovs-vsctl set-manager ptcp:6640:127.0.0.1 -- add-br br-int
-
-printf '[global]\nno-index = true\nfind-links = /root/wheels\n' >/etc/pip.conf

@@ -9,7 +9,7 @@ import sys
 
 SOCKET = "/var/lib/neutron/metadata_proxy"
 
-if "dhcp" in sys.argv[0]:
+if not sys.argv[0].endswith("neutron-metadata-agent"):
     signal.pause()
 with contextlib.suppress(FileNotFoundError):
     os.unlink(SOCKET)
