@@ -127,7 +127,10 @@ def open_sockets(
 
 def _bind(sock: socket.socket, kind: str, device: str, index: int) -> None:
     if sock.type != _TCP:
-        sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+        except PermissionError:  # The root of a user namespace may not exceed net.core.rmem_max.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
     if kind == "frames":  # It sends to clients without an address, and shows DHCPv6 clients' MACs.
         socket_filter.attach(sock, _ONLY_DHCP6)
         sock.bind((device, _ETH_P_IPV6))
