@@ -62,10 +62,13 @@ class DemoNeutron:
             oslo_messaging.get_rpc_server(
                 self._transport,
                 oslo_messaging.Target(exchange="neutron", topic=topic, server="stand-in"),
-                [_RpcEndpoint(self)],
+                self._endpoints(),
             )
             for topic in ("q-plugin", "q-reports-plugin")
         ]
+
+    def _endpoints(self) -> list[object]:
+        return [_RpcEndpoint(self)]
 
     def start(self) -> None:
         for server in self._servers:

@@ -8,8 +8,13 @@ from pathlib import Path
 
 import psutil
 
+from tests.lab import install
 from tests.support import wait
 from tests.support.agent import running
+
+FIRST_PART = "name=alice-vm", "name=bob-vm", "Killed worker"
+SECOND_PART = "leases 10.0.0.5/24", "name=carol-vm", "Nova refuses the shared secret"
+SKIPPED = "Skipped the DHCP lease and `explain`: "
 
 
 def working_in(folder):
@@ -19,14 +24,14 @@ def working_in(folder):
 
 
 @contextlib.contextmanager
-def started(*command, **popen):
+def started(*command, env=None, **popen):
     """Run the command in an empty folder that also takes its temporary files."""
     with tempfile.TemporaryDirectory(prefix="mp-") as folder:
         os.chmod(folder, 0o777)
         with subprocess.Popen(
             command,
             cwd=folder,
-            env=os.environ | {"TMPDIR": folder},
+            env=os.environ | {"TMPDIR": folder} | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -43,10 +48,19 @@ def started(*command, **popen):
                         process.kill()
 
 
-def assert_passes(*command, timeout=120, **popen):
+def finish(*command, timeout=120, **popen):
+    """Return the exit status and the output."""
     with started(*command, **popen) as demo:
         output = demo.communicate(timeout=timeout)[0]
-        assert demo.returncode == 0, output
-    for expected in "name=alice-vm", "name=bob-vm", "Killed worker", "Every step passed":
-        assert expected in output
-    assert len(output.splitlines()) < 15, output
+    return demo.returncode, output
+
+
+def assert_passes(*command, timeout=120, **popen):
+    """Both parts must pass, so the machine must allow user namespaces. Returns the output."""
+    install.apt("iproute2", "nftables")
+    status, output = finish(*command, timeout=timeout, **popen)
+    assert status == 0, output
+    for expected in *FIRST_PART, *SECOND_PART, "Every step passed":
+        assert expected in output, output
+    assert len(output.splitlines()) < 55, output
+    return output
