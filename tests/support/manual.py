@@ -19,6 +19,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 TASK_PAGES = (
     "packages",
     "install",
+    "containers",
     "dhcp",
     "host-mode",
     "moving",
