@@ -46,7 +46,7 @@ PINS = {
 
 
 @contextlib.contextmanager
-def _exclusive(path):
+def exclusive(path):
     """Labs and test workers that install at the same time take turns."""
     with open(path, "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -81,7 +81,7 @@ def _installed(package):
 
 
 def _apt_turn():
-    return _exclusive("/var/cache/apt/openstack-lab.lock")
+    return exclusive("/var/cache/apt/openstack-lab.lock")
 
 
 def apt(*packages):
@@ -112,7 +112,7 @@ def unpack(lab, package):
 
 def _pip(venv, wanted, *options):
     venv.mkdir(parents=True, exist_ok=True)
-    with _exclusive(venv / "install.lock"):
+    with exclusive(venv / "install.lock"):
         if not (venv / "bin/pip").exists():
             subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         site = [str(path) for path in venv.glob("lib/python*/site-packages")]

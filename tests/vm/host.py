@@ -196,7 +196,7 @@ def _write_config(lab, name, folder):
         "interface_driver": "openvswitch",
         "agent.root_helper": "sudo neutron-rootwrap /etc/neutron/rootwrap.conf",
         "agent.report_interval": 5,
-        "child_timeout": 14,  # An emulated processor takes over 30 s to start all children at once.
+        "child_timeout": 50,  # An emulated processor can take a minute to start the children.
         "oslo_concurrency.lock_path": "/var/lock/neutron",
     }
     metadata = {

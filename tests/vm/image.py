@@ -41,7 +41,10 @@ def tree(lab):
     """Return the folder that holds the system's files."""
     recipe = hashlib.sha256((PACKAGES + BUILD).encode()).hexdigest()[:8]
     root = lab.root / "vm" / f"debian-{recipe}"
-    if not root.exists():
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with install.exclusive(root.with_name("build.lock")):
+        if root.exists():
+            return root
         install.apt("debootstrap")
         unfinished = root.with_suffix(".part")
         shutil.rmtree(unfinished, ignore_errors=True)

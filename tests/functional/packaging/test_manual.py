@@ -51,6 +51,15 @@ def test_the_blocks_of_the_vm_tests_parse_and_name_files_that_exist():
     assert [name for name in named if not any(ETC.glob(name))] == []
 
 
+def test_the_readme_shows_the_manuals_commands():
+    def commands(text):
+        return [line.partition("#")[0].strip() for line in text.splitlines()]
+
+    shown = commands((manual.DOCS.parent / "README.md").read_text())
+    for heading in "Build the packages", "Install the Debian package", "Swap in":
+        assert [line for line in commands(manual.block(heading)) if line not in shown] == []
+
+
 def test_outputs_may_differ_only_in_ids_pids_ages_and_padding():
     shown = manual.normalised("master  812  ready  9 s\nport  5798419f-71aa-4bc7-acab-8c88940cc6f5")
     real = "master 31337 ready 75 s\nport 93ce1a30-db80-44cc-8468-ad509d28c3db\n"
