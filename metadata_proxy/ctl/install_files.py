@@ -56,8 +56,11 @@ def _refuse_unfit(prefix: Path) -> None:
         raise Failure(
             f"a unit cannot name {prefix}; install into a path of only letters, digits and . _ -"
         )
-    parents = {*prefix.parents, *prefix.resolve().parents}
-    for path in *sorted(parents), prefix, *filter(Path.exists, prefix.rglob("*")):
+    # After `pip install --editable`, our own code is outside the environment.
+    trees = prefix, Path(__file__).parents[1]
+    parents = {parent for tree in trees for parent in (*tree.parents, *tree.resolve().parents)}
+    files = (path for tree in trees for path in (tree, *tree.rglob("*")) if path.exists())
+    for path in *sorted(parents), *files:
         status = path.stat()
         # A sticky folder, such as /tmp, lets nobody replace what root has put there.
         is_sticky = path in parents and status.st_mode & stat.S_ISVTX

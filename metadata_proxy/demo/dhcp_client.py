@@ -13,6 +13,7 @@ from ipaddress import IPv4Interface
 from pathlib import Path
 
 from metadata_proxy.demo.steps import STEP_SECONDS, StepFailed
+from metadata_proxy.model.errors import MalformedPacket
 from metadata_proxy.privileged import system
 from metadata_proxy.protocols.dhcp import packet4
 from metadata_proxy.protocols.link import frames
@@ -77,7 +78,8 @@ def _exchange(
     link.settimeout(1)
     for _ in range(_TRIES):
         link.sendto(packet, (link.getsockname()[0], _ETH_P_IP, 0, 0, frames.BROADCAST_MAC))
-        with contextlib.suppress(TimeoutError):
+        # The socket also gets other packets, such as the bridge's IGMP reports.
+        with contextlib.suppress(TimeoutError, MalformedPacket):
             reply = frames.udp4_payload(link.recv(2**16))
             # A reply has a request's layout, and differs in its first byte.
             parsed = packet4.parse(request[:1] + reply[1:])

@@ -1,4 +1,7 @@
-"""The lock files agree with pyproject.toml. If they do not, run tools/lock."""
+"""The lock files agree with pyproject.toml. If they do not, run tools/lock.
+
+A missing indirect library shows only in tools/package, where pip refuses to add it.
+"""
 
 import re
 import tomllib
@@ -26,6 +29,7 @@ def disagreements(wanted, text):
     direct = {name for name, _, rest in entries if "metadata-proxy (pyproject.toml" in rest}
     return [
         *(f"{name} has no hash" for name, _, rest in entries if "--hash=sha256:" not in rest),
+        *(f"{each} cannot be compared" for _, each in requirements if each.extras or each.marker),
         *(f"{name} is not asked for" for name in sorted(direct - dict(requirements).keys())),
         *(
             f"{requirement} is not met"
@@ -48,5 +52,6 @@ def test_each_kind_of_disagreement_is_found():
     assert disagreements(others, text) == ["webob is not asked for"]
     assert disagreements([*others, "WebOb>=99"], text) == ["WebOb>=99 is not met"]
     assert disagreements([*RUN, "tenacity"], text) == ["tenacity is not met"]
+    assert disagreements([*others, "webob[docs]"], text) == ["webob[docs] cannot be compared"]
     unhashed = re.sub(r"(?m)^(webob==\S+)( \\\n +--hash=\S+)+", r"\1", text)
     assert disagreements(RUN, unhashed) == ["webob has no hash"]

@@ -4,6 +4,7 @@ import pytest
 
 from metadata_proxy.privileged import stock_connections
 from tests.support import guest, ordinary_user, units, wait
+from tests.support.agent import COMMAND
 from tests.support.deployment import owner, past_503
 from tests.support.ovn_deployment import CHASSIS, SERVICE
 from tests.support.service_manager import ServiceManager, run_stop_post
@@ -80,7 +81,8 @@ def test_no_request_is_lost_in_a_restart_and_a_stop_leaves_nothing(site, manager
     assert traces(site) == set()
 
 
-def test_the_unit_cleans_up_after_an_agent_that_could_not(site, manager):
+@pytest.mark.parametrize("by", ["unit", pytest.param("package", marks=pytest.mark.long)])
+def test_the_node_is_cleaned_up_after_an_agent_that_could_not(site, manager, by):
     network, vsctl = site.network("10.0.0.0/24"), site.chassis.vsctl
     stock, localport = f"tap{network[:10]}0", site.northbound.localports[network]["id"]
     site.host.ip(f"link add {stock} up type veth peer name stock-inside")
@@ -99,7 +101,19 @@ def test_the_unit_cleans_up_after_an_agent_that_could_not(site, manager):
     for result, status, job in ("signal", "KILL", ""), ("success", HANDED_OVER, "restart"):
         run_stop_post(site.host, site.folder, result, status, job, OVN_UNIT, CHASSIS)
         assert traces(site) == everything
-    run_stop_post(site.host, site.folder, "timeout", "KILL", "stop", OVN_UNIT, CHASSIS)
+    if by == "unit":
+        run_stop_post(site.host, site.folder, "timeout", "KILL", "stop", OVN_UNIT, CHASSIS)
+    else:
+        # It must not visit the namespaces of other tests.
+        private = (
+            "unshare",
+            "--mount",
+            "sh",
+            "-ec",
+            'mount -t tmpfs none /run/netns; exec "$@"',
+            "-",
+        )
+        site.chassis.run(*private, COMMAND.with_name("metadata-proxy-cleanup"), "all")
     assert traces(site) == set()
     assert {*vsctl("list-ports", "br-int").split()} == {stock, *(vm.outer for vm in vms)}
     assert vsctl("get", "Interface", stock, "external_ids:iface-id").strip('"') == localport
