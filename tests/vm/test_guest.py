@@ -24,9 +24,9 @@ from tests.vm.host import remove_rows, tap_of
 pytestmark = pytest.mark.timeout(1200)
 
 META_DATA = "http://169.254.169.254/openstack/latest/meta_data.json"
-# The bond takes the MAC of its first member.
+# Without an address, udev would give the bond a MAC that Neutron does not know.
 MAKE_BOND = """ifdown eth0
-ip link add bond0 type bond mode active-backup miimon 100
+ip link add bond0 address $(cat /sys/class/net/eth0/address) type bond mode active-backup miimon 100
 for nic in eth0 eth1; do ip link set $nic down; ip link set $nic master bond0; done
 ip link set bond0 type bond primary eth0
 ip link set bond0 up"""
