@@ -52,6 +52,8 @@ def deb(checkout):
 @pytest.fixture(scope="module")
 def files(checkout, deb):
     output("dpkg-deb", "--extract", deb, root := checkout.with_name("files"))
+    # The environment's link to Python is relative.
+    (root / "usr/bin/python3").symlink_to("/usr/bin/python3")
     return root
 
 
@@ -99,7 +101,7 @@ def test_the_units_and_the_filter_name_files_of_the_package(files):
 
 def test_each_command_has_a_man_page_and_completion(files):
     install.apt("man-db")
-    commands = [each.name for each in files.glob("usr/bin/*")]
+    commands = [each.name for each in files.glob("usr/bin/metadata-proxy*")]
     assert len(commands) == 4
     for command in commands:
         page = output("man", "--local-file", files / f"usr/share/man/man8/{command}.8.gz")

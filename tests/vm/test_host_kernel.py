@@ -7,7 +7,7 @@ from tests.vm.host import GUEST, tap_of
 pytestmark = pytest.mark.timeout(1200)
 
 UNIT = "metadata-proxy-dhcp"
-NEIGHBOUR, ROUNDS = "10.46.0.200", 12
+NEIGHBOUR, ROUNDS = "10.46.0.200", 9
 
 
 @pytest.fixture

@@ -58,7 +58,10 @@ def ovn_cloud(installed_host, ovn_lab):
         host.until(lambda: cloud.agents(host=host.name), "the chassis")
         yield cloud
         host.stop_everything()
-        host.run("systemctl stop ovn-controller; ovs-vsctl del-br br-int; ovs-vsctl add-br br-int")
+        host.run(
+            "systemctl stop ovn-controller; ovs-vsctl del-br br-int; ovs-vsctl add-br br-int; "
+            "ovs-vsctl remove Open_vSwitch . external_ids ovn-remote"
+        )
     chassis = host.run("ovs-vsctl get Open_vSwitch . external_ids:system-id").strip('"')
     services.ovn_ctl(ovn_lab, "sb", "--if-exists", "chassis-del", chassis)
 

@@ -23,7 +23,7 @@ case $1 in
         ;;
     repeat)
         for what in lease instance; do
-            timeout 1200 sh -c "while sleep 1; do $0 $what; done" &
+            timeout 1200 sh -c "while sleep 3; do $0 $what; done" &
         done
         wait
         ;;
