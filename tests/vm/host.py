@@ -99,7 +99,8 @@ class Host(machine.Shell):
 
         self.run(
             f"systemd-run --unit {unit} --collect --service-type exec --working-directory "
-            f"/root/checkout -p StandardOutput=append:/run/{unit} {command}"
+            f"/root/checkout -p StandardOutput=append:/run/{unit} -p StandardError=journal "
+            f"{command}"
         )
         try:
             wait_for_more()

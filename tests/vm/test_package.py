@@ -80,7 +80,7 @@ def test_an_upgrade_restarts_only_what_runs_and_loses_no_request(compute_host, l
     assert [host.state(unit) for unit in UNITS] == ["active", "active", "active", "inactive"]
 
 
-def upgrade_and_roll_back(host, *units):
+def upgrade_and_roll_back(host, guest, *units):
     def installations():
         return {installation_of(host, unit) for unit in units}
 
@@ -93,6 +93,7 @@ def upgrade_and_roll_back(host, *units):
     host.follow("Move from the wheel to the Debian package", units=" ".join(units))
     assert installations() == {"/usr/lib/metadata-proxy/"}
     wait_ready()
+    assert host.instance_of_client() == guest.instance_id
     assert host.run(f"systemctl is-enabled {' '.join(units)} | sort -u") == "enabled"
     host.follow("Return to the wheel", units=" ".join(units))
     assert installations() == {"/opt/metadata-proxy/"}
@@ -105,7 +106,7 @@ def test_a_network_node_upgrades_from_the_earlier_release_and_back(host, lab, ea
         host.join_dhcp_ports("outer")
         assert host.lease() == guest.ip
         with host.client_asks(guest):
-            upgrade_and_roll_back(host, METADATA, DHCP)
+            upgrade_and_roll_back(host, guest, METADATA, DHCP)
 
 
 def test_host_mode_upgrades_from_the_earlier_release_and_back(
@@ -116,7 +117,7 @@ def test_host_mode_upgrades_from_the_earlier_release_and_back(
     host.run(f"systemctl enable --now {DHCP}", timeout=300)
     assert host.lease() == local_guest.ip
     with host.client_asks(local_guest, may_fail=True):
-        upgrade_and_roll_back(host, DHCP)
+        upgrade_and_roll_back(host, local_guest, DHCP)
 
 
 def test_a_removal_leaves_no_rule_or_device(host, lab):
