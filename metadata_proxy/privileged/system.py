@@ -53,7 +53,9 @@ def start(*argv: str) -> subprocess.Popen[str]:
     return subprocess.Popen(argv, env=_environment(), text=True, errors="replace", **pipes)
 
 
-def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None) -> str:
+def run(
+    *argv: str, text: str = "", environment: Mapping[str, str] | None = None, cwd: str | None = None
+) -> str:
     """Run a command and return its output.
 
     The output goes to a file, since a daemon that the command starts would hold a pipe open. The
@@ -71,6 +73,7 @@ def run(*argv: str, text: str = "", environment: Mapping[str, str] | None = None
                 stderr=errors,
                 env={**_environment(), **(environment or {})},
                 umask=0o022,
+                cwd=cwd,
                 timeout=COMMAND_SECONDS,
             ).returncode
         except subprocess.TimeoutExpired:

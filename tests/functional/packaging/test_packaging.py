@@ -93,6 +93,20 @@ def test_workers_change_to_the_configured_user(from_wheel, site):
     wait.until(lambda: not agent.session(), 5, "the children to end")
 
 
+def test_check_passes_in_a_folder_that_its_user_may_not_enter(from_wheel, tmp_path):
+    """`sudo -u neutron` keeps root's working folder, which is usually /root."""
+    apt("dnsmasq-base", "haproxy", "iproute2")
+    tmp_path.chmod(0o700)
+    (config := from_wheel.parent.with_name("dhcp.ini")).write_text(
+        "[DEFAULT]\ntransport_url = rabbit://neutron:secret@192.0.2.1/\n"
+        "interface_driver = linuxbridge\nforce_metadata = true\n"
+    )
+    command = [from_wheel / "metadata-proxy-ctl", "check", "--offline", "--services=dhcp"]
+    as_nobody = {"user": NOBODY.pw_uid, "group": NOBODY.pw_gid, "cwd": tmp_path}
+    done = subprocess.run([*command, f"--config-file={config}"], capture_output=True, **as_nobody)
+    assert (done.returncode, b"ok       haproxy" in done.stdout) == (0, True), done
+
+
 def install_files(scripts, root, **options):
     """Return the exit status, and each path's result or else the error."""
     command = [scripts / "metadata-proxy-ctl", "install-files", "--json", "--root", root]

@@ -159,7 +159,8 @@ def haproxy_problems(settings: DnsmasqSettings) -> list[str]:
         options, _ANY_ID, ("Network", _ANY_ID), options.pid_folder / _ANY_ID, None
     )
     try:
-        system.run("haproxy", "-c", "-f", "/dev/stdin", text=text)
+        # haproxy fails in a folder that it may not enter, such as /root after `sudo -u neutron`.
+        system.run("haproxy", "-c", "-f", "/dev/stdin", text=text, cwd="/")
     except OSError as error:
         if (complaint := _complaint(error)) == str(error):
             return [complaint]
