@@ -9,6 +9,7 @@ rules, and the old and the new redirect IDs are never in use at the same time.
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import secrets
@@ -45,12 +46,19 @@ class RuleLoader:
 
     def __init__(self) -> None:
         self.drops = DropCollector()
-        # Start at random, so that no chain is named like one that an earlier helper has left.
-        self._serials = itertools.count(secrets.randbelow(10**12))
         self._loaded: dict[int, tuple[TapRedirect, int]] = {}
         self._ruleset_id = ""
         self._changes = 0  # Incremented before and after each change, so odd during one.
         self._is_closed = False
+
+    @functools.cached_property
+    def _serials(self) -> Iterator[int]:
+        """Start at random, so that no chain is named like one that an earlier helper has left.
+
+        The start is drawn at first use, because an agent that runs as root forks each of its
+        helpers with the loader that the master made.
+        """
+        return itertools.count(secrets.randbelow(10**12))
 
     def redirects(self) -> list[TapRedirect]:
         return [each for each, _ in list(self._loaded.values())]
