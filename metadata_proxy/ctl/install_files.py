@@ -30,6 +30,8 @@ def destinations(shipped: Path) -> list[Path]:
     """Where a file of the wheel's share folder goes, relative to the root."""
     if shipped.suffix in (".service", ".socket"):
         return [Path("etc/systemd/system", shipped.name)]
+    if shipped.suffix == ".preset":
+        return [Path("etc/systemd/system-preset", shipped.name)]
     if shipped.suffix == ".filters":
         return [Path("etc/neutron/rootwrap.d", shipped.name)]
     if shipped.parent.name == "logrotate":

@@ -10,7 +10,7 @@ import pytest
 
 from metadata_proxy.ctl.main import build_parser
 from tests.lab import install
-from tests.support import demo, manual, packages
+from tests.support import demo, manual, packages, units
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -97,6 +97,12 @@ def test_the_units_and_the_filter_name_files_of_the_package(files):
     )
     assert len(named) == 4
     assert [each for each in named if not (files / each).is_file()] == []
+
+
+def test_an_images_first_boot_enables_no_unit(files, tmp_path):
+    install.apt("systemd")
+    shutil.copytree(files / "lib", tmp_path / "lib")
+    assert units.enabled_by_presets(tmp_path) == []
 
 
 def test_each_command_has_a_man_page_and_completion(files):

@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import socket
+import subprocess
 from collections import defaultdict
 from pathlib import Path
 
@@ -37,6 +38,13 @@ def settings(*names):
 def stop_post(name):
     """The unit's ExecStopPost, as systemd would run it."""
     return [word.removeprefix("-+").replace("%n", name) for word in settings(name)["ExecStopPost"]]
+
+
+def enabled_by_presets(root):
+    """The units below this folder that systemd would enable at a first boot."""
+    assert list(root.rglob(MASTER_UNIT))
+    subprocess.run(["systemctl", "--root", root, "preset-all"], check=True)
+    return sorted(each.name for each in root.glob("etc/systemd/system/*.wants/*"))
 
 
 def start(site, *names, prefix=()):

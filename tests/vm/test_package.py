@@ -8,7 +8,8 @@ from tests.vm.host import PATIENCE, UNITS
 
 pytestmark = pytest.mark.timeout(1800)
 
-METADATA, DHCP = "metadata-proxy", "metadata-proxy-dhcp"
+METADATA, DHCP, OVN = "metadata-proxy", "metadata-proxy-dhcp", "metadata-proxy-ovn"
+POLICY = "/usr/sbin/policy-rc.d"
 # What the earlier release's manual said to do after pip.
 PLACE_EARLIER_FILES = """cd /opt/metadata-proxy
 ln -sf /opt/metadata-proxy/bin/metadata-proxy-ctl /usr/local/bin/
@@ -120,8 +121,23 @@ def test_host_mode_upgrades_from_the_earlier_release_and_back(
         upgrade_and_roll_back(host, local_guest, DHCP)
 
 
+def test_a_removal_fails_while_a_service_that_may_not_be_stopped_is_starting(host):
+    drop_in = f"/run/systemd/system/{OVN}.service.d/slow.conf"
+    host.stop_everything()
+    host.write(drop_in, "[Service]\nExecStartPre=/bin/sleep infinity\nTimeoutStartSec=infinity")
+    host.write(POLICY, "#!/bin/sh\nexit 101")
+    try:
+        host.run(f"chmod +x {POLICY}; systemctl daemon-reload; systemctl start --no-block {OVN}")
+        host.until(lambda: host.state(OVN) == "activating", "the unit to begin its start")
+        said = host.run("! dpkg --remove metadata-proxy 2>&1", timeout=900)
+        assert f"{OVN}.service still runs" in said
+        assert host.run("dpkg-query -Wf '${db:Status-Status}' metadata-proxy") == "installed"
+    finally:
+        host.run(f"rm {POLICY} {drop_in}; systemctl stop {OVN}; systemctl daemon-reload")
+
+
 def test_a_removal_leaves_no_rule_or_device(host, lab):
-    ini = "/etc/neutron/dhcp_agent.ini"
+    ini, wheels = "/etc/neutron/dhcp_agent.ini", f"/etc/systemd/system/{OVN}.service"
     host.stop_everything()
     host.run(f"printf '[DEFAULT]\\ndhcp_mode = builtin\\n' >>{ini}")
     host.follow("Swap in")
@@ -139,8 +155,15 @@ def test_a_removal_leaves_no_rule_or_device(host, lab):
         host.until(lambda: host.state(DHCP) == "failed", "the unit to fail")
         assert "table netdev metadata_proxy" in host.leftovers()
 
+        # This unit was enabled as the package's, and the wheel's has hidden it since.
+        host.run(f"systemctl enable {OVN}")
+        host.write(wheels, "[Service]\nExecStart=/bin/true\n[Install]\nWantedBy=multi-user.target")
+        host.run("systemctl daemon-reload")
+
         host.follow("Remove the Debian package")
         host.wait_for_no_leftovers()
+    assert f"{OVN}.service" in host.show("multi-user.target", "Wants").split()
+    host.run(f"rm {wheels} /etc/systemd/system/*.wants/{OVN}.service; systemctl daemon-reload")
     assert [host.state(unit) for unit in UNITS] == ["inactive"] * len(UNITS)
     assert host.processes(METADATA) == {}
     places = "/usr /lib/systemd /etc/systemd /etc/neutron"

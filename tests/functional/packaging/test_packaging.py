@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.install import apt
-from tests.support import demo, wait
+from tests.support import demo, units, wait
 from tests.support.agent import WORKER
 from tests.support.privileges import assert_unprivileged, kernel_status
 
@@ -134,6 +134,7 @@ def assert_installs_every_shipped_file(scripts, root):
     apt("systemd")
     verify = ["systemd-analyze", "verify", *root.glob("etc/systemd/system/*")]
     assert subprocess.check_output(verify, stderr=subprocess.STDOUT) == b""
+    assert units.enabled_by_presets(root) == []
 
 
 def test_one_command_installs_every_shipped_file(from_wheel, tmp_path):
