@@ -67,9 +67,17 @@ def survey(node, networks):
 
     def ask(guest):
         case, name = guest
-        mac = networks[case][1][name]["mac_address"]
-        port = CASES[case].ports[name]
-        return dhcp_cases.replies(wires[case], mac, CASES[case], port, guest not in UNSERVED)
+        network_id, ports = networks[case]
+        mac, port = ports[name]["mac_address"], CASES[case].ports[name]
+
+        def from_one_dnsmasq():
+            """The stock agent restarts dnsmasq at each sync, and silence then shows nothing."""
+            if not (before := node.daemons(network_id)):
+                return None
+            found = dhcp_cases.replies(wires[case], mac, CASES[case], port, guest not in UNSERVED)
+            return node.daemons(network_id) == before and [found]
+
+        return wait.until(from_one_dnsmasq, 120, f"replies to {guest}", interval=0.5)[0]
 
     with ThreadPoolExecutor(len(GUESTS)) as pool:
         found = pool.map(ask, GUESTS)
