@@ -110,11 +110,14 @@ def pids(node, networks):
 @pytest.mark.parametrize(
     "profile", ["default", *(pytest.param(p, marks=pytest.mark.long) for p in [*PROFILES][1:])]
 )
-def test_replies_are_those_of_the_stock_agent(site, profile, request):
-    node, networks = site
+def test_replies_are_those_of_the_stock_agent(lab, site, profile, request):
+    (node, networks), options = site, dict(PROFILES[profile])
+    if lab.neutron_release.startswith("24."):
+        # That release ignores this option, so we would rightly restart its dnsmasq to apply it.
+        options.pop("dnsmasq_txt_record", None)
     request.addfinalizer(node.wipe)
     request.addfinalizer(node.kill)
-    node.start("stock", PROFILES[profile])
+    node.start("stock", options)
     stock = survey(node, networks)
     leased = {key[:2] for key in stock if key[2] in ("ack", "reply")}
     assert leased == set(GUESTS) - UNSERVED
@@ -123,12 +126,12 @@ def test_replies_are_those_of_the_stock_agent(site, profile, request):
     # The stock agent restarts dnsmasq at each sync, and may have been killed halfway through.
     left_running = {case: found for case, found in pids(node, networks).items() if found}
     assert left_running
-    node.start("ours", PROFILES[profile])
+    node.start("ours", options)
     assert pids(node, {case: networks[case] for case in left_running}) == left_running
     node.kill()
 
     node.wipe()
-    node.start("ours", PROFILES[profile])
+    node.start("ours", options)
     ours, expected = survey(node, networks), as_intended(stock)
     for guest in NO_V6_LINE:
         del ours[*guest, "information", RELOAD_CHECK_OPTION[6]]
