@@ -151,12 +151,16 @@ class Host(machine.Shell):
         pairs = " ".join(f"'external_ids:{key}=\"{value}\"'" for key, value in ids.items())
         self.run(f"ovs-vsctl add-port br-int {device} -- set Interface {device} {pairs}")
 
-    def join_dhcp_ports(self, device):
-        """As the L2 agent would, put a guest's device and each DHCP port on one VLAN."""
+    def join_dhcp_port(self, device, guest):
+        """As the L2 agent would, put a guest's device and its network's DHCP port on one VLAN.
+
+        Other networks' ports must stay off it, since each has the metadata address too.
+        """
         self.run(
             f"ovs-vsctl --may-exist add-port br-int {device}; "
-            "for port in $(ovs-vsctl list-ports br-int); "
-            "do ovs-vsctl set port $port tag=1 vlan_mode=access trunks=[]; done"
+            "for port in $(ovs-vsctl list-ports br-int); do tag=4095; "
+            f"if [ $port = {device} ] || ip -n qdhcp-{guest.network_id} link show $port; "
+            "then tag=1; fi; ovs-vsctl set port $port tag=$tag vlan_mode=access trunks=[]; done"
         )
 
     def lease(self):

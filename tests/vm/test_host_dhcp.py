@@ -34,7 +34,7 @@ def ours(host, guest):
         host.follow("Swap DHCP in")
     host.wait_logged(UNIT, SYNCED)
     with host.client(guest, "outer"):
-        host.join_dhcp_ports("outer")
+        host.join_dhcp_port("outer", guest)
         yield host
 
 
@@ -98,7 +98,7 @@ def test_both_services_come_back_after_a_reboot(host, guest):
     assert host.state(STOCK) == host.state("neutron-metadata-agent") == "inactive"
     host.wait_logged(UNIT, SYNCED)
     with host.client(guest, "outer"):
-        host.join_dhcp_ports("outer")
+        host.join_dhcp_port("outer", guest)
         assert host.lease() == guest.ip
         assert host.instance_of_client() == guest.instance_id
 

@@ -104,7 +104,7 @@ def test_a_network_node_upgrades_from_the_earlier_release_and_back(host, lab, ea
     host.run(f"systemctl enable --now {METADATA} {DHCP}", timeout=300)
     guest = start_network_guest(host, lab)
     with host.client(guest, "outer"):
-        host.join_dhcp_ports("outer")
+        host.join_dhcp_port("outer", guest)
         assert host.lease() == guest.ip
         with host.client_asks(guest):
             upgrade_and_roll_back(host, guest, METADATA, DHCP)
