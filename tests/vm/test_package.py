@@ -134,6 +134,8 @@ def test_a_removal_fails_while_a_service_that_may_not_be_stopped_is_starting(hos
         assert host.run("dpkg-query -Wf '${db:Status-Status}' metadata-proxy") == "installed"
     finally:
         host.run(f"rm {POLICY} {drop_in}; systemctl stop {OVN}; systemctl daemon-reload")
+        # A unit that is stopped during its start counts as failed.
+        host.run(f"systemctl reset-failed {OVN} || true")
 
 
 def test_a_removal_leaves_no_rule_or_device(host, lab):
