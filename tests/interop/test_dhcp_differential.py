@@ -71,7 +71,7 @@ def survey(node, networks):
         mac, port = ports[name]["mac_address"], CASES[case].ports[name]
 
         def from_one_dnsmasq():
-            """The stock agent restarts dnsmasq at each sync, and silence then shows nothing."""
+            """Discard the result if dnsmasq restarted meanwhile, since it may lack replies."""
             if not (before := node.daemons(network_id)):
                 return None
             found = dhcp_cases.replies(wires[case], mac, CASES[case], port, guest not in UNSERVED)

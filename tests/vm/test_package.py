@@ -139,7 +139,7 @@ def test_a_removal_fails_while_a_service_that_may_not_be_stopped_is_starting(hos
 
 
 def test_a_removal_leaves_no_rule_or_device(host, lab):
-    ini, wheels = "/etc/neutron/dhcp_agent.ini", f"/etc/systemd/system/{OVN}.service"
+    ini, override = "/etc/neutron/dhcp_agent.ini", f"/etc/systemd/system/{OVN}.service"
     host.stop_everything()
     host.run(f"printf '[DEFAULT]\\ndhcp_mode = builtin\\n' >>{ini}")
     host.follow("Swap in")
@@ -157,15 +157,17 @@ def test_a_removal_leaves_no_rule_or_device(host, lab):
         host.until(lambda: host.state(DHCP) == "failed", "the unit to fail")
         assert "table netdev metadata_proxy" in host.leftovers()
 
-        # This unit was enabled as the package's, and the wheel's has hidden it since.
+        # Enable the package's unit, then override it in /etc, as `install-files` would.
         host.run(f"systemctl enable {OVN}")
-        host.write(wheels, "[Service]\nExecStart=/bin/true\n[Install]\nWantedBy=multi-user.target")
+        host.write(
+            override, "[Service]\nExecStart=/bin/true\n[Install]\nWantedBy=multi-user.target"
+        )
         host.run("systemctl daemon-reload")
 
         host.follow("Remove the Debian package")
         host.wait_for_no_leftovers()
     assert f"{OVN}.service" in host.show("multi-user.target", "Wants").split()
-    host.run(f"rm {wheels} /etc/systemd/system/*.wants/{OVN}.service; systemctl daemon-reload")
+    host.run(f"rm {override} /etc/systemd/system/*.wants/{OVN}.service; systemctl daemon-reload")
     assert [host.state(unit) for unit in UNITS] == ["inactive"] * len(UNITS)
     assert host.processes(METADATA) == {}
     places = "/usr /lib/systemd /etc/systemd /etc/neutron"
