@@ -9,6 +9,7 @@ import concurrent.futures
 import functools
 import hashlib
 import hmac
+import math
 import random
 import time
 from collections.abc import Awaitable
@@ -33,6 +34,8 @@ __all__ = ["TEMPORARY", "NovaClient", "NovaEndpoint", "NovaRequest"]
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _JITTER_SECONDS = 0.02, 0.8, 0.1
 # No try starts with less than this left until the deadline.
 _SHORTEST_TRY_SECONDS = 0.2
+# A try that times out sooner than this is no sign of an outage: earlier steps used up the deadline.
+_OUTAGE_TRY_SECONDS = 1
 # The loop ends a probe at its deadline. Its thread waits this much longer, if the loop is stuck.
 _LOOP_GRACE_SECONDS = 1
 
@@ -184,9 +187,9 @@ class NovaClient:
         except client.ReplyDeclined:
             raise
         except MaybeDelivered as error:
-            raise _NotRetryable("nova", self._failed(error, started).reason) from None
+            raise _NotRetryable("nova", self._failed(error, started, deadline).reason) from None
         except OSError as error:
-            raise self._failed(error, started) from None
+            raise self._failed(error, started, deadline) from None
         # A 500 may concern only one instance, and shows that Nova itself is up.
         if reply.status not in TEMPORARY or reply.status == 500:
             self.peer.answered()
@@ -209,9 +212,12 @@ class NovaClient:
             return self._hosts.send(request, deadline, reserve, repeatable, may_stream)
         return self._hosts.send(request, deadline, reserve, repeatable, may_stream, accept)
 
-    def _failed(self, error: OSError, started: float) -> Unavailable:
+    def _failed(self, error: OSError, started: float, deadline: float = math.inf) -> Unavailable:
         # With several hosts, the error already names each host.
         reason = str(error) if self._endpoint.fallbacks else f"{self.authority}: {error}"
+        is_time_up = time.monotonic() + _SHORTEST_TRY_SECONDS > deadline
+        if is_time_up and deadline - started < _OUTAGE_TRY_SECONDS:
+            return Unavailable("nova", reason)
         return self.peer.failed(reason, started)
 
 
