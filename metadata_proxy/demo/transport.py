@@ -6,9 +6,11 @@ can send and receive. Messages do not expire and are not redelivered.
 """
 
 import json
+import os
 import time
 import uuid
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from queue import Empty
 from typing import Any
@@ -52,9 +54,11 @@ class FolderChannel(virtual.Channel):
         draft.chmod(0o644)  # The reader may be another user.
         draft.rename(self._folder / name)
 
-    def _files(self, *parts: str) -> list[Path]:
+    def _files(self, *parts: str) -> Iterator[Path]:
+        # Every consumer lists the folder at each poll, so only the files that it opens get a Path.
         prefix = _prefix(*parts)
-        return sorted(path for path in self._folder.iterdir() if path.name.startswith(prefix))
+        names = sorted(name for name in os.listdir(self._folder) if name.startswith(prefix))
+        return map(self._folder.joinpath, names)
 
     def _queue_bind(self, exchange: str, routing_key: str, pattern: str | None, queue: str) -> None:
         self._publish_file(_prefix("binding", exchange, queue), [routing_key, pattern, queue])
@@ -92,7 +96,7 @@ class FolderChannel(virtual.Channel):
         raise Empty
 
     def _purge(self, queue: str) -> int:
-        messages = self._files("message", queue)
+        messages = list(self._files("message", queue))
         for path in messages:
             path.unlink(missing_ok=True)
         return len(messages)
