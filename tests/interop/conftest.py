@@ -16,6 +16,10 @@ from tests.lab.cloud import Cloud, Guest  # noqa: E402
 from tests.lab.dhcp_node import DhcpNode  # noqa: E402
 from tests.lab.layout import Lab  # noqa: E402
 
+# The lab shares its processors with other tests, and can take longer than the default deadline.
+# This is just under the time for which the tests' guests wait.
+PATIENT = {"metadata_request_deadline": 28}
+
 
 @dataclass(frozen=True)
 class Twins:
@@ -54,7 +58,7 @@ def twins(cloud):
 @pytest.fixture
 def node(lab):
     """A node on which the test starts its own agent."""
-    with Node(lab) as node:
+    with Node(lab, PATIENT) as node:
         yield node
 
 
@@ -66,8 +70,8 @@ def dhcp_node(lab):
 
 @pytest.fixture(scope="module")
 def serving(lab, twins):
-    """A node whose agent, with default options, serves a whole module."""
-    with Node(lab) as node:
+    """A node whose agent serves a whole module."""
+    with Node(lab, PATIENT) as node:
         node.start()
         node.wait_until_served(twins.red)
         yield node

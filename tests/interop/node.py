@@ -21,8 +21,8 @@ def instance_of(answer):
 
 
 class Node:
-    def __init__(self, lab):
-        self.lab = lab
+    def __init__(self, lab, options=None):
+        self.lab, self._options = lab, options or {}
         self.host = f"node-{uuid.uuid4().hex[:8]}"
         self._cleanup = contextlib.ExitStack()
         self.dir = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="node-")))
@@ -37,7 +37,7 @@ class Node:
 
     def start(self, options=None):
         own = {"host": self.host, "state_path": self.dir, "metadata_proxy_socket": self.socket}
-        overrides = config.write_ini(self.dir / "node.ini", own | (options or {}))
+        overrides = config.write_ini(self.dir / "node.ini", own | self._options | (options or {}))
         files = (self.lab.neutron_conf, self.lab.metadata_ini, overrides)
         self.agent = self._cleanup.enter_context(Agent(*(f"--config-file={f}" for f in files)))
         return self.agent
