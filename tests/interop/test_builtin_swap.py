@@ -2,12 +2,15 @@
 
 import contextlib
 
+import pytest
+
 from tests.interop.test_dhcp import dhcp_ports, machine
 from tests.interop.test_dhcp_swap import OPTIONS, UNCHANGED
 from tests.support import wait
 from tests.support.renewing_client import RenewingClient
 
 
+@pytest.mark.long
 def test_a_swap_and_a_roll_back_cost_no_guest_its_lease(dhcp_node, cloud):
     def boot():
         guest = cloud.port(network, f"vm-{len(clients)}")

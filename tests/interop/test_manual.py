@@ -78,6 +78,7 @@ def test_troubleshooting_a_wrong_secret_and_one_guest(lab, cloud, named_node):
     shell.follow("Look up one guest", patience=PATIENCE, network=guest.network_id, address=guest.ip)
 
 
+@pytest.mark.long
 def test_daily_tasks_with_dnsmasq(lab, cloud):
     with DhcpNode(lab) as node:
         node.start()
@@ -97,6 +98,7 @@ def test_daily_tasks_with_dnsmasq(lab, cloud):
         shell.follow("See what a port is offered", patience=PATIENCE, port=guest.port_id)
 
 
+@pytest.mark.long
 def test_daily_tasks_in_host_mode(lab, cloud, named_node):
     install.apt(*compute_host.PACKAGES)
     node = named_node
