@@ -55,7 +55,7 @@ class FolderChannel(virtual.Channel):
         draft.rename(self._folder / name)
 
     def _files(self, *parts: str) -> Iterator[Path]:
-        # Every consumer lists the folder at each poll, so only the files that it opens get a Path.
+        # This runs at every poll, and making a Path for each file of a long queue is slow.
         prefix = _prefix(*parts)
         names = sorted(name for name in os.listdir(self._folder) if name.startswith(prefix))
         return map(self._folder.joinpath, names)

@@ -17,7 +17,7 @@ from tests.lab.dhcp_node import DhcpNode  # noqa: E402
 from tests.lab.layout import Lab  # noqa: E402
 
 # The lab shares its processors with other tests, and can take longer than the default deadline.
-# This is just under the time for which the tests' guests wait.
+# The tests' guests give up after 30 s, so the agent must answer before that.
 PATIENT = {"metadata_request_deadline": 28}
 
 

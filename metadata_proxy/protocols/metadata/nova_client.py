@@ -34,7 +34,7 @@ __all__ = ["TEMPORARY", "NovaClient", "NovaEndpoint", "NovaRequest"]
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _JITTER_SECONDS = 0.02, 0.8, 0.1
 # No try starts with less than this left until the deadline.
 _SHORTEST_TRY_SECONDS = 0.2
-# A try that times out sooner than this is no sign of an outage: earlier steps used up the deadline.
+# A timeout counts as an outage only if Nova had this long. Neutron may have used most of the time.
 _OUTAGE_TRY_SECONDS = 1
 # The loop ends a probe at its deadline. Its thread waits this much longer, if the loop is stuck.
 _LOOP_GRACE_SECONDS = 1
