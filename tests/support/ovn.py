@@ -174,8 +174,16 @@ class Chassis(Daemons, contextlib.ExitStack):
             self.start("vswitchd", "ovs-vswitchd", "--disable-system")
             self.start("ovn-controller", "ovn-controller", self.ovsdb)
             self.vsctl("wait-until", "Bridge", "br-int")
+            self._disable_zero_snat()
             undo.pop_all()
         return self
+
+    def _disable_zero_snat(self):
+        """Keep OVN from a conntrack feature that is unreliable in userspace before OVS 3.1.3."""
+        self.vsctl("wait-until", "Open_vSwitch", ".", "datapaths!={}")
+        datapath = "Datapath", self.vsctl("get", "Open_vSwitch", ".", "datapaths:netdev")
+        self.vsctl("wait-until", *datapath, "capabilities:ct_zero_snat=true")
+        self.vsctl("set", *datapath, "capabilities:ct_zero_snat=false")
 
     def vsctl(self, *argv):
         return self.run("ovs-vsctl", "--timeout=30", *argv).strip()

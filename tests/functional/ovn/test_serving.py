@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 
 import dpkt
 import pytest
@@ -35,6 +36,18 @@ def test_guests_get_their_own_data_though_networks_share_addresses(running, kind
     wait_served(*[running.guest(kind, *each) for each in places])
     assert (device_of(running, first) in running.host.devices()) == (kind != "tap")
     assert running.failing() == {}
+
+
+@pytest.mark.parametrize("kind", ["tap", "vhost-user"])
+def test_a_guest_in_a_security_group_may_use_a_source_port_again(running, kind):
+    running.northbound.add_security_group(port := running.port_at())
+    wait_served(vm := running.attach(kind, port))
+    running.central.nbctl("--wait=hv", "sync")
+    with vm.inside():
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("20000 20001")
+        Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
+    for _ in range(3):
+        wait_served(vm)
 
 
 def test_a_guest_follows_the_route_in_ovns_lease(running):

@@ -47,6 +47,15 @@ class Northbound:
             self._dhcp[network_id] = self._nbctl("create", "DHCP_Options", f"cidr={subnet}", *pairs)
         return network_id
 
+    def add_security_group(self, port):
+        """Put the port in a group that lets everything out, and only the replies in."""
+        name = f"pg_{uuid.uuid4().hex}"
+        self._nbctl(
+            *("pg-add", name, port["id"]),
+            *("--", "acl-add", name, "from-lport", 1002, f"inport == @{name}", "allow-related"),
+            *("--", "acl-add", name, "to-lport", 1001, f"outport == @{name} && ip", "drop"),
+        )
+
     def bind_external(self, port, chassis):
         """Have a chassis serve an external port. Returns the name of its provider network."""
         network_id, group = port["network_id"], port["id"][:8] + "-group"
