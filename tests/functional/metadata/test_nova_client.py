@@ -1,5 +1,6 @@
 """Which failed requests count as an outage of Nova."""
 
+import socket
 import time
 
 import pytest
@@ -28,3 +29,14 @@ def test_a_timeout_is_an_outage_only_if_nova_had_time_to_answer(nova, seconds_le
         with pytest.raises(Unavailable, match="timed out"):
             run(client.ask, request, time.monotonic() + seconds_left)
     assert bool(client.peer.problem) == is_outage
+
+
+def test_a_refusal_is_an_outage_even_with_little_time_left():
+    request = NovaRequest("GET", guest.META_DATA, b"", "vm", "project", "10.0.0.5", "req-1")
+    with socket.socket() as closed, event_loop.in_background() as run:
+        closed.bind(("127.0.0.1", 0))
+        client = NovaClient(NovaEndpoint(*closed.getsockname(), None, "s3cr"))
+        run(client.open)
+        with pytest.raises(Unavailable):
+            run(client.ask, request, time.monotonic() + 0.99)
+    assert "127.0.0.1" in client.peer.problem
