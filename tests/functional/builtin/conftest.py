@@ -30,8 +30,8 @@ def manager(node):
 def running(request):
     """A node and an agent for a whole module, configured by the module's OPTIONS."""
     with Node() as node:
-        # A first heartbeat that Neutron answers with "new" would start a sync during some test.
-        node.neutron.replies.append("alive")
+        # A service's first heartbeat would get "new", which starts a sync during some test.
+        node.neutron.knows_agents = True
         node.start(dhcp_mode="builtin", **getattr(request.module, "OPTIONS", {}))
         node.wait_synced()
         yield node

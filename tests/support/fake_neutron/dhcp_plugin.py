@@ -24,7 +24,7 @@ class Neutron(get_ports.Neutron):
         self.networks, self.subnets, self.hosts = {}, {}, {}
         self.calls, self.ready, self.hooks, self.replies = [], [], {}, []
         self.other_segments = set()
-        self.registers = True
+        self.registers, self.knows_agents = True, False
         self._lock = threading.RLock()
         self._quiet = False
         self._macs = itertools.count(1)
@@ -68,7 +68,9 @@ class Neutron(get_ports.Neutron):
         if not self.registers:
             raise RuntimeError("the database is read-only")
         usual = super().report_state(report)
-        return self.replies.pop() if self.replies else usual
+        if self.replies:
+            return self.replies.pop()
+        return "alive" if self.knows_agents else usual
 
     def add_network(self, **fields):
         network = {"id": new_id(), "project_id": "p", "admin_state_up": True, "mtu": 1450}
