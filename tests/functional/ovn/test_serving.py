@@ -40,6 +40,7 @@ def test_guests_get_their_own_data_though_networks_share_addresses(running, kind
 
 @pytest.mark.parametrize("kind", ["tap", "vhost-user"])
 def test_a_guest_in_a_security_group_may_use_a_source_port_again(running, kind):
+    """Without a tap, this also shows that the test chassis's connection tracking holds up."""
     running.northbound.add_security_group(port := running.port_at())
     wait_served(vm := running.attach(kind, port))
     running.central.nbctl("--wait=hv", "sync")
