@@ -84,7 +84,11 @@ class Cloud(contextlib.ExitStack):
                 self.known.setdefault(key, float(at))
 
     def wait_known(self, ports):
-        wait.until(lambda: all(p["id"] in self.known for p in ports), 900, "the hosts", 0.1)
+        def are_known():
+            self.etcd.first.assert_runs()
+            return all(port["id"] in self.known for port in ports)
+
+        wait.until(are_known, 900, "the hosts", 0.1)
 
     def seconds_until_current(self, began, ports, hosts):
         """A host is current once it knows its ports and has its two watches."""

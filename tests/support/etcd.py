@@ -46,9 +46,12 @@ class Member:
         self.launch()
         self.wait_ready()
 
+    def assert_runs(self):
+        assert self.process.poll() is None, (self._etcd.folder / f"{self.name}.log").read_text()
+
     def wait_ready(self):
         def answers():
-            assert self.process.poll() is None, (self._etcd.folder / f"{self.name}.log").read_text()
+            self.assert_runs()
             with contextlib.suppress(OSError, http.client.HTTPException):
                 return self.request("/health").get("health") == "true"
 
