@@ -8,7 +8,6 @@ import contextlib
 import http.client
 import json
 import math
-import random
 import re
 import socket
 import threading
@@ -34,8 +33,6 @@ FAULTS = (
 
 _TOKEN = re.compile(r"[\x21-\x7e]+")
 _MESSAGE_CHARACTERS, _LOGIN_SECONDS = 200, 300
-# A refused login is repeated at a random time, within this multiple of the time that it took.
-_LOGIN_SPREAD = 3
 # With this, a member that has lost its cluster fails a request, or ends a watch, at once.
 _HEADERS = {"Content-Type": "application/json", "Grpc-Metadata-Hasleader": "true"}
 
@@ -200,7 +197,6 @@ class EtcdClient:
         self.health = UpstreamHealth("etcd")
         self._failed_at: dict[Server, float] = {}
         self._logins: dict[Server, Future[None]] = {}
-        self._next_login_at: dict[Server, float] = {}
         self._lock = threading.Lock()
 
     def log_in(self, server: Server) -> Future[None]:
@@ -208,14 +204,9 @@ class EtcdClient:
 
         etcd spends some 70 ms on each password, even if its client has given up. If hosts repeated
         their slow logins, a restarted etcd would never catch up. So a login outlasts its read.
-        An overloaded etcd also refuses logins after it has spent that time on them. So a refusal
-        stands for a while, and the longer it took, the more thinly the hosts spread their next try.
         """
         with self._lock:
-            login = self._logins.get(server)
-            if not login or (
-                login.done() and self._next_login_at.get(server, 0) <= time.monotonic()
-            ):
+            if not (login := self._logins.get(server)) or login.done():
                 login = self._logins[server] = futures.uncancellable()
                 threading.Thread(
                     None, self._log_in, "etcd login", [server, login], daemon=True
@@ -223,16 +214,12 @@ class EtcdClient:
             return login
 
     def _log_in(self, server: Server, login: Future[None]) -> None:
-        began = time.monotonic()
-        session = Session(self, server, _LOGIN_SECONDS, began + _LOGIN_SECONDS)
+        session = Session(self, server, _LOGIN_SECONDS, time.monotonic() + _LOGIN_SECONDS)
         try:
             with contextlib.closing(session):
                 self.token = session.new_token()
             login.set_result(None)
         except FAULTS as error:
-            if isinstance(error, Refused):
-                spread = min(_LOGIN_SPREAD * ((now := time.monotonic()) - began), _LOGIN_SECONDS)
-                self._next_login_at[server] = now + random.uniform(0, spread)
             login.set_exception(error)
 
     def servers(self, faults: list[str]) -> list[Server]:

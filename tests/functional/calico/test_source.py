@@ -3,13 +3,11 @@
 import contextlib
 import ssl
 import threading
-from types import SimpleNamespace
 
 import pytest
 
 from metadata_proxy.runtime.upstream_health import Unavailable
 from metadata_proxy.sources.calico import client
-from metadata_proxy.sources.calico.settings import EtcdSettings
 from tests.support import wait
 from tests.support.calico_source import source_of
 from tests.support.etcd import Etcd
@@ -222,35 +220,6 @@ def test_a_login_that_is_slower_than_a_read_may_be_is_made_once(cloud, monkeypat
     go_on.set()
     cloud.wait_for(port)
     assert len(logins) == 1
-
-
-@pytest.mark.parametrize(
-    ("fault", "seconds", "pause"),
-    [
-        (client.Refused(503, "etcdserver: request timed out"), 50, 150),
-        (client.Refused(503, "etcdserver: request timed out"), 200, 300),
-        (ConnectionResetError(), 50, 0),
-    ],
-)
-def test_the_slower_a_login_is_refused_the_later_it_is_repeated(monkeypatch, fault, seconds, pause):
-    clock = SimpleNamespace(now=1000, monotonic=lambda: clock.now)
-
-    def slow_failure(session):
-        clock.now += seconds
-        raise fault
-
-    monkeypatch.setattr(client, "time", clock)
-    monkeypatch.setattr(client, "random", SimpleNamespace(uniform=max))
-    monkeypatch.setattr(client.Session, "new_token", slow_failure)
-    etcd = client.EtcdClient(EtcdSettings(("127.0.0.1",), 1, username="agent", password=PASSWORD))
-    [server] = etcd.servers([])
-    assert (first := etcd.log_in(server)).exception(30) is fault
-    if pause:
-        clock.now += pause - 1
-        assert etcd.log_in(server) is first
-        clock.now += 1
-    assert (second := etcd.log_in(server)) is not first
-    assert second.exception(30) is fault
 
 
 def test_a_login_with_the_least_rights_works_and_outlasts_its_token(make):
