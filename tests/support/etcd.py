@@ -113,7 +113,8 @@ class Etcd(contextlib.ExitStack):
 
     def __init__(self, folder, size=1, *, tls=False, flags=()):
         super().__init__()
-        self.folder, self.flags = folder, ["--unsafe-no-fsync", *flags]
+        # With its default logger, etcd 3.4.23 panics when it is too busy to confirm a read.
+        self.folder, self.flags = folder, ["--unsafe-no-fsync", "--logger=zap", *flags]
         self.authority, self.tls, self._has_logins = trustme.CA() if tls else None, None, False
         folder.mkdir(exist_ok=True)
         with contextlib.ExitStack() as undo:
