@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 
@@ -57,6 +58,7 @@ def test_host_is_unready_while_no_guest_has_its_rules(site):
     try:
         vm = site.host.plug(site.port(site.network("10.0.0.0/24"), "10.0.0.5"))
         wait.until(lambda: site.metric("host_guests") == 1)
+        time.sleep(0.3)  # /readyz repeats its last answer for a quarter of a second.
         assert site.health("/readyz")[0] == 503
         wait_unready(site, "nft")
     finally:
