@@ -17,7 +17,7 @@ from tests.lab.dhcp_node import DhcpNode  # noqa: E402
 from tests.lab.layout import Lab  # noqa: E402
 
 # The lab shares its processors with other tests, and can take longer than the default deadline.
-# This one is just under the 30 s for which `fetch` waits. cloud-init keeps its own 10 s.
+# `fetch` gives up after 30 s, so the agent must answer before that. cloud-init waits only 10 s.
 PATIENT = {"metadata_request_deadline": 28}
 
 

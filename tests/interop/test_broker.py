@@ -32,7 +32,7 @@ def wait_for_report(node):
 
 @pytest.mark.parametrize("forks", [40, pytest.param(200, marks=pytest.mark.long)])
 def test_workers_forked_between_reports_all_answer(node, twins, forks):
-    # With the default deadline, a new worker that stalls fails this test.
+    # The fixture's longer deadline would hide a new worker that stalls, so use the default.
     agent = node.start({"metadata_workers": WORKERS, "metadata_request_deadline": 8} | REPORT_OFTEN)
     node.wait_until_served(twins.red)
     reporter, workers = agent.child(REPORTER), node.workers(WORKERS)

@@ -179,7 +179,7 @@ class Chassis(Daemons, contextlib.ExitStack):
         return self
 
     def _disable_zero_snat(self):
-        """Keep OVN from a conntrack feature that is unreliable in userspace before OVS 3.1.3."""
+        """Stop OVN from using all-zero SNAT, which can crash ovs-vswitchd before 3.1.3."""
         self.vsctl("wait-until", "Open_vSwitch", ".", "datapaths!={}")
         datapath = "Datapath", self.vsctl("get", "Open_vSwitch", ".", "datapaths:netdev")
         self.vsctl("wait-until", *datapath, "capabilities:ct_zero_snat=true")

@@ -30,7 +30,7 @@ def manager(node):
 def running(request):
     """A node and an agent for a whole module, configured by the module's OPTIONS."""
     with Node() as node:
-        # A service's first heartbeat would get "new", which starts a sync during some test.
+        # If Neutron called the agent "new", the agent would sync again in the middle of a test.
         node.neutron.knows_agents = True
         node.start(dhcp_mode="builtin", **getattr(request.module, "OPTIONS", {}))
         node.wait_synced()
