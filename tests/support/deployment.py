@@ -8,12 +8,14 @@ import secrets
 import socket
 import statistics
 import tempfile
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 from metadata_proxy.demo import transport
 from metadata_proxy.demo.nova import DemoInstance
+from metadata_proxy.monitoring.health.checks import _REUSE_SECONDS
 from tests.support import guest, wait
 from tests.support.agent import COMMAND, Agent
 from tests.support.fake_neutron.get_ports import Neutron
@@ -130,6 +132,12 @@ class Deployment(contextlib.ExitStack):
             return 0, b""
         finally:
             connection.close()
+
+    def current_health(self, path):
+        """Like `health`, but from a check that starts after this call."""
+        # The agent repeats its last result for this long, and nothing shows when that ends.
+        time.sleep(_REUSE_SECONDS)
+        return self.health(path)
 
     def log(self):
         return self.log_file.read_text() if self.log_file.exists() else ""

@@ -1,5 +1,6 @@
 """Readiness reports faults that affect all guests of the metadata service, and no others."""
 
+import contextlib
 import json
 import os
 import resource
@@ -17,8 +18,17 @@ from tests.support.fake_nova import raw_reply
 OPTIONS = {"metadata_request_deadline": 1, "metadata_workers": 2}
 
 
+@contextlib.contextmanager
+def paused(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 def failing(site):
-    return json.loads(site.health("/readyz")[1])["failing"]
+    return json.loads(site.current_health("/readyz")[1])["failing"]
 
 
 def wait_reported(site, part, text):
@@ -37,7 +47,7 @@ def test_wrong_secret_is_reported_before_any_guest_asks(site):
     site.start(metadata_proxy_shared_secret="not-novas")
     wait_reported(site, "nova", "metadata_proxy_shared_secret")
     assert "not-novas" not in str(failing(site)) + site.agent.output
-    assert site.health("/livez")[0] == 200
+    assert site.current_health("/livez")[0] == 200
     site.heartbeats(1)
     site.nova.secret = "not-novas"
     wait_ready(site)
@@ -55,27 +65,28 @@ def test_probes_seldom_ask_nova_about_an_instance(site):
     assert len(site.nova.seen) - pings() == 2
 
 
-def test_failure_seen_by_one_worker_is_reported_by_all_workers(shared):
+def test_failure_seen_by_one_worker_is_reported_by_all_workers(site):
+    # /readyz waits 10 s for a paused worker's probe, and the master must not replace it meanwhile.
+    site.start(**OPTIONS, child_timeout=60)
+    vm = site.boot()
+    wait.until(lambda: len(site.agent.children(WORKER)) == 2, what="both workers")
+    serving, other = site.agent.children(WORKER)
     # Each worker checks the secret once unprompted, which would find the fault by itself.
     wait.until(
         lambda: (
-            not failing(shared)
-            and sum(r.headers["X-Instance-ID-Signature"] == "0" * 64 for _, r in shared.nova.seen)
-            > 1
+            not failing(site)
+            and sum(r.headers["X-Instance-ID-Signature"] == "0" * 64 for _, r in site.nova.seen) > 1
         ),
         what="both workers to be probed",
     )
-    vm = shared.boot()
-    with mock.patch.object(shared.nova, "secret", "changed"):
-        assert past_503(vm.fetch).status == 403
-        wait_reported(shared, "nova", "shared secret")
-        for each in shared.agent.children(WORKER):
-            each.suspend()
-            try:
-                assert "nova" in failing(shared)
-            finally:
-                each.resume()
-    wait_ready(shared)
+    with mock.patch.object(site.nova, "secret", "changed"):
+        with paused(other):
+            assert past_503(vm.fetch).status == 403
+            wait_reported(site, "nova", "shared secret")
+            assert "nova" in failing(site)
+        with paused(serving):
+            assert "nova" in failing(site)
+    wait_ready(site)
 
 
 def test_another_server_on_novas_port_is_reported(shared):
