@@ -70,7 +70,8 @@ def test_health_answers_while_no_more_requests_may_run(site, background):
     with site.nova.holding(first.instance) as one, site.nova.holding(second.instance) as two:
         answers = [background.submit(vm.fetch) for vm in (first, second) * 3]
         wait.until(lambda: one.waiting and two.waiting, what="two requests to run")
-        assert [site.health(route)[0] for route in ("/livez", "/readyz", "/metrics")] == [200] * 3
+        for route in "/livez", "/readyz", "/metrics":
+            assert site.current_health(route)[0] == 200
         site.heartbeats(2)
     assert {answer.result().status for answer in answers} == {200}
 
