@@ -95,6 +95,7 @@ class Deployment(contextlib.ExitStack):
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
         self.health_port = reserved.getsockname()[1]
+        self._checked_at = float("-inf")
 
     def configure(self, report_interval=0.5, **options):
         options = {
@@ -122,6 +123,16 @@ class Deployment(contextlib.ExitStack):
         return agent
 
     def health(self, path, method="GET"):
+        """Like `ask_health`, but never with the result of an earlier call's check."""
+        if "checks=false" in path:
+            return self.ask_health(path, method)
+        # The agent repeats its last result for a while, and nothing shows when that ends.
+        time.sleep(max(0, self._checked_at + _REUSE_SECONDS - time.monotonic()))
+        answer = self.ask_health(path, method)
+        self._checked_at = time.monotonic()
+        return answer
+
+    def ask_health(self, path, method="GET"):
         """The status and body of a health route, or status 0 if nothing answered."""
         connection = http.client.HTTPConnection("127.0.0.1", self.health_port, timeout=20)
         try:
@@ -133,11 +144,11 @@ class Deployment(contextlib.ExitStack):
         finally:
             connection.close()
 
-    def current_health(self, path):
-        """Like `health`, but from a check that starts after this call."""
-        # The agent repeats its last result for this long, and nothing shows when that ends.
-        time.sleep(_REUSE_SECONDS)
-        return self.health(path)
+    def wait_synced(self):
+        def is_ready():
+            return self.agent.children() and self.health("/readyz")[0] == 200
+
+        wait.until(is_ready, 60, "/readyz", interval=0.1)
 
     def log(self):
         return self.log_file.read_text() if self.log_file.exists() else ""

@@ -42,19 +42,13 @@ class HostDeployment(Deployment):
         )
         return self.agent
 
-    def health(self, path, method="GET"):
+    def ask_health(self, path, method="GET"):
         with self.host.inside():
-            return super().health(path, method)
+            return super().ask_health(path, method)
 
     def failing(self):
         """Return the parts that `/readyz` finds failing."""
         return json.loads(self.health("/readyz")[1] or '{"failing": {"health": ""}}')["failing"]
-
-    def wait_synced(self):
-        def is_ready():
-            return self.agent.children() and self.health("/readyz")[0] == 200
-
-        wait.until(is_ready, 60, "/readyz", interval=0.1)
 
     def saved_text(self):
         """Return the state file's text. It is written in the background, so it may not exist."""

@@ -101,15 +101,9 @@ class Node(Deployment):
         )
         return self.agent
 
-    def health(self, path, method="GET"):
+    def ask_health(self, path, method="GET"):
         with self.namespace.inside():
-            return super().health(path, method)
-
-    def wait_synced(self):
-        def is_ready():
-            return self.agent.children() and self.health("/readyz")[0] == 200
-
-        wait.until(is_ready, 60, "/readyz", interval=0.1)
+            return super().ask_health(path, method)
 
     def metric(self, *name):
         values = metrics.parse(self.health("/metrics?checks=false")[1])

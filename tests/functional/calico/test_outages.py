@@ -29,7 +29,7 @@ def test_known_guests_are_served_from_memory_and_from_disk(site):
         site.start(BOTH)
         wait_offered(vm, "10.0.0.5")
         assert_served()
-        assert site.current_health("/livez")[0] == 200
+        assert site.health("/livez")[0] == 200
         assert "etcd" in site.failing()
     site.wait_synced()
     assert owner(past_503(vm.fetch)) == vm.port["device_id"]

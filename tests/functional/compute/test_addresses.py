@@ -114,7 +114,7 @@ def test_disabled_port_is_not_served_until_it_is_enabled_again(running):
     assert vm.wire.offered(vm.mac, seconds=0.3) is None
     with pytest.raises(OSError):  # noqa: PT011 - a timeout, or no answer to ARP
         vm.fetch(timeout=0.5)
-    assert running.current_health("/readyz")[0] == 200
+    assert running.health("/readyz")[0] == 200
 
     running.neutron.change_port(vm.port, admin_state_up=True)
     assert vm.wire.offered(vm.mac, seconds=10, resend=0.1) == ADDRESS

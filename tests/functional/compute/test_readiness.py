@@ -57,7 +57,7 @@ def test_host_is_unready_while_no_guest_has_its_rules(site):
     try:
         vm = site.host.plug(site.port(site.network("10.0.0.0/24"), "10.0.0.5"))
         wait.until(lambda: site.metric("host_guests") == 1)
-        assert site.current_health("/readyz")[0] == 503
+        assert site.health("/readyz")[0] == 503
         wait_unready(site, "nft")
     finally:
         hold.unlink()
@@ -81,7 +81,7 @@ def test_unusable_records_affect_only_their_own_guests(running):
     assert networks[shared]["state"] == networks[damaged]["state"] == "failing"
     assert bad["id"] in networks[shared]["error"]
     assert subnet["id"] in networks[damaged]["error"]
-    assert running.current_health("/readyz")[0] == 200
+    assert running.health("/readyz")[0] == 200
 
 
 def test_syncs_that_keep_failing_make_the_host_unready(running):

@@ -90,7 +90,7 @@ def test_a_second_master_leaves_the_first_alone(site):
     assert second.popen.wait(30) != 0
     assert "Traceback" not in second.output
     site.boot().assert_served()
-    assert site.current_health("/livez")[0] == 200
+    assert site.health("/livez")[0] == 200
     assert first.stop() == 0
 
 

@@ -59,7 +59,7 @@ def test_healthcheck_follows_readiness(shared):
 
 def test_frequent_probes_do_not_overload_neutron(shared):
     before = len(shared.neutron.lookups)
-    with guest.Load(lambda: shared.health("/readyz")[0], threads=8, pause=0) as load:
+    with guest.Load(lambda: shared.ask_health("/readyz")[0], threads=8, pause=0) as load:
         wait.until(lambda: len(load.outcomes) > 1000, 60, "1,000 probes")
     assert len(shared.neutron.lookups) - before < 40
 
@@ -71,7 +71,7 @@ def test_health_answers_while_no_more_requests_may_run(site, background):
         answers = [background.submit(vm.fetch) for vm in (first, second) * 3]
         wait.until(lambda: one.waiting and two.waiting, what="two requests to run")
         for route in "/livez", "/readyz", "/metrics":
-            assert site.current_health(route)[0] == 200
+            assert site.health(route)[0] == 200
         site.heartbeats(2)
     assert {answer.result().status for answer in answers} == {200}
 

@@ -97,7 +97,7 @@ def test_a_stalled_log_file_stalls_nothing_else(site):
     agent.child(WORKER, other_than=[worker])
     site.boot().assert_served()
     site.heartbeats(2)
-    assert site.current_health("/readyz")[0] == 200
+    assert site.health("/readyz")[0] == 200
 
     received = bytearray()
 

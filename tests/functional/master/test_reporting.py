@@ -74,7 +74,7 @@ def test_no_heartbeats_while_the_workers_are_frozen(site):
     assert len(site.neutron.reports) == count
     workers[0].resume()
     site.heartbeats(2)
-    assert site.current_health("/livez")[0] == 200
+    assert site.health("/livez")[0] == 200
 
 
 def test_an_interval_of_zero_disables_reports(site):

@@ -127,7 +127,7 @@ def test_a_noisy_guest_cannot_keep_another_waiting(shared, background):
         flood = [background.submit(noisy.fetch) for _ in range(40)]
         wait.until(lambda: len(held.waiting) >= 8, what="the noisy guest's share of requests")
         quiet.assert_served()
-        assert shared.current_health("/livez")[0] == 200
+        assert shared.health("/livez")[0] == 200
         assert len(held.waiting) == 8
     assert [each.result().status for each in flood] == [200] * 40
 

@@ -23,7 +23,7 @@ def assert_503_at_deadline(answer, deadline=DEADLINE):
 
 
 def failing(site, route):
-    status, body = site.current_health(route)
+    status, body = site.health(route)
     report = json.loads(body)
     assert (status, report["ok"]) == ((503, False) if report["failing"] else (200, True))
     return set(report["failing"])

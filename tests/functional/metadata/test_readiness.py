@@ -28,7 +28,7 @@ def paused(process):
 
 
 def failing(site):
-    return json.loads(site.current_health("/readyz")[1])["failing"]
+    return json.loads(site.health("/readyz")[1])["failing"]
 
 
 def wait_reported(site, part, text):
@@ -47,7 +47,7 @@ def test_wrong_secret_is_reported_before_any_guest_asks(site):
     site.start(metadata_proxy_shared_secret="not-novas")
     wait_reported(site, "nova", "metadata_proxy_shared_secret")
     assert "not-novas" not in str(failing(site)) + site.agent.output
-    assert site.current_health("/livez")[0] == 200
+    assert site.health("/livez")[0] == 200
     site.heartbeats(1)
     site.nova.secret = "not-novas"
     wait_ready(site)

@@ -213,7 +213,7 @@ def test_a_hanging_neutron_shows_without_any_call_to_readyz(node):
 
 def test_frequent_scrapes_do_not_overload_the_peers(node):
     before = len(node.neutron.lookups), len(node.nova.seen)
-    with guest.Load(lambda: node.health("/metrics")[0], threads=4, pause=0) as load:
+    with guest.Load(lambda: node.ask_health("/metrics")[0], threads=4, pause=0) as load:
         wait.until(lambda: len(load.outcomes) > 100, 80, "100 scrapes")
     assert set(load.outcomes) == {200}
     assert len(node.neutron.lookups) - before[0] < 40

@@ -167,7 +167,7 @@ def test_nothing_is_removed_on_a_failed_sync_or_before_registration(node):
     with node.neutron.hook("get_active_networks_info", fail):
         node.start()
         wait.until(lambda: node.metric("dhcp_syncs_total", "failed"))
-        assert node.current_health("/readyz")[0] == 503
+        assert node.health("/readyz")[0] == 503
     wait.until(lambda: node.metric("dhcp_syncs_total", "done"))
     wait.until(lambda: node.states() == {moved: "held", kept: "served"})
     assert node.daemon(moved) == dnsmasq
@@ -208,7 +208,7 @@ def test_a_wrong_host_holds_the_networks_until_confirmed(node):
     node.ctl("resync")
     wait.until(lambda: node.neutron.count("get_active_networks_info") > syncs)
     assert node.states() == {network: "held"}
-    assert node.current_health("/readyz")[0] == 503
+    assert node.health("/readyz")[0] == 503
     node.assert_offered(port)
     node.ctl("resync", "--confirm-removal")
     node.wait_gone(network)

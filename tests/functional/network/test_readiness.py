@@ -58,7 +58,7 @@ def test_node_stays_ready_if_reports_fail_for_one_port_but_not_for_two(node):
             raise KeyError
 
     def failing():
-        return json.loads(node.current_health("/readyz")[1])["failing"].get("sync", "")
+        return json.loads(node.health("/readyz")[1])["failing"].get("sync", "")
 
     with node.neutron.hook("dhcp_ready_on_ports", trip):
         for address in "10.0.0.5", "10.0.0.6":

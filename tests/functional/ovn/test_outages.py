@@ -44,7 +44,7 @@ def test_known_guests_are_served_without_the_southbound_database(site, outage, r
     with getattr(site.central, outage)("sb"):
         wait_failing(site, "southbound", reason)
         assert_served(*known)
-        assert site.current_health("/livez")[0] == 200
+        assert site.health("/livez")[0] == 200
         site.reload()
         assert_served(*known)
         (worker := site.agent.child(WORKER)).kill()

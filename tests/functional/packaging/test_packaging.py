@@ -78,7 +78,7 @@ def test_workers_change_to_the_configured_user(from_wheel, site):
     )
     site.boot().assert_served()
     site.heartbeats(2)
-    assert site.current_health("/readyz")[0] == 200
+    assert site.health("/readyz")[0] == 200
     worker = agent.child(WORKER)
     status = kernel_status(worker)
     assert set(status["Uid"]) == {str(NOBODY.pw_uid)}
