@@ -14,7 +14,7 @@ from tests.interop.node import Node, instance_of
 from tests.lab import services
 from tests.support import guest as guests
 from tests.support import wait
-from tests.support.agent import WORKER
+from tests.support.agent import WORKER, out_of_descriptors
 
 DEADLINE = 3
 WORKERS = 2
@@ -162,3 +162,22 @@ def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twin
     story = "\n".join(re.findall(".*Outage of.*", agent.output[log_start:]))
     assert {tuple(events) for events in lines().values()} == {("began", "ended")}, story
     assert "Traceback" not in agent.output[log_start:]
+
+
+@pytest.mark.long
+def test_worker_reconnects_after_a_shortage_of_descriptors(lab, twins):
+    def could_not_connect():
+        return re.search("AMQP server.*Too many open files", node.agent.output)
+
+    def is_served():
+        return instance_of(node.fetch(twins.red)) == twins.red.instance_id
+
+    with Node(lab) as node:
+        # The worker must recover by itself, and not by being replaced.
+        node.start({"metadata_workers": 1, "child_timeout": 4 * PATIENCE})
+        node.wait_until_served(twins.red)
+        worker = node.agent.child(WORKER)
+        with stopped(lab, "rabbitmq"), out_of_descriptors(worker):
+            wait.until(could_not_connect, PATIENCE, "the worker to try to reconnect")
+        wait.until(is_served, PATIENCE, "the guest to be served", interval=0.1)
+        assert node.agent.child(WORKER) == worker

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -37,6 +38,17 @@ def title(process):
         return " ".join(process.cmdline()).strip()
     except psutil.NoSuchProcess:
         return ""
+
+
+@contextlib.contextmanager
+def out_of_descriptors(process):
+    """Let the process open nothing more. What it has open keeps working."""
+    limits = process.rlimit(resource.RLIMIT_NOFILE)
+    process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(resource.RLIMIT_NOFILE, limits)
 
 
 class Agent:

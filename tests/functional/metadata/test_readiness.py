@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 import signal
 from unittest import mock
 
@@ -11,7 +10,7 @@ import pytest
 
 from metadata_proxy.demo.nova import DemoReply
 from tests.support import ctl, wait
-from tests.support.agent import COMMAND, WORKER
+from tests.support.agent import COMMAND, WORKER, out_of_descriptors
 from tests.support.deployment import past_503
 from tests.support.fake_nova import raw_reply
 
@@ -151,16 +150,17 @@ def test_socket_that_haproxys_user_cannot_use_is_reported(site):
     wait.until(lambda: "socket" not in failing(site), what="the socket to be usable")
 
 
-def test_worker_out_of_descriptors_is_reported(shared):
-    wait.until(lambda: len(shared.agent.children(WORKER)) == 2, what="the workers to settle")
-    worker = shared.agent.child(WORKER)
-    limits = worker.rlimit(resource.RLIMIT_NOFILE)
-    worker.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-    try:
-        wait_reported(shared, "descriptors", "a metadata worker is out of file descriptors")
-    finally:
-        worker.rlimit(resource.RLIMIT_NOFILE, limits)
-    wait_ready(shared)
+def test_worker_out_of_descriptors_is_reported_and_then_serves_again(site):
+    # With one worker, the one that runs short is sure to have a connection to the broker.
+    site.start()
+    site.boot().wait_served()
+    worker = site.agent.child(WORKER)
+    with out_of_descriptors(worker):
+        wait_reported(site, "descriptors", "a metadata worker is out of file descriptors")
+        wait.until(lambda: "Failed to consume" in site.agent.output, what="the transport to fail")
+    site.boot().wait_served()
+    wait_ready(site)
+    assert site.agent.child(WORKER) == worker
 
 
 def test_status_shows_a_refused_reload_until_one_succeeds(site, monkeypatch):
