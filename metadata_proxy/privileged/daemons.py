@@ -19,6 +19,9 @@ from metadata_proxy.privileged.system import checked, inside
 from metadata_proxy.runtime import kernel
 
 _PROGRAMS = ("dnsmasq", "haproxy")
+_EXEC_SECONDS = 1
+# A daemon forks twice, and each fork can hide it from one listing of /proc.
+_LISTINGS = 3
 
 
 def _program(name: str) -> str:
@@ -28,11 +31,25 @@ def _program(name: str) -> str:
 
 
 def _arguments(pid: int | str) -> list[str]:
+    """The process's command line. It is empty during an execve, so this waits for that to end."""
+    deadline = time.monotonic() + _EXEC_SECONDS
+    while True:
+        try:
+            with open(f"/proc/{pid}/cmdline", "rb") as file:
+                text = file.read()
+        except (FileNotFoundError, ProcessLookupError):
+            return []
+        if text or not _has_executable(pid) or time.monotonic() > deadline:
+            return os.fsdecode(text).split("\0")[:-1]
+        time.sleep(0.001)
+
+
+def _has_executable(pid: int | str) -> bool:
+    """Kernel threads and zombies have none, and their command lines stay empty."""
     try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return os.fsdecode(file.read()).split("\0")[:-1]
-    except (FileNotFoundError, ProcessLookupError):
-        return []
+        return bool(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return False
 
 
 def _is_ours(words: Sequence[str], program: str, cmdline_marker: str) -> bool:
@@ -95,11 +112,19 @@ def inspect(pid: int, namespace: str, program: str, cmdline_marker: str) -> list
 
 @CONTEXT.entrypoint
 def search(program: str, cmdline_marker: str) -> list[int]:
-    """The pids of all processes with this marker, regardless of the pid file."""
-    pids = filter(str.isdecimal, os.listdir("/proc"))
-    return [
-        int(pid) for pid in pids if _is_ours(_arguments(pid), _program(program), cmdline_marker)
-    ]
+    """The pids of the processes with this marker, regardless of the pid file.
+
+    Callers take an empty result as proof that none runs. A listed process may fork and exit before
+    we read its command line, so we also read those of the processes that have appeared since.
+    """
+    program, seen = _program(program), set[str]()
+    for _ in range(_LISTINGS):
+        pids = [pid for pid in os.listdir("/proc") if pid.isdecimal() and pid not in seen]
+        found = [int(pid) for pid in pids if _is_ours(_arguments(pid), program, cmdline_marker)]
+        if found or not pids:
+            return found
+        seen.update(pids)
+    return []
 
 
 @CONTEXT.entrypoint

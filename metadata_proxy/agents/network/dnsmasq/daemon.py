@@ -187,7 +187,7 @@ class Daemon:
                     return False  # Only its children are left.
                 has_existed = True
             elif has_existed:
-                # The search can miss a daemon that forks, and whose parent exits, during the scan.
+                # A wrapper that adds forks of its own can hide the daemon from the search.
                 return find()
             if time.monotonic() > deadline:
                 raise OSError(f"{spec.program} wrote no {spec.pid_file}; see its log in syslog")
