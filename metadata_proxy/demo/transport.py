@@ -17,7 +17,6 @@ from typing import Any
 from urllib.parse import quote
 
 import kombu.transport
-from amqp.exceptions import RecoverableConnectionError
 from kombu.transport import virtual
 from oslo_config import cfg
 from oslo_messaging import TransportURL
@@ -45,21 +44,6 @@ class FolderChannel(virtual.Channel):
         self._folder = Path(connection.client.virtual_host)
         # oslo.messaging registers a handler for returned messages here.
         self.events: defaultdict[str, set[Any]] = defaultdict(set)
-
-    def _require_open(self) -> None:
-        # After an error, oslo.messaging closes the channel and then uses it again. It reconnects
-        # only if that fails as it does with RabbitMQ.
-        if self.connection is None:
-            raise RecoverableConnectionError("the channel is closed")
-
-    @property
-    def state(self) -> Any:
-        self._require_open()
-        return super().state
-
-    def basic_consume(self, *args: Any, **kwargs: Any) -> None:
-        self._require_open()
-        super().basic_consume(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _scratch(self) -> Path:
         return self._folder / f"scratch,{uuid.uuid4()}"
@@ -125,6 +109,11 @@ class FolderTransport(virtual.Transport):
     implements = virtual.Transport.implements.extend(
         exchange_type=frozenset(["direct", "topic", "fanout"])
     )
+
+    def verify_connection(self, connection: Any) -> bool:
+        # After an error, oslo.messaging closes its channel. kombu would hand out that closed
+        # channel again unless it sees that the connection is lost.
+        return bool(self.channels)
 
     def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
         # oslo.messaging notices a request to stop only between these calls, so keep them short.

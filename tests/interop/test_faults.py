@@ -167,7 +167,7 @@ def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twin
 @pytest.mark.long
 def test_worker_reconnects_after_a_shortage_of_descriptors(lab, twins):
     def could_not_connect():
-        return re.search("AMQP server.*Too many open files", node.agent.output)
+        return re.search("impl_rabbit.*Too many open files", node.agent.output)
 
     def is_served():
         return instance_of(node.fetch(twins.red)) == twins.red.instance_id

@@ -43,12 +43,12 @@ def title(process):
 @contextlib.contextmanager
 def out_of_descriptors(process):
     """Let the process open nothing more. What it has open keeps working."""
-    limits = process.rlimit(resource.RLIMIT_NOFILE)
-    process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    limits = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
     try:
         yield
     finally:
-        process.rlimit(resource.RLIMIT_NOFILE, limits)
+        resource.prlimit(process.pid, resource.RLIMIT_NOFILE, limits)
 
 
 class Agent:

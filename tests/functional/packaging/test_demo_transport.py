@@ -21,6 +21,20 @@ for number in range(10):
     client.cast({}, "note", text=f"to any {number}")
 print(client.prepare(server="a").call({}, "note", text="asked"))
 """
+SHORT_OF_DESCRIPTORS = """
+import contextlib, sys, oslo_messaging, psutil
+from oslo_config import cfg
+from tests.support.agent import out_of_descriptors
+transport = oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), sys.argv[1])
+target = oslo_messaging.Target(topic="t")
+client = oslo_messaging.get_rpc_client(transport, target, timeout=20, retry=0)
+print(client.call({}, "note", text="before"))
+with out_of_descriptors(psutil.Process()):
+    for _ in range(3):
+        with contextlib.suppress(oslo_messaging.MessageDeliveryFailure):
+            print(client.call({}, "note", text="during"))
+print(client.call({}, "note", text="after"))
+"""
 
 
 class Listener:
@@ -64,3 +78,9 @@ def test_calls_casts_and_fanouts_cross_processes(url, listeners):
     assert sorted(note for note in b.notes if "any" not in note) == ["to all", "to b"]
     shared = sorted(note for note in a.notes + b.notes if "any" in note)
     assert shared == [f"to any {number}" for number in range(10)]
+
+
+def test_calls_work_again_after_a_shortage_of_descriptors(url, listeners, pytestconfig):
+    command = [sys.executable, "-c", SHORT_OF_DESCRIPTORS, url]
+    output = subprocess.check_output(command, text=True, cwd=pytestconfig.rootpath)
+    assert output == "BEFORE\nAFTER\n"

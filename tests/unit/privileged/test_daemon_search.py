@@ -21,7 +21,8 @@ while os.read(0, 1):
         os._exit(0)
     print(os.getpid(), flush=True)
 """
-EXECUTING = 'exec /bin/sh -c "$0" "$0" "$@"'
+# It executes itself again for as long as the test's process lives.
+EXECUTING = '[ $PPID = "$3" ] && exec /bin/sh -c "$0" "$0" "$@"'
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_a_daemon_that_forks_during_the_search_is_found(marker, forks):
 
 def test_a_process_is_found_while_it_executes_another_program(marker):
     with contextlib.ExitStack() as stack:
-        command = ["/bin/sh", "-c", EXECUTING, EXECUTING, "dnsmasq", marker]
+        command = ["/bin/sh", "-c", EXECUTING, EXECUTING, "dnsmasq", marker, str(os.getpid())]
         wrapper = stack.enter_context(subprocess.Popen(command))
         stack.callback(wrapper.kill)
         stack.enter_context(mock.patch("os.listdir", return_value=[str(wrapper.pid)]))
