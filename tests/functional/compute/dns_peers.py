@@ -60,7 +60,9 @@ def in_thread(work, namespace=None):
         yield loop
     finally:
         loop.call_soon_threadsafe(task.cancel)
-        thread.join()
+        # pytest's time limit does not cover a fixture's teardown.
+        thread.join(30)
+        assert not thread.is_alive(), f"{work.__qualname__} still runs after it was cancelled"
 
 
 @dataclass
@@ -111,10 +113,12 @@ class Upstream(contextlib.ExitStack):
                         return
 
         self._udp.setblocking(False)
-        async with await asyncio.start_server(stream, sock=self._tcp), asyncio.TaskGroup() as tasks:
-            while True:
-                received = await asyncio.get_running_loop().sock_recvfrom(self._udp, 2**16)
-                tasks.create_task(datagram(*received))
+        # From Python 3.12, `async with server` would wait for the resolver's idle connections.
+        with contextlib.closing(await asyncio.start_server(stream, sock=self._tcp)):
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    received = await asyncio.get_running_loop().sock_recvfrom(self._udp, 2**16)
+                    tasks.create_task(datagram(*received))
 
     async def _replies(self, data, over, peer):
         try:
