@@ -173,9 +173,9 @@ class Guest(Namespace):
                 Path("/proc/sys/net/ipv6/conf/default/accept_dad").write_text("0")
             peer = f"peer name {DEVICE} address {self.mac} netns {self.name}"
             master = f" master {self._bridge}" if self._bridge else ""
-            self._host.ip(
-                f"link add {self.outer} type veth {peer}", f"link set {self.outer} up{master}"
-            )
+            # Created up: if Open vSwitch already has a port of this name, it reads the new
+            # device's flags and writes them back, which can undo a later `link set up`.
+            self._host.ip(f"link add {self.outer} up{master} type veth {peer}")
             self.run("ethtool", "-K", DEVICE, "tx", "off")
             self.ip(f"link set {DEVICE} up")
             wait.until(lambda: self.show("-6", "address", "show", DEVICE), what="the link")

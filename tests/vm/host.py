@@ -169,7 +169,7 @@ class Host(machine.Shell):
 
     def instance_of_client(self, server=""):
         if server.startswith("[fe80:"):
-            # For up to two seconds, duplicate address detection leaves the client no source.
+            # Duplicate address detection leaves the client no source address for up to 2 s.
             usable = "ip -n guest -6 address show dev eth0 scope link -tentative"
             self.until(lambda: "inet6" in self.run(usable), "the client's link-local address")
         return self.run(f"{GUEST} instance {server}", timeout=300)

@@ -168,11 +168,11 @@ def test_metadata_is_refused_if_open_vswitch_names_another_instance(site, switch
         switch("ovs-vsctl", "--no-wait", *add, "--", *name)
 
     direct, by_libvirt, hybrid, agreed = ports = [new_port(site) for _ in range(4)]
+    *disputed, served = (site.host.plug(port, bridged=False).configure() for port in ports)
     name_instance(tap_name(direct), "vm-uuid", direct["device_id"])
     name_instance(tap_name(by_libvirt), "vm-id", by_libvirt["device_id"])
     name_instance(f"qvo{hybrid['id'][:11]}", "vm-uuid", hybrid["device_id"])
     name_instance(tap_name(agreed), "vm-uuid", agreed["device_id"])
-    *disputed, served = (site.host.plug(port, bridged=False).configure() for port in ports)
     new_owners = [reassign(site, vm.port) for vm in disputed]
 
     site.start(**OPTIONS)
