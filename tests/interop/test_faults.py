@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from metadata_proxy.monitoring.health.checks import _REUSE_SECONDS
 from tests.interop.node import Node, instance_of
 from tests.lab import services
 from tests.support import guest as guests
@@ -139,6 +140,7 @@ def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twin
             }
             noticed = seconds_until_each(signs, gone, PATIENCE)
             assert health(node, "/livez") == (200, [])
+            time.sleep(_REUSE_SECONDS)  # Until then, the agent repeats the result seen above.
             assert health(node, "/readyz") == (503, [part])
             assert {answer.status for answer in since(gone)} == {503}
             assert_bounded(before)
