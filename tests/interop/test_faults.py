@@ -123,6 +123,9 @@ def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twin
     def lines():
         return outage_lines(agent.output[log_start:], part)
 
+    def story():
+        return "\n".join(re.findall(".*Outage of.*", agent.output[log_start:]))
+
     def all_served():
         latest = since(back)[-4 * GUESTS :]
         return [answer.status for answer in latest] == [200] * 4 * GUESTS
@@ -144,6 +147,7 @@ def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twin
             assert health(node, "/readyz") == (503, [part])
             assert {answer.status for answer in since(gone)} == {503}
             assert_bounded(before)
+            assert set(map(tuple, wait.until(lines).values())) == {("began",)}, story()
 
         back, reports = time.monotonic(), node.reports()
         signs = {
@@ -161,8 +165,12 @@ def test_outage_gives_503_is_reported_and_ends_without_a_restart(lab, node, twin
     assert agent.children() == children, "no process is replaced"
     assert_bounded(before)
     assert lines().keys() & {worker.pid for worker in agent.children(WORKER)}
-    story = "\n".join(re.findall(".*Outage of.*", agent.output[log_start:]))
-    assert {tuple(events) for events in lines().values()} == {("began", "ended")}, story
+    # A peer that works off its backlog can answer once and then miss the deadline again. That is
+    # another outage, so it may be logged if guests were refused after the peer came back.
+    refused_later = sum(answer.status == 503 for answer in since(back))
+    for events in lines().values():
+        assert events == ["began", "ended"] * (outages := len(events) // 2), story()
+        assert outages <= 1 + refused_later, story()
     assert "Traceback" not in agent.output[log_start:]
 
 
